@@ -5,10 +5,10 @@ use std::fs::{self, File};
 use std::io;
 
 use turnstile::{Host, Virtualization};
-use turnstile_emulator::{Installation, find_kernel, find_qemu};
+use turnstile_emulator::{Abilities, Installation, find_kernel, find_qemu};
 use turnstile_sandbox::{Role, Sandbox, Uses};
 
-use crate::emulate;
+use crate::emulate::{Emulate, kvm_access_fix};
 use crate::failure::Failure;
 
 const CANNOT_RUN_LINUX: u8 = 1;
@@ -40,10 +40,13 @@ pub fn run() -> Result<u8, Failure> {
         ("Sandbox", sandbox()),
         ("Exit reasons", exit_reasons()),
     ];
-    let (status, verdict) = match (emulate::shortfall(true), Installation::find()) {
-        (None, _) => (0, "Linux guests run on this host's KVM."),
-        (Some(_), Ok(_)) => (0, "Linux guests run on the emulated host, which is slow."),
-        (Some(_), Err(_)) => (
+    let (status, verdict) = match (Emulate::Auto.cause(true), Installation::find()) {
+        (Ok(None), _) => (0, "Linux guests run on this host's KVM."),
+        (Ok(Some(_)), Ok(_)) => (0, "Linux guests run on the emulated host, which is slow."),
+        (Err(_), Ok(_)) => {
+            (0, "Linux guests need access to /dev/kvm. Until then, use --emulate always.")
+        }
+        (_, Err(_)) => (
             CANNOT_RUN_LINUX,
             "Linux guests cannot run, on this host's KVM or on an emulated host.",
         ),
@@ -77,9 +80,7 @@ fn kvm() -> Finding {
         };
     };
     let fix = match (error.kind(), processor_extension()) {
-        (io::ErrorKind::PermissionDenied, _) => {
-            "sudo usermod -aG kvm $USER, then log in again".into()
-        }
+        (io::ErrorKind::PermissionDenied, _) => kvm_access_fix().into(),
         (_, Some(module)) => {
             format!("sudo modprobe {module}; for a container, add --device /dev/kvm")
         }
@@ -89,7 +90,7 @@ fn kvm() -> Finding {
 }
 
 /// The KVM module for this processor, if it offers VT-x or AMD-V.
-fn processor_extension() -> Option<&'static str> {
+pub fn processor_extension() -> Option<&'static str> {
     fs::read_to_string("/proc/cpuinfo").ok()?.split_whitespace().find_map(|flag| match flag {
         "vmx" => Some("kvm_intel"),
         "svm" => Some("kvm_amd"),
@@ -112,13 +113,22 @@ fn virtualization() -> Finding {
 }
 
 fn qemu() -> Finding {
-    match find_qemu() {
-        Ok(path) => Finding::good(path.display()),
-        Err(_) => Finding::lacking(
+    let Ok(path) = find_qemu() else {
+        return Finding::lacking(
             "not on the PATH; only --emulate needs it",
             "install the package qemu-system-x86",
-        ),
+        );
+    };
+    let abilities = Abilities::of(&path);
+    let version = abilities.version.as_deref().unwrap_or("of an unknown version");
+    let found = format!("{} {version}", path.display());
+    if abilities.loads_plugin {
+        return Finding::good(format!("{found}, with the plug-in that delivers interrupts once"));
     }
+    Finding::lacking(
+        format!("{found} refuses Turnstile's plug-in, so it can deliver an interrupt twice"),
+        "for --emulate, use QEMU 7.2 to 11.0 built with plug-ins and modules, as Debian's is",
+    )
 }
 
 fn default_kernel() -> Finding {

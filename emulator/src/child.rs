@@ -16,7 +16,21 @@ pub struct Tethered(Child);
 
 impl Tethered {
     /// Starts `command`, which inherits the descriptors `shared` under their present numbers.
-    pub fn spawn(mut command: Command, shared: &[BorrowedFd<'_>]) -> io::Result<Self> {
+    pub fn spawn(command: Command, shared: &[BorrowedFd<'_>]) -> io::Result<Self> {
+        // SAFETY: the closure does nothing.
+        unsafe { Self::spawn_after(command, shared, || Ok(())) }
+    }
+
+    /// Like [`spawn`](Self::spawn), but the child calls `last_step` just before it runs `command`.
+    ///
+    /// # Safety
+    ///
+    /// `last_step` runs after a fork, so it must neither allocate nor take a lock.
+    pub(crate) unsafe fn spawn_after(
+        mut command: Command,
+        shared: &[BorrowedFd<'_>],
+        last_step: impl Fn() -> io::Result<()> + Send + Sync + 'static,
+    ) -> io::Result<Self> {
         let parent = getpid();
         let shared: Vec<RawFd> = shared.iter().map(AsRawFd::as_raw_fd).collect();
         let tether = move || {
@@ -26,15 +40,21 @@ impl Tethered {
             if getppid() != Some(parent) {
                 return Err(Errno::SRCH.into());
             }
+            close_others_on_exec();
             for &fd in &shared {
                 // SAFETY: the caller's borrows keep these open until `spawn` returns.
                 fcntl_setfd(unsafe { BorrowedFd::borrow_raw(fd) }, FdFlags::empty())?;
             }
-            Ok(())
+            last_step()
         };
-        // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
+        // SAFETY: the closure only makes system calls, and the caller vouches for `last_step`.
         unsafe { command.pre_exec(tether) };
         command.spawn().map(Self)
+    }
+
+    /// Waits for the child to end by itself.
+    pub(crate) fn wait(&mut self) -> io::Result<ExitStatus> {
+        self.0.wait()
     }
 
     /// Kills the child unless it has ended already, and says how it ended.
@@ -47,5 +67,20 @@ impl Tethered {
 impl Drop for Tethered {
     fn drop(&mut self) {
         let _ = self.stop();
+    }
+}
+
+/// Keeps from the next program the descriptors that this one has itself inherited, as from a shell.
+fn close_others_on_exec() {
+    const FIRST: libc::c_uint = 3;
+    // SAFETY: these calls take no pointer, and change only a flag of each descriptor.
+    unsafe {
+        if libc::syscall(libc::SYS_close_range, FIRST, !0_u32, libc::CLOSE_RANGE_CLOEXEC) == 0 {
+            return;
+        }
+        // Linux has had that call since 5.11.
+        for fd in FIRST.cast_signed()..libc::getdtablesize() {
+            libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC);
+        }
     }
 }

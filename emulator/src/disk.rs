@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 
 use rustix::fs::{OFlags, fcntl_getfl, ioctl_blkpbszget, ioctl_blksszget};
 
-use crate::qemu::descriptor_path;
+use crate::qemu::descriptor_set_path;
 
 const SECTOR_BYTES: u32 = 512;
 
@@ -62,7 +62,7 @@ impl Disk {
             "cache": { "direct": self.flags.contains(OFlags::DIRECT), "no-flush": self.ignores_flushes },
             "file": {
                 "driver": if self.is_block_device { "host_device" } else { "file" },
-                "filename": descriptor_path(&self.file),
+                "filename": descriptor_set_path(&self.file),
                 "locking": "off",
             },
         })

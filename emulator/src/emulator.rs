@@ -7,15 +7,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitStatus;
 
-use rustix::fs::{MemfdFlags, memfd_create};
 use turnstile_initramfs::Archive;
 
 use crate::error::{Context, Error};
 use crate::job::{JOB, Job, disk_path, input_path};
-use crate::qemu::Machine;
+use crate::qemu::{Machine, descriptor_set_path, memory_file};
 use crate::session::{self, Streams};
 use crate::stdio::{Blocking, is_same_file};
-use crate::{Disk, Installation, Remote, executable};
+use crate::{Confinement, Disk, Installation, Remote, executable};
 
 /// Loaded with their dependencies, where the kernel does not have them built in.
 const MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "virtio_blk", "kvm_amd"];
@@ -34,7 +33,7 @@ pub struct Emulator {
     job: Job,
     streams: Streams,
     modules: Vec<&'static str>,
-    input_files: Vec<Vec<u8>>,
+    input_files: Vec<(String, Vec<u8>)>,
 }
 
 impl Emulator {
@@ -43,6 +42,7 @@ impl Emulator {
         Self {
             machine: Machine {
                 installation,
+                confinement: Confinement::Full,
                 cpus: 1,
                 memory_bytes: 0,
                 shared_memory: false,
@@ -50,6 +50,7 @@ impl Emulator {
                 kernel_parameters: Vec::new(),
                 extra_args: Vec::new(),
                 extra_descriptors: Vec::new(),
+                extra_images: Vec::new(),
             },
             job: Job { joins_output: is_same_file(io::stdout(), io::stderr()), ..Job::default() },
             streams: Streams {
@@ -77,6 +78,12 @@ impl Emulator {
     /// Sets the program's standard input. It is not read until the program has started.
     pub fn stdin(&mut self, stdin: impl AsFd + Send + 'static) -> &mut Self {
         self.streams.stdin = Box::new(Blocking(stdin));
+        self
+    }
+
+    /// Sets how tightly QEMU is confined. The default is [`Confinement::Full`].
+    pub fn confinement(&mut self, confinement: Confinement) -> &mut Self {
+        self.machine.confinement = confinement;
         self
     }
 
@@ -122,10 +129,24 @@ impl Emulator {
         self
     }
 
+    /// Hands QEMU an image, and returns the file name by which a `-blockdev` opens it.
+    pub fn qemu_image(&mut self, image: File) -> String {
+        let path = descriptor_set_path(&image);
+        self.machine.extra_images.push(image);
+        path
+    }
+
     /// Gives the program a file, and returns its path on the emulated host.
     pub fn input_file(&mut self, contents: Vec<u8>) -> PathBuf {
-        self.input_files.push(contents);
-        input_path(self.input_files.len() - 1).into()
+        let path = input_path(self.input_files.len());
+        self.input_file_at(&path, contents);
+        path.into()
+    }
+
+    /// Gives the program a file at a path that it knows beforehand.
+    pub fn input_file_at(&mut self, path: &str, contents: Vec<u8>) -> &mut Self {
+        self.input_files.push((path.to_owned(), contents));
+        self
     }
 
     /// Connects a second input and output, which the program gets from
@@ -162,7 +183,7 @@ impl Emulator {
 
     /// Moves all that the emulated host starts with into a file that has no name.
     fn take_initramfs(&mut self) -> Result<(File, u64), Error> {
-        let input_bytes: usize = self.input_files.iter().map(Vec::len).sum();
+        let input_bytes: usize = self.input_files.iter().map(|(_, contents)| contents.len()).sum();
         if input_bytes > MAX_INPUT_MIB << 20 {
             return Err(Error::TooLarge {
                 mib: input_bytes.div_ceil(1 << 20),
@@ -173,14 +194,11 @@ impl Emulator {
         let mut archive = Archive::with_init(Some(modules), &self.modules)?;
         executable::pack(&mut archive)?;
         archive.file(JOB, 0o644, &serde_json::to_vec(&self.job).context("encode the job")?);
-        for (index, contents) in self.input_files.drain(..).enumerate() {
-            archive.file(input_path(index), 0o644, &contents);
+        for (path, contents) in self.input_files.drain(..) {
+            archive.file(path, 0o644, &contents);
         }
         let archive = archive.finish();
-
-        let mut file: File =
-            memfd_create("initramfs", MemfdFlags::CLOEXEC).context("create the initramfs")?.into();
-        file.write_all(&archive).context("write the initramfs")?;
+        let file = memory_file("initramfs", &archive).context("write the initramfs")?;
         Ok((file, archive.len() as u64))
     }
 }

@@ -6,19 +6,27 @@ use std::path::PathBuf;
 use rustix::fs::{Access, access};
 use turnstile_initramfs::CachedKernel;
 
-use crate::Error;
+use crate::{Abilities, Error};
 
 /// What this machine must have to emulate a host.
 #[derive(Clone, Debug)]
 pub struct Installation {
     pub(crate) qemu: PathBuf,
+    pub(crate) abilities: Abilities,
     pub(crate) kernel: CachedKernel,
 }
 
 impl Installation {
     /// Finds both parts, or says how to get the first that is missing.
     pub fn find() -> Result<Self, Error> {
-        Ok(Self { qemu: find_qemu()?, kernel: find_kernel()? })
+        let qemu = find_qemu()?;
+        let kernel = find_kernel()?;
+        Ok(Self { abilities: Abilities::of(&qemu), qemu, kernel })
+    }
+
+    /// What the QEMU that was found gets right.
+    pub fn abilities(&self) -> &Abilities {
+        &self.abilities
     }
 }
 

@@ -17,6 +17,7 @@
 //! ```
 
 mod child;
+mod confinement;
 mod disk;
 mod emulator;
 mod error;
@@ -25,20 +26,23 @@ mod installation;
 mod job;
 mod link;
 mod message;
-mod processor;
+mod plugin;
+mod probe;
 mod qemu;
 mod session;
 mod stdio;
 mod supervisor;
 
 pub use child::Tethered;
+pub use confinement::Confinement;
 pub use disk::Disk;
 pub use emulator::Emulator;
 pub use error::Error;
 pub use installation::{Installation, find_kernel, find_program, find_qemu};
+pub use probe::Abilities;
 pub use session::{Remote, Urgency};
 pub use stdio::{Blocking, is_same_file};
-pub use supervisor::{open_side_channel, supervise_if_first_process};
+pub use supervisor::{is_supervised_program, open_side_channel, supervise_if_first_process};
 
 /// The word on the emulated host's kernel command line by which programs know where they are.
 const EMULATED_MARK: &str = "turnstile.emulated=1";

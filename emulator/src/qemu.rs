@@ -2,15 +2,19 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, PipeReader, Read};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::thread::{self, JoinHandle};
 
+use rustix::fs::{MemfdFlags, memfd_create};
+use turnstile_sandbox::QemuSandbox;
+
 use crate::error::{Context, Error};
 use crate::job::disk_name;
-use crate::{Disk, EMULATED_MARK, Installation, Tethered, processor};
+use crate::plugin::Plugin;
+use crate::{Confinement, Disk, EMULATED_MARK, Installation, Tethered, confinement};
 
 const KERNEL_PARAMETERS: &[&str] = &[
     EMULATED_MARK,
@@ -37,6 +41,7 @@ const LOG_BYTES_KEPT: usize = 8 << 10;
 /// What the emulated host is made of.
 pub(crate) struct Machine {
     pub installation: Installation,
+    pub confinement: Confinement,
     pub cpus: u32,
     pub memory_bytes: u64,
     pub shared_memory: bool,
@@ -44,6 +49,7 @@ pub(crate) struct Machine {
     pub kernel_parameters: Vec<String>,
     pub extra_args: Vec<OsString>,
     pub extra_descriptors: Vec<OwnedFd>,
+    pub extra_images: Vec<File>,
 }
 
 /// A running QEMU, which is killed when dropped.
@@ -57,25 +63,45 @@ impl Machine {
     pub fn start(self, initramfs: File) -> Result<(Qemu, UnixStream), Error> {
         let (port, far_end) = UnixStream::pair().context("create a socket pair")?;
         let (log, log_writer) = io::pipe().context("create a pipe")?;
+        let kernel_path = self.installation.kernel.image();
+        let kernel = File::open(kernel_path).context(format!("open {}", kernel_path.display()))?;
+        let sandbox = self
+            .confinement
+            .sandbox(&self.installation.qemu, kernel_path)
+            .context("make QEMU's sandbox")?;
 
-        let mut command = self.command(&initramfs, &far_end);
+        let mut command = self.command(&kernel, &initramfs, &far_end);
         command.stdin(Stdio::null());
         command.stdout(log_writer.try_clone().context("duplicate a pipe")?).stderr(log_writer);
 
-        let mut shared = vec![initramfs.as_fd(), far_end.as_fd()];
-        shared.extend(self.disks.iter().map(AsFd::as_fd));
+        let mut shared = vec![kernel.as_fd(), initramfs.as_fd(), far_end.as_fd()];
+        shared.extend(self.images());
         shared.extend(self.extra_descriptors.iter().map(AsFd::as_fd));
-        let process = Tethered::spawn(command, &shared)
+        let plugin;
+        if self.installation.abilities.loads_plugin {
+            let filter = sandbox.as_ref().and_then(QemuSandbox::filter_once_started);
+            plugin = Plugin::new(filter).context("write QEMU's plug-in")?;
+            command.args(plugin.args());
+            shared.extend(plugin.descriptors());
+        }
+        let process = confinement::spawn(command, &shared, sandbox)
             .context(format!("start {}", self.installation.qemu.display()))?;
         Ok((Qemu { process, log: thread::spawn(|| keep_tail(log)) }, port))
     }
 
-    fn command(&self, initramfs: &File, port: &UnixStream) -> Command {
+    fn images(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.disks.iter().map(AsFd::as_fd).chain(self.extra_images.iter().map(AsFd::as_fd))
+    }
+
+    fn command(&self, kernel: &File, initramfs: &File, port: &UnixStream) -> Command {
         let mut qemu = Command::new(&self.installation.qemu);
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         qemu.args(["-machine", "q35,memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off"]);
         qemu.args(["-accel", "tcg", "-smp", &self.cpus.to_string()]);
-        qemu.args(["-cpu", &processor::model(&self.installation.qemu)]);
+        qemu.args(["-cpu", &self.installation.abilities.processor()]);
+        for image in self.images() {
+            qemu.args(["-add-fd", &format!("fd={0},set={0}", image.as_raw_fd())]);
+        }
 
         let size = format!("{}M", self.memory_bytes.div_ceil(2 << 20) * 2);
         let backend = if self.shared_memory { "memfd,share=on" } else { "ram,reserve=off" };
@@ -88,7 +114,7 @@ impl Machine {
 
         let added = self.kernel_parameters.iter().map(String::as_str);
         let cmdline: Vec<_> = KERNEL_PARAMETERS.iter().copied().chain(added).collect();
-        qemu.arg("-kernel").arg(self.installation.kernel.image());
+        qemu.args(["-kernel", &descriptor_path(kernel)]);
         qemu.args(["-initrd", &descriptor_path(initramfs), "-append", &cmdline.join(" ")]);
 
         qemu.args(["-serial", "stdio"]);
@@ -120,6 +146,18 @@ impl Qemu {
 /// A path by which QEMU reopens a descriptor that it inherits, whatever the file is called.
 pub(crate) fn descriptor_path(file: &File) -> String {
     format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+/// A path by which QEMU's block layer uses an image's inherited descriptor, and opens nothing.
+pub(crate) fn descriptor_set_path(image: &File) -> String {
+    format!("/dev/fdset/{}", image.as_raw_fd())
+}
+
+/// A file that has no name, and holds `contents`.
+pub(crate) fn memory_file(label: &str, contents: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create(label, MemfdFlags::CLOEXEC)?);
+    file.write_all(contents)?;
+    Ok(file)
 }
 
 fn keep_tail(mut log: PipeReader) -> Vec<u8> {

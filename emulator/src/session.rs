@@ -17,7 +17,7 @@ use crate::stdio::Blocking;
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long output may wait for a reader once the program has ended and a signal has come.
 const OUTPUT_GRACE: Duration = Duration::from_secs(1);
-/// While it runs a nested guest, QEMU now and then overlooks a pending interrupt until the next one
+/// A QEMU that cannot load the plug-in now and then overlooks a pending interrupt until the next one
 /// comes. If that is the timer's, no next one would, and the emulated host would sleep for good.
 const NUDGE_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::mount::{MountFlags, mount};
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, wait};
 
 use crate::error::{Context, Error};
 use crate::job::{JOB, Job, PROGRAM, SIDE_IN, SIDE_OUT, disk_name, disk_path};
@@ -39,6 +39,11 @@ pub fn supervise_if_first_process() {
     loop {
         thread::park();
     }
+}
+
+/// Whether this process is the program that an emulated host was started for.
+pub fn is_supervised_program() -> bool {
+    getppid().is_some_and(Pid::is_init) && Path::new(JOB).exists()
 }
 
 /// On the emulated host, the program's ends of [`Emulator::side_channel`](crate::Emulator::side_channel):

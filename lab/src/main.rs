@@ -31,6 +31,9 @@ enum Lab {
         /// Add an IOMMU and the devices that the tests of passthrough use, such as an e1000e.
         #[arg(long)]
         test_devices: bool,
+        /// Advance the clock one nanosecond for each instruction, so that times repeat.
+        #[arg(long, conflicts_with = "cpus")]
+        instruction_clock: bool,
         /// The command and its arguments.
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
@@ -39,12 +42,14 @@ enum Lab {
 
 fn main() -> ExitCode {
     turnstile_lab::serve_if_inside();
-    let Lab::Host { cpus, memory, writable, vfs, test_devices, command } = Lab::parse();
+    let Lab::Host { cpus, memory, writable, vfs, test_devices, instruction_clock, command } =
+        Lab::parse();
     let host = Host {
         cpus,
         memory_bytes: memory.unwrap_or(Host::default().memory_bytes),
         writable,
         devices: Devices { virtual_functions: vfs, test_devices },
+        instruction_clock,
     };
     ExitCode::from(host.run(command, io::stdin()).unwrap_or_else(|error| {
         eprintln!("turnstile-lab: {error}");

@@ -43,6 +43,8 @@ pub enum Need {
     /// The emulated host with an IOMMU, four [`virtual_functions`](crate::virtual_functions) and
     /// every [`TestDevice`](crate::TestDevice).
     Passthrough,
+    /// The emulated host with its [instruction clock](Host::instruction_clock).
+    InstructionClock,
 }
 
 impl Need {
@@ -58,20 +60,23 @@ impl Need {
         if let Some(reason) = self.shortfall(Kvm::probe()).or(forced.then_some("it was asked for"))
         {
             eprintln!("turnstile-lab: running on the emulated host, because {reason}");
-            crate::host::exit_with(run_again(self.devices()));
+            crate::host::exit_with(run_again(&self.host()));
         }
     }
 
-    fn devices(self) -> Devices {
-        match self {
+    fn host(self) -> Host {
+        let devices = match self {
             Self::Passthrough => Devices { virtual_functions: 4, test_devices: true },
             _ => Devices::default(),
-        }
+        };
+        Host { devices, instruction_clock: self == Self::InstructionClock, ..Host::default() }
     }
 
     fn shortfall(self, kvm: Kvm) -> Option<&'static str> {
         match (self, kvm) {
-            (Self::EmulatedHost | Self::Passthrough, _) => Some("these tests need it"),
+            (Self::EmulatedHost | Self::Passthrough | Self::InstructionClock, _) => {
+                Some("these tests need it")
+            }
             (_, Kvm::Absent) => Some("/dev/kvm cannot be opened"),
             (Self::LinuxKvm, Kvm::Software) => Some("this machine's KVM cannot run Linux"),
             _ => None,
@@ -99,9 +104,9 @@ impl Kvm {
     }
 }
 
-fn run_again(devices: Devices) -> io::Result<u8> {
+fn run_again(host: &Host) -> io::Result<u8> {
     let command = [env::current_exe()?.into_os_string()].into_iter().chain(env::args_os().skip(1));
-    Host { devices, ..Host::default() }.run(command.collect(), File::open("/dev/null")?)
+    host.run(command.collect(), File::open("/dev/null")?)
 }
 
 #[cfg(test)]

@@ -18,7 +18,9 @@ const NEWEST: ABI = ABI::V5;
 pub enum Access {
     /// Files and directories may be read.
     Read,
-    /// Files and devices that exist may also be written.
+    /// Programs may also be run.
+    Run,
+    /// Files and devices that exist may be read and written.
     Use,
     /// Names may be removed, and nothing else.
     Remove,
@@ -69,6 +71,7 @@ impl Access {
         let read = AccessFs::ReadFile | AccessFs::ReadDir;
         match self {
             Self::Read => read,
+            Self::Run => read | AccessFs::Execute,
             Self::Use => read | AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev,
             Self::Remove => AccessFs::RemoveFile.into(),
         }

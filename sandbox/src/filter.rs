@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, sock_filter};
+use libc::{
+    SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, sock_filter,
+};
 
 use crate::Role;
 use crate::policy::{Argument, Calls, REFUSED};
@@ -31,19 +33,45 @@ const LEAF: usize = 6;
 
 type Code = Vec<sock_filter>;
 
-pub(crate) fn install(role: Role, calls: &Calls) -> io::Result<()> {
-    // The file server has no stderr to name the call on. The kernel logs a kill.
-    let violation =
-        if role == Role::FileServer { SECCOMP_RET_KILL_PROCESS } else { libc::SECCOMP_RET_TRAP };
-    let mut code = compile(calls, violation);
-    let len = code.len().try_into().map_err(io::Error::other)?;
-    let program = libc::sock_fprog { len, filter: code.as_mut_ptr() };
-    // SAFETY: the kernel copies the program.
-    match unsafe {
-        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program)
-    } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+/// A compiled filter.
+#[derive(Debug)]
+pub(crate) struct Filter(Code);
+
+impl Filter {
+    pub(crate) fn for_role(role: Role, calls: &Calls) -> Self {
+        // The file server has no stderr to name the call on. The kernel logs a kill.
+        let violation =
+            if role == Role::FileServer { SECCOMP_RET_KILL_PROCESS } else { SECCOMP_RET_TRAP };
+        Self(compile(calls, violation))
+    }
+
+    /// A filter under which any call but `calls` fails as if the kernel did not have it.
+    pub(crate) fn refusing_all_but(calls: &Calls) -> Self {
+        Self(compile(calls, SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()))
+    }
+
+    /// Puts this thread under the filter. This does not allocate, so a forked child may call it.
+    pub(crate) fn install(&self) -> io::Result<()> {
+        let len = self.0.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
+        let program = libc::sock_fprog { len, filter: self.0.as_ptr().cast_mut() };
+        // SAFETY: the kernel only reads the program, and copies it.
+        match unsafe {
+            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program)
+        } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// The instructions as the kernel takes them, for another process to install.
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for step in &self.0 {
+            bytes.extend(step.code.to_ne_bytes());
+            bytes.extend([step.jt, step.jf]);
+            bytes.extend(step.k.to_ne_bytes());
+        }
+        bytes
     }
 }
 

@@ -8,6 +8,7 @@
 mod files;
 mod filter;
 mod policy;
+mod qemu;
 mod requests;
 mod violation;
 
@@ -16,7 +17,9 @@ use std::path::PathBuf;
 
 pub use files::Access;
 use files::Files;
+use filter::Filter;
 pub use policy::{Role, Uses};
+pub use qemu::QemuSandbox;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
 pub use violation::report_violations;
 
@@ -42,12 +45,7 @@ impl Sandbox {
 
     /// Puts this thread in it for good, without any capability.
     pub fn enter(&self, role: Role) -> io::Result<()> {
-        let none = CapabilitySet::empty();
-        set_no_new_privs(true)?;
-        set_capabilities(
-            None,
-            CapabilitySets { effective: none, permitted: none, inheritable: none },
-        )?;
+        drop_privileges()?;
         self.files.enforce()?;
         self.narrow(role)
     }
@@ -61,5 +59,13 @@ impl Sandbox {
 /// Only the seccomp filter, for a thread that has `no_new_privs` set.
 pub fn filter_calls(role: Role, uses: Uses) -> io::Result<()> {
     violation::watch_this_thread();
-    filter::install(role, &policy::calls(role, uses))
+    Filter::for_role(role, &policy::calls(role, uses)).install()
+}
+
+/// Takes every capability from this thread, and the means to regain one by running a program.
+fn drop_privileges() -> io::Result<()> {
+    let none = CapabilitySet::empty();
+    set_no_new_privs(true)?;
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    Ok(())
 }

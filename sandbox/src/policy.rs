@@ -1,5 +1,7 @@
 //! The system calls that each kind of thread may make.
 
+pub(crate) mod qemu;
+
 use std::collections::BTreeMap;
 
 use libc::c_int;

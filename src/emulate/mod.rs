@@ -3,6 +3,7 @@
 //! The process here checks the flags, holds the image locks, keeps the terminal and reports the
 //! statistics. A copy of it on the emulated host runs the VM.
 
+mod choice;
 mod nets;
 mod relocation;
 mod shares;
@@ -13,9 +14,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::thread;
 
-use clap::ValueEnum;
-use turnstile::{Host, Prepared, Vm};
-use turnstile_emulator::{Emulator, Installation, Remote, Urgency};
+use turnstile::{Prepared, Sandbox};
+use turnstile_emulator::{Confinement, Emulator, Installation, Remote, Urgency};
 
 use crate::args::VmArgs;
 use crate::failure::{self, Failure};
@@ -24,49 +24,9 @@ use crate::run::Input;
 use crate::say;
 use crate::signals::{Insistence, Listener, Signals};
 
+pub use choice::{Cause, Emulate, is_due, kvm_access_fix};
 pub use relocation::{adapt_if_relocated, refuse_sockets, root_is_directory};
 pub use side_channel::Outer;
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Emulate {
-    Auto,
-    Always,
-    Never,
-}
-
-/// Why a VM goes to the emulated host.
-pub enum Cause {
-    Request,
-    Shortfall(String),
-}
-
-impl Emulate {
-    /// `None` if the VM is to run on this host's KVM.
-    pub fn cause(self, is_linux: bool) -> Option<Cause> {
-        match self {
-            Self::Auto => shortfall(is_linux).map(Cause::Shortfall),
-            Self::Always => Some(Cause::Request),
-            Self::Never => None,
-        }
-    }
-}
-
-/// Whether the VM would go to the emulated host, told from its kernel alone.
-pub fn is_due(args: &VmArgs) -> bool {
-    let is_linux = args.kernel.as_ref().map_or(Ok(true), |kernel| {
-        Vm::builder().kernel(kernel).memory_mib(args.memory_mib).prepare().map(|vm| vm.is_linux())
-    });
-    is_linux.is_ok_and(|is_linux| args.emulate.cause(is_linux).is_some())
-}
-
-/// Why this host's KVM cannot run a guest, if it cannot.
-pub fn shortfall(is_linux: bool) -> Option<String> {
-    match Host::probe() {
-        Ok(host) if host.runs_linux() || !is_linux => None,
-        Ok(_) => Some("this host's KVM has no VT-x or AMD-V, so it cannot run Linux".into()),
-        Err(error) => Some(error.to_string()),
-    }
-}
 
 /// Runs `vm` on the emulated host, and returns the exit status.
 pub fn run(
@@ -81,7 +41,13 @@ pub fn run(
         Cause::Request => Failure::host("emulate a host", error),
         Cause::Shortfall(why) => Failure::host(&format!("emulate a host instead ({why})"), error),
     })?;
+    let loads_plugin = installation.abilities().loads_plugin;
     let mut emulator = Emulator::new(installation);
+    emulator.confinement(match args.sandbox.level() {
+        Sandbox::Off => Confinement::None,
+        Sandbox::WithoutSeccomp => Confinement::WithoutSeccomp,
+        _ => Confinement::Full,
+    });
     emulator.args(env::args_os().skip(1)).stdin(input.bytes);
     let _servers = relocation::send(args, vm, &mut emulator)?;
     follow(
@@ -90,6 +56,9 @@ pub fn run(
     )?;
     if let Cause::Shortfall(why) = cause {
         say!("using a slow, emulated host: {why}");
+    }
+    if !loads_plugin {
+        say!("warning: this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
     }
     let status = signals.listen(|signals| {
         relay(signals.clone(), args.command.is_given()).map(|remote| emulator.run(remote))

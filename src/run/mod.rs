@@ -66,7 +66,7 @@ pub fn run(args: &VmArgs) -> Result<u8, Failure> {
     let mut reports = Reports::open(args, &signals)?;
     let mut stats = None;
     let mut follow = |source: &StatsSource| reports.follow(stats.insert(Arc::clone(source)));
-    let status = match args.emulate.cause(prepared.is_linux()) {
+    let status = match args.emulate.cause(prepared.is_linux())? {
         Some(cause) => {
             prepared.close_shares();
             emulate::run(args, &prepared, &cause, input, &signals, &mut follow)

@@ -1,7 +1,6 @@
 //! Places devices in QEMU's machine so that their addresses are known beforehand.
 
 use std::io;
-use std::os::fd::AsRawFd;
 
 use turnstile_emulator::Emulator;
 
@@ -43,10 +42,10 @@ impl<'a> Topology<'a> {
     pub fn add_drive(&mut self, name: &str) -> io::Result<()> {
         let image = tempfile::tempfile().map_err(failed_to("create a drive"))?;
         image.set_len(DRIVE_BYTES)?;
-        let path = format!("/proc/self/fd/{}", image.as_raw_fd());
+        let path = self.emulator.qemu_image(image);
         let drive =
             format!("driver=file,node-name={name},filename={path},locking=off,cache.no-flush=on");
-        self.emulator.qemu_args(["-blockdev", &drive]).qemu_descriptor(image.into());
+        self.emulator.qemu_args(["-blockdev", &drive]);
         Ok(())
     }
 }

@@ -18,8 +18,8 @@ use turnstile_emulator::{Disk, Emulator, Installation, Remote, find_program};
 use crate::Devices;
 use export::export;
 
-/// The first argument of the executable when its task is to enter this machine's files.
-const ENTER: &str = "--turnstile-lab-enter";
+/// The [`Plan`] on the emulated host. If it is there, the executable's task is to carry it out.
+const PLAN: &str = "/emulator/lab-plan";
 const ROOT_TAG: &str = "root";
 const MODULES: [&str; 6] = ["virtiofs", "overlay", "crc32c_generic", "ext4", "loop", "tun"];
 /// Sparse: it takes only as much of this machine's disk as is written.
@@ -38,6 +38,8 @@ pub struct Host {
     pub writable: Vec<PathBuf>,
     /// What it has to pass through to guests.
     pub devices: Devices,
+    /// Whether its clock advances one nanosecond for each instruction, instead of in real time.
+    pub instruction_clock: bool,
 }
 
 /// What the executable does once it is inside. Paths are `OsString`s, since those need not be UTF-8.
@@ -53,7 +55,13 @@ struct Plan {
 
 impl Default for Host {
     fn default() -> Self {
-        Self { cpus: 1, memory_bytes: 8 << 30, writable: Vec::new(), devices: Devices::default() }
+        Self {
+            cpus: 1,
+            memory_bytes: 8 << 30,
+            writable: Vec::new(),
+            devices: Devices::default(),
+            instruction_clock: false,
+        }
     }
 }
 
@@ -63,6 +71,11 @@ impl Host {
     pub fn run(&self, command: Vec<OsString>, stdin: impl AsFd + Send + 'static) -> io::Result<u8> {
         let mut emulator = Emulator::new(Installation::find().map_err(io::Error::other)?);
         emulator.cpus(self.cpus).memory(self.memory_bytes).share_memory().modules(&MODULES);
+        // QEMU translates a program again for each address at which it is loaded.
+        emulator.kernel_parameter("norandmaps");
+        if self.instruction_clock {
+            emulator.qemu_args(["-icount", "shift=0"]);
+        }
         // First, since the IOMMU has to come before every PCI device.
         self.devices.attach(&mut emulator)?;
 
@@ -85,8 +98,7 @@ impl Host {
             working_dir: env::current_dir()?.into(),
             command,
         };
-        let plan = emulator.input_file(serde_json::to_vec(&plan)?);
-        emulator.args([ENTER.into(), plan.into()]).envs(env::vars_os()).stdin(stdin);
+        emulator.input_file_at(PLAN, serde_json::to_vec(&plan)?).envs(env::vars_os()).stdin(stdin);
 
         let status = emulator.run(Remote::new()).map_err(|error| {
             let said = log.rewind().and_then(|()| io::read_to_string(&log)).unwrap_or_default();
@@ -100,11 +112,8 @@ impl Host {
 /// Returns at once, unless [`Host::run`] started this process on the emulated host.
 pub fn serve_if_inside() {
     turnstile_emulator::supervise_if_first_process();
-    let mut args = env::args_os().skip(1);
-    if let (Some(first), Some(plan)) = (args.next(), args.next())
-        && first == ENTER
-    {
-        exit_with(inside::enter(Path::new(&plan)));
+    if turnstile_emulator::is_supervised_program() && Path::new(PLAN).exists() {
+        exit_with(inside::enter(Path::new(PLAN)));
     }
 }
 

@@ -65,3 +65,10 @@ fn wrong_flags_are_refused_by_the_paths_that_the_user_gave() {
     assert!(output.stderr.contains("--stats-json bare"), "{}", output.stderr);
     assert!(fs::read(dir.path("bare")).unwrap() == turnstile_bare::ELF);
 }
+
+#[test]
+fn the_command_has_no_hidden_way_into_the_test_kit() {
+    let output = Process::run(Command::new(TURNSTILE).args(["--turnstile-lab-enter", "plan"]));
+    let stderr = output.assert_code(2).stderr;
+    assert!(stderr.contains("unexpected argument '--turnstile-lab-enter'"), "{stderr}");
+}

@@ -11,7 +11,7 @@ use turnstile_bare::step::{Journal, Open, Request};
 use turnstile_bare::{Line, Step, disk, lines};
 use turnstile_lab::{Process, Signal, eventually};
 
-use crate::support::{Dir, Qemu};
+use crate::support::{Dir, Qemu, linux_kernel};
 
 const MIB: u32 = 1 << 20;
 
@@ -107,7 +107,9 @@ fn an_image_is_locked_until_kill_9_which_loses_nothing_flushed_and_ends_qemu() {
     let take = || second().disk(turnstile::Disk::new(dir.path("img"))).prepare();
     assert!(take().unwrap_err().to_string().contains("in use"));
     let qemu = Qemu::of(&vm);
-    assert_eq!(qemu.open_paths(), [dir.path("img").canonicalize().unwrap()]);
+    let mut handed_in = [dir.path("img"), linux_kernel()].map(|path| path.canonicalize().unwrap());
+    handed_in.sort();
+    assert_eq!(qemu.open_paths(), handed_in);
 
     vm.signal(Signal::KILL);
     let console = vm.finish().stdout;

@@ -6,6 +6,7 @@
 
 mod choice;
 mod command;
+mod confinement;
 mod console;
 mod counters;
 mod disks;

@@ -12,6 +12,7 @@ mod disks;
 mod ends;
 mod machine;
 mod roots;
+mod soak;
 mod start;
 mod support;
 

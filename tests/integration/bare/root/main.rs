@@ -5,6 +5,7 @@
 mod block_devices;
 mod file_systems;
 mod havoc;
+mod kvm_access;
 mod mounts;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,0 +1,106 @@
+//! Starts QEMU with no more than it needs. `SECURITY.md` says what is left to it.
+
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io, ptr};
+
+use turnstile_sandbox::{Access, QemuSandbox};
+
+use crate::Tethered;
+
+/// Where distributions keep QEMU's libraries, modules and firmware. None holds a user's data.
+const SYSTEM_DIRS: [&str; 10] = [
+    "/bin",
+    "/lib",
+    "/lib64",
+    "/usr/bin",
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/libexec",
+    "/usr/share",
+    "/nix/store",
+    "/gnu/store",
+];
+/// The same for a QEMU that is installed elsewhere, below the directory that holds its `bin`.
+const PREFIX_DIRS: [&str; 4] = ["lib", "lib64", "libexec", "share/qemu"];
+/// The loader's index, and the setting that QEMU checks before it maps memory without reserving it.
+const SYSTEM_FILES: [&str; 2] = ["/etc/ld.so.cache", "/proc/sys/vm/overcommit_memory"];
+
+/// The variables that tell QEMU where its parts are. Any other may hold a secret.
+const VARIABLES: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "QEMU_MODULE_DIR"];
+
+/// How much of the sandbox QEMU is put in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Confinement {
+    /// No capabilities, no files but its own parts and those handed in, and a system call filter.
+    Full,
+    /// The same without the filter.
+    WithoutSeccomp,
+    /// QEMU has the user's rights.
+    None,
+}
+
+impl Confinement {
+    /// The sandbox for the program `qemu`, which is to boot `kernel`.
+    pub(crate) fn sandbox(self, qemu: &Path, kernel: &Path) -> io::Result<Option<QemuSandbox>> {
+        if self == Self::None {
+            return Ok(None);
+        }
+        let qemu = qemu.canonicalize()?;
+        let mut parts: Vec<PathBuf> = SYSTEM_DIRS.map(PathBuf::from).into();
+        if let Some(prefix) = qemu.ancestors().nth(2) {
+            parts.extend(PREFIX_DIRS.map(|dir| prefix.join(dir)));
+        }
+        if let Some(dirs) = env::var_os("LD_LIBRARY_PATH") {
+            parts.extend(env::split_paths(&dirs).filter(|dir| dir.is_absolute()));
+        }
+        parts.extend(env::var_os("QEMU_MODULE_DIR").map(PathBuf::from));
+        parts.push(qemu);
+
+        let mut paths = vec![(kernel.into(), Access::Read)];
+        paths.extend(SYSTEM_FILES.map(|path| (path.into(), Access::Read)));
+        paths.extend(parts.into_iter().map(|path| (path, Access::Run)));
+        QemuSandbox::new(&paths, self == Self::Full).map(Some)
+    }
+}
+
+/// Starts QEMU in `sandbox`, with the descriptors `shared` and no others.
+pub(crate) fn spawn(
+    mut command: Command,
+    shared: &[BorrowedFd<'_>],
+    sandbox: Option<QemuSandbox>,
+) -> io::Result<Tethered> {
+    command.env_clear();
+    for name in VARIABLES {
+        if let Some(value) = env::var_os(name) {
+            command.env(name, value);
+        }
+    }
+    let confine = move || {
+        block_ending_signals();
+        match &sandbox {
+            Some(sandbox) => sandbox.enter(),
+            None => Ok(()),
+        }
+    };
+    // SAFETY: both steps only make system calls.
+    unsafe { Tethered::spawn_after(command, shared, confine) }
+}
+
+/// QEMU must outlive the guest's shutdown when a service manager signals every process at once.
+/// With SIGXFSZ blocked, a write past `ulimit -f` fails, and the guest sees an I/O error.
+fn block_ending_signals() {
+    const SIGNALS: [libc::c_int; 5] =
+        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGXFSZ];
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises the set. With valid signals, none of these calls can fail.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        for signal in SIGNALS {
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), ptr::null_mut());
+    }
+}
