@@ -51,6 +51,11 @@ impl Disk {
         self
     }
 
+    /// The size that the emulated host is told.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// The value of QEMU's `-blockdev` option that opens this disk as the node `name`.
     pub(crate) fn backend(&self, name: &str) -> String {
         serde_json::json!({

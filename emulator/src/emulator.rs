@@ -13,6 +13,7 @@ use crate::error::{Context, Error};
 use crate::job::{JOB, Job, disk_path, input_path};
 use crate::qemu::{Machine, descriptor_set_path, memory_file};
 use crate::session::{self, Streams};
+use crate::size_watch::SizeWatch;
 use crate::stdio::{Blocking, is_same_file};
 use crate::{Confinement, Disk, Installation, Remote, executable};
 
@@ -176,9 +177,12 @@ impl Emulator {
     pub fn run(mut self, remote: Remote) -> Result<ExitStatus, Error> {
         let (initramfs, initramfs_bytes) = self.take_initramfs()?;
         self.machine.memory_bytes = host_memory(self.machine.memory_bytes, initramfs_bytes);
+        let sizes = SizeWatch::start(&self.machine.disks, remote.aborter())
+            .context("watch the sizes of the disks")?;
         let (qemu, port) = self.machine.start(initramfs)?;
-        session::relay(port, self.streams, remote)
-            .map_err(|reason| Error::Failed { reason, log: qemu.into_log() })
+        let status = session::relay(port, self.streams, remote);
+        sizes.finish()?;
+        status.map_err(|reason| Error::Failed { reason, log: qemu.into_log() })
     }
 
     /// Moves all that the emulated host starts with into a file that has no name.

@@ -24,6 +24,9 @@ pub enum Error {
         /// The most that fits.
         limit: usize,
     },
+    /// An image became shorter while the emulated host was using it.
+    #[error("{} was truncated under the guest, which may have read zeroes in place of its end", .0.display())]
+    Truncated(PathBuf),
     /// A system call failed on this machine.
     #[error("cannot {action}: {source}")]
     Io {

@@ -30,6 +30,7 @@ mod plugin;
 mod probe;
 mod qemu;
 mod session;
+mod size_watch;
 mod stdio;
 mod supervisor;
 

@@ -52,6 +52,13 @@ impl Remote {
         let sender = self.sender.clone();
         move |number, urgency| drop(sender.send(Event::Signal(number, urgency)))
     }
+
+    /// A function that ends the run as a failure, for the given reason.
+    pub(crate) fn aborter(&self) -> impl FnOnce(String) + Send + use<> {
+        let sender = self.sender.clone();
+        // Nobody receives once the run has ended anyway.
+        move |reason| drop(sender.send(Event::Supervisor(Control::Failed(reason))))
+    }
 }
 
 impl Default for Remote {

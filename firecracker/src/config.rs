@@ -84,8 +84,9 @@ pub struct Drive {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub enum Cache {
-    #[default]
     Unsafe,
+    /// Firecracker's default is `Unsafe`, with which a crash of the host loses what the guest synced.
+    #[default]
     Writeback,
 }
 

@@ -180,13 +180,16 @@ impl Drive {
         let path = self.path_on_host.as_ref().context("a drive needs a path_on_host")?;
         let is_read_only = self.is_read_only == Some(true);
         can_open(path, !is_read_only)?;
-        let cache = if self.cache_type == Cache::Unsafe {
-            vmm::DiskCache::Unsafe
-        } else {
-            vmm::DiskCache::Writeback
-        };
         let serial = &self.drive_id[..self.drive_id.floor_char_boundary(LONGEST_SERIAL)];
-        Ok(vmm::Disk::new(path).read_only(is_read_only).known_raw(true).cache(cache).serial(serial))
+        let disk = vmm::Disk::new(path).read_only(is_read_only).known_raw(true);
+        Ok(disk.cache(self.cache()).serial(serial))
+    }
+
+    fn cache(&self) -> vmm::DiskCache {
+        match self.cache_type {
+            Cache::Unsafe => vmm::DiskCache::Unsafe,
+            Cache::Writeback => vmm::DiskCache::Writeback,
+        }
     }
 }
 
@@ -235,6 +238,17 @@ fn can_open(path: &Path, is_written: bool) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_an_explicit_unsafe_gives_up_flushes() {
+        let cache = |keys: &str| {
+            let json = format!(r#"{{"drive_id": "a", "is_root_device": false{keys}}}"#);
+            serde_json::from_str::<Drive>(&json).unwrap().cache()
+        };
+        assert_eq!(cache(""), vmm::DiskCache::Writeback);
+        assert_eq!(cache(r#", "cache_type": "Writeback""#), vmm::DiskCache::Writeback);
+        assert_eq!(cache(r#", "cache_type": "Unsafe""#), vmm::DiskCache::Unsafe);
+    }
 
     #[test]
     fn the_root_is_named_before_the_arguments_of_init() {

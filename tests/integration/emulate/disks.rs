@@ -120,3 +120,14 @@ fn an_image_is_locked_until_kill_9_which_loses_nothing_flushed_and_ends_qemu() {
     let lost = disk::lost_journal_blocks(&fs::read(dir.path("img")).unwrap(), flushed);
     assert!(lost.is_empty(), "{lost:?}");
 }
+
+#[test]
+fn an_image_that_is_truncated_ends_the_run_by_name() {
+    let dir = Dir::new();
+    disk::create(&dir.path("img"), 1).unwrap();
+    let mut vm = Process::spawn(dir.emulated(&[Step::Idle]).args(["--disk", "img"]));
+    vm.wait_for("idle\n");
+    fs::File::options().write(true).open(dir.path("img")).unwrap().set_len(512).unwrap();
+    let stderr = vm.finish().assert_code(125).stderr;
+    assert!(stderr.contains("/img was truncated under the guest"), "{stderr}");
+}
