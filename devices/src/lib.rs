@@ -9,6 +9,7 @@
 pub mod bus;
 pub mod counters;
 pub mod descriptors;
+pub mod fault;
 pub mod hypervisor;
 mod launcher;
 pub mod pci;

@@ -28,6 +28,11 @@ impl GuestRam {
         Self(Arc::new(Mapped { memory, windows, _reservations: reservations }))
     }
 
+    /// Whether there is a [`Window`] beside the RAM.
+    pub fn has_windows(&self) -> bool {
+        !self.0.windows.is_empty()
+    }
+
     /// The host's address for bytes that lie in a [`Window`], which only system calls may touch.
     pub fn in_window(&self, address: GuestAddress, len: usize) -> Option<*mut u8> {
         self.0.windows.iter().find_map(|window| window.translate(address, len))

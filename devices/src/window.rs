@@ -10,10 +10,10 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
 use rustix::fs::{FileType, fstat, fstatfs};
-use rustix::mm::{
-    Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mremap_fixed, munmap,
-};
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap_fixed, munmap};
 use vm_memory::{GuestAddress, MmapRegion};
+
+use crate::fault::{self, Intent};
 
 const PAGE: u64 = 4096;
 const HUGE_PAGE: usize = 2 << 20;
@@ -66,7 +66,7 @@ impl Window {
         // Mapped elsewhere and then moved: a MAP_FIXED that fails leaves a hole, which the kernel
         // could fill with other memory of ours.
         // SAFETY: the new mapping is ours alone, and its destination is within the reservation, into
-        // which no reference exists. The advice changes no contents.
+        // which no reference exists. Populating changes no contents.
         unsafe {
             let fresh =
                 mmap(null_mut(), bytes, access.protection(), MapFlags::SHARED, file, file_offset)?;
@@ -77,8 +77,8 @@ impl Window {
                 return self.unmap(offset, len).and(Err(error.into()));
             }
             if access.populate {
-                // It stops at the end of the file.
-                let _ = madvise(start.cast(), bytes, Advice::LinuxPopulateRead);
+                // This fails at the end of the file, having read in all before it.
+                let _ = fault::populate(start, bytes, Intent::Read);
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ use virtio_queue::desc::split::Descriptor;
 use vm_memory::{GuestMemoryBackend, VolatileSlice};
 
 use super::BrokenRing;
-use crate::GuestRam;
+use crate::{GuestRam, fault};
 
 /// The most buffers in one chain, which is also the most that `readv` takes.
 const MAX_BUFFERS: usize = 1024;
@@ -47,6 +47,8 @@ impl Buffers {
     }
 
     /// The buffers, for vectored I/O. They stay valid until `self` changes or is dropped.
+    ///
+    /// Only the kernel may access them, since one that lies in a window may have nothing behind it.
     pub fn iovecs(&self) -> &[iovec] {
         &self.parts[self.taken..]
     }
@@ -85,44 +87,22 @@ impl Buffers {
     }
 
     fn read_part(&self, part: iovec, out: &mut [u8]) -> usize {
-        let local = iovec { iov_base: out.as_mut_ptr().cast(), iov_len: out.len() };
-        // SAFETY: the part lies within `self.memory`, which is only ever accessed as volatile memory
-        // or by the kernel. Outside a window it is RAM, and always there.
-        unsafe {
-            match self.has_window {
-                true => libc::process_vm_readv(
-                    libc::getpid(),
-                    &raw const local,
-                    1,
-                    &raw const part,
-                    1,
-                    0,
-                )
-                .try_into()
-                .unwrap_or(0),
-                false => VolatileSlice::new(part.iov_base.cast(), part.iov_len).copy_to(out),
-            }
+        if self.has_window {
+            return fault::copy_from(part.iov_base.cast(), out);
         }
+        // SAFETY: the part lies in `self.memory`'s RAM, which is always there, and is only ever
+        // accessed as volatile memory or by the kernel.
+        unsafe { VolatileSlice::new(part.iov_base.cast(), part.iov_len) }.copy_to(out)
     }
 
+    /// `bytes` must be no longer than `part`.
     fn write_part(&self, part: iovec, bytes: &[u8]) -> usize {
-        let local = iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-        // SAFETY: as in `read_part`. The kernel only reads `local`.
-        unsafe {
-            if self.has_window {
-                return libc::process_vm_writev(
-                    libc::getpid(),
-                    &raw const local,
-                    1,
-                    &raw const part,
-                    1,
-                    0,
-                )
-                .try_into()
-                .unwrap_or(0);
-            }
-            VolatileSlice::new(part.iov_base.cast(), part.iov_len).copy_from(bytes);
+        if self.has_window {
+            // SAFETY: the part lies within `self.memory`, and has room for `bytes`.
+            return unsafe { fault::copy_to(part.iov_base.cast(), bytes) };
         }
+        // SAFETY: as in `read_part`.
+        unsafe { VolatileSlice::new(part.iov_base.cast(), part.iov_len) }.copy_from(bytes);
         bytes.len()
     }
 

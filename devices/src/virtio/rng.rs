@@ -40,8 +40,11 @@ fn answer(chain: &mut Chain, counters: &QueueCounters) -> u32 {
     let mut filled = 0;
     while let Some(part) = chain.writable.part_at(filled).filter(|_| filled < LARGEST_ANSWER) {
         let len = part.iov_len.min(LARGEST_ANSWER - filled);
+        // The C library's `getrandom` may fill the buffer from the vDSO, in user space, and would
+        // then die of a page that has nothing behind it.
         // SAFETY: the part lies in the guest's memory, which the chain keeps mapped.
-        let Ok(written) = usize::try_from(unsafe { libc::getrandom(part.iov_base, len, 0) }) else {
+        let written = unsafe { libc::syscall(libc::SYS_getrandom, part.iov_base, len, 0) };
+        let Ok(written) = usize::try_from(written) else {
             counters.record_error(&io::Error::last_os_error());
             break;
         };

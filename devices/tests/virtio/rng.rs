@@ -10,6 +10,20 @@ use vm_memory::{Address, Bytes, GuestAddress};
 
 use crate::rig::DATA;
 
+/// Stands in for the `getrandom` of glibc 2.41, which stores to the buffer from user space.
+///
+/// # Safety
+///
+/// `buffer` must have room for `len` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrandom(buffer: *mut u8, len: usize, flags: libc::c_uint) -> isize {
+    // SAFETY: the caller vouches for the buffer.
+    unsafe {
+        buffer.write_bytes(0xff, len);
+        libc::syscall(libc::SYS_getrandom, buffer, len, flags).try_into().unwrap()
+    }
+}
+
 #[test]
 fn buffers_are_filled_in_turn_up_to_64_kib() {
     for via in [Via::Mmio, Via::Pci] {
