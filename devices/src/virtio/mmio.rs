@@ -100,6 +100,7 @@ impl BusDevice for MmioTransport {
                 (state.signals().status() | USED_BUFFER).into()
             }
             VIRTIO_MMIO_INTERRUPT_STATUS => state.signals().status().into(),
+            VIRTIO_MMIO_CONFIG_GENERATION => state.device().config_generation(),
             VIRTIO_MMIO_SHM_LEN_LOW => Half::Low.of(region_len),
             VIRTIO_MMIO_SHM_LEN_HIGH => Half::High.of(region_len),
             VIRTIO_MMIO_SHM_BASE_LOW => Half::Low.of(region_start),

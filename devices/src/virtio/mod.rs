@@ -102,6 +102,11 @@ pub trait VirtioDevice: Send {
     /// The device's configuration space (2.5).
     fn config(&self) -> Cow<'_, [u8]>;
 
+    /// Changes whenever [`Self::config`] does, so that a driver can tell a torn read (2.5.2).
+    fn config_generation(&self) -> u32 {
+        0
+    }
+
     /// Starts serving the queues that the driver enabled.
     fn activate(&mut self, accepted: Features, rings: Vec<Ring>) -> io::Result<()>;
 

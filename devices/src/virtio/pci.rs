@@ -50,6 +50,7 @@ const CAP_DATA_FIELD: usize = 16;
 // 4.1.4.3: the fields of the common structure that MMIO does not have.
 const CONFIG_VECTOR: u32 = 0x10;
 const QUEUE_COUNT: u32 = 0x12;
+const CONFIG_GENERATION: u32 = 0x15;
 const QUEUE_VECTOR: u32 = 0x1a;
 const QUEUE_NOTIFY_OFFSET: u32 = 0x1e;
 const FIRST_QUEUE_ADDRESS: u32 = 0x20;
@@ -133,6 +134,7 @@ impl PciTransport {
         match offset {
             CONFIG_VECTOR => signals.vector(Source::Config).into(),
             QUEUE_COUNT => self.queue_count.into(),
+            CONFIG_GENERATION => self.state.device().config_generation() & 0xff,
             QUEUE_VECTOR => queue.map_or(NO_VECTOR, |q| signals.vector(Source::Queue(q))).into(),
             QUEUE_NOTIFY_OFFSET => queue.unwrap_or(0).into(),
             _ => shared_register(offset).map_or(0, |register| self.state.read(register)),

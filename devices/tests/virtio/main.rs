@@ -5,6 +5,7 @@
 mod block;
 mod hostile;
 mod mapped;
+mod resize;
 mod rig;
 mod rng;
 #[path = "../support/mod.rs"]

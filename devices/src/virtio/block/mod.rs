@@ -3,6 +3,7 @@
 //! To follow a request from the doorbell to the used ring, read `worker.rs`, which calls on
 //! `request.rs` to parse it and on `image.rs` to carry it out.
 
+mod alignment;
 mod config;
 mod format;
 mod handle;
@@ -126,6 +127,8 @@ struct Serving {
     workers: Vec<WorkerHandle>,
     disk: Arc<Disk>,
     write_through: bool,
+    /// Counts the changes of `disk`, whose size is in the configuration space.
+    config_generation: u32,
 }
 
 /// A virtio block device.
@@ -173,7 +176,8 @@ impl Block {
         let counters = (0..options.queues).map(|_| Arc::default()).collect();
         let limiter = Arc::new(Limiter::new(options.limits, Instant::now()));
         let disk = Disk::new(image, options, limiter, threads);
-        let serving = Serving { workers: Vec::new(), disk, write_through: false };
+        let serving =
+            Serving { workers: Vec::new(), disk, write_through: false, config_generation: 0 };
         Self { serving: Arc::new(Mutex::new(serving)), counters }
     }
 
@@ -200,6 +204,7 @@ impl Tray {
         if flushed.is_ok() {
             let (limiter, threads) = (Arc::clone(&old.limiter), old.threads.clone());
             serving.disk = Disk::new(image, old.options.clone(), limiter, threads);
+            serving.config_generation = serving.config_generation.wrapping_add(1);
             rings.first().inspect(|ring| ring.announce_config());
         }
         Ok(serving.start(rings).and(flushed)?)
@@ -238,6 +243,10 @@ impl VirtioDevice for Block {
     fn config(&self) -> Cow<'_, [u8]> {
         let disk = self.disk();
         config::layout(&disk.image, disk.options.queues).into()
+    }
+
+    fn config_generation(&self) -> u32 {
+        sys::lock(&self.serving).config_generation
     }
 
     fn activate(&mut self, accepted: Features, rings: Vec<Ring>) -> io::Result<()> {

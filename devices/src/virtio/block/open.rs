@@ -8,18 +8,16 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rustix::fs::{AtFlags, OFlags, StatxFlags};
+use rustix::fs::OFlags;
 
+use super::alignment::direct_alignment;
 use super::format::{ForeignFormat, sniff_foreign_format};
-use super::image::{DirectAlignment, Geometry};
+use super::image::Geometry;
 use super::{Image, SECTOR_SIZE};
 
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
 const DEFAULT_BLOCK: u32 = 512;
-
-/// Satisfies direct I/O on every common device, where the kernel does not say what it needs.
-const SAFE_ALIGNMENT: u32 = 4096;
 
 /// How to open an image.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -186,17 +184,4 @@ fn refuse_foreign_format(file: &File, path: &Path) -> Result<(), OpenError> {
         let command = format.conversion(&path.to_string_lossy(), "raw.img");
         Err(OpenError::Foreign { format, command })
     })
-}
-
-fn direct_alignment(file: &File, logical_block: u32, is_device: bool) -> DirectAlignment {
-    let reported = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN)
-        .ok()
-        .map(|stat| (stat.stx_dio_mem_align, stat.stx_dio_offset_align))
-        .filter(|&(memory, offset)| memory.is_power_of_two() && offset.is_power_of_two());
-    let (memory, offset) = reported.unwrap_or(if is_device {
-        (logical_block, logical_block)
-    } else {
-        (SAFE_ALIGNMENT, SAFE_ALIGNMENT)
-    });
-    DirectAlignment { memory, offset: offset.max(logical_block) }
 }
