@@ -3,8 +3,8 @@
 //! Its interrupts go from the host's kernel to KVM, so the counts are that kernel's. It forgets them
 //! when the device changes its way of interrupting.
 
-use std::fs;
 use std::sync::{Arc, Mutex};
+use std::{fs, io};
 
 use super::Address;
 use super::device::Interrupt;
@@ -56,20 +56,22 @@ impl Counters {
         Some([("intx", intx), ("msi", msi), ("msix", msix)])
     }
 
-    /// Runs `change`, after which the device interrupts in the way of `next`.
-    pub(super) fn across<T>(
+    /// Runs `change`. If that succeeds, the device interrupts in the way of `next`.
+    pub(super) fn across(
         self: &Arc<Self>,
         next: Option<Interrupt>,
-        change: impl FnOnce() -> T,
-    ) -> T {
+        change: impl FnOnce() -> io::Result<()>,
+    ) -> io::Result<()> {
         self.switch_to(None);
-        let result = change();
-        next.inspect(|_| self.switch_to(next));
-        result
+        change()?;
+        if next.is_some() {
+            self.switch_to(next);
+        }
+        Ok(())
     }
 
-    /// A vCPU may not read sysfs itself.
-    fn switch_to(self: &Arc<Self>, next: Option<Interrupt>) {
+    /// Settles the counts so far. A vCPU may not read sysfs itself.
+    pub(super) fn switch_to(self: &Arc<Self>, next: Option<Interrupt>) {
         let counters = Arc::clone(self);
         let switched = self.threads.with_proc(move || {
             let mut tally = sys::lock(&counters.tally);

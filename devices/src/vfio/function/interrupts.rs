@@ -50,22 +50,46 @@ pub(super) struct Interrupts {
 }
 
 impl Interrupts {
+    /// Leaves the device as it is after a reset: on INTx, if it has that.
     pub(super) fn new(device: &Device, view: &mut View, wiring: &Wiring) -> io::Result<Self> {
         let msix = view.capability(MSIX).map(|offset| keep_msix(offset, device, view, wiring));
         let msi = view.capability(MSI).map(|offset| keep_msi(offset, device, view, wiring));
-        let line = || {
-            let [raised, served] = [Event::new()?, Event::new()?];
-            wiring.access.attach_level_interrupt(wiring.intx, &raised, &served)?;
-            io::Result::Ok([raised, served])
-        };
-        Ok(Self {
+        let mut interrupts = Self {
             msix: msix.transpose()?,
             msix_vectors_used: 1,
             msi: msi.transpose()?,
-            intx: (view.get(INTERRUPT_PIN) != [0]).then(line).transpose()?,
+            intx: None,
             in_use: None,
             counters: Arc::clone(&wiring.counters),
-        })
+        };
+        if view.get(INTERRUPT_PIN) != [0]
+            && let Err(error) = interrupts.start_intx(device, view, wiring)
+        {
+            if interrupts.msix.is_none() && interrupts.msi.is_none() {
+                let problem = format!("its only interrupt, INTx, cannot be set up: {error}");
+                return Err(io::Error::new(error.kind(), problem));
+            }
+            interrupts.hide_intx(device, view);
+        }
+        Ok(interrupts)
+    }
+
+    /// Fails where the firmware has routed no line to the device, or where a device that cannot
+    /// mask its line would have to share it.
+    fn start_intx(&mut self, device: &Device, view: &View, wiring: &Wiring) -> io::Result<()> {
+        let [raised, served] = [Event::new()?, Event::new()?];
+        wiring.access.attach_level_interrupt(wiring.intx, &raised, &served)?;
+        self.intx = Some([raised, served]);
+        self.follow(view, device)
+    }
+
+    /// Shows a device without a pin, as a virtual function is, so that its driver uses messages.
+    fn hide_intx(&mut self, device: &Device, view: &mut View) {
+        // INTx is on if only its unmasking has failed. Otherwise the kernel refuses this.
+        let _ = device.disable(Interrupt::Intx);
+        self.intx = None;
+        self.in_use = None;
+        view.keep(INTERRUPT_PIN, &[0], &[]);
     }
 
     /// The parts of BARs that are kept here.
@@ -161,7 +185,7 @@ impl Interrupts {
 impl Drop for Interrupts {
     fn drop(&mut self) {
         // The device is still open, so the host still has its counts.
-        self.counters.across(None, || {});
+        self.counters.switch_to(None);
     }
 }
 

@@ -64,8 +64,7 @@ impl Function {
             device.read(CONFIG, offset as u64, &mut word);
             u32::from_le_bytes(word)
         });
-        let mut interrupts = Interrupts::new(&device, &mut view, &wiring)?;
-        interrupts.follow(&view, &device)?;
+        let interrupts = Interrupts::new(&device, &mut view, &wiring)?;
         let access = Arc::clone(&wiring.access);
         let bars = Bars::new(&wiring.bars, interrupts.trapped(), &device, &mut view, access);
         Ok(Self { view, bars, interrupts, device, wiring, is_decoding: false })
