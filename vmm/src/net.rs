@@ -1,5 +1,6 @@
 //! The configuration of one network interface.
 
+use std::fs;
 use std::net::IpAddr;
 
 use turnstile_devices::rate_limit::Limits;
@@ -14,7 +15,10 @@ use crate::{Error, Rate};
 #[must_use]
 pub struct Net {
     tap: String,
-    guest: Interface,
+    /// The address that the user chose.
+    mac: Option<[u8; 6]>,
+    addresses: Vec<(IpAddr, u8)>,
+    gateways: Vec<IpAddr>,
     queues: Option<u16>,
     mtu: Option<u16>,
     receive_limits: Limits,
@@ -31,12 +35,12 @@ pub(crate) struct OpenNet {
 impl Net {
     /// On the tap device of this name, which must exist.
     pub fn tap(name: impl Into<String>) -> Self {
-        let tap = name.into();
-        let guest = Interface { mac: mac_for(&tap), addresses: Vec::new(), gateways: Vec::new() };
         let limits = Limits::default();
         Self {
-            tap,
-            guest,
+            tap: name.into(),
+            mac: None,
+            addresses: Vec::new(),
+            gateways: Vec::new(),
             queues: None,
             mtu: None,
             receive_limits: limits,
@@ -44,21 +48,22 @@ impl Net {
         }
     }
 
-    /// The guest's MAC address. The default is a local one that follows from the tap's name.
+    /// The guest's MAC address. The default is a local one that follows from the tap's name and
+    /// the host's identity.
     pub fn mac(mut self, mac: [u8; 6]) -> Self {
-        self.guest.mac = mac;
+        self.mac = Some(mac);
         self
     }
 
     /// Has Turnstile's PID 1 give the interface an address, with a prefix of this many bits.
     pub fn address(mut self, address: impl Into<IpAddr>, prefix: u8) -> Self {
-        self.guest.addresses.push((address.into(), prefix));
+        self.addresses.push((address.into(), prefix));
         self
     }
 
     /// Has Turnstile's PID 1 add a default route.
     pub fn gateway(mut self, gateway: impl Into<IpAddr>) -> Self {
-        self.guest.gateways.push(gateway.into());
+        self.gateways.push(gateway.into());
         self
     }
 
@@ -100,12 +105,20 @@ impl Net {
     /// The same interface on a macvtap that is called `tap`.
     #[doc(hidden)]
     pub fn moved_to(self, tap: String) -> Self {
-        let mac = mac_for(&tap);
-        Self { tap, ..self }.mac(mac)
+        Self { tap, mac: None, ..self }
     }
 
-    pub(crate) fn guest(&self) -> &Interface {
-        &self.guest
+    pub(crate) fn guest(&self) -> Interface {
+        Interface {
+            mac: self.guest_mac(),
+            addresses: self.addresses.clone(),
+            gateways: self.gateways.clone(),
+        }
+    }
+
+    /// The guest's address, unless the tap turns out to be a macvtap.
+    fn guest_mac(&self) -> [u8; 6] {
+        self.mac.unwrap_or_else(|| mac_for(&host_identity(), &self.tap))
     }
 
     /// `earlier` are the VM's interfaces before this one.
@@ -116,8 +129,8 @@ impl Net {
         let tap = Tap::open(&self.tap, self.queues.map_or(most, Pairs::Exactly));
         let mut tap = tap.map_err(|error| refuse(error.to_string()))?;
         self.mtu.into_iter().for_each(|mtu| tap.announce_mtu(mtu));
-        let mac = tap.required_mac().unwrap_or(self.guest.mac);
-        if mac != self.guest.mac && self.guest.mac != mac_for(&self.tap) {
+        let mac = tap.required_mac().unwrap_or_else(|| self.guest_mac());
+        if self.mac.is_some_and(|chosen| chosen != mac) {
             return Err(refuse("a macvtap has its own MAC address; leave out mac=".into()));
         }
         let options = NetOptions {
@@ -130,13 +143,13 @@ impl Net {
     }
 
     fn check(&self, earlier: &[Self]) -> Result<(), String> {
-        let Interface { mac, addresses, .. } = &self.guest;
-        check_prefixes(addresses)?;
+        let mac = self.guest_mac();
+        check_prefixes(&self.addresses)?;
         if earlier.iter().any(|other| other.tap == self.tap) {
             Err("it is given twice".into())
-        } else if earlier.iter().any(|other| other.guest.mac == *mac) {
+        } else if earlier.iter().any(|other| other.guest_mac() == mac) {
             Err("another interface has the same MAC address".into())
-        } else if mac[0] & 1 == 1 || *mac == [0; 6] {
+        } else if mac[0] & 1 == 1 || mac == [0; 6] {
             Err("the MAC address must not be zero, and its first byte must be even".into())
         } else if self.mtu.is_some_and(|mtu| mtu < 68) {
             Err("an MTU must be at least 68".into())
@@ -167,11 +180,29 @@ pub fn parse_mac(text: &str) -> Option<[u8; 6]> {
     text.split([':', '-']).map(byte).collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
+/// What sets this host apart from the others on its network.
+///
+/// Clones of one image may share a machine ID, so the host's name counts too. A host without one,
+/// as many containers are, keeps its identity until it restarts.
+fn host_identity() -> Vec<u8> {
+    let read = |path| fs::read(path).ok().filter(|text| !text.trim_ascii().is_empty());
+    let id = read("/etc/machine-id").or_else(|| read("/proc/sys/kernel/random/boot_id"));
+    [id.unwrap_or_default(), host_name()].concat()
+}
+
+fn host_name() -> Vec<u8> {
+    let mut name = [0_u8; 256];
+    // SAFETY: the call writes no more than the length given. It cannot fail with this much room.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
+    name.into_iter().take_while(|byte| *byte != 0).collect()
+}
+
 /// The same for every run and release, so that leases and neighbour caches stay good.
-fn mac_for(tap: &str) -> [u8; 6] {
+fn mac_for(host: &[u8], tap: &str) -> [u8; 6] {
     const LOCAL_UNICAST: u8 = 2;
-    let fnv_1a = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-    let [a, b, c, d, e, ..] = tap.bytes().fold(0xcbf2_9ce4_8422_2325, fnv_1a).to_le_bytes();
+    let fnv_1a = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = host.iter().chain(tap.as_bytes()).fold(0xcbf2_9ce4_8422_2325, fnv_1a);
+    let [a, b, c, d, e, ..] = hash.to_le_bytes();
     [LOCAL_UNICAST, a, b, c, d, e]
 }
 
@@ -182,14 +213,15 @@ mod tests {
     #[test]
     fn the_default_address_is_local_and_never_changes() {
         // FNV-1a of "a" is af63dc4c8601ec8c.
-        assert_eq!(mac_for("a"), [0x02, 0x8c, 0xec, 0x01, 0x86, 0x4c]);
+        assert_eq!(mac_for(b"", "a"), [0x02, 0x8c, 0xec, 0x01, 0x86, 0x4c]);
+        assert_ne!(mac_for(b"one host", "tap0"), mac_for(b"another", "tap0"));
     }
 
     #[test]
     fn what_a_guest_could_not_use_is_refused() {
         let problem = |net: Net| net.check(&[Net::tap("first")]).unwrap_err();
         assert!(problem(Net::tap("first")).contains("twice"));
-        assert!(problem(Net::tap("t").mac(mac_for("first"))).contains("same MAC"));
+        assert!(problem(Net::tap("t").mac(Net::tap("first").guest_mac())).contains("same MAC"));
         assert!(problem(Net::tap("t").mac([1, 0, 0, 0, 0, 1])).contains("even"));
         assert!(problem(Net::tap("t").address([10, 0, 0, 2], 33)).contains("10.0.0.2/33"));
         assert!(problem(Net::tap("t").queues(0)).contains("queues=0"));

@@ -1,14 +1,17 @@
 //! TCP through a tap, each test in a network namespace of its own.
 
+use std::fs;
 use std::net::TcpStream;
+use std::process::Command;
 
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 use turnstile::stats::Traffic;
 use turnstile_bare::peer;
 use turnstile_bare::step::{Connect, Link};
 use turnstile_bare::tap::{TAP, with_tap};
 use turnstile_lab::Process;
 
-use crate::support::{Scratch, TRANSPORTS};
+use crate::support::{KERNEL, Scratch, TRANSPORTS};
 use crate::{BYTES, both_ways, exchange};
 
 const USUAL: Connect = Connect { over: Link::Net, tso: true, mergeable: true, event_idx: true };
@@ -61,4 +64,31 @@ fn a_limit_delays_frames_and_loses_none() {
     // Twice what the buckets start with.
     let [receive, transmit] = stream(USUAL, "pci", ",rx-bandwidth=60K,tx-bandwidth=60K", 120 << 10);
     assert!(receive.throttled > 0 && transmit.throttled > 0);
+}
+
+/// The address of a guest on `tap0`, on a host with this name and this `/etc/machine-id`.
+fn default_mac(host_name: &str, machine_id: &str) -> [u8; 6] {
+    let scratch = Scratch::new();
+    let on_that_host = |_| {
+        // SAFETY: the descriptor table stays shared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNS | UnshareFlags::NEWUTS) }.expect("unshare");
+        let set_up = format!(
+            "echo {host_name} >/proc/sys/kernel/hostname; mount --make-rprivate /
+             mount -t tmpfs none /etc; echo {machine_id} >/etc/machine-id"
+        );
+        Process::run(Command::new("sh").args(["-ec", &set_up])).assert_code(0);
+        assert_eq!(fs::read_dir("/etc").expect("list /etc").count(), 1);
+        let vm = turnstile::Vm::builder().kernel(scratch.path(KERNEL));
+        let prepared = vm.net(turnstile::Net::tap(TAP)).prepare().expect("open the tap");
+        prepared.taps().map(|(_, mac, _)| mac).next().expect("the VM has a tap")
+    };
+    with_tap(on_that_host).expect("make a tap")
+}
+
+#[test]
+fn the_default_mac_differs_from_host_to_host_and_not_from_run_to_run() {
+    let hosts = [("a", "0123"), ("a", "4567"), ("b", "0123"), ("a", "")];
+    let macs = hosts.map(|(name, id)| default_mac(name, id));
+    assert_eq!(std::collections::BTreeSet::from(macs).len(), hosts.len());
+    assert_eq!(hosts.map(|(name, id)| default_mac(name, id)), macs);
 }

@@ -4,7 +4,7 @@ use turnstile_init::setup::Setup;
 
 use crate::kernel::Kernel;
 use crate::root::RootDevice;
-use crate::{Error, VmBuilder};
+use crate::{Error, Net, VmBuilder};
 
 /// Also fits the root to what is asked.
 pub(super) fn plan(config: &mut VmBuilder) -> Result<Setup, Error> {
@@ -13,7 +13,7 @@ pub(super) fn plan(config: &mut VmBuilder) -> Result<Setup, Error> {
         agent: config.agent,
         ephemeral: config.ephemeral,
         mounts: mounts.collect::<Result<_, _>>()?,
-        interfaces: config.nets.iter().map(|net| net.guest().clone()).collect(),
+        interfaces: config.nets.iter().map(Net::guest).collect(),
         ..Setup::default()
     };
     for (index, mount) in setup.mounts.iter().enumerate() {
