@@ -160,9 +160,13 @@ impl CpuTime {
     }
 }
 
+/// The scheduler's clock of one thread, as pthread_getcpuclockid(3) gives it.
+pub fn cpu_clock_id(thread: Pid) -> libc::clockid_t {
+    !thread.as_raw_nonzero().get() << 3 | 0b110
+}
+
 fn cpu_clock(thread: Pid) -> io::Result<Duration> {
-    // What pthread_getcpuclockid(3) gives: the scheduler's clock of one thread.
-    let clock = !thread.as_raw_nonzero().get() << 3 | 0b110;
+    let clock = cpu_clock_id(thread);
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes one `timespec`.
     if unsafe { libc::clock_gettime(clock, &raw mut time) } != 0 {

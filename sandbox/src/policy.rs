@@ -97,7 +97,8 @@ pub(crate) fn calls(role: Role, uses: Uses) -> Calls {
 
 impl Calls {
     fn add(&mut self, role: Role, uses: Uses) {
-        if uses.windows && matches!(role, Role::Storage | Role::Net | Role::Vsock | Role::Entropy) {
+        let is_device = matches!(role, Role::Storage | Role::Net | Role::Vsock | Role::Entropy);
+        if uses.windows && (is_device || role == Role::Vcpu) {
             // Copies that fail, and do not fault, where a window has nothing behind it.
             self.allow(&[getpid]);
             for call in [process_vm_readv, process_vm_writev] {
@@ -109,6 +110,9 @@ impl Calls {
                 // The console, and taking a kick.
                 self.allow(&[ppoll, rt_sigtimedwait]);
                 self.requests(&RUN_VCPU);
+                if uses.windows {
+                    self.requests(&FIND_LOST_PAGE);
+                }
                 self.start_and_stop_devices(uses);
             }
             Role::Storage => {
@@ -212,6 +216,10 @@ impl Calls {
         if uses.storage {
             // IORING_UNREGISTER_FILES
             self.allow_with(io_uring_register, 1, [3]);
+        }
+        if uses.windows {
+            // That of each vCPU, which paces its checks for a lost page.
+            self.allow(&[timer_delete]);
         }
         if uses.shares {
             self.allow(&[pidfd_send_signal, wait4]);

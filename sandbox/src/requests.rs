@@ -16,7 +16,13 @@ pub const WIRE_DEVICES: [Ioctl; 3] = [
     _IOW::<kvm_ioeventfd>(KVMIO, 0x79),   // KVM_IOEVENTFD
 ];
 
-pub const PRE_FAULT: [Ioctl; 1] = [_IOWR::<kvm_pre_fault_memory>(KVMIO, 0xd5)];
+/// A vCPU reads the guest's page tables to find a lost page of a window.
+pub const FIND_LOST_PAGE: [Ioctl; 1] = [_IOR::<kvm_sregs>(KVMIO, 0x83)]; // KVM_GET_SREGS
+
+pub const PRE_FAULT: [Ioctl; 2] = [
+    _IOW::<kvm_sregs>(KVMIO, 0x84),             // KVM_SET_SREGS
+    _IOWR::<kvm_pre_fault_memory>(KVMIO, 0xd5), // KVM_PRE_FAULT_MEMORY
+];
 
 pub const TAP: [Ioctl; 2] = [libc::TUNSETOFFLOAD, libc::TUNSETQUEUE];
 
@@ -30,13 +36,14 @@ pub const CLOSE_VFIO: [Ioctl; 2] = [
     vfio(14),                             // VFIO_IOMMU_UNMAP_DMA
 ];
 
-pub const OPEN_VFIO: [Ioctl; 7] = [
+pub const OPEN_VFIO: [Ioctl; 8] = [
     _IOWR::<kvm_create_device>(KVMIO, 0xe0), // KVM_CREATE_DEVICE
     vfio(2),                                 // VFIO_SET_IOMMU
     vfio(4),                                 // VFIO_GROUP_SET_CONTAINER
     vfio(6),                                 // VFIO_GROUP_GET_DEVICE_FD
     vfio(7),                                 // VFIO_DEVICE_GET_INFO
     vfio(8),                                 // VFIO_DEVICE_GET_REGION_INFO
+    vfio(12),                                // VFIO_IOMMU_GET_INFO
     vfio(13),                                // VFIO_IOMMU_MAP_DMA
 ];
 

@@ -36,6 +36,11 @@ pub(crate) fn only_panics_are_warm(user: &str) -> bool {
         .any(|mode| mode.starts_with('w') || mode.starts_with("panic_"))
 }
 
+/// Whether `text` gives the kernel the parameter `name`, with or without a value.
+pub(crate) fn sets(text: &str, name: &str) -> bool {
+    words(text).take_while(|word| *word != "--").any(|word| key(word) == name)
+}
+
 /// The defaults that `user` does not set, then `devices`, then `user` as it stands. Whatever
 /// follows a `--` in it therefore still goes to init.
 pub(crate) fn compose(defaults: &[String], devices: &[String], user: &str) -> String {

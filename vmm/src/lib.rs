@@ -59,6 +59,8 @@ pub use disk::Disk;
 pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};
+#[doc(hidden)]
+pub use kernel::kaslr_of;
 pub use net::Net;
 #[doc(hidden)]
 pub use net::parse_mac;

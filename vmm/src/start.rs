@@ -19,7 +19,9 @@ use crate::kvm::stats::StatsFile;
 use crate::machine::Machine;
 use crate::memory::prefault::{self, SpareVcpu};
 use crate::memory::{Memory, Windows};
-use crate::meter::{Drain, Meter, RegionMap, Sources, Tracepoints, Tracer, uses_shadow_paging};
+use crate::meter::{
+    Drain, Meter, RegionMap, SharedTracer, Sources, Tracepoints, Tracer, uses_shadow_paging,
+};
 use crate::passthrough::Socket;
 use crate::plug::{Backplane, Plugged};
 use crate::vcpu::{Vcpu, VcpuThread};
@@ -111,6 +113,7 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
         host,
         uses_shadow_paging: uses_shadow_paging(host.virtualization),
         memory_bytes: prepared.memory_bytes,
+        kaslr: prepared.kernel.kaslr(&prepared.cmdline),
         counting: prepared.counting,
         kvm: StatsFile::open(&vm.fd),
         vcpus: probes,
@@ -221,14 +224,14 @@ fn add_console(
 
 fn create_vcpus(
     kvm: &Kvm,
-    vm: &KvmVm,
+    vm: &Arc<KvmVm>,
     prepared: &Prepared,
     spare: SpareVcpu,
 ) -> io::Result<Vec<Vcpu>> {
-    let template = Template::new(kvm, prepared.cpus, prepared.kernel.headers.entry)?;
+    let template = Template::new(kvm, vm, prepared.cpus, prepared.kernel.headers.entry)?;
     let create = |index| Vcpu::new(vm, index, &template);
     let vcpus = (0..prepared.cpus).map(create).collect::<io::Result<_>>()?;
-    spare.provide(&vm.fd, || create(prepared.cpus).map(Vcpu::into_fd))?;
+    spare.provide(vm, || create(prepared.cpus).map(Vcpu::into_fd))?;
     Ok(vcpus)
 }
 
@@ -238,10 +241,13 @@ fn attach_tracers(
     host: Host,
     windows: &Windows,
     vcpus: &[VcpuThread],
-) -> Result<Vec<Mutex<Tracer>>, String> {
+) -> Result<Vec<SharedTracer>, String> {
     let (points, regions) = (
         Tracepoints::find(prepared.counting, host)?,
         RegionMap::with_ram(prepared.memory_bytes).with_windows(windows),
     );
-    vcpus.iter().map(|vcpu| Tracer::attach(vcpu.id(), &points, &regions).map(Mutex::new)).collect()
+    vcpus
+        .iter()
+        .map(|vcpu| Tracer::attach(vcpu.id(), &points, &regions).map(SharedTracer::new))
+        .collect()
 }

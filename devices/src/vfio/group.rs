@@ -13,11 +13,11 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use vfio_bindings::bindings::vfio::*;
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::error::failed_to;
 use super::ioctl::{self, argsz, call};
-use super::{Address, Device, Error};
+use super::{Address, Device, Error, IovaRanges};
 use crate::GuestRam;
 
 /// The reset of an open fails while another thread holds the device's lock, as a read of sysfs may.
@@ -35,13 +35,24 @@ pub struct Group {
 }
 
 impl Container {
-    /// Lets devices reach all of `ram` at the guest's addresses.
+    /// The addresses that can be mapped. Each group that joins may take some away.
+    pub fn iova_ranges(&self) -> io::Result<IovaRanges> {
+        IovaRanges::of(self)
+    }
+
+    /// Lets devices reach `ram` at the guest's addresses, as far as those are among the
+    /// [`Self::iova_ranges`]. The guest must be kept from using the rest.
     pub fn map_ram(&self, ram: &GuestRam) -> io::Result<()> {
-        ram.iter().try_for_each(|region| {
+        let valid = self.iova_ranges()?;
+        for region in ram.iter() {
             let start = region.start_addr().0;
-            // SAFETY: a guest's RAM is only ever accessed as volatile.
-            unsafe { self.map(start..start + region.len(), region.as_ptr(), true) }
-        })
+            for part in valid.within(&(start..start + region.len())) {
+                let host = ram.get_host_address(GuestAddress(part.start));
+                // SAFETY: a guest's RAM is only ever accessed as volatile.
+                unsafe { self.map(part, host.map_err(io::Error::other)?, true) }?;
+            }
+        }
+        Ok(())
     }
 
     /// Lets devices reach the memory at `host` as `range`.

@@ -16,6 +16,7 @@ pub(super) const GROUP_GET_DEVICE_FD: Ioctl = request(6);
 pub(super) const DEVICE_GET_INFO: Ioctl = request(7);
 pub(super) const DEVICE_GET_REGION_INFO: Ioctl = request(8);
 pub(super) const DEVICE_SET_IRQS: Ioctl = request(10);
+pub(super) const IOMMU_GET_INFO: Ioctl = request(12);
 pub(super) const IOMMU_MAP_DMA: Ioctl = request(13);
 pub(super) const IOMMU_UNMAP_DMA: Ioctl = request(14);
 

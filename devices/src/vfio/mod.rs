@@ -11,6 +11,7 @@ mod error;
 mod function;
 mod group;
 mod ioctl;
+mod iova;
 mod sysfs;
 
 use std::io;
@@ -22,6 +23,7 @@ pub use device::Device;
 pub use error::Error;
 pub use function::{Arrival, Function, Wiring};
 pub use group::{Container, Group};
+pub use iova::IovaRanges;
 pub use sysfs::{Bar, HostDevice};
 
 use crate::hypervisor::Gsi;

@@ -66,3 +66,16 @@ fn a_kernel_or_an_initrd_that_is_no_file_is_refused_at_once() {
         assert_refused(scratch.vm(&[]).args(["--initrd", name]), &[&as_initrd, cause]);
     }
 }
+
+#[test]
+fn a_kernel_that_cannot_be_moved_says_so_in_the_statistics_alone() {
+    let scratch = Scratch::new();
+    assert_eq!(run(&mut scratch.vm(&[])).stderr, "");
+    let kaslr = scratch.typed_stats().kaslr.unwrap();
+    assert_eq!(kaslr.state, "off");
+    assert!(kaslr.message.contains("RANDOMIZE_BASE"), "{kaslr:?}");
+
+    let mut older = scratch.stats();
+    older.as_object_mut().unwrap().remove("kaslr").unwrap();
+    assert_eq!(serde_json::from_value::<turnstile::Stats>(older).unwrap().kaslr, None);
+}

@@ -58,3 +58,15 @@ fn too_little_is_refused_with_a_size_that_is_enough() {
     assert_eq!(run(&mut with_memory(needed)).first(pick!(Initrd)).bytes, 8 << 20);
     assert_refused(scratch.vm(&[]).args(["--memory", "0"]), &["--memory", "too little"]);
 }
+
+/// Linux before 5.14 refuses the advice to populate a range.
+#[test]
+fn prefault_works_on_a_kernel_that_takes_no_advice() {
+    let scratch = Scratch::new();
+    let mut command = scratch.vm(&[Step::Wait, Step::Touch]);
+    command.args(["--memory", "64M", "--prefault"]);
+    let vm =
+        start_until_waiting(fail_system_calls(&mut command, &[libc::SYS_madvise], libc::EINVAL));
+    assert!(memory_kib(&vm, "Anonymous") >= 64 << 10);
+    assert_eq!(resume(vm).first(pick!(Touched)).bytes.div_ceil(1 << 20), 64);
+}

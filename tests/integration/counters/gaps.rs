@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::{fs, ptr};
 
 use rustix::pipe::fcntl_getpipe_size;
@@ -12,26 +12,48 @@ use turnstile_bare::step::Provocation::{Cpuid, FirstTouch};
 use turnstile_lab::{Process, eventually};
 
 use crate::bare::{Scratch, resume, run, threads_named, wait_until_at_rest};
-use crate::{count, provoke, reason};
+use crate::guests::{self, tool};
+use crate::{provoke, reason};
 
 const NOBODY: u32 = 65534;
 
-#[test]
-fn without_privileges_the_total_is_counted_and_the_rest_is_explained() {
-    let scratch = Scratch::new();
+/// A VM that is run by a user without privileges, from a copy of the command in `scratch`.
+fn as_nobody(scratch: &Scratch, steps: &[Step]) -> Command {
     for (path, mode) in [(scratch.path("").as_path(), 0o777), ("/dev/kvm".as_ref(), 0o666)] {
         fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
     }
     // The build directory may be out of this user's reach.
     fs::copy(env!("CARGO_BIN_EXE_turnstile"), scratch.path("turnstile")).unwrap();
-    let mut command = std::process::Command::new(scratch.path("turnstile"));
-    command.args(scratch.vm(&[provoke(Cpuid, 1000), provoke(FirstTouch, 4096)]).get_args());
+    let mut command = Command::new(scratch.path("turnstile"));
+    command.args(scratch.vm(steps).get_args());
+    command.current_dir(scratch.path("")).uid(NOBODY).gid(NOBODY);
     command
-        .current_dir(scratch.path(""))
-        .args(["--stats", "--shared-memory"])
-        .uid(NOBODY)
-        .gid(NOBODY);
-    let console = run(&mut command);
+}
+
+#[test]
+fn the_documented_steps_allow_counting_under_debians_paranoia() {
+    const PARANOIA: &str = "/proc/sys/kernel/perf_event_paranoid";
+    let scratch = Scratch::new();
+    let mut command = as_nobody(&scratch, &[provoke(Cpuid, 100)]);
+    guests::run(tool("setcap").arg("cap_perfmon+ep").arg(scratch.path("turnstile")));
+    let options = format!("remount,mode=750,gid={NOBODY}");
+    guests::run(tool("mount").args(["-o", &options, "/sys/kernel/tracing"]));
+
+    fs::write(PARANOIA, "3").unwrap();
+    run(&mut command);
+    let why = &scratch.typed_stats().unavailable["exits.by_reason"];
+    assert!(why.contains("sysctl kernel.perf_event_paranoid=2"), "{why}");
+
+    fs::write(PARANOIA, "2").unwrap();
+    run(&mut command);
+    assert_eq!(reason(&scratch.typed_stats().phases[0].stats, "cpuid"), 100);
+}
+
+#[test]
+fn without_privileges_the_total_is_counted_and_the_rest_is_explained() {
+    let scratch = Scratch::new();
+    let mut command = as_nobody(&scratch, &[provoke(Cpuid, 1000), provoke(FirstTouch, 4096)]);
+    let console = run(command.args(["--stats", "--shared-memory"]));
 
     let stats = scratch.typed_stats();
     assert!(stats.exits.total > Some(1000) && stats.sources["exits.total"] == "kvm_stats");
@@ -47,7 +69,7 @@ fn without_privileges_the_total_is_counted_and_the_rest_is_explained() {
 }
 
 #[test]
-fn lost_samples_are_counted_and_spoil_only_their_own_span() {
+fn no_sample_is_lost_while_the_control_thread_is_kept_from_running() {
     const EXITS: u64 = 40_000;
     let scratch = Scratch::new();
     // A full pipe holds the guest at its first byte, until the thread that empties the ring is stopped.
@@ -63,18 +85,9 @@ fn lost_samples_are_counted_and_spoil_only_their_own_span() {
     resume(vm);
 
     let stats = scratch.typed_stats();
-    let [lossy, whole] = [0, 1].map(|index| &stats.phases[index].stats);
-    let samples = lossy.vcpus[0].samples.as_ref().unwrap();
-    assert!(samples.lost > 0, "{samples:?}");
-    assert_eq!(lossy.exits.lost_samples, Some(samples.lost));
-    // A fault has two samples.
-    let fired = lossy.exits.total.unwrap() + lossy.kvm.as_ref().unwrap()["pf_taken"];
-    let arrived = samples.exits.values().chain(samples.ept_violations.as_ref().unwrap().values());
-    assert_eq!(samples.lost + arrived.sum::<u64>(), fired);
-    assert!(count(&samples.exits, "cpuid") < EXITS);
-    assert_eq!((&stats.exits.by_reason, &stats.ept_violations), (&None, &None));
-    assert!(stats.unavailable["exits.by_reason"].contains("samples were lost"));
-    assert_eq!(reason(whole, "cpuid"), 100);
+    assert_eq!(stats.exits.lost_samples, Some(0));
+    assert_eq!([0, 1].map(|index| reason(&stats.phases[index].stats, "cpuid")), [EXITS, 100]);
+    assert_eq!(stats.exits.total, Some(stats.kvm.as_ref().unwrap()["exits"]));
 }
 
 /// Stops one thread of a child alone, as only a debugger can.

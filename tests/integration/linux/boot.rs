@@ -1,16 +1,35 @@
 //! Each form of kernel, and the command line that it is given.
 
 use std::fs;
-use std::path::Path;
 
 use crate::support::{Tree, Vm, initrd, kernel};
 
-fn assert_boots_with_an_initrd(kernel: &Path) {
+/// The virtual and the physical address that the kernel is linked for.
+const LINKED_PLACE: &str = "ffffffff81000000 01000000";
+const PRINT_PLACE: &str = "echo $(grep -m1 ' _stext$' /proc/kallsyms | cut -c-16) $(grep 'Kernel code' /proc/iomem | cut -d- -f1)";
+
+/// Returns where the kernel lay.
+fn assert_boots_with_an_initrd(vm: Vm, kaslr: &str) -> String {
     let initrd = initrd("from the initrd");
-    let mut guest = Vm::with_kernel(kernel).flag("--initrd", &initrd).boot();
+    let mut guest = vm.flag("--initrd", &initrd).boot();
     assert_eq!(guest.run("uname -r"), kernel::release());
     assert_eq!(guest.run("cat /greeting"), "from the initrd");
-    guest.end_with("poweroff -f").assert("poweroff", 0);
+    let place = guest.run(PRINT_PLACE);
+    let ended = guest.end_with("poweroff -f").assert("poweroff", 0);
+    assert_eq!(ended.stats["kaslr"]["state"], kaslr);
+    place
+}
+
+#[test]
+fn the_default_kernel_lies_elsewhere_on_each_boot_and_knows_it() {
+    let vm = || Vm::with_kernel(&kernel::vmlinux());
+    let first = assert_boots_with_an_initrd(vm(), "on");
+    let root = Tree::new().ext4();
+    let mut guest = vm().flag("--rootfs", &root).boot();
+    // Of some 100,000 places.
+    assert_ne!(guest.run(PRINT_PLACE), first);
+    // Linux prints "disabled" here unless it has randomized its other regions too.
+    guest.end_with("echo c >/proc/sysrq-trigger").assert_console_has("Kernel Offset: 0x");
 }
 
 #[test]
@@ -18,7 +37,9 @@ fn a_vmlinux_with_a_pvh_note_boots_under_any_name() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("bzImage");
     fs::copy(kernel::vmlinux(), &path).unwrap();
-    assert_boots_with_an_initrd(&path);
+    // A kernel that is moved is not entered by PVH.
+    let vm = Vm::with_kernel(&path).flag("--cmdline", "nokaslr");
+    assert_eq!(assert_boots_with_an_initrd(vm, "off"), LINKED_PLACE);
 }
 
 #[test]
@@ -26,7 +47,7 @@ fn a_vmlinux_without_the_note_boots_under_any_name() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("my kernel, v=2.gz");
     kernel::write_without_pvh_note(&path);
-    assert_boots_with_an_initrd(&path);
+    assert_eq!(assert_boots_with_an_initrd(Vm::with_kernel(&path), "off"), LINKED_PLACE);
 }
 
 #[test]
@@ -34,7 +55,7 @@ fn a_bzimage_boots_under_any_name() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("vmlinux");
     fs::copy(kernel::bzimage(), &path).unwrap();
-    assert_boots_with_an_initrd(&path);
+    assert_boots_with_an_initrd(Vm::with_kernel(&path), "left_to_kernel");
 }
 
 #[test]

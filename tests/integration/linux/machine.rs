@@ -7,6 +7,9 @@ fn assert_one_socket_of(cores: usize) {
     let vm = Vm::with_kernel(&kernel::vmlinux()).flag("--initrd", &initrd);
     let mut guest = vm.flag("--cpus", cores.to_string()).boot();
     assert_eq!(guest.run("nproc"), cores.to_string());
+    let host = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let model = host.lines().find(|line| line.starts_with("model name")).unwrap();
+    assert_eq!(guest.run("grep 'model name' /proc/cpuinfo | uniq"), model.trim());
 
     let all = if cores == 1 { "0".into() } else { format!("0-{}", cores - 1) };
     let files = "physical_package_id core_id thread_siblings_list core_siblings_list";

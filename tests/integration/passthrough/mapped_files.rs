@@ -5,7 +5,7 @@ use std::fs;
 use tempfile::NamedTempFile;
 
 use crate::guests::{Image, run, tool};
-use crate::support::{Turn, Vm};
+use crate::support::{NVME, Turn, Vm};
 
 #[test]
 fn dax_and_pmem_are_refused_until_the_user_says_what_to_map() {
@@ -20,6 +20,18 @@ fn dax_and_pmem_are_refused_until_the_user_says_what_to_map() {
         vm().flag("--share", &dax).flag("--pmem", &pmem).flag("--dma-map", "ram").boot();
     guest.run("grep 'virtiofs.*dax' /proc/mounts; test -b /dev/pmem0");
     guest.assert_disk_works("nvme0n1");
+
+    // A file is mapped before the device's BAR is taken out of KVM's memory, and one after.
+    for name in ["before", "after"] {
+        fs::write(dir.path().join(name), name).unwrap();
+    }
+    assert_eq!(guest.run("cat /mnt/data/before"), "before");
+    let function = guest.functions(NVME).remove(0);
+    guest.run(&format!(
+        "basename {function} > {function}/driver/unbind; \
+         printf '\\0' | dd of={function}/config bs=1 seek=4 conv=notrunc"
+    ));
+    assert_eq!(guest.run("cat /mnt/data/after"), "after");
     guest.finish();
 }
 

@@ -1,5 +1,8 @@
-//! The DAX window when it is too small, and when a disk reads and writes it.
+//! The DAX window when it is too small, when a disk reads and writes it, and when its file shrinks.
 
+use turnstile_lab::eventually;
+
+use crate::bare::Socket;
 use crate::guests::Image;
 use crate::support::{Cost, Dir, MIB, mount, pattern, power_off, vm};
 
@@ -51,4 +54,25 @@ fn direct_disk_io_has_its_buffers_in_the_window() {
         assert!(std::fs::read(disk.path()).unwrap() == b"from-dax".repeat(MIB / 8), "{name}");
     }
     power_off(guest);
+}
+
+#[test]
+fn a_program_that_touches_what_the_host_has_truncated_ends_the_run() {
+    let dir = Dir::new();
+    dir.write("file", pattern(1, MIB));
+    let mut guest =
+        vm().flag("--share", dir.share("dax", ",dax=lazy,cache=always,window=8M")).boot();
+    mount(&mut guest, "dax", "dax");
+    let socket = Socket::of(&guest.process);
+    guest.process.send(
+        "fio --name=loop --filename=/tmp/dax/file --ioengine=mmap --rw=read --invalidate=0 \
+         --thread --time_based --runtime=1h\n",
+    );
+    eventually("the program has read all of its mapping", || {
+        let violations = socket.stats().ept_violations.unwrap().by_region["dax"];
+        (violations >= (MIB / 4096) as u64).then_some(())
+    });
+    dir.write("file", "");
+    let stderr = guest.finish().assert("error", 125).output.stderr;
+    assert!(stderr.contains("truncated"), "{stderr}");
 }

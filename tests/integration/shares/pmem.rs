@@ -47,3 +47,21 @@ fn one_erofs_of_any_size_is_the_root_of_two_vms_at_once() {
     }
     assert!(fs::read(image.path()).unwrap() == before);
 }
+
+#[test]
+fn a_store_by_the_guests_kernel_that_finds_the_hosts_disk_full_ends_the_run() {
+    let disk = Image::blank(4 << 20);
+    run(tool("mke2fs").args(["-q", "-t", "ext4", "-b", "4096"]).arg(&disk));
+    let dir = tempfile::tempdir().unwrap();
+    run(tool("mount").args(["-o", "loop"]).arg(&disk).arg(dir.path()));
+    let sparse = dir.path().join("image");
+    fs::File::create(&sparse).unwrap().set_len(8 << 20).unwrap();
+
+    let mut guest = crate::support::vm().flag("--pmem", &sparse).boot();
+    // A hole can be read on a full disk.
+    guest.run("dd if=/dev/pmem0 of=/dev/null bs=1M iflag=direct");
+    let ended = guest.end_with("dd if=/dev/zero of=/dev/pmem0 bs=1M oflag=direct");
+    run(tool("umount").arg("--lazy").arg(dir.path()));
+    let stderr = ended.assert("error", 125).output.stderr;
+    assert!(stderr.contains("full disk"), "{stderr}");
+}

@@ -5,7 +5,9 @@ use std::fs::File;
 use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
 use vm_memory::{ByteValued, GuestAddress};
 
-use super::{Entry, Headers, Segment, Unbootable, parse_release, read_up_to, require_size};
+use super::{
+    Entry, Headers, Mobility, Segment, Unbootable, parse_release, read_up_to, require_size,
+};
 use crate::x86::layout::HIGH_MEMORY;
 
 const HEADER_OFFSET: usize = 0x1f1;
@@ -41,10 +43,11 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
     let (address, len) = (HIGH_MEMORY.max(header.pref_address), size - offset);
     let version = read_up_to(file, SECTOR + u64::from(header.kernel_version), 128)?;
     Ok(Headers {
-        entry: Entry::Linux(GuestAddress(address.saturating_add(LONG_MODE_ENTRY)), Some(header)),
+        entry: Entry::Linux(GuestAddress(address.saturating_add(LONG_MODE_ENTRY)), header),
         end: address.saturating_add(len.max(header.init_size.into())),
         cmdline_limit: header.cmdline_size as usize,
         release: parse_release(&version),
+        mobility: if header.relocatable_kernel == 0 { Mobility::Fixed } else { Mobility::ByItself },
         segments: vec![Segment { offset, len, address: GuestAddress(address) }],
     })
 }

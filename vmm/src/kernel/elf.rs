@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::io;
 
-use elf::abi::{EM_386, EM_AARCH64, EM_RISCV, EM_X86_64, ET_EXEC, PT_INTERP, PT_LOAD, PT_NOTE};
+use elf::abi::{
+    EM_386, EM_AARCH64, EM_RISCV, EM_X86_64, ET_EXEC, PT_INTERP, PT_LOAD, PT_NOTE, SHT_NOBITS,
+};
 use elf::endian::AnyEndian;
 use elf::file::Class;
 use elf::note::{Note, NoteAny};
@@ -11,7 +13,11 @@ use elf::segment::ProgramHeader;
 use elf::{ElfStream, ParseError};
 use vm_memory::GuestAddress;
 
-use super::{Entry, Headers, Segment, Unbootable, parse_release, read_up_to, require_size};
+use super::kaslr::Relocations;
+use super::{
+    Entry, Headers, Mobility, Segment, Unbootable, minimal_header, parse_release, read_up_to,
+    require_size,
+};
 use crate::x86::layout::HIGH_MEMORY;
 
 const XEN_ELFNOTE_PHYS32_ENTRY: u64 = 18;
@@ -46,7 +52,7 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
                 "is a 32-bit ELF without a PVH note; it must have one, or be for x86-64",
             );
         }
-        None => Entry::Linux(linux_entry(elf.ehdr.e_entry, &loaded)?, None),
+        None => Entry::Linux(linux_entry(elf.ehdr.e_entry, &loaded)?, minimal_header()),
     };
     if loaded.is_empty() || loaded.iter().any(|header| header.p_paddr < HIGH_MEMORY) {
         return refuse("must load at 1 MiB or above: the boot tables lie below");
@@ -62,13 +68,31 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
     let constants = elf.section_header_by_name(".rodata").ok().flatten();
     let constants =
         constants.map_or(0..size, |it| it.sh_offset..it.sh_offset.saturating_add(it.sh_size));
+    let start = loaded.iter().map(|header| header.p_paddr).min().unwrap_or(0);
+    let end = loaded.iter().map(end_of).max().unwrap_or(0);
+    let mobility = match Relocations::read(file, end_in_file(&elf)..size, &(start..end))? {
+        Some(relocations) => {
+            Mobility::ByLoader { relocations, entry: linux_entry(elf.ehdr.e_entry, &loaded)? }
+        }
+        None => Mobility::Fixed,
+    };
     Ok(Headers {
         entry,
-        end: loaded.iter().map(end_of).max().unwrap_or(0),
+        end,
+        mobility,
         cmdline_limit: CMDLINE_LIMIT,
         release: find_release(file, constants.start..constants.end.min(size))?,
         segments: loaded.iter().map(segment).collect(),
     })
+}
+
+/// The offset past all that the ELF's headers describe.
+fn end_in_file(elf: &Elf) -> u64 {
+    let table_len = elf.section_headers().len() as u64 * u64::from(elf.ehdr.e_shentsize);
+    let sections = elf.section_headers().iter().filter(|section| section.sh_type != SHT_NOBITS);
+    let sections = sections.map(|section| section.sh_offset.saturating_add(section.sh_size));
+    let segments = elf.segments().iter().map(|it| it.p_offset.saturating_add(it.p_filesz));
+    sections.chain(segments).fold(elf.ehdr.e_shoff.saturating_add(table_len), u64::max)
 }
 
 fn refuse<T>(problem: &str) -> Result<T, Unbootable> {

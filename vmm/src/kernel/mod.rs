@@ -2,6 +2,7 @@
 
 mod bzimage;
 mod elf;
+mod kaslr;
 mod sniff;
 
 use std::fs::File;
@@ -9,10 +10,14 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use linux_loader::bootparam::setup_header;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVolatile};
+use kaslr::{Relocations, Slide};
+use linux_loader::bootparam::{KASLR_FLAG, setup_header};
+use vm_memory::{Address, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVolatile};
 
 pub(crate) use sniff::is_kernel;
+
+use crate::stats::Kaslr;
+use crate::{Error, cmdline};
 
 /// How much of a file's start tells its kind.
 const HEAD_LEN: usize = 4096;
@@ -33,8 +38,21 @@ pub(crate) enum Unbootable {
 pub(crate) enum Entry {
     /// In 32-bit protected mode, by Xen's PVH protocol.
     Pvh(GuestAddress),
-    /// In long mode, by Linux's own protocol. A `bzImage` brings a header.
-    Linux(GuestAddress, Option<setup_header>),
+    /// In long mode, by Linux's own protocol.
+    Linux(GuestAddress, setup_header),
+}
+
+/// How a kernel can come to lie at a random place.
+#[derive(Debug)]
+enum Mobility {
+    Fixed,
+    /// It chooses one as it unpacks itself, if it is built to.
+    ByItself,
+    /// A loader may move it, and then enters it by Linux's own protocol.
+    ByLoader {
+        relocations: Relocations,
+        entry: GuestAddress,
+    },
 }
 
 /// A part of a file, and its place in the guest's memory.
@@ -56,6 +74,7 @@ pub(crate) struct Headers {
     /// What `uname -r` prints, if it is Linux.
     pub(crate) release: Option<String>,
     segments: Vec<Segment>,
+    mobility: Mobility,
 }
 
 /// An open kernel that has passed every check.
@@ -63,6 +82,8 @@ pub(crate) struct Headers {
 pub(crate) struct Kernel {
     pub(crate) file: File,
     pub(crate) headers: Headers,
+    /// Set once `headers` describe the kernel at a random place.
+    slide: Option<Slide>,
 }
 
 impl Kernel {
@@ -76,11 +97,76 @@ impl Kernel {
         } else {
             return Err(Unbootable::Because(sniff::describe(&head, path)));
         };
-        Ok(Self { file, headers })
+        Ok(Self { file, headers, slide: None })
+    }
+
+    /// Says whether the kernel gets a random place when it boots with `cmdline`.
+    pub(crate) fn kaslr(&self, cmdline: &str) -> Kaslr {
+        let (state, message) = match self.headers.mobility {
+            _ if cmdline::sets(cmdline, "nokaslr") => ("off", "the command line has nokaslr"),
+            Mobility::Fixed => (
+                "off",
+                "the kernel's file does not allow moving it; boot a bzImage that is built with \
+                 RANDOMIZE_BASE, or the vmlinux that is unpacked from one",
+            ),
+            Mobility::ByItself => {
+                ("left_to_kernel", "a bzImage places itself, if it is built with RANDOMIZE_BASE")
+            }
+            Mobility::ByLoader { .. } => ("on", "Turnstile puts the kernel at a random place"),
+        };
+        Kaslr { state: state.into(), message: message.into() }
+    }
+
+    /// Chooses a random place below `limit`, where the kernel and `cmdline` allow that.
+    pub(crate) fn randomize(&mut self, cmdline: &str, mut limit: u64) -> io::Result<()> {
+        let Mobility::ByLoader { entry, .. } = self.headers.mobility else { return Ok(()) };
+        if cmdline::sets(cmdline, "nokaslr") {
+            return Ok(());
+        }
+        // These take RAM away, perhaps from under the kernel. Its virtual place is still random.
+        if cmdline::sets(cmdline, "mem") || cmdline::sets(cmdline, "memmap") {
+            limit = 0;
+        }
+        let slide = Slide::random(self.headers.end, limit)?;
+        for segment in &mut self.headers.segments {
+            segment.address = segment.address.unchecked_add(slide.physical);
+        }
+        self.headers.end += slide.physical;
+        // The flag has Linux randomize its direct map, its modules and its other regions too.
+        // PVH has no way to pass it.
+        let header = setup_header { loadflags: KASLR_FLAG, ..minimal_header() };
+        self.headers.entry = Entry::Linux(entry.unchecked_add(slide.physical), header);
+        self.slide = Some(slide);
+        Ok(())
     }
 
     pub(crate) fn load(&self, memory: &GuestMemoryMmap) -> io::Result<()> {
-        self.headers.segments.iter().try_for_each(|segment| segment.load(&self.file, memory))
+        for segment in &self.headers.segments {
+            segment.load(&self.file, memory)?;
+        }
+        if let Mobility::ByLoader { relocations, .. } = &self.headers.mobility
+            && let Some(slide) = self.slide
+        {
+            relocations.apply(slide, self.headers.end, memory)?;
+        }
+        Ok(())
+    }
+}
+
+/// Says whether the kernel at `path` gets a random place.
+pub fn kaslr_of(path: &Path) -> Result<Kaslr, Error> {
+    let kernel = Kernel::open(path).map_err(|error| Error::file("--kernel", path, error))?;
+    Ok(kernel.kaslr(""))
+}
+
+/// Stands in for the header of a `bzImage`, which an ELF does not have.
+fn minimal_header() -> setup_header {
+    setup_header {
+        boot_flag: 0xaa55,
+        header: u32::from_le_bytes(*b"HdrS"),
+        // Linux takes a version of 0 to mean that there are no parameters.
+        version: 0x020c,
+        ..Default::default()
     }
 }
 

@@ -84,6 +84,12 @@ impl Drop for KnownGroup {
 }
 
 impl KvmVm {
+    /// Does `work` while no memory slot comes or goes.
+    pub(crate) fn with_fixed_slots<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _slots = sys::lock(&self.direct.slots);
+        work()
+    }
+
     fn tell(&self, change: u32, group: &Group) -> io::Result<()> {
         let mut vfio = sys::lock(&self.direct.vfio);
         let mut kind =

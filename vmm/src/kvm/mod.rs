@@ -30,7 +30,7 @@ pub(crate) struct KvmVm {
     msi: Mutex<MsiRoutes>,
     direct: Direct,
     /// KVM reaches into it for as long as a vCPU can run.
-    _memory: GuestRam,
+    pub(crate) memory: GuestRam,
 }
 
 struct MsiRoutes {
@@ -81,7 +81,7 @@ impl KvmVm {
             released: Vec::new(),
             messages: BTreeMap::new(),
         };
-        Ok(Self { fd, msi: Mutex::new(msi), direct: Direct::default(), _memory: memory.clone() })
+        Ok(Self { fd, msi: Mutex::new(msi), direct: Direct::default(), memory: memory.clone() })
     }
 }
 

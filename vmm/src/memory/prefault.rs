@@ -3,19 +3,21 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::{io, thread};
 
-use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVMIO, kvm_pre_fault_memory};
-use kvm_ioctls::{VcpuFd, VmFd};
-use rustix::mm::{Advice, madvise};
-use turnstile_devices::GuestRam;
+use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVMIO, kvm_pre_fault_memory, kvm_sregs};
+use kvm_ioctls::VcpuFd;
+use turnstile_devices::fault::{self, Intent};
 use turnstile_devices::threads::Threads;
+use turnstile_devices::{GuestRam, sys};
 use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 use vmm_sys_util::ioctl_iowr_nr;
 
 use super::HUGE_PAGE;
+use crate::kvm::KvmVm;
+use crate::x86::layout::PAGE;
 
 ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
 
@@ -54,10 +56,8 @@ fn populate_chunks(memory: &GuestRam, next: &AtomicUsize) -> io::Result<()> {
     while let Some((region, offset)) = chunks().nth(next.fetch_add(1, Ordering::Relaxed)) {
         let (start, len) =
             (region.as_ptr().wrapping_add(offset), CHUNK.min(region.size() - offset));
-        // SAFETY: the range lies within the region, and keeps its contents.
-        rustix::io::retry_on_intr(|| unsafe {
-            madvise(start.cast(), len, Advice::LinuxPopulateWrite)
-        })?;
+        // SAFETY: the range lies within the region.
+        unsafe { fault::populate(start, len, Intent::Write) }?;
     }
     Ok(())
 }
@@ -88,25 +88,49 @@ pub(crate) fn map_for_guest(range: Range<u64>, vcpu: &VcpuFd) -> io::Result<()> 
 /// That takes a vCPU which is out of the guest, so there is a spare one that never enters it. The
 /// guest is not told of it, and all vCPUs share their nested page tables.
 #[derive(Clone, Default)]
-pub(crate) struct SpareVcpu(Arc<OnceLock<VcpuFd>>);
+pub(crate) struct SpareVcpu(Arc<OnceLock<Mutex<Spare>>>);
+
+struct Spare {
+    fd: VcpuFd,
+    registers: kvm_sregs,
+    vm: Arc<KvmVm>,
+}
 
 impl SpareVcpu {
     /// Calls `create` if a device holds a clone and KVM can prefault.
     pub(crate) fn provide(
         self,
-        vm: &VmFd,
+        vm: &Arc<KvmVm>,
         create: impl FnOnce() -> io::Result<VcpuFd>,
     ) -> io::Result<()> {
         if Arc::strong_count(&self.0) > 1
-            && vm.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0
+            && vm.fd.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0
         {
-            drop(self.0.set(create()?));
+            let fd = create()?;
+            let spare = Spare { registers: fd.get_sregs()?, fd, vm: Arc::clone(vm) };
+            self.0.get_or_init(|| Mutex::new(spare));
         }
         Ok(())
     }
 
     /// Stops at the first page that has nothing behind it, as at the end of a file.
     pub(crate) fn map_for_guest(&self, range: Range<u64>) {
-        let _ = self.0.get().map(|vcpu| map_for_guest(range, vcpu));
+        if let Some(spare) = self.0.get() {
+            // The guest takes its own faults on whatever is left.
+            let _ = sys::lock(spare).map_for_guest(range);
+        }
+    }
+}
+
+impl Spare {
+    /// Deleting a memory slot, as for a device's BAR, makes KVM's page tables obsolete. A vCPU lets
+    /// go of them as it enters the guest, and `KVM_PRE_FAULT_MEMORY` on one that has not done so
+    /// retries for ever (`kvm_tdp_map_page` in Linux 6.12). A new CR3 makes it let go too.
+    fn map_for_guest(&mut self, range: Range<u64>) -> io::Result<()> {
+        self.registers.cr3 ^= PAGE;
+        self.vm.with_fixed_slots(|| {
+            self.fd.set_sregs(&self.registers)?;
+            map_for_guest(range, &self.fd)
+        })
     }
 }

@@ -27,8 +27,17 @@ pub(crate) struct Windows {
 
 impl Windows {
     pub(crate) fn place(ram_bytes: u64, devices: &Devices) -> io::Result<Self> {
+        let start = layout::above_ram(ram_bytes).next_multiple_of(ALIGNMENT);
+        let windows = Self::place_from(start, devices)?;
+        // They move together, since the PCI bus has one range for all large BARs.
+        match layout::past_reserved(&(start..windows.bars.end)) {
+            Some(start) => Self::place_from(start, devices),
+            None => Ok(windows),
+        }
+    }
+
+    fn place_from(mut free: u64, devices: &Devices) -> io::Result<Self> {
         let Devices { pmem, shares, passthrough, .. } = devices;
-        let mut free = layout::above_ram(ram_bytes).next_multiple_of(ALIGNMENT);
         let mut take = |len: u64, span: u64| {
             let start = free.next_multiple_of(span);
             free = (start + len).next_multiple_of(span);

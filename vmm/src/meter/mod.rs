@@ -7,7 +7,8 @@ mod timeline;
 mod trace;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::{fs, io};
 
 pub(crate) use devices::{DeviceProbe, PassthroughProbe, ShareProbe};
@@ -22,7 +23,8 @@ use turnstile_devices::sys;
 use turnstile_devices::threads::{CpuTime, Threads};
 
 use crate::kvm::stats::{StatsFile, Values};
-use crate::stats::{self, Counts, Ending, Exits, Pages, Stats, key};
+use crate::stats::{self, Counts, Ending, Exits, Kaslr, Pages, Stats, key};
+use crate::x86::layout;
 use crate::{Counting, End, Host, Virtualization};
 
 /// The exits that one vCPU's thread has served.
@@ -37,16 +39,40 @@ pub(crate) struct VcpuProbe {
     pub(crate) to_vmm: Arc<VmmExits>,
 }
 
+/// A vCPU's tracer, whose ring the control thread empties, or else the vCPU.
+pub(crate) struct SharedTracer {
+    tracer: Mutex<Tracer>,
+    /// How often the vCPU has been kicked since the ring was emptied.
+    kicks: AtomicU32,
+}
+
+impl SharedTracer {
+    pub(crate) fn new(tracer: Tracer) -> Self {
+        Self { tracer: Mutex::new(tracer), kicks: AtomicU32::new(0) }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Tracer> {
+        sys::lock(&self.tracer)
+    }
+
+    fn drain(&self) {
+        let mut tracer = self.lock();
+        tracer.drain();
+        self.kicks.store(0, Ordering::Relaxed);
+    }
+}
+
 /// Where a VM's counts come from.
 pub(crate) struct Sources {
     pub(crate) host: Host,
     pub(crate) uses_shadow_paging: bool,
     pub(crate) memory_bytes: u64,
+    pub(crate) kaslr: Kaslr,
     pub(crate) counting: Counting,
     pub(crate) kvm: io::Result<StatsFile>,
     pub(crate) vcpus: Vec<VcpuProbe>,
     /// One for each vCPU, or why there are none.
-    pub(crate) tracers: Result<Vec<Mutex<Tracer>>, String>,
+    pub(crate) tracers: Result<Vec<SharedTracer>, String>,
     pub(crate) devices: Mutex<Vec<DeviceProbe>>,
     pub(crate) shares: Vec<ShareProbe>,
     pub(crate) passthrough: Mutex<Vec<PassthroughProbe>>,
@@ -99,9 +125,18 @@ impl Meter {
 
     pub(crate) fn mark_phase(&self, mark: u8, vcpu: u8) {
         if let Some(tracer) = self.tracers().get(usize::from(vcpu)) {
-            sys::lock(tracer).forget_this_exit();
+            tracer.lock().forget_this_exit();
         }
         self.phases.mark(mark, vcpu.into(), || self.read());
+    }
+
+    /// Has a vCPU that was kicked empty its own ring, if the control thread has fallen behind.
+    pub(crate) fn relieve_tracer(&self, vcpu: u8) {
+        if let Some(tracer) = self.tracers().get(usize::from(vcpu))
+            && tracer.kicks.fetch_add(1, Ordering::Relaxed) + 1 >= Tracer::MAX_KICKS
+        {
+            tracer.drain();
+        }
     }
 
     fn read(&self) -> Stats {
@@ -112,7 +147,7 @@ impl Meter {
             .unwrap_or_else(|_| self.sources.read())
     }
 
-    fn tracers(&self) -> &[Mutex<Tracer>] {
+    fn tracers(&self) -> &[SharedTracer] {
         self.sources.tracers.as_deref().unwrap_or_default()
     }
 }
@@ -162,6 +197,7 @@ impl Sources {
             end: None,
             elapsed_ns: self.timeline.elapsed_ns(),
             memory_bytes: self.memory_bytes,
+            kaslr: Some(self.kaslr.clone()),
             exits: Exits::default(),
             ept_violations: None,
             pages,
@@ -181,7 +217,7 @@ impl Sources {
 
     fn add_samples(&self, vcpus: &mut [stats::Vcpu]) -> Result<(), String> {
         let samples: Vec<_> =
-            self.tracers.as_ref()?.iter().map(|tracer| sys::lock(tracer).samples()).collect();
+            self.tracers.as_ref()?.iter().map(|tracer| tracer.lock().samples()).collect();
         // A software KVM can be loaded on a processor that needs none.
         let has_exited = vcpus.iter().any(|vcpu| {
             let in_kvm = vcpu.kvm.as_ref().and_then(|kvm| kvm.get("exits"));
@@ -223,9 +259,21 @@ fn thread((name, time): (String, CpuTime)) -> stats::Thread {
     stats::Thread { name, total_ns, user_ns, system_ns, guest_ns }
 }
 
+/// Whether a module's parameter is switched off.
+fn is_off(path: &str) -> bool {
+    fs::read(path).is_ok_and(|value| matches!(value.first(), Some(b'N' | b'0')))
+}
+
+/// Whether KVM marks the pages that it knows to be MMIO, so that later accesses are
+/// misconfigurations. On AMD the mark is a reserved address bit, and a processor with all 52, such
+/// as Zen 4, has none (`kvm_mmu_reset_all_pte_masks` in Linux).
+fn marks_mmio_pages(virtualization: Virtualization) -> bool {
+    let has_no_reserved_bit =
+        virtualization == Virtualization::Svm && layout::address_limit() >= 1 << 52;
+    !has_no_reserved_bit && !is_off("/sys/module/kvm/parameters/mmio_caching")
+}
+
 pub(crate) fn uses_shadow_paging(virtualization: Virtualization) -> bool {
-    let is_off =
-        |path| fs::read(path).is_ok_and(|value| matches!(value.first(), Some(b'N' | b'0')));
     match virtualization {
         Virtualization::Vmx => is_off("/sys/module/kvm_intel/parameters/ept"),
         Virtualization::Svm => is_off("/sys/module/kvm_amd/parameters/npt"),
@@ -239,12 +287,12 @@ pub(crate) struct Drain(pub(crate) Arc<Meter>);
 impl MutEventSubscriber for Drain {
     fn init(&mut self, ops: &mut EventOps) {
         for (index, tracer) in (0..).zip(self.0.tracers()) {
-            // Should this fail, samples are lost, and the statistics say so.
-            let _ = ops.add(Events::with_data_raw(sys::lock(tracer).fd(), index, EventSet::IN));
+            // Should this fail, the vCPU empties the ring itself.
+            let _ = ops.add(Events::with_data_raw(tracer.lock().fd(), index, EventSet::IN));
         }
     }
 
     fn process(&mut self, events: Events, _ops: &mut EventOps) {
-        sys::lock(&self.0.tracers()[events.data() as usize]).drain();
+        self.0.tracers()[events.data() as usize].drain();
     }
 }

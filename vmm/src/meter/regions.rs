@@ -9,7 +9,9 @@ use crate::x86::layout;
 pub(crate) struct RegionMap(Vec<(Range<u64>, &'static str)>);
 
 impl RegionMap {
-    pub(super) const NAMES: [&str; 4] = ["ram", "dax", "pmem", "mmio"];
+    /// The name of all that is neither RAM nor a window.
+    pub(super) const MMIO: &str = "mmio";
+    pub(super) const NAMES: [&str; 4] = ["ram", "dax", "pmem", Self::MMIO];
 
     pub(crate) fn with_ram(bytes: u64) -> Self {
         Self(layout::ram(bytes).map(|range| (range, "ram")).collect())
@@ -21,6 +23,9 @@ impl RegionMap {
     }
 
     pub(super) fn name(&self, address: u64) -> &'static str {
-        self.0.iter().find(|(range, _)| range.contains(&address)).map_or("mmio", |(_, name)| name)
+        self.0
+            .iter()
+            .find(|(range, _)| range.contains(&address))
+            .map_or(Self::MMIO, |(_, name)| name)
     }
 }

@@ -1,6 +1,7 @@
 //! Takes a VM's devices, as far as that is quick, so that most mistakes show before it starts.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,8 +10,9 @@ use turnstile_devices::vfio::{self, Address, Bar, Container, Device, Group, Host
 use turnstile_init::setup;
 
 use super::pool::{self, Loan};
-use super::{DmaMap, FastStart, PciDevice, memlock};
+use super::{DmaMap, FastStart, PciDevice, memlock, reach};
 use crate::prepare::Devices;
+use crate::x86::layout;
 use crate::{Error, HugePages, MIB, Transport, VmBuilder};
 
 #[derive(Debug, Default)]
@@ -21,6 +23,8 @@ pub(crate) struct Claim {
     pub(super) mapped: Option<Arc<Container>>,
     /// The files of the guest's RAM, if the pool has given any.
     pub(crate) ram: Vec<File>,
+    /// The parts of the guest's RAM that an IOMMU does not translate. The guest must not use them.
+    pub(crate) reserved_ram: Vec<Range<u64>>,
     pub(super) fast_start: FastStart,
     pub(super) terms: Terms,
 }
@@ -84,6 +88,13 @@ impl Claim {
             let pooled = lent.extract_if(.., |(address, _)| *address == host.address).next();
             let pooled = pooled.map(|(_, device)| device);
             claim.devices.push(Claimed { config: device.clone(), host, group, pooled });
+        }
+        for device in &claim.devices {
+            let holes =
+                reach::reserved_ram(device.group.container(), layout::ram(config.memory_bytes));
+            claim
+                .reserved_ram
+                .extend(holes.map_err(|problem| refuse(device.host.address, problem))?);
         }
         claim.check_locked_memory(config, others)?;
         Ok(claim)

@@ -100,6 +100,7 @@ impl Late {
             _holdings: claim.holdings,
         });
         let (reach, container) = (&self.reach, tenure.group.container());
+        reach.check_all_ram(container).map_err(|problem| refuse(host.address, problem))?;
         reach
             .populate(threads, self.needs_collapsing.then(|| Collapser::new(reach.ram.clone())))
             .and_then(|()| container.map_ram(&reach.ram))

@@ -1,6 +1,7 @@
 //! The memory that a guest's real devices can reach.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use turnstile_devices::GuestRam;
@@ -9,6 +10,7 @@ use turnstile_devices::vfio::Container;
 use turnstile_devices::window::Window;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
+use crate::MIB;
 use crate::memory::{Collapser, prefault};
 
 pub(super) struct Reach {
@@ -35,10 +37,57 @@ impl Reach {
         Ok(())
     }
 
-    pub(super) fn map_pmem(&self, container: &Container) -> io::Result<()> {
-        self.pmem.iter().try_for_each(|(window, read_only)| {
-            // SAFETY: this process never touches a window.
-            unsafe { container.map(window.guest_range(), window.host_start(), !read_only) }
-        })
+    /// A guest that is running uses all of its RAM, so a device that comes late must reach it all.
+    pub(super) fn check_all_ram(&self, container: &Container) -> Result<(), String> {
+        let ram = self.ram.iter().map(|it| it.start_addr().0..it.start_addr().0 + it.len());
+        match reserved_ram(container, ram)?.first() {
+            Some(hole) => Err(format!(
+                "its IOMMU reserves {:#x} to {:#x}, which the guest uses as RAM; give it to the VM from \
+                 the start",
+                hole.start,
+                hole.end - 1
+            )),
+            None => Ok(()),
+        }
     }
+
+    pub(super) fn map_pmem(&self, container: &Container) -> io::Result<()> {
+        for (window, read_only) in &self.pmem {
+            let range = window.guest_range();
+            if let Some(hole) = container.iova_ranges()?.holes_in(&range).first() {
+                return Err(io::Error::other(format!(
+                    "the IOMMU does not translate {:#x} to {:#x}, where pmem lies; use --dma-map ram",
+                    hole.start,
+                    hole.end - 1
+                )));
+            }
+            // SAFETY: this process never touches a window.
+            unsafe { container.map(range, window.host_start(), !read_only) }?;
+        }
+        Ok(())
+    }
+}
+
+/// The parts of `ram` that the IOMMU reserves. RAM beyond the IOMMU's width is refused, since the
+/// guest would then be short of much of what it was to have.
+pub(super) fn reserved_ram(
+    container: &Container,
+    ram: impl Iterator<Item = Range<u64>>,
+) -> Result<Vec<Range<u64>>, String> {
+    let valid = container.iova_ranges();
+    let valid = valid.map_err(|error| format!("cannot ask what its IOMMU translates: {error}"))?;
+    let mut reserved = Vec::new();
+    let mut bytes_below = 0;
+    for range in ram {
+        if range.end > valid.end() {
+            let most = (bytes_below + valid.end().saturating_sub(range.start)) / MIB;
+            return Err(format!(
+                "its IOMMU translates only the addresses below {:#x}, which hold --memory {most}M",
+                valid.end()
+            ));
+        }
+        bytes_below += range.end - range.start;
+        reserved.extend(valid.holes_in(&range));
+    }
+    Ok(reserved)
 }

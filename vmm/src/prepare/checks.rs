@@ -1,5 +1,7 @@
 //! Holds the processors, the memory and the command line to what the machine and the kernel take.
 
+use std::ops::Range;
+
 use super::Initrd;
 use crate::kernel::Kernel;
 use crate::memory::HUGE_PAGE;
@@ -14,27 +16,32 @@ pub(super) fn check_cpus(cpus: u32) -> Result<u8, Error> {
     valid.ok_or_else(|| Error::setting("--cpus", format!("{cpus} is not from 1 to {MAX_CPUS}")))
 }
 
+/// Returns the address up to which the kernel may reach.
 pub(super) fn check_memory(
     config: &VmBuilder,
+    reserved: &[Range<u64>],
     kernel: &Kernel,
     initrd: Option<&Initrd>,
-) -> Result<(), Error> {
+) -> Result<u64, Error> {
     let (given, given_mib) = (config.memory_bytes, config.memory_bytes / MIB);
     let initrd_len = initrd.map_or(0, Initrd::len).next_multiple_of(layout::PAGE);
     let needed = kernel.headers.end.saturating_add(initrd_len);
     let what = if initrd.is_some() { "the kernel and the initrd need" } else { "the kernel needs" };
     let needed_mib = needed.div_ceil(MIB);
+    let top = layout::boot_ram_end(given, reserved);
     let problem = if needed > layout::LOW_RAM_END {
         format!("{what} {needed_mib} MiB below the 32-bit gap, which starts at 3 GiB")
     } else if needed > given {
         format!("{given_mib} MiB is too little: {what} {needed_mib} MiB")
+    } else if needed > top {
+        format!("{what} {needed_mib} MiB below {top:#x}, which a --device's IOMMU reserves")
     } else if given > layout::MAX_MEMORY {
         format!("{given_mib} MiB is over the limit of {} MiB", layout::MAX_MEMORY / MIB)
     } else if config.backing.pages == HugePages::Hugetlb && !given.is_multiple_of(HUGE_PAGE as u64)
     {
         format!("{given_mib} MiB is not a whole number of 2 MiB huge pages")
     } else {
-        return Ok(());
+        return Ok(top - initrd_len);
     };
     Err(Error::setting("--memory", problem))
 }

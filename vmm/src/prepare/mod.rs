@@ -6,6 +6,7 @@ mod handover;
 mod initrd;
 mod setup;
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -34,6 +35,8 @@ pub struct Prepared {
     pub(crate) warm_reset_is_panic: bool,
     pub(crate) cpus: u8,
     pub(crate) memory_bytes: u64,
+    /// The parts of the RAM that the guest is told not to use.
+    pub(crate) reserved_ram: Vec<Range<u64>>,
     pub(crate) backing: Backing,
     pub(crate) counting: Counting,
     pub(crate) timeline: Arc<Timeline>,
@@ -72,7 +75,8 @@ impl Prepared {
         let timeline = Arc::new(Timeline::start());
         let cpus = check_cpus(config.cpus)?;
         let path = config.kernel.take().map_or_else(|| default_kernel(&config), Ok)?;
-        let kernel = Kernel::open(&path).map_err(|error| Error::file("--kernel", &path, error))?;
+        let mut kernel =
+            Kernel::open(&path).map_err(|error| Error::file("--kernel", &path, error))?;
         let mut warnings = Vec::new();
         let mut setup = setup::plan(&mut config)?;
         let mut devices = Devices::open(&config, cpus, &mut warnings)?;
@@ -103,7 +107,9 @@ impl Prepared {
         };
         let cmdline =
             compose_cmdline(&config, root.as_ref(), devices.count(), kernel.headers.cmdline_limit)?;
-        check_memory(&config, &kernel, initrd.as_ref())?;
+        let reserved_ram = std::mem::take(&mut devices.passthrough.reserved_ram);
+        let kernel_limit = check_memory(&config, &reserved_ram, &kernel, initrd.as_ref())?;
+        kernel.randomize(&cmdline, kernel_limit).context("choose the kernel's place")?;
         let may_get_more = config.hot_plug || config.sandbox == Sandbox::Off;
         let sandbox = config
             .sandbox
@@ -124,6 +130,7 @@ impl Prepared {
             has_agent: setup.agent,
             cpus,
             memory_bytes: config.memory_bytes,
+            reserved_ram,
             backing: config.backing,
             counting: config.counting,
             timeline,

@@ -16,7 +16,8 @@ pub struct Exits {
     pub time_ns_by_reason: Option<Counts>,
     /// Those that KVM passed on to Turnstile, as `io` and `mmio`.
     pub to_vmm: Counts,
-    /// Samples of the tracepoints that the kernel dropped. With any, what they give is absent.
+    /// Samples of the tracepoints that the kernel dropped. Each count that the tracepoints give
+    /// may be short by up to so many.
     pub lost_samples: Option<u64>,
 }
 

@@ -1,7 +1,7 @@
 //! What a VM counts. [`Stats`] serialises to the object of `--stats-json`.
 //!
 //! A count is exact or absent: what the host cannot count is `None`, and
-//! [`Stats::unavailable`] says why.
+//! [`Stats::unavailable`] says why. [`Exits::lost_samples`] gives the one exception.
 
 // A field that is added after a release needs `#[serde(default)]`, so that stored statistics and
 // older VMs can still be read.
@@ -50,6 +50,9 @@ pub struct Stats {
     pub elapsed_ns: u64,
     /// The size of the guest's RAM.
     pub memory_bytes: u64,
+    /// Whether the guest's kernel lies at a random place. Older statistics do not say.
+    #[serde(default)]
+    pub kaslr: Option<Kaslr>,
     /// Exits from the guest, over all vCPUs.
     pub exits: Exits,
     /// EPT violations, which AMD calls nested page faults.
@@ -102,6 +105,16 @@ impl Ending {
         };
         Self { reason: reason.into(), message: end.to_string() }
     }
+}
+
+/// Whether a guest's kernel lies at a random place. The place itself is never given.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Kaslr {
+    /// `on`, `off`, or `left_to_kernel` for a `bzImage`.
+    pub state: String,
+    /// Why, in words.
+    pub message: String,
 }
 
 /// Numbers of pages, by their size.

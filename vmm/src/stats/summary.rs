@@ -14,9 +14,6 @@ impl Stats {
         let to_vmm = self.vcpus.iter().map(|vcpu| &vcpu.exits.to_vmm).fold(Counts::new(), sum);
         (self.exits, self.ept_violations) = exits(samples.as_ref(), self.kvm.as_ref(), to_vmm);
         self.devices.iter_mut().for_each(Device::summarize);
-        if let Some(samples) = &samples {
-            self.explain_loss(samples);
-        }
         if self.shares.iter().any(|share| share.operations.is_none()) {
             self.unavailable.insert(
                 "shares[].operations".into(),
@@ -31,22 +28,9 @@ impl Stats {
         self
     }
 
-    fn explain_loss(&mut self, samples: &Samples) {
-        let sampled = [
-            (key::EXIT_REASONS, true),
-            (key::EXIT_TIME, samples.time_ns.is_some()),
-            (key::EPT_VIOLATIONS, samples.ept_violations.is_some()),
-        ];
-        for (key, _) in sampled.into_iter().filter(|(_, is_sampled)| *is_sampled) {
-            let reason =
-                format!("{} samples were lost; `vcpus[].samples` has the rest", samples.lost);
-            self.unavailable.insert(key.into(), reason);
-        }
-    }
-
     fn name_sources(&mut self) {
         let exits = &self.exits;
-        let total_source = if exits.by_reason.is_some() { "tracepoints" } else { "kvm_stats" };
+        let total_source = if exits.lost_samples == Some(0) { "tracepoints" } else { "kvm_stats" };
         self.sources.clear();
         for (key, source, is_present) in [
             (key::EXIT_TOTAL, total_source, exits.total.is_some()),
@@ -85,12 +69,12 @@ fn exits(
         |counts: &Counts| counts.clone().into_iter().filter(|(_, count)| *count > 0).collect();
     let exits = Exits {
         total: exact.map(|exact| exact.exits.values().sum()).or_else(|| kvm?.get("exits").copied()),
-        by_reason: exact.map(|exact| occurred(&exact.exits)),
-        time_ns_by_reason: exact.and_then(|exact| exact.time_ns.as_ref().map(occurred)),
+        by_reason: samples.map(|samples| occurred(&samples.exits)),
+        time_ns_by_reason: samples.and_then(|samples| samples.time_ns.as_ref().map(occurred)),
         to_vmm,
         lost_samples: samples.map(|samples| samples.lost),
     };
-    let by_region = exact.and_then(|exact| exact.ept_violations.clone());
+    let by_region = samples.and_then(|samples| samples.ept_violations.clone());
     (exits, by_region.map(|by_region| EptViolations { total: by_region.values().sum(), by_region }))
 }
 
@@ -105,5 +89,26 @@ impl Device {
         for queue in &mut self.queues {
             queue.exits_per_request = per_request(queue, 0);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lost_sample_leaves_the_figures_and_an_exact_total() {
+        let counts = |name: &str, count| Counts::from([(name.into(), count)]);
+        let samples = Samples {
+            lost: 1,
+            exits: counts("ept_violation", 99),
+            ept_violations: Some(counts("ram", 99)),
+            time_ns: Some(counts("ept_violation", 5000)),
+        };
+        let (exits, violations) = exits(Some(&samples), Some(&counts("exits", 100)), Counts::new());
+        assert_eq!((exits.total, exits.lost_samples), (Some(100), Some(1)));
+        assert_eq!(exits.by_reason, Some(samples.exits));
+        assert_eq!(exits.time_ns_by_reason, samples.time_ns);
+        assert_eq!(violations.map(|violations| violations.total), Some(99));
     }
 }

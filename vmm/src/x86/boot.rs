@@ -25,13 +25,13 @@ pub(crate) fn load(prepared: &Prepared, board: &Board, memory: &GuestMemoryMmap)
     let mut initrd_place = 0..0;
     if let Some(initrd) = &prepared.initrd {
         // As high as it goes, out of the way of a kernel that unpacks itself.
-        let top = prepared.memory_bytes.min(layout::LOW_RAM_END);
+        let top = layout::boot_ram_end(prepared.memory_bytes, &prepared.reserved_ram);
         let start = top - initrd.len().next_multiple_of(layout::PAGE);
         initrd.load(GuestAddress(start), memory)?;
         initrd_place = start..start + initrd.len();
     }
 
-    let map = memory_map(prepared.memory_bytes, board);
+    let map = memory_map(prepared.memory_bytes, &prepared.reserved_ram, board.has_pci);
     let mut tables = vec![
         // Fresh memory supplies the NUL.
         (layout::CMDLINE, prepared.cmdline.clone().into_bytes()),
@@ -54,16 +54,37 @@ pub(crate) fn asked_for_warm_reboot(memory: &GuestMemoryMmap) -> bool {
     memory.read_obj(layout::RESET_FLAG).is_ok_and(|flag: u16| flag == 0x1234)
 }
 
-fn memory_map(memory_bytes: u64, board: &Board) -> MemoryMap {
+fn memory_map(memory_bytes: u64, reserved: &[Range<u64>], has_pci: bool) -> MemoryMap {
     let mut map = vec![
         (0..layout::BASE_MEMORY_END, E820_RAM),
         (layout::BASE_MEMORY_END..layout::HIGH_MEMORY, E820_RESERVED),
     ];
     let above_first_mib = |range: Range<u64>| range.start.max(layout::HIGH_MEMORY)..range.end;
     map.extend(layout::ram(memory_bytes).map(|range| (above_first_mib(range), E820_RAM)));
-    map.extend(board.has_pci.then(|| (layout::widen(layout::PCI_ECAM), E820_RESERVED)));
+    if has_pci {
+        map.push((layout::widen(layout::PCI_ECAM), E820_RESERVED));
+    }
+    for hole in reserved {
+        map = reserve(map, hole);
+    }
     map.sort_by_key(|(range, _)| range.start);
     map
+}
+
+/// Keeps the guest from using the part of `map` that lies in `hole`.
+fn reserve(map: MemoryMap, hole: &Range<u64>) -> MemoryMap {
+    let mut parts = Vec::new();
+    for (range, kind) in map {
+        let start = hole.start.clamp(range.start, range.end);
+        let end = hole.end.clamp(range.start, range.end);
+        parts.extend([
+            (range.start..start, kind),
+            (start..end, E820_RESERVED),
+            (end..range.end, kind),
+        ]);
+    }
+    parts.retain(|(range, _)| !range.is_empty());
+    parts
 }
 
 /// Xen's xen/include/public/arch-x86/hvm/start_info.h.
@@ -98,18 +119,7 @@ fn pvh_info(map: &MemoryMap, initrd: Range<u64>) -> [(GuestAddress, Vec<u8>); 3]
 }
 
 /// Linux's Documentation/arch/x86/zero-page.rst.
-fn zero_page(
-    header: Option<setup_header>,
-    map: &MemoryMap,
-    initrd: Range<u64>,
-) -> (GuestAddress, Vec<u8>) {
-    let header = header.unwrap_or(setup_header {
-        boot_flag: 0xaa55,
-        header: u32::from_le_bytes(*b"HdrS"),
-        // Linux takes a version of 0 to mean that there are no parameters.
-        version: 0x020c,
-        ..Default::default()
-    });
+fn zero_page(header: setup_header, map: &MemoryMap, initrd: Range<u64>) -> (GuestAddress, Vec<u8>) {
     let mut params = boot_params {
         hdr: setup_header {
             type_of_loader: UNREGISTERED_LOADER,
@@ -131,4 +141,26 @@ fn zero_page(
 /// All of a value that lies below the 32-bit gap.
 fn low_half(value: u64) -> u32 {
     (value & 0xffff_ffff) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ram_that_an_iommu_reserves_is_withheld_from_the_guest_and_its_initrd() {
+        const MIB: u64 = 1 << 20;
+        let reserved = [0x8_0000..0x9_0000, 100 * MIB..101 * MIB];
+        let expected = [
+            (0..0x8_0000, E820_RAM),
+            (0x8_0000..0x9_0000, E820_RESERVED),
+            (0x9_0000..0x9_fc00, E820_RAM),
+            (0x9_fc00..MIB, E820_RESERVED),
+            (MIB..100 * MIB, E820_RAM),
+            (100 * MIB..101 * MIB, E820_RESERVED),
+            (101 * MIB..128 * MIB, E820_RAM),
+        ];
+        assert_eq!(memory_map(128 * MIB, &reserved, false), expected);
+        assert_eq!(layout::boot_ram_end(128 * MIB, &reserved), 100 * MIB);
+    }
 }

@@ -3,7 +3,8 @@
 use std::io;
 
 use kvm_bindings::{
-    CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment,
+    CpuId, KVM_CAP_XSAVE2, KVM_MAX_CPUID_ENTRIES, KVMIO, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs,
+    kvm_segment,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use vm_memory::{Address, GuestAddress};
@@ -12,6 +13,7 @@ use vmm_sys_util::ioctl_iow_nr;
 
 use super::{cpuid, layout};
 use crate::kernel::Entry;
+use crate::kvm::KvmVm;
 
 ioctl_iow_nr!(KVM_X86_SETUP_MCE, KVMIO, 0x9c, u64);
 
@@ -45,6 +47,9 @@ const MSRS: [(u32, u64); 3] = [
 /// KVM's default is 32. No error is ever reported in them, and Linux spends six exits on each.
 const MACHINE_CHECK_BANKS: u64 = 1;
 
+/// The size of `kvm_xsave`, which held all state before Linux 5.17 brought `KVM_CAP_XSAVE2`.
+const FIXED_XSAVE_LEN: u32 = 4096;
+
 /// What the vCPUs of one VM have in common.
 pub(crate) struct Template {
     cpuid: CpuId,
@@ -52,10 +57,17 @@ pub(crate) struct Template {
 }
 
 impl Template {
-    pub(crate) fn new(kvm: &Kvm, cpus: u8, entry: Entry) -> io::Result<Self> {
+    pub(crate) fn new(kvm: &Kvm, vm: &KvmVm, cpus: u8, entry: Entry) -> io::Result<Self> {
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-        let has_deadline_timer = kvm.check_extension(Cap::TscDeadlineTimer);
-        let leaves = cpuid::for_vm(supported.as_slice(), cpus, has_deadline_timer);
+        let xsave_len = kvm.check_extension_raw(KVM_CAP_XSAVE2.into());
+        let options = cpuid::Options {
+            cpus,
+            has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
+            // A vCPU must stay at the instruction that needs a lost page, to be found there.
+            has_async_page_faults: !vm.memory.has_windows(),
+            xsave_len: u32::try_from(xsave_len).unwrap_or(0).max(FIXED_XSAVE_LEN),
+        };
+        let leaves = cpuid::for_vm(supported.as_slice(), &options);
         Ok(Self { cpuid: CpuId::from_entries(&leaves).map_err(io::Error::other)?, entry })
     }
 

@@ -1,25 +1,43 @@
 //! The processor that the guest sees: the host's features, as one socket of cores with one thread
 //! each. Leaves are those of the Intel SDM 2A and of AMD's APM 3, appendix E.
 
+use std::arch::x86_64::__cpuid;
 use std::ops::RangeInclusive;
 
 use kvm_bindings::{KVM_CPUID_FLAG_SIGNIFCANT_INDEX, kvm_cpuid_entry2 as Leaf};
+
+use super::xsave;
 
 const FEATURES: u32 = 1;
 const CACHES: u32 = 4;
 const PERFORMANCE_MONITORING: u32 = 0xa;
 const TOPOLOGY: u32 = 0xb;
 const TOPOLOGY_V2: u32 = 0x1f;
+const KVM_FEATURES: u32 = 0x4000_0001;
 const AMD_FEATURES: u32 = 0x8000_0001;
+const BRAND: RangeInclusive<u32> = 0x8000_0002..=0x8000_0004;
 const AMD_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const AMD_PERFORMANCE_MONITORING: u32 = 0x8000_0022;
 const AMD_TOPOLOGY_V2: u32 = 0x8000_0026;
 
+/// KVM_FEATURE_ASYNC_PF, and its variants ASYNC_PF_VMEXIT and ASYNC_PF_INT.
+const ASYNC_PAGE_FAULTS: u32 = 1 << 4 | 1 << 10 | 1 << 14;
+
+/// What decides a VM's leaves, beside those that KVM supports.
+pub(super) struct Options {
+    pub(super) cpus: u8,
+    pub(super) has_deadline_timer: bool,
+    /// Whether the guest may run another task while the host fetches a page.
+    pub(super) has_async_page_faults: bool,
+    /// The bytes of state that KVM keeps for each vCPU.
+    pub(super) xsave_len: u32,
+}
+
 /// The leaves of every vCPU, from those that KVM supports.
-pub(super) fn for_vm(supported: &[Leaf], cpus: u8, has_deadline_timer: bool) -> Vec<Leaf> {
-    let cpus = u32::from(cpus);
+pub(super) fn for_vm(supported: &[Leaf], options: &Options) -> Vec<Leaf> {
+    let cpus = u32::from(options.cpus);
     let id_bits = cpus.next_power_of_two().ilog2();
     let is_intel =
         supported.iter().any(|leaf| leaf.function == 0 && leaf.ebx.to_le_bytes() == *b"Genu");
@@ -31,7 +49,7 @@ pub(super) fn for_vm(supported: &[Leaf], cpus: u8, has_deadline_timer: bool) -> 
                 set(&mut leaf.edx, 28..=28, (cpus > 1).into());
                 // No VMX: nested virtualization is a wide way into the host's kernel.
                 set(&mut leaf.ecx, 5..=5, 0);
-                set(&mut leaf.ecx, 24..=24, has_deadline_timer.into());
+                set(&mut leaf.ecx, 24..=24, options.has_deadline_timer.into());
                 // A hypervisor is present.
                 set(&mut leaf.ecx, 31..=31, 1);
             }
@@ -47,6 +65,12 @@ pub(super) fn for_vm(supported: &[Leaf], cpus: u8, has_deadline_timer: bool) -> 
                     leaves.extend(topology(leaf.function, cpus, id_bits));
                 }
                 continue;
+            }
+            KVM_FEATURES if !options.has_async_page_faults => leaf.eax &= !ASYNC_PAGE_FAULTS,
+            // KVM leaves the processor's name empty.
+            function if BRAND.contains(&function) => {
+                let host = __cpuid(function);
+                leaf = Leaf { eax: host.eax, ebx: host.ebx, ecx: host.ecx, edx: host.edx, ..leaf };
             }
             // No SVM either, and no performance counters.
             AMD_FEATURES => leaf.ecx &= !(1 << 2 | 1 << 23),
@@ -64,6 +88,7 @@ pub(super) fn for_vm(supported: &[Leaf], cpus: u8, has_deadline_timer: bool) -> 
         }
         leaves.push(leaf);
     }
+    xsave::restrict(&mut leaves, options.xsave_len);
     leaves
 }
 
@@ -101,6 +126,9 @@ fn set(register: &mut u32, bits: RangeInclusive<u32>, value: u32) {
 mod tests {
     use super::*;
 
+    const OPTIONS: Options =
+        Options { cpus: 6, has_deadline_timer: true, has_async_page_faults: true, xsave_len: 4096 };
+
     /// The leaves of vCPU 4 of 6, on a host where every bit is set.
     fn leaf_on(vendor: &[u8; 4], function: u32, index: u32) -> Leaf {
         let full = |function, index, eax| Leaf {
@@ -118,7 +146,7 @@ mod tests {
             [FEATURES, TOPOLOGY, AMD_FEATURES, AMD_SIZES, AMD_TOPOLOGY].map(|it| full(it, 0, !0)),
         );
         supported.extend([full(CACHES, 0, cache(2)), full(CACHES, 1, cache(3))]);
-        let mut leaves = for_vm(&supported, 6, true);
+        let mut leaves = for_vm(&supported, &OPTIONS);
         set_apic_id(&mut leaves, 4);
         leaves.into_iter().find(|leaf| (leaf.function, leaf.index) == (function, index)).unwrap()
     }
@@ -139,6 +167,12 @@ mod tests {
         assert_eq!(leaf(AMD_SIZES).ecx & 0xf0ff, 0x3005);
         let topology = leaf(AMD_TOPOLOGY);
         assert_eq!((topology.eax, topology.ebx, topology.ecx), (4, 4, 0));
+    }
+
+    #[test]
+    fn a_tile_configuration_without_its_data_does_not_reach_the_guest() {
+        let offered = Leaf { function: 0xd, eax: 0x2_02e7, ..Default::default() };
+        assert_eq!(for_vm(&[offered], &OPTIONS)[0].eax, 0x2e7);
     }
 
     #[test]

@@ -43,6 +43,10 @@ pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 pub(crate) const KVM_TSS: usize = 0xfffb_d000;
 const HIGH_RAM_START: u64 = 1 << 32;
 
+/// AMD's IOMMU takes these addresses for messages, and some of its processors fault on them.
+/// Nothing lies there on any host, so that a guest's memory map does not depend on the vendor.
+const HYPERTRANSPORT: Range<u64> = 0xfd_0000_0000..1 << 40;
+
 /// KVM's limit on one memory slot.
 pub(crate) const MAX_MEMORY: u64 = 1 << 43;
 
@@ -67,14 +71,28 @@ pub(crate) fn intx_line(slot: usize) -> Gsi {
 /// The ranges of guest addresses that `bytes` of RAM take.
 pub(crate) fn ram(bytes: u64) -> impl Iterator<Item = Range<u64>> {
     let low = bytes.min(LOW_RAM_END);
-    [0..low, HIGH_RAM_START..HIGH_RAM_START + bytes - low]
+    let high = (bytes - low).min(HYPERTRANSPORT.start - HIGH_RAM_START);
+    let rest = bytes - low - high;
+    [0..low, HIGH_RAM_START..HIGH_RAM_START + high, HYPERTRANSPORT.end..HYPERTRANSPORT.end + rest]
         .into_iter()
         .filter(|range| !range.is_empty())
 }
 
 /// The first address above `bytes` of RAM and above the 32-bit gap.
 pub(crate) fn above_ram(bytes: u64) -> u64 {
-    HIGH_RAM_START + bytes.saturating_sub(LOW_RAM_END)
+    ram(bytes).map(|range| range.end).fold(HIGH_RAM_START, u64::max)
+}
+
+/// Where windows and BARs must start instead, if they may not have `span`.
+pub(crate) fn past_reserved(span: &Range<u64>) -> Option<u64> {
+    let overlaps = span.start < HYPERTRANSPORT.end && HYPERTRANSPORT.start < span.end;
+    overlaps.then_some(HYPERTRANSPORT.end)
+}
+
+/// Where the RAM ends in which the kernel and the initrd lie. No part of it is `reserved`.
+pub(crate) fn boot_ram_end(bytes: u64, reserved: &[Range<u64>]) -> u64 {
+    let in_the_way = reserved.iter().filter(|range| range.end > HIGH_MEMORY);
+    in_the_way.map(|range| range.start).fold(bytes.min(LOW_RAM_END), u64::min)
 }
 
 /// Where this processor's physical addresses end.
@@ -116,4 +134,24 @@ pub(crate) fn device_capacity(transport: Transport) -> usize {
 /// A range of ports or 32-bit addresses, as a bus takes it.
 pub(crate) fn widen<T: Into<u64>>(range: Range<T>) -> Range<u64> {
     range.start.into()..range.end.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    #[test]
+    fn neither_ram_nor_windows_lie_in_the_range_that_amd_reserves() {
+        let in_gib =
+            |gib| ram(gib * GIB).map(|it| it.start / GIB..it.end / GIB).collect::<Vec<_>>();
+        assert_eq!(in_gib(1011), [0..3, 4..1012]);
+        assert_eq!(in_gib(2048), [0..3, 4..1012, 1024..2061]);
+        assert_eq!([1, 1011, 1012].map(|gib| above_ram(gib * GIB) / GIB), [4, 1012, 1025]);
+
+        let spans = [1000..1012, 1000..1013, 1000..2000, 1024..2000];
+        let moved = spans.map(|span| past_reserved(&(span.start * GIB..span.end * GIB)));
+        assert_eq!(moved, [None, Some(1 << 40), Some(1 << 40), None]);
+    }
 }

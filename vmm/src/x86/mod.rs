@@ -4,8 +4,11 @@ mod acpi;
 pub(crate) mod boot;
 pub(crate) mod cpu;
 mod cpuid;
+pub(crate) mod instruction;
 pub(crate) mod layout;
 mod mptable;
+pub(crate) mod paging;
+mod xsave;
 
 /// What the firmware's tables describe.
 pub(crate) struct Board {

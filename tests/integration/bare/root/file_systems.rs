@@ -74,3 +74,21 @@ fn an_image_on_a_read_only_mount_needs_ro() {
     let console = run(&mut scratch.vm_with(format!("{IMAGE},ro"), &[read(0, 512)]));
     assert_eq!(console.completions(), [read_of(&[9; 512])]);
 }
+
+#[test]
+fn a_kernel_that_reports_no_alignment_has_it_measured() {
+    for (sector_bytes, bounced) in [(512, false), (4096, true)] {
+        let scratch = Scratch::new();
+        let device = LoopDevice::attach(&scratch.path(DISK), sector_bytes);
+        let _mount = Mount::ext4(&device, scratch.path("mounted"));
+        scratch.write(IMAGE, [9; 8192]);
+        let mut vm = scratch.vm_with(format!("{IMAGE},direct"), &[write(1, 512, 1), read(0, 1024)]);
+        let console = run(fail_system_calls(&mut vm, &[libc::SYS_statx], libc::ENOSYS));
+
+        assert_eq!(console.statuses(), [OK; 2]);
+        assert_eq!(console.completions()[1], read_of([[9; 512], [1; 512]].as_flattened()));
+        // An aligned request goes to io_uring, and any other to a thread with a buffer.
+        let threads = scratch.typed_stats().threads.unwrap();
+        assert_eq!(threads.iter().any(|it| it.name == "disk0-io"), bounced, "{sector_bytes}");
+    }
+}

@@ -6,6 +6,7 @@ mod block_devices;
 mod file_systems;
 mod havoc;
 mod kvm_access;
+mod memory_failure;
 mod mounts;
 #[path = "../support/mod.rs"]
 mod support;

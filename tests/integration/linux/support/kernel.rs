@@ -21,13 +21,14 @@ pub fn bzimage() -> PathBuf {
     cached(&format!("distribution/boot/vmlinuz-{}", release()))
 }
 
-/// Writes a `vmlinux` whose PVH note has a type that means nothing.
+/// Writes a `vmlinux` whose PVH note has a type that means nothing, and whose relocation table is
+/// cut short.
 pub fn write_without_pvh_note(path: &Path) {
     let elf = fs::read(vmlinux()).unwrap();
     let type_and_owner = [&XEN_ELFNOTE_PHYS32_ENTRY.to_le_bytes()[..], b"Xen\0"].concat();
     let notes: Vec<_> = memchr::memmem::find_iter(&elf, &type_and_owner).collect();
     assert_eq!(notes.len(), 1, "the kernel should have one PVH note");
-    fs::write(path, &elf).unwrap();
+    fs::write(path, &elf[..elf.len() - 1]).unwrap();
     let file = File::options().write(true).open(path).unwrap();
     file.write_all_at(&u32::MAX.to_le_bytes(), notes[0] as u64).unwrap();
 }

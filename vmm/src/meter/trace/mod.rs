@@ -1,5 +1,6 @@
 //! Samples KVM's tracepoints through `perf_event_open`, for one vCPU's thread alone.
 
+mod permission;
 mod reasons;
 mod tally;
 mod tracefs;
@@ -18,6 +19,7 @@ use vmm_sys_util::ioctl_io_nr;
 
 use super::RegionMap;
 use crate::stats::Samples;
+use crate::vcpu::KICK;
 
 ioctl_io_nr!(PERF_EVENT_IOC_SET_OUTPUT, b'$'.into(), 5);
 
@@ -28,11 +30,22 @@ const RECORD_HEADER_LEN: usize = 8;
 /// The larger is some 6,000 exits. The smaller is for a tight limit on locked memory.
 const RING_SIZES: [usize; 2] = [512 << 10, 64 << 10];
 
+/// The vCPU is kicked after one exit for each so many bytes of its ring. An exit's samples have up
+/// to a quarter of that, so four periods fit.
+const RING_BYTES_PER_KICK: usize = 1024;
+
+// From fcntl.h.
+const F_SETSIG: libc::c_int = 10;
+const F_SETOWN_EX: libc::c_int = 15;
+const F_OWNER_TID: libc::c_int = 0;
+
 pub(crate) struct Tracer {
     /// The exit tracepoint, whose ring takes the samples of the others too, in order.
     ring: Sampler,
     ring_len: usize,
     others: Vec<Counter>,
+    /// Kicks the vCPU before it can fill the ring, however long the control thread is kept waiting.
+    _pacer: Counter,
     timed: bool,
     tally: Tally,
     seen: u64,
@@ -43,6 +56,9 @@ pub(crate) struct Tracer {
 }
 
 impl Tracer {
+    /// After so many kicks the ring must be emptied before the vCPU goes on.
+    pub(crate) const MAX_KICKS: u32 = 3;
+
     /// Fails with the reason, and how to change that.
     pub(crate) fn attach(
         thread: Pid,
@@ -52,10 +68,12 @@ impl Tracer {
         let [large, small] = RING_SIZES;
         let open = |ring_len| Self::open(thread, points, regions, ring_len);
         open(large).or_else(|_| open(small)).map_err(|error| match error.kind() {
-            io::ErrorKind::PermissionDenied => format!(
-                "perf_event_open is not allowed ({error}); run as root, or with CAP_PERFMON and \
-                 enough of `ulimit -l`"
-            ),
+            io::ErrorKind::PermissionDenied => {
+                let remedy = permission::remedy();
+                format!(
+                    "perf_event_open is not allowed ({error}); {remedy}, and enough of `ulimit -l`"
+                )
+            }
             _ => format!("perf_event_open failed: {error}"),
         })
     }
@@ -73,7 +91,7 @@ impl Tracer {
                 .include_kernel()
                 .sample_period(1)
                 .sample(if timed { SampleFlag::RAW | SampleFlag::TIME } else { SampleFlag::RAW })
-                .wakeup_watermark(ring_len / 4)
+                .wakeup_watermark(ring_len / 8)
                 .enabled(true)
                 .build()
         };
@@ -98,6 +116,7 @@ impl Tracer {
             ring,
             ring_len,
             others,
+            _pacer: kick_every(ring_len / RING_BYTES_PER_KICK, points.exit, thread)?,
             timed,
             tally,
             seen: 0,
@@ -107,7 +126,7 @@ impl Tracer {
         })
     }
 
-    /// Readable when the ring is a quarter full.
+    /// Readable when the ring is an eighth full.
     pub(crate) fn fd(&self) -> RawFd {
         self.ring.as_raw_fd()
     }
@@ -160,4 +179,24 @@ impl Tracer {
         }
         total
     }
+}
+
+/// Has the kernel kick `thread` each time that it has passed `tracepoint` so many times.
+fn kick_every(period: usize, tracepoint: u64, thread: Pid) -> io::Result<Counter> {
+    let thread = thread.as_raw_nonzero().get();
+    let counter = Builder::new(Tracepoint::with_id(tracepoint))
+        .observe_pid(thread)
+        .include_kernel()
+        .sample_period(period as u64)
+        .enabled(true)
+        .build()?;
+    let fd = counter.as_raw_fd();
+    let owner = [F_OWNER_TID, thread];
+    // SAFETY: the first call reads an `f_owner_ex`, which is two `int`s. The others take numbers.
+    let failed = unsafe {
+        libc::fcntl(fd, F_SETOWN_EX, &raw const owner) != 0
+            || libc::fcntl(fd, F_SETSIG, KICK) != 0
+            || libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC) != 0
+    };
+    if failed { Err(io::Error::last_os_error()) } else { Ok(counter) }
 }

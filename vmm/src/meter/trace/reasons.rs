@@ -2,7 +2,7 @@
 
 pub(crate) const IO: &str = "io";
 pub(super) const EPT_VIOLATION: &str = "ept_violation";
-const EPT_MISCONFIG: &str = "ept_misconfig";
+pub(super) const EPT_MISCONFIG: &str = "ept_misconfig";
 const OTHER: &str = "other";
 
 // The values of the tracepoint's `isa`.

@@ -1,13 +1,17 @@
 //! Turns one vCPU's samples into counts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Tracepoints;
-use super::reasons::{EPT_VIOLATION, Exit};
+use super::reasons::{EPT_MISCONFIG, EPT_VIOLATION, Exit};
 use crate::meter::RegionMap;
 use crate::stats::{Counts, Samples};
+use crate::x86::layout::PAGE;
 
 type Sums = BTreeMap<&'static str, u64>;
+
+/// Far more than any machine's devices have. A guest that goes beyond makes the tally start afresh.
+const MAX_MMIO_PAGES: usize = 4096;
 
 pub(super) struct Tally {
     points: Tracepoints,
@@ -17,6 +21,10 @@ pub(super) struct Tally {
     time_ns: Sums,
     /// The exit that the vCPU has not come back from, and its time.
     open_exit: Option<(&'static str, u64)>,
+    /// Whether that exit is yet to be counted, because its name depends on its address.
+    awaits_address: bool,
+    /// The MMIO pages that the vCPU has accessed, on a host whose KVM does not mark them.
+    mmio_pages: BTreeSet<u64>,
 }
 
 impl Tally {
@@ -29,6 +37,8 @@ impl Tally {
             violations,
             time_ns: Sums::new(),
             open_exit: None,
+            awaits_address: false,
+            mmio_pages: BTreeSet::new(),
         }
     }
 
@@ -42,21 +52,54 @@ impl Tally {
                 info1: points.info1.get(raw),
                 interruption: points.interruption.get(raw),
             };
-            *self.exits.entry(exit.name()).or_default() += 1;
+            self.count_awaiting_exit();
             self.open_exit = Some((exit.name(), time_ns));
-        } else if kind == points.page_fault {
-            // It also fires for AMD's misconfigurations, and for the faults of shadow paging.
-            if let Some((EPT_VIOLATION, _)) = self.open_exit {
-                *self.violations.entry(self.regions.name(points.address.get(raw))).or_default() +=
-                    1;
+            if exit.name() == EPT_VIOLATION && !self.points.shows_misconfigurations {
+                self.awaits_address = true;
+            } else {
+                *self.exits.entry(exit.name()).or_default() += 1;
             }
-        } else if let Some((reason, since)) = self.open_exit.take() {
-            *self.time_ns.entry(reason).or_default() += time_ns.saturating_sub(since);
+        } else if kind == points.page_fault {
+            self.add_fault(points.address.get(raw));
+        } else {
+            self.count_awaiting_exit();
+            if let Some((reason, since)) = self.open_exit.take() {
+                *self.time_ns.entry(reason).or_default() += time_ns.saturating_sub(since);
+            }
+        }
+    }
+
+    fn add_fault(&mut self, address: u64) {
+        // The tracepoint also fires for AMD's misconfigurations, and for the faults of shadow paging.
+        let Some((EPT_VIOLATION, since)) = self.open_exit else { return };
+        let region = self.regions.name(address);
+        if self.awaits_address && region == RegionMap::MMIO && self.revisits(address / PAGE) {
+            self.open_exit = Some((EPT_MISCONFIG, since));
+        } else {
+            *self.violations.entry(region).or_default() += 1;
+        }
+        self.count_awaiting_exit();
+    }
+
+    /// Notes an access to an MMIO page, and returns whether there has been one before.
+    fn revisits(&mut self, page: u64) -> bool {
+        if self.mmio_pages.len() > MAX_MMIO_PAGES {
+            self.mmio_pages.clear();
+        }
+        !self.mmio_pages.insert(page)
+    }
+
+    fn count_awaiting_exit(&mut self) {
+        if std::mem::take(&mut self.awaits_address)
+            && let Some((reason, _)) = self.open_exit
+        {
+            *self.exits.entry(reason).or_default() += 1;
         }
     }
 
     /// Makes the next sample belong to no exit, as after a loss.
     pub(super) fn interrupt(&mut self) {
+        self.count_awaiting_exit();
         self.open_exit = None;
     }
 
@@ -85,12 +128,33 @@ mod tests {
         Format(format!("ID: {id}\n{}", fields.map(line).collect::<String>()))
     }
 
-    #[test]
-    fn intel_faults_go_to_their_regions_and_time_to_its_reason() {
+    /// Exits have the ID 7, faults 8 and entries 9. The first MiB is RAM.
+    fn tally_of(samples: &[(u64, &[u64])], shows_misconfigurations: bool) -> Tally {
         let exit = format(7, &["isa", "exit_reason", "info1", "intr_info"]);
         let points =
             Tracepoints::from_formats(&exit, &format(8, &["fault_address"]), Some(&format(9, &[])));
-        let mut tally = Tally::new(points.unwrap(), RegionMap::with_ram(1 << 20));
+        let points = Tracepoints { shows_misconfigurations, ..points.unwrap() };
+        let mut tally = Tally::new(points, RegionMap::with_ram(1 << 20));
+        for (time, words) in samples {
+            tally.add(*time, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
+        }
+        tally
+    }
+
+    #[test]
+    fn doorbells_are_no_violations_on_zen_4_which_reports_them_as_such() {
+        const DOORBELL: u64 = 0xc000_3000;
+        let fault = |address| [vec![7, 2, 0x400, 0x1_0000_0006, 0], vec![8, address], vec![9]];
+        let words = [0x1000, DOORBELL, DOORBELL + 4, 0x1000, DOORBELL].map(fault);
+        let samples: Vec<_> = (0..).zip(words.iter().flatten().map(Vec::as_slice)).collect();
+        let tally = tally_of(&samples, false);
+        assert_eq!(tally.exits, [("ept_violation", 3), ("ept_misconfig", 2)].into());
+        assert_eq!(tally.violations, [("ram", 2), ("mmio", 1), ("dax", 0), ("pmem", 0)].into());
+        assert_eq!(tally.time_ns, [("ept_violation", 6), ("ept_misconfig", 4)].into());
+    }
+
+    #[test]
+    fn intel_faults_go_to_their_regions_and_time_to_its_reason() {
         let samples: [(u64, &[u64]); 11] = [
             (100, &[7, 1, 48, 0, 0]),
             (101, &[8, 0xfffff]),
@@ -104,9 +168,7 @@ mod tests {
             (401, &[8, 0]),
             (402, &[9]),
         ];
-        for (time, words) in samples {
-            tally.add(time, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
-        }
+        let tally = tally_of(&samples, true);
         assert_eq!(
             tally.exits,
             [("ept_violation", 2), ("ept_misconfig", 1), ("exception", 1)].into()

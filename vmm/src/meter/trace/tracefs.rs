@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::{fs, io};
 
+use super::permission;
+use crate::meter::marks_mmio_pages;
 use crate::{Counting, Host};
 
 const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
@@ -33,6 +35,8 @@ pub(crate) struct Tracepoints {
     pub(super) address: Field,
     /// Only if exits are to be timed.
     pub(super) entry: Option<u64>,
+    /// Whether the exit tracepoint tells a later access to an MMIO page from a violation.
+    pub(super) shows_misconfigurations: bool,
 }
 
 impl Tracepoints {
@@ -47,12 +51,13 @@ impl Tracepoints {
             );
         }
         let entry = (counting == Counting::Timed).then(|| Format::read("kvm_entry")).transpose()?;
-        Self::from_formats(
+        let points = Self::from_formats(
             &Format::read("kvm_exit")?,
             &Format::read("kvm_page_fault")?,
             entry.as_ref(),
         )
-        .ok_or_else(|| "KVM's tracepoints lack a field; they have all from Linux 5.10 on".into())
+        .ok_or("KVM's tracepoints lack a field; they have all from Linux 5.10 on")?;
+        Ok(Self { shows_misconfigurations: marks_mmio_pages(host.virtualization), ..points })
     }
 
     pub(super) fn from_formats(
@@ -70,6 +75,7 @@ impl Tracepoints {
             page_fault: page_fault.id()?,
             address: page_fault.field("fault_address")?,
             entry: entry.and_then(Format::id),
+            shows_misconfigurations: true,
         })
     }
 }
@@ -86,8 +92,8 @@ impl Format {
                 format!("tracefs is not mounted; as root: mount -t tracefs tracefs {usual}")
             } else {
                 format!(
-                    "{usual} cannot be read; run as root, or with CAP_PERFMON after \
-                     `mount -o remount,mode=750,gid=GROUP {usual}`"
+                    "{usual} cannot be read; {}, after `mount -o remount,mode=750,gid=GROUP {usual}`",
+                    permission::remedy()
                 )
             }
         })

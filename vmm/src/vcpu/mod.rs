@@ -1,16 +1,19 @@
 //! The thread of one vCPU: it runs the guest, and serves the exits that KVM passes on.
 
+mod lost_page;
+mod signals;
+
 use std::io;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 
-use kvm_bindings::{KVMIO, kvm_signal_mask};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use rustix::thread::{Pid, gettid};
+use signals::{CpuTimer, Interruption};
+pub(crate) use signals::{KICK, Kicker};
+use turnstile_devices::GuestRam;
 use turnstile_devices::threads::{Role, Threads};
-use vmm_sys_util::ioctl::ioctl_with_ref;
-use vmm_sys_util::ioctl_iow_nr;
 
 use crate::brake::Brake;
 use crate::end::EndLatch;
@@ -22,36 +25,12 @@ use crate::x86::cpu::Template;
 use crate::x86::layout::{BOOT_TIMER, HAS_BOOTED, PHASE_PORT};
 use crate::{End, Virtualization};
 
-ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
-
-/// Gets a vCPU out of the guest. It is unblocked inside `KVM_RUN` alone, so it is never delivered
-/// and needs no handler, and one that is sent early waits for the next entry.
-const KICK: libc::c_int = libc::SIGURG;
-
-/// The means to get one thread out of the guest.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Kicker(libc::pthread_t);
-
-impl Kicker {
-    pub(crate) fn of_this_thread() -> Self {
-        // SAFETY: the call takes no pointer.
-        Self(unsafe { libc::pthread_self() })
-    }
-
-    /// # Safety
-    ///
-    /// The thread must not have been joined.
-    pub(crate) unsafe fn kick(self) {
-        // SAFETY: until then its ID is valid.
-        unsafe { libc::pthread_kill(self.0, KICK) };
-    }
-}
-
 /// A vCPU that is set up and has not run yet.
 pub(crate) struct Vcpu {
     index: u8,
     fd: VcpuFd,
     exits: Arc<VmmExits>,
+    memory: GuestRam,
 }
 
 /// Ends the VM when dropped, and waits for the thread.
@@ -60,14 +39,16 @@ pub(crate) struct VcpuThread {
     id: Arc<OnceLock<Pid>>,
     gate: Option<mpsc::SyncSender<Arc<Meter>>>,
     latch: Arc<EndLatch>,
+    /// Paces the checks for a lost page, if the guest has a window.
+    timer: Option<CpuTimer>,
 }
 
 impl Vcpu {
     pub(crate) fn new(vm: &KvmVm, index: u8, template: &Template) -> io::Result<Self> {
         let fd = vm.fd.create_vcpu(index.into())?;
         template.apply(&fd, index)?;
-        unblock_kick_in_guest(&fd)?;
-        Ok(Self { index, fd, exits: Arc::default() })
+        signals::unblock_in_guest(&fd)?;
+        Ok(Self { index, fd, exits: Arc::default(), memory: vm.memory.clone() })
     }
 
     pub(crate) fn fd(&self) -> &VcpuFd {
@@ -92,6 +73,7 @@ impl Vcpu {
     ) -> io::Result<VcpuThread> {
         let (id, (gate, opened)) = (Arc::new(OnceLock::new()), mpsc::sync_channel::<Arc<Meter>>(1));
         let (own_id, own_latch) = (Arc::clone(&id), Arc::clone(&latch));
+        let has_windows = self.memory.has_windows();
         let thread = threads.spawn(format!("vcpu{}", self.index), Role::Vcpu, move || {
             own_id.get_or_init(gettid);
             let Ok(meter) = opened.recv() else { return };
@@ -103,7 +85,12 @@ impl Vcpu {
                 }
             });
         })?;
-        Ok(VcpuThread { thread: Some(thread), id, gate: Some(gate), latch })
+        let mut vcpu =
+            VcpuThread { thread: Some(thread), id, gate: Some(gate), latch, timer: None };
+        if has_windows {
+            vcpu.timer = Some(CpuTimer::start(vcpu.id(), lost_page::CHECK_PERIOD)?);
+        }
+        Ok(vcpu)
     }
 
     fn run_once(&mut self, buses: &Buses, brake: &Brake, meter: &Meter) -> Result<(), End> {
@@ -146,12 +133,32 @@ impl Vcpu {
                 let exit = format!("KVM cannot go on ({exit:x?})");
                 return Err(self.failure(&exit));
             }
-            Err(error) if error.errno() == libc::EINTR => discard_kick(),
+            Err(error) if error.errno() == libc::EINTR => self.take_signal(meter)?,
             // A waiting processor was started.
             Err(error) if error.errno() == libc::EAGAIN => {}
             Err(error) => return Err(self.failure(&format!("KVM_RUN failed: {error}"))),
         }
         Ok(())
+    }
+
+    fn take_signal(&self, meter: &Meter) -> Result<(), End> {
+        meter.relieve_tracer(self.index);
+        match signals::take() {
+            None | Some(Interruption::Kick) => Ok(()),
+            Some(Interruption::Timer) => match lost_page::is_awaited(&self.fd, &self.memory) {
+                Ok(false) => Ok(()),
+                Ok(true) => Err(self.missing_page()),
+                Err(error) => Err(self.failure(&format!("cannot read its registers: {error}"))),
+            },
+            Some(Interruption::MemoryFailure) => Err(End::failed(format!(
+                "vCPU {}: the host's memory has an uncorrectable error in a page of the guest's; \
+                 the host's `dmesg` names the page",
+                self.index
+            ))),
+            Some(Interruption::BusError) => {
+                Err(End::failed(format!("vCPU {} received SIGBUS", self.index)))
+            }
+        }
     }
 
     /// KVM has no way to fail one access, and made-up zeroes would hide the loss.
@@ -172,34 +179,6 @@ impl Vcpu {
         };
         End::failed(format!("vCPU {}{place}: {what}{hint}", self.index))
     }
-}
-
-fn unblock_kick_in_guest(fd: &VcpuFd) -> io::Result<()> {
-    #[repr(C)]
-    struct SignalMask {
-        len: u32,
-        blocked: [u8; 8],
-    }
-    let mask = SignalMask { len: 8, blocked: (!(1_u64 << (KICK - 1))).to_ne_bytes() };
-    // SAFETY: KVM reads the length and then that many bytes, all of which `mask` holds.
-    match unsafe { ioctl_with_ref(fd, KVM_SET_SIGNAL_MASK(), &mask) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-fn discard_kick() {
-    let (kick, at_once) = (1_u64 << (KICK - 1), libc::timespec { tv_sec: 0, tv_nsec: 0 });
-    // SAFETY: the call reads a set of 8 bytes and the time. It fails if no kick is waiting.
-    unsafe {
-        libc::syscall(
-            libc::SYS_rt_sigtimedwait,
-            &raw const kick,
-            0_usize,
-            &raw const at_once,
-            8_usize,
-        )
-    };
 }
 
 impl VcpuThread {

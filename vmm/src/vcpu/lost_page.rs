@@ -1,0 +1,79 @@
+//! Notices a vCPU that waits for a page which the host can never give it.
+//!
+//! A page of a DAX window or of pmem is lost when its file is truncated, or when the disk has no
+//! room for a store to it. `KVM_RUN` fails for that only if the guest has interrupts off. Otherwise
+//! KVM hands the fault to a worker, drops the worker's error, and has the guest try again, for ever
+//! (`async_pf_execute` in Linux's virt/kvm/async_pf.c). It never says which page that is.
+//!
+//! So a busy vCPU is interrupted now and then, and the host itself takes the faults of the
+//! instruction that is next.
+
+use std::io;
+use std::time::Duration;
+
+use kvm_ioctls::VcpuFd;
+use rustix::io::Errno;
+use turnstile_devices::GuestRam;
+use turnstile_devices::fault::{self, Intent};
+use vm_memory::{Bytes, GuestAddress};
+
+use crate::x86::instruction::{self, Access, Registers};
+use crate::x86::layout::PAGE;
+use crate::x86::paging;
+
+/// The CPU time from one check to the next.
+pub(super) const CHECK_PERIOD: Duration = Duration::from_millis(100);
+
+/// Whether the vCPU's next instruction needs a lost page.
+pub(super) fn is_awaited(vcpu: &VcpuFd, memory: &GuestRam) -> io::Result<bool> {
+    let registers = Registers { general: vcpu.get_regs()?, special: vcpu.get_sregs()? };
+    let check = Check { registers, memory };
+    // Another vCPU may unmap a page, and reuse its place, between a translation and its fault.
+    Ok(check.lost_page().is_some_and(|page| check.lost_page() == Some(page)))
+}
+
+struct Check<'a> {
+    registers: Registers,
+    memory: &'a GuestRam,
+}
+
+impl Check<'_> {
+    fn lost_page(&self) -> Option<GuestAddress> {
+        let code = self.fetch();
+        let accesses = instruction::accesses(&code, &self.registers);
+        accesses.iter().find_map(|access| self.lost_page_of(access))
+    }
+
+    /// Returns the bytes at the instruction pointer, as far as they can be read.
+    fn fetch(&self) -> Vec<u8> {
+        let start = self.registers.instruction_address();
+        let read = |offset| {
+            let address = self.translate(start.wrapping_add(offset), Intent::Read)?;
+            let Some(host) = self.memory.in_window(address, 1) else {
+                return self.memory.read_obj(address).ok();
+            };
+            let mut byte = [0];
+            (fault::copy_from(host, &mut byte) == 1).then_some(byte[0])
+        };
+        (0..instruction::MAX_LEN).map_while(read).collect()
+    }
+
+    /// No access is longer than a page, so its ends lie in all of its pages.
+    fn lost_page_of(&self, access: &Access) -> Option<GuestAddress> {
+        for address in [access.address, access.address.wrapping_add(access.len - 1)] {
+            // What the guest's page tables forbid is the guest's own fault to handle.
+            let page = self.translate(address - address % PAGE, access.intent)?;
+            let Some(host) = self.memory.in_window(page, 1) else { continue };
+            // SAFETY: the page lies in a window, into which no reference leads.
+            let outcome = unsafe { fault::populate(host, 1, access.intent) };
+            if matches!(outcome, Err(Errno::FAULT | Errno::HWPOISON)) {
+                return Some(page);
+            }
+        }
+        None
+    }
+
+    fn translate(&self, address: u64, intent: Intent) -> Option<GuestAddress> {
+        paging::translate(self.memory, &self.registers.special, address, intent)
+    }
+}
