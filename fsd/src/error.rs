@@ -27,6 +27,9 @@ pub enum Error {
     /// Later mounts were asked for on a read-only share.
     #[error("a share that follows mounts cannot be read-only, since those would not be")]
     ReadOnlyMounts,
+    /// The owner is not one that a file can have.
+    #[error("an owner is UID or UID:GID, in numbers below 4294967295")]
+    Owner,
     /// The program would not know that it is to be the server.
     #[error(
         "sharing a directory runs this program again as its server: call `serve_if_child()` \

@@ -22,7 +22,7 @@ mod window;
 pub use child::serve_if_child;
 pub use error::Error;
 pub use lending::DeviceMemory;
-pub use options::{Cache, Options};
+pub use options::{Cache, Options, parse_owner};
 pub use server::Server;
 pub use service::serve;
 pub use statistics::Operation;

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use rustix::fs::Mode;
-use turnstile_fsd::{Cache, Options};
+use turnstile_fsd::{Cache, Options, parse_owner};
 
 /// Shares a directory with one VM over virtio-fs, and ends when its VMM disconnects.
 #[derive(Parser)]
@@ -36,6 +36,12 @@ struct Flags {
     /// Let the guest gather writes in its page cache
     #[arg(long)]
     writeback: bool,
+    /// Let the guest's set-ID bits, device nodes and file capabilities reach the host
+    #[arg(long)]
+    privileged: bool,
+    /// For an ordinary user: whom the guest sees as the owner of that user's files
+    #[arg(long, value_name = "UID[:GID]", default_value = "0", value_parser = parse_owner)]
+    owner: (u32, u32),
     /// The most request queues that the VMM may use
     #[arg(long, value_name = "N", default_value_t = 1)]
     queues: u16,
@@ -60,6 +66,10 @@ impl Flags {
         options.dax_window = u64::from(self.dax_window) << 20;
         options.cache = self.cache;
         options.writeback = self.writeback;
+        if self.privileged {
+            options.privileged = Some(String::new());
+        }
+        options.owner = self.owner;
         options.queues = self.queues;
         options.poll = !self.no_poll;
         options.large_requests = !self.no_large_requests;

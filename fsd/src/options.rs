@@ -13,16 +13,27 @@ pub(crate) const DAX_RANGE: u64 = 2 << 20;
 
 pub(crate) const MAX_QUEUES: u16 = 64;
 
+const ENCODED_NUMBERS: usize = 15;
+
 /// How long the guest may trust what it has read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Cache {
     /// Not at all: every access goes to the host.
     Never,
-    /// Names and attributes for a second, and data until the file changes or is opened again.
+    /// Data, until the file changes or is opened again. What the host has changed is seen at once.
     #[default]
     Auto,
     /// For a day. For a directory that only the guest changes.
     Always,
+}
+
+/// Reads `UID[:GID]` for [`Options::owner`]. A user without a group is its own group.
+pub fn parse_owner(text: &str) -> Result<(u32, u32), Error> {
+    let (uid, gid) = text.split_once(':').unwrap_or((text, text));
+    match (uid.parse(), gid.parse()) {
+        (Ok(uid), Ok(gid)) => Ok((uid, gid)),
+        _ => Err(Error::Owner),
+    }
 }
 
 /// One shared directory.
@@ -53,6 +64,19 @@ pub struct Options {
     pub follow_mounts: bool,
     /// Names at the top of the share that the guest can mount on even if they do not exist.
     pub stand_ins: Vec<String>,
+    /// The path in the share at and below which the guest's set-ID bits, device nodes and file
+    /// capabilities reach the host. `*` stands for any one name, and an empty path for the whole
+    /// share. The guest must be unable to change the directories above it.
+    pub privileged: Option<String>,
+    /// If an ordinary user runs the server: the user and group that the guest sees on those of that
+    /// user's files to which it has given no owner itself.
+    pub owner: (u32, u32),
+    /// Whether the share is the guest's root. An ordinary user's server then shows the files of all
+    /// other users as root's, and not as nobody's.
+    pub guest_root: bool,
+    /// Whether the guest puts an overlay on the share. It then sees one file system, in which a
+    /// directory that the server may not read is empty.
+    pub under_overlay: bool,
 }
 
 impl Options {
@@ -71,6 +95,10 @@ impl Options {
             dax_readahead: true,
             follow_mounts: false,
             stand_ins: Vec::new(),
+            privileged: None,
+            owner: (0, 0),
+            guest_root: false,
+            under_overlay: false,
         }
     }
 
@@ -88,14 +116,18 @@ impl Options {
         if self.writeback && self.cache == Cache::Never {
             return Err(Error::WritebackWithoutCache);
         }
+        if self.owner.0 == u32::MAX || self.owner.1 == u32::MAX {
+            return Err(Error::Owner);
+        }
         rustix::fs::open(&self.dir, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
             .map(drop)
             .map_err(|errno| Error::Directory { dir: self.dir.clone(), cause: errno.into() })
     }
 
-    /// The form in which a child receives them. The path comes last, as it may hold any byte.
+    /// The form in which a child receives them: numbers that end with commas, then two lists of
+    /// names, then the path, which may hold any byte.
     pub(crate) fn encode(&self) -> OsString {
-        let numbers: [u64; 10] = [
+        let numbers: [u64; ENCODED_NUMBERS] = [
             self.read_only.into(),
             self.dax.into(),
             self.dax_window,
@@ -106,17 +138,21 @@ impl Options {
             self.large_requests.into(),
             self.dax_readahead.into(),
             self.follow_mounts.into(),
+            self.owner.0.into(),
+            self.owner.1.into(),
+            self.guest_root.into(),
+            self.under_overlay.into(),
+            self.privileged.is_some().into(),
         ];
         let mut text = OsString::from(numbers.map(|number| format!("{number},")).concat());
-        // No name is empty or holds a slash.
-        self.stand_ins.iter().for_each(|name| text.push(format!("{name}/")));
-        text.push("/");
+        text.push(encode_names(self.stand_ins.iter().map(String::as_str)));
+        text.push(encode_names(self.privileged.as_deref().unwrap_or_default().split('/')));
         text.push(&self.dir);
         text
     }
 
     pub(crate) fn decode(text: &OsStr) -> Option<Self> {
-        let mut fields = text.as_bytes().splitn(11, |&byte| byte == b',');
+        let mut fields = text.as_bytes().splitn(ENCODED_NUMBERS + 1, |&byte| byte == b',');
         let mut number = || str::from_utf8(fields.next()?).ok()?.parse::<u64>().ok();
         let mut options = Self {
             read_only: number()? != 0,
@@ -130,16 +166,37 @@ impl Options {
             large_requests: number()? != 0,
             dax_readahead: number()? != 0,
             follow_mounts: number()? != 0,
+            owner: (number()?.try_into().ok()?, number()?.try_into().ok()?),
+            guest_root: number()? != 0,
+            under_overlay: number()? != 0,
             ..Self::new("")
         };
+        let is_privileged = number()? != 0;
         let mut rest = fields.next()?;
-        loop {
-            let (name, after) = rest.split_at(rest.iter().position(|&byte| byte == b'/')?);
-            rest = &after[1..];
-            if name.is_empty() {
-                return Some(Self { dir: OsStr::from_bytes(rest).into(), ..options });
-            }
-            options.stand_ins.push(str::from_utf8(name).ok()?.into());
+        options.stand_ins = decode_names(&mut rest)?;
+        let privileged_path = decode_names(&mut rest)?.join("/");
+        if is_privileged {
+            options.privileged = Some(privileged_path);
         }
+        options.dir = OsStr::from_bytes(rest).into();
+        Some(options)
+    }
+}
+
+/// Each name ends with a slash, and an empty one ends the list.
+fn encode_names<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let names = names.filter(|name| !name.is_empty()).chain([""]);
+    names.map(|name| format!("{name}/")).collect()
+}
+
+fn decode_names(text: &mut &[u8]) -> Option<Vec<String>> {
+    let mut names = Vec::new();
+    loop {
+        let (name, rest) = text.split_at(text.iter().position(|&byte| byte == b'/')?);
+        *text = &rest[1..];
+        if name.is_empty() {
+            return Some(names);
+        }
+        names.push(str::from_utf8(name).ok()?.into());
     }
 }

@@ -10,7 +10,7 @@ use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::fuse::{Dispatcher, Handler};
+use crate::fuse::{Attempt, Dispatcher, Handler};
 use crate::share::Share;
 use crate::statistics::Statistics;
 use crate::transport::{Chain, Memory};
@@ -53,8 +53,14 @@ impl Direct {
         ];
         self.memory.ram.write(request, GuestAddress(0)).map_err(io::Error::other)?;
         self.chain.fill(0, descriptors.into_iter());
-        let hurried = self.handler.try_serve(&mut self.chain, &mut Instant::now());
-        let len = hurried.unwrap_or_else(|| self.handler.serve(&mut self.chain, Instant::now()));
+        let len = match self.handler.try_serve(&mut self.chain, &mut Instant::now()) {
+            Attempt::Done(len) => len,
+            Attempt::Slow => self.handler.serve(&mut self.chain, Instant::now()),
+            Attempt::Blocked(request) => match self.handler.retry(&self.chain, &request) {
+                Some(len) => len,
+                None => self.handler.refuse(&self.chain, request),
+            },
+        };
         let mut reply = vec![0; len as usize];
         self.chain.reply.read(0, &mut reply).map(|()| reply)
     }

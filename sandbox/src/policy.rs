@@ -267,7 +267,9 @@ impl Calls {
         self.allow(&[pread64, pwrite64, preadv, pwritev, preadv2, pwritev2, fallocate, ftruncate]);
         self.allow(&[fsync, fdatasync, syncfs, mkdirat, mknodat, symlinkat, linkat, unlinkat]);
         self.allow(&[renameat2, fchmodat, fchownat, utimensat]);
-        self.allow(&[getxattr, setxattr, listxattr, removexattr]);
+        self.allow(&[getxattr, lgetxattr, setxattr, listxattr, removexattr]);
+        self.allow(&[copy_file_range, flock]);
+        self.allow_with(fcntl, 1, [libc::F_OFD_GETLK, libc::F_OFD_SETLK].map(i32::cast_unsigned));
         // SIGSETXID, which glibc takes as it starts a process's second thread.
         self.allow_with(rt_sigaction, 0, [33]);
         self.allow(&[getsockopt, geteuid, getegid, setfsuid, setfsgid, capget, capset]);

@@ -185,6 +185,8 @@ fn start(plan: Plan) -> Result<Vm> {
         unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
     }
     let root = Share::directory("pod", plan.root).follow_mounts(true);
+    // A snapshot is the container's own, while a volume is shared with the host.
+    let root = root.privileged_at("containers/*/root");
     let root = root.dax(if plan.dax { Dax::Eager } else { Dax::Off });
     let mut vm = Vm::builder().root_share(root).agent(true).cmdline(plan.cmdline);
     vm = vm.cpus(plan.cpus).memory_mib(plan.memory_mib);

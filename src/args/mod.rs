@@ -42,6 +42,8 @@ Share options:
   window=SIZE             The size of the DAX window [default: 1G]
   cache=never|auto|always How long the guest may trust what it has read [default: auto]
   writeback               Let the guest gather writes in its page cache
+  privileged              Let set-ID bits, device nodes and file capabilities reach the host
+  owner=UID[:GID]         Who owns an ordinary user's files in the guest [default: --user's]
   queues=N, poll=off      As for disks
 
 Network options:
@@ -245,6 +247,7 @@ impl VmArgs {
     pub fn settled(mut self) -> Self {
         let root = if let Some(Root::Directory(share)) = &self.rootfs { Some(share) } else { None };
         self.command.settle(root.map(Share::path));
+        share::settle(&mut self);
         self
     }
 

@@ -2,12 +2,13 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use turnstile::{Dax, Disk, Pmem, Share, ShareCache};
 
 use super::fields::{self, Field};
-use super::{disk, size};
+use super::{VmArgs, disk, size};
 
 const FORMS: &[&str] = &[
     "dax=eager|lazy",
@@ -18,6 +19,8 @@ const FORMS: &[&str] = &[
     "cache=never|auto|always",
     "writeback",
     "poll=on|off",
+    "privileged",
+    "owner=UID[:GID]",
 ];
 
 /// Those of [`FORMS`] that are not the server's business.
@@ -65,6 +68,28 @@ pub fn parse_pmem(text: OsString) -> Result<Pmem, String> {
     })
 }
 
+/// Fits the shares to the other flags. The files of the user who runs Turnstile become those of
+/// the user who runs the COMMAND.
+pub(super) fn settle(args: &mut VmArgs) {
+    if let Some(Root::Directory(root)) = &mut args.rootfs {
+        *root = root.clone().for_root(args.ephemeral);
+    }
+    let Some((uid, gid)) = command_ids(args) else { return };
+    for share in &mut args.shares {
+        *share = share.clone().default_owner(uid, gid);
+    }
+    // A root that is the user's own is an unpacked image, whose files are meant to be root's.
+    if let Some(Root::Directory(root)) = &mut args.rootfs
+        && root.path().metadata().is_ok_and(|dir| dir.uid() != rustix::process::geteuid().as_raw())
+    {
+        *root = root.clone().default_owner(uid, gid);
+    }
+}
+
+fn command_ids(args: &VmArgs) -> Option<(u32, u32)> {
+    turnstile_fsd::parse_owner(args.command.user.as_deref()?).ok()
+}
+
 /// At the first `=`, so that the path may have more.
 fn split_tag(text: &OsStr) -> Option<(&str, &OsStr)> {
     let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
@@ -94,6 +119,11 @@ fn apply(share: Share, option: &Field) -> Option<Share> {
         ("cache", Some("always")) => share.cache(ShareCache::Always),
         ("writeback", None) => share.writeback(true),
         ("poll", Some(state @ ("on" | "off"))) => share.poll(state == "on"),
+        ("privileged", None) => share.privileged(true),
+        ("owner", Some(owner)) => {
+            let (uid, gid) = turnstile_fsd::parse_owner(owner).ok()?;
+            share.owner(uid, gid)
+        }
         _ => return None,
     })
 }

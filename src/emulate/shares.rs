@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use rustix::mount::{MountFlags, mount};
 use turnstile::Share;
 use turnstile_emulator::Emulator;
-use turnstile_fsd::{Options, Server};
+use turnstile_fsd::Server;
 
 use crate::failure::Failure;
 
@@ -15,14 +15,16 @@ fn tag(index: usize) -> String {
     format!("share{index}")
 }
 
-/// Serves `share` to the emulated host for as long as the result lives. `ro` is enforced here too.
+/// Serves `share` to the emulated host for as long as the result lives. This server, and not the
+/// one there, enforces `ro` and keeps privileges from the host.
 pub(super) fn export(
     index: usize,
     share: &Share,
     emulator: &mut Emulator,
 ) -> Result<Server, Failure> {
-    let mut options = Options::new(share.path());
-    options.read_only = share.is_read_only();
+    let mut options = share.server_options();
+    // What the guest writes must not stay in the emulated host's cache.
+    options.writeback = false;
     let (server, socket) =
         Server::spawn(&options).map_err(|error| Failure::host("start the file server", error))?;
     let (tag, fd) = (tag(index), socket.as_raw_fd());

@@ -22,7 +22,7 @@ const SOCKET_WAIT: Duration = Duration::from_secs(5);
 pub enum ShareCache {
     /// Not at all: every access goes to the host.
     Never,
-    /// Names and attributes for a second, and data until the file changes or is opened again.
+    /// Data, until the file changes or is opened again. What the host has changed is seen at once.
     #[default]
     Auto,
     /// For a day. For a directory that only the guest changes.
@@ -53,6 +53,7 @@ pub struct Share {
     dax: Dax,
     queues: Option<u16>,
     target: Option<String>,
+    owner: Option<(u32, u32)>,
 }
 
 /// A share whose server has been greeted.
@@ -75,6 +76,7 @@ impl Share {
             dax: Dax::Off,
             queues: None,
             target: None,
+            owner: None,
         }
     }
 
@@ -107,6 +109,33 @@ impl Share {
     pub fn follow_mounts(mut self, follow_mounts: bool) -> Self {
         self.options.follow_mounts = follow_mounts;
         self
+    }
+
+    /// Lets the guest's set-ID bits, device nodes and file capabilities reach the host, where they
+    /// give privilege to whoever can use the files. Otherwise only guests see them.
+    pub fn privileged(mut self, privileged: bool) -> Self {
+        self.options.privileged = if privileged { Some(String::new()) } else { None };
+        self
+    }
+
+    /// Like [`privileged`](Self::privileged), for what lies at and below `path` in the share. `*`
+    /// stands for any one name. The guest must be unable to change the directories above it.
+    #[doc(hidden)]
+    pub fn privileged_at(mut self, path: impl Into<String>) -> Self {
+        self.options.privileged = Some(path.into());
+        self
+    }
+
+    /// In an ordinary user's share, whom the guest sees as the owner of that user's files, unless it
+    /// has given them one itself. The default is root. Root's shares show the host's own owners.
+    pub fn owner(self, uid: u32, gid: u32) -> Self {
+        Self { owner: Some((uid, gid)), ..self }
+    }
+
+    /// Like [`owner`](Self::owner), unless that has been called.
+    #[doc(hidden)]
+    pub fn default_owner(self, uid: u32, gid: u32) -> Self {
+        Self { owner: self.owner.or(Some((uid, gid))), ..self }
     }
 
     /// Offers the guest a window to map files in, which it takes up with `mount -o dax`.
@@ -149,11 +178,32 @@ impl Share {
         Self { queues: Some(queues), ..self }
     }
 
-    /// The same share of a directory that is now at `dir`.
+    /// The same share of a directory that is now at `dir`, where a server with
+    /// [`server_options`](Self::server_options) provides it. That server guards the host, so this
+    /// share's own passes everything on.
     #[doc(hidden)]
     pub fn moved_to(mut self, dir: PathBuf) -> Self {
         self.options.dir = dir;
+        self.privileged(true)
+    }
+
+    /// The same share as a guest's root. An ephemeral one lies read-only under an overlay.
+    #[doc(hidden)]
+    pub fn for_root(mut self, is_ephemeral: bool) -> Self {
+        if self.socket.is_none() {
+            self.options.guest_root = true;
+            self.options.under_overlay = is_ephemeral;
+        }
+        self.options.read_only |= is_ephemeral;
         self
+    }
+
+    /// What its server is told, apart from the device's queues and DAX.
+    #[doc(hidden)]
+    pub fn server_options(&self) -> Options {
+        let mut options = self.options.clone();
+        options.owner = self.owner.unwrap_or(options.owner);
+        options
     }
 
     #[doc(hidden)]
@@ -211,16 +261,17 @@ impl Share {
         }
 
         let (server, stream) = if let Some(socket) = &self.socket {
-            if self.options != Options::new("") {
+            if self.server_options() != Options::new("") {
                 return Err(refuse(
                     &"only `dax` and `queues` can be set here; the rest is up to the server",
                 ));
             }
             (None, connect(socket).map_err(|error| refuse(&error))?)
         } else {
-            let mut options = self.options.clone();
-            (options.dax, options.dax_readahead, options.queues) =
-                (self.has_dax(), self.dax == Dax::Eager, *queues.end());
+            let mut options = self.server_options();
+            options.dax = self.has_dax();
+            options.dax_readahead = self.dax == Dax::Eager;
+            options.queues = *queues.end();
             options.check().map_err(|error| Error::setting(setting, error))?;
             let spawned = Server::spawn(&options).map_err(|cause| Error::Host {
                 action: "start the file server",

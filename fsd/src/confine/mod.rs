@@ -16,10 +16,11 @@ const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID)
-    .union(CapabilitySet::MKNOD)
-    .union(CapabilitySet::SETFCAP)
     .union(CapabilitySet::SETGID)
     .union(CapabilitySet::SETUID);
+
+/// What [`Options::privileged`] takes on top.
+const KEPT_IF_PRIVILEGED: CapabilitySet = CapabilitySet::MKNOD.union(CapabilitySet::SETFCAP);
 
 /// In a user namespace these reach only the user's own files, on which the guest's root is root.
 const KEPT_BY_A_USER: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(CapabilitySet::FOWNER);
@@ -29,16 +30,16 @@ const KEPT_BY_A_USER: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(Capabili
 pub(crate) struct Root {
     pub dir: OwnedFd,
     /// Whether the process can act for any user, and not just as the one who started it.
-    pub privileged: bool,
+    pub switches_users: bool,
 }
 
 pub(crate) fn enter(options: &Options) -> Result<Root, Error> {
     let held = thread::capabilities(None).map_err(Error::host("read its capabilities"))?;
-    let privileged = held
+    let switches_users = held
         .effective
         .contains(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::CHOWN);
     thread::set_no_new_privs(true).map_err(Error::host("give up privileges"))?;
-    let dir = match namespace::unshare(privileged) {
+    let dir = match namespace::unshare(switches_users) {
         Ok(()) => namespace::make_root(options)
             .map_err(Error::host("make the shared directory its root"))?,
         Err(namespace) => {
@@ -47,20 +48,21 @@ pub(crate) fn enter(options: &Options) -> Result<Root, Error> {
             })?
         }
     };
-    let kept = match (options.read_only, privileged) {
+    let kept = match (options.read_only, switches_users) {
         (true, _) => CapabilitySet::DAC_OVERRIDE,
+        (false, true) if options.privileged.is_some() => KEPT | KEPT_IF_PRIVILEGED,
         (false, true) => KEPT,
         (false, false) => KEPT_BY_A_USER,
     };
     keep_only(kept).map_err(Error::host("give up privileges"))?;
-    Ok(Root { dir, privileged })
+    Ok(Root { dir, switches_users })
 }
 
 /// For a thread with a working directory of its own.
 #[cfg(feature = "testing")]
 pub(crate) fn enter_as_thread(options: &Options) -> io::Result<Root> {
     let dir = landlock::restrict_to(&options.dir, options.read_only)?;
-    keep_only(CapabilitySet::empty()).map(|()| Root { dir, privileged: false })
+    keep_only(CapabilitySet::empty()).map(|()| Root { dir, switches_users: false })
 }
 
 /// With `no_new_privs` set, not even `execve` brings the others back.

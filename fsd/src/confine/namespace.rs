@@ -12,10 +12,10 @@ use rustix::thread::UnshareFlags;
 use crate::Options;
 
 /// Enters a mount namespace in which [`make_root`] is allowed.
-pub(super) fn unshare(privileged: bool) -> io::Result<()> {
+pub(super) fn unshare(switches_users: bool) -> io::Result<()> {
     match unshare_mounts() {
-        // A privileged server would lose the other users in a namespace that maps only its own.
-        Err(_) if !privileged => {
+        // A server that acts for other users would lose them in a namespace that maps only its own.
+        Err(_) if !switches_users => {
             // There is no way back, and some hosts grant a user namespace but nothing in it.
             rehearse(unshare_user)?;
             unshare_user()?;

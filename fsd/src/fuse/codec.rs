@@ -15,6 +15,7 @@ use fuse_queue::{DescriptorChain, Queue, QueueT};
 use rustix::io::Errno;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 
+use super::recent::SETXATTR_EXT;
 use super::{IN_HEADER, INIT, OUT_HEADER, Outcome};
 use crate::share::Share;
 use crate::transport::Chain;
@@ -74,7 +75,7 @@ impl Codec {
         if let (INIT, Some(reply)) = (header.opcode, InitOut::from_mut_slice(body)) {
             complete_init(reply, chain);
         }
-        chain.reply.write(OUT_HEADER, body).map(|()| Outcome::Replied(len))
+        super::reply(chain, body)
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "no length is over ROOM")]
@@ -107,6 +108,9 @@ fn complete_init(reply: &mut InitOut, chain: &Chain) {
     const ALLOW_MMAP: u32 = 1 << 4;
     const PAGE_SHIFT: u16 = 12;
     reply.map_alignment = PAGE_SHIFT;
+    if let Ok(offered) = super::read::<InitIn>(&chain.request, IN_HEADER) {
+        reply.flags |= offered.flags & SETXATTR_EXT;
+    }
     if u64::from(reply.flags) & FsOptions::INIT_EXT.bits() != 0 {
         let offered = super::read::<u32>(&chain.request, IN_HEADER + size_of::<InitIn>());
         reply.flags2 |= offered.unwrap_or(0) & ALLOW_MMAP;

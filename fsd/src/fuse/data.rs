@@ -4,7 +4,10 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fuse_backend_rs::abi::fuse_abi::{ReadIn, WRITE_CACHE, WRITE_KILL_PRIV, WriteIn, WriteOut};
+use fuse_backend_rs::abi::fuse_abi::{
+    InHeader, ReadIn, WRITE_CACHE, WRITE_KILL_PRIV, WriteIn, WriteOut,
+};
+use fuse_backend_rs::api::filesystem::Context;
 use fuse_memory::ByteValued;
 use libc::{c_int, iovec};
 use rustix::io::Errno;
@@ -39,7 +42,12 @@ pub(super) fn read(share: &Share, chain: &mut Chain, patience: Patience) -> io::
     Ok(Outcome::Replied(transfer(libc::preadv2, &file, buffers, offset, 0)?))
 }
 
-pub(super) fn write(share: &Share, chain: &mut Chain, patience: Patience) -> io::Result<Outcome> {
+pub(super) fn write(
+    share: &Share,
+    header: &InHeader,
+    chain: &mut Chain,
+    patience: Patience,
+) -> io::Result<Outcome> {
     const DATA: usize = IN_HEADER + size_of::<WriteIn>();
     let request: WriteIn = super::read(&chain.request, IN_HEADER)?;
     let flags = write_flags(&request, share);
@@ -48,7 +56,10 @@ pub(super) fn write(share: &Share, chain: &mut Chain, patience: Patience) -> io:
     }
     let (file, size) = (share.file(request.fh)?, request.size as usize);
     if request.fuse_flags & WRITE_KILL_PRIV != 0 {
-        share.clear_set_id(&file.fd)?;
+        share.clear_set_id_for_write(&file, &Context::from(header))?;
+    }
+    if request.fuse_flags & WRITE_CACHE == 0 {
+        share.clear_capabilities_for_write(&file)?;
     }
     let write = |buffers: &[iovec]| transfer(libc::pwritev2, &file, buffers, request.offset, flags);
     let len = match chain.request.iovecs(DATA, size)? {
@@ -60,8 +71,7 @@ pub(super) fn write(share: &Share, chain: &mut Chain, patience: Patience) -> io:
         }
     };
     let reply = WriteOut { size: len.try_into().map_err(io::Error::other)?, padding: 0 };
-    chain.reply.write(OUT_HEADER, reply.as_slice())?;
-    Ok(Outcome::Replied(size_of::<WriteOut>()))
+    super::reply(chain, reply.as_slice())
 }
 
 /// Files are opened without these flags, because the guest may change them, and writes its cache

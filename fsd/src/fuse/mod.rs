@@ -1,22 +1,25 @@
 //! From a request's buffers to its reply.
 //!
 //! File data moves straight between the file and the guest's memory (`data`). Everything else is
-//! copied out of the guest's reach, and decoded by fuse-backend-rs (`codec`).
+//! copied out of the guest's reach, and decoded by fuse-backend-rs (`codec`) if that can serve it.
 
 mod codec;
 mod data;
+mod locks;
+mod recent;
 
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, Opcode, OutHeader};
+use fuse_backend_rs::abi::fuse_abi::{InHeader, InitIn, Opcode, OutHeader};
 use fuse_backend_rs::api::server::Server;
 use fuse_memory::ByteValued;
 use rustix::io::Errno;
 
 use self::codec::Codec;
-use crate::share::Share;
+use crate::share::{LockWait, Share};
 use crate::statistics::Statistics;
 use crate::transport::{Buffers, Chain};
 use crate::window::Window;
@@ -28,17 +31,28 @@ const INIT: u32 = Opcode::Init as u32;
 const DESTROY: u32 = Opcode::Destroy as u32;
 const READ: u32 = Opcode::Read as u32;
 const WRITE: u32 = Opcode::Write as u32;
-/// Newer than fuse-backend-rs.
+const SETXATTR: u32 = Opcode::Setxattr as u32;
+const GETLK: u32 = Opcode::Getlk as u32;
+const SETLK: u32 = Opcode::Setlk as u32;
+const SETLKW: u32 = Opcode::Setlkw as u32;
+const INTERRUPT: u32 = Opcode::Interrupt as u32;
+const COPY_FILE_RANGE: u32 = Opcode::CopyFileRange as u32;
+// fuse-backend-rs has no names for these.
 const SYNCFS: u32 = 50;
+const TMPFILE: u32 = 51;
 
 /// Besides these, only opening and mapping for writing change anything, which `Share` refuses.
 const CHANGING: u64 = {
     use Opcode::*;
     set(&[Setattr, Symlink, Mknod, Mkdir, Unlink, Rmdir, Rename, Rename2, Link, Write])
         | set(&[Setxattr, Removexattr, Create, Fallocate, CopyFileRange])
+        | 1 << TMPFILE
 };
 
-const SLOW: u64 = set(&[Opcode::Fsync, Opcode::Fsyncdir, Opcode::Fallocate]) | 1 << SYNCFS;
+const SLOW: u64 = {
+    use Opcode::*;
+    set(&[Fsync, Fsyncdir, Fallocate, CopyFileRange]) | 1 << SYNCFS
+};
 
 const fn set(opcodes: &[Opcode]) -> u64 {
     match opcodes {
@@ -65,6 +79,24 @@ enum Outcome {
     Silent,
     /// Nothing was done, because it would take long.
     Deferred,
+    /// Nothing was done, because another has the lock.
+    Blocked(LockWait),
+}
+
+/// What has become of a request on its queue's own thread.
+pub(crate) enum Attempt {
+    /// Its reply has this many bytes.
+    Done(u32),
+    /// It would hold up its queue, and needs [`Handler::serve`].
+    Slow,
+    /// It needs [`Handler::retry`] until it gets its lock.
+    Blocked(BlockedRequest),
+}
+
+pub(crate) struct BlockedRequest {
+    header: InHeader,
+    since: Instant,
+    wait: LockWait,
 }
 
 /// What all threads share.
@@ -74,6 +106,7 @@ pub(crate) struct Dispatcher {
     window: Option<Window>,
     statistics: Statistics,
     read_only: bool,
+    has_setxattr_ext: AtomicBool,
 }
 
 impl Dispatcher {
@@ -84,7 +117,14 @@ impl Dispatcher {
         read_only: bool,
     ) -> Self {
         let share = Arc::new(share);
-        Self { server: Server::new(share.clone()), share, window, statistics, read_only }
+        Self {
+            server: Server::new(share.clone()),
+            share,
+            window,
+            statistics,
+            read_only,
+            has_setxattr_ext: AtomicBool::new(false),
+        }
     }
 }
 
@@ -100,42 +140,78 @@ impl Handler {
         Ok(Self { codec: Codec::new(dispatcher.window.clone())?, dispatcher, queue })
     }
 
-    /// Returns the length of the reply, or `None` for a request that would hold up its queue.
     /// `clock` says when the request began, and is moved to its end.
-    pub fn try_serve(&mut self, chain: &mut Chain, clock: &mut Instant) -> Option<u32> {
+    pub fn try_serve(&mut self, chain: &mut Chain, clock: &mut Instant) -> Attempt {
         self.answer(chain, clock, Patience::Hurried)
     }
 
-    /// Returns the length of the reply, however long it takes.
+    /// Returns the length of the reply, however long the disk takes.
     pub fn serve(&mut self, chain: &mut Chain, mut since: Instant) -> u32 {
-        self.answer(chain, &mut since, Patience::Patient).unwrap_or(0)
+        match self.answer(chain, &mut since, Patience::Patient) {
+            Attempt::Done(written) => written,
+            // The guest has changed the request since it was found to be slow.
+            Attempt::Blocked(request) => self.refuse(chain, request),
+            Attempt::Slow => 0,
+        }
     }
 
-    fn answer(
-        &mut self,
-        chain: &mut Chain,
-        clock: &mut Instant,
-        patience: Patience,
-    ) -> Option<u32> {
+    /// Returns the length of the reply, or `None` if the request must go on waiting.
+    pub fn retry(&self, chain: &Chain, request: &BlockedRequest) -> Option<u32> {
+        let body = match self.dispatcher.share.retry_lock(&request.wait) {
+            Ok(false) => return None,
+            Ok(true) => Ok(Some(0)),
+            Err(error) => Err(error),
+        };
+        Some(self.finish(chain, &request.header, &body, request.since.elapsed()))
+    }
+
+    /// Answers `ENOLCK`, and returns the length of that reply.
+    pub fn refuse(&self, chain: &Chain, request: BlockedRequest) -> u32 {
+        self.finish(chain, &request.header, &Err(Errno::NOLCK.into()), request.since.elapsed())
+    }
+
+    /// Changes whenever the guest may have freed a lock.
+    pub fn lock_changes(&self) -> u64 {
+        self.dispatcher.share.lock_changes()
+    }
+
+    fn answer(&mut self, chain: &mut Chain, clock: &mut Instant, patience: Patience) -> Attempt {
         let (header, outcome) = match read::<InHeader>(&chain.request, 0) {
             Ok(header) => (header, self.perform(&header, chain, patience)),
             Err(error) => (InHeader::default(), Err(error)),
         };
-        let reply = |body: usize, error| {
-            let len = u32::try_from(OUT_HEADER + body).ok()?;
-            let out = OutHeader { len, error, unique: header.unique };
-            chain.reply.write(0, out.as_slice()).ok().map(|()| len)
+        let since = *clock;
+        let body = match outcome {
+            Ok(Outcome::Deferred) => return Attempt::Slow,
+            Ok(Outcome::Blocked(wait)) => {
+                return Attempt::Blocked(BlockedRequest { header, since, wait });
+            }
+            Ok(Outcome::Silent) => Ok(None),
+            Ok(Outcome::Replied(len)) => Ok(Some(len)),
+            Err(error) => Err(error),
         };
-        let written = match &outcome {
-            Ok(Outcome::Deferred) => return None,
-            Ok(Outcome::Silent) => None,
-            Ok(Outcome::Replied(body)) => reply(*body, 0),
-            Err(error) => reply(0, -error.raw_os_error().unwrap_or(libc::EIO)),
+        *clock = Instant::now();
+        Attempt::Done(self.finish(chain, &header, &body, *clock - since))
+    }
+
+    /// Counts a request, and puts a header before the `body` bytes of its reply, if it has one.
+    /// Returns the length of the reply.
+    fn finish(
+        &self,
+        chain: &Chain,
+        header: &InHeader,
+        body: &io::Result<Option<usize>>,
+        took: Duration,
+    ) -> u32 {
+        self.dispatcher.statistics.record(self.queue, header.opcode, body.is_err(), took);
+        let (body_len, error) = match body {
+            Ok(None) => return 0,
+            Ok(Some(len)) => (*len, 0),
+            Err(error) => (0, -error.raw_os_error().unwrap_or(libc::EIO)),
         };
-        let since = std::mem::replace(clock, Instant::now());
-        let statistics = &self.dispatcher.statistics;
-        statistics.record(self.queue, header.opcode, outcome.is_err(), *clock - since);
-        Some(written.unwrap_or(0))
+        let Ok(len) = u32::try_from(OUT_HEADER + body_len) else { return 0 };
+        let out = OutHeader { len, error, unique: header.unique };
+        if chain.reply.write(0, out.as_slice()).is_ok() { len } else { 0 }
     }
 
     fn perform(
@@ -144,19 +220,37 @@ impl Handler {
         chain: &mut Chain,
         patience: Patience,
     ) -> io::Result<Outcome> {
-        let Dispatcher { share, server, window, read_only, .. } = &*self.dispatcher;
+        let Dispatcher { share, server, window, read_only, has_setxattr_ext, .. } =
+            &*self.dispatcher;
         if let (INIT | DESTROY, Some(window)) = (header.opcode, window) {
             window.clear();
+        }
+        if header.opcode == INIT {
+            let offered = read::<InitIn>(&chain.request, IN_HEADER)?.flags;
+            has_setxattr_ext.store(offered & recent::SETXATTR_EXT != 0, Relaxed);
         }
         match header.opcode {
             READ => data::read(share, chain, patience),
             opcode if *read_only && is_in(CHANGING, opcode) => Err(Errno::ROFS.into()),
-            WRITE => data::write(share, chain, patience),
+            WRITE => data::write(share, header, chain, patience),
             opcode if patience == Patience::Hurried && is_in(SLOW, opcode) => Ok(Outcome::Deferred),
+            GETLK => locks::getlk(share, chain),
+            SETLK => locks::setlk(share, chain),
+            SETLKW => locks::setlkw(share, header, chain),
+            INTERRUPT => locks::interrupt(share, chain),
+            SETXATTR => recent::setxattr(share, header, chain, has_setxattr_ext.load(Relaxed)),
+            COPY_FILE_RANGE => recent::copy_file_range(share, chain),
+            TMPFILE => recent::tmpfile(share, header, chain),
             SYNCFS => share.sync(header.nodeid).map(|()| Outcome::Replied(0)),
             _ => self.codec.serve(server, header, chain),
         }
     }
+}
+
+/// Puts `body` in its place after the reply's header.
+fn reply(chain: &Chain, body: &[u8]) -> io::Result<Outcome> {
+    chain.reply.write(OUT_HEADER, body)?;
+    Ok(Outcome::Replied(body.len()))
 }
 
 fn read<T: ByteValued + Default>(buffers: &Buffers, offset: usize) -> io::Result<T> {

@@ -7,23 +7,25 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use fuse_backend_rs::abi::fuse_abi::{CreateIn, FOPEN_IN_KILL_SUIDGID};
-use fuse_backend_rs::api::filesystem::{Context, DirEntry, Entry, OpenOptions};
-use rustix::fs::{self, FileType, Mode, OFlags, RawDir, SeekFrom};
+use fuse_backend_rs::abi::fuse_abi::{CopyFileRangeIn, FOPEN_IN_KILL_SUIDGID};
+use fuse_backend_rs::api::filesystem::{Context, DirEntry, OpenOptions};
+use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom};
 use rustix::io::Errno;
 
 use super::Share;
-use super::nodes::{self, Anchor, Name};
-use crate::Cache;
+use super::nodes::Inode;
+use super::records::Record;
 
 pub(crate) struct OpenFile {
     pub fd: OwnedFd,
     /// Whether its file system knows `RWF_NOWAIT`, as far as has been seen.
     pub tells_if_cached: AtomicBool,
+    /// Keeps the node in reach, whatever happens to its names.
+    pub(super) inode: Inode,
+    /// `O_RDONLY`, `O_WRONLY` or `O_RDWR`.
+    pub(super) access: OFlags,
     /// Held from a seek until the read that depends on it.
     position: Mutex<()>,
-    /// Keeps the node in reach, whatever happens to its names.
-    _anchor: Anchor,
 }
 
 impl OpenFile {
@@ -37,6 +39,13 @@ impl OpenFile {
     }
 }
 
+/// What the guest is told of a file that it has opened.
+pub(crate) struct Opened {
+    pub handle: u64,
+    pub caching: OpenOptions,
+}
+
+/// Handles count up from 1.
 #[derive(Default)]
 pub(super) struct OpenFiles {
     by_handle: RwLock<BTreeMap<u64, Arc<OpenFile>>>,
@@ -44,17 +53,22 @@ pub(super) struct OpenFiles {
 }
 
 impl OpenFiles {
-    fn insert(&self, fd: OwnedFd, anchor: Anchor) -> u64 {
-        let tells_if_cached = AtomicBool::new(true);
-        let file = OpenFile { fd, tells_if_cached, position: Mutex::new(()), _anchor: anchor };
+    fn insert(&self, inode: Inode, fd: OwnedFd, flags: OFlags) -> u64 {
+        let file = OpenFile {
+            fd,
+            tells_if_cached: AtomicBool::new(true),
+            inode,
+            access: flags & OFlags::RWMODE,
+            position: Mutex::new(()),
+        };
         let handle = self.latest.fetch_add(1, Relaxed) + 1;
         self.by_handle.write().unwrap_or_else(PoisonError::into_inner).insert(handle, file.into());
         handle
     }
 
-    pub fn close(&self, handle: u64) -> io::Result<()> {
+    pub fn remove(&self, handle: u64) -> io::Result<Arc<OpenFile>> {
         let file = self.by_handle.write().unwrap_or_else(PoisonError::into_inner).remove(&handle);
-        Ok(file.map(drop).ok_or(Errno::BADF)?)
+        Ok(file.ok_or(Errno::BADF)?)
     }
 
     pub fn clear(&self) {
@@ -68,63 +82,52 @@ impl Share {
         Ok(files.get(&handle).cloned().ok_or(Errno::BADF)?)
     }
 
-    pub(super) fn open_file(&self, node: u64, flags: u32, fuse_flags: u32) -> io::Result<u64> {
-        let (fd, anchor) = self.reopen(node, self.host_flags(flags))?;
+    pub(super) fn open_file(
+        &self,
+        caller: &Context,
+        node: u64,
+        flags: u32,
+        fuse_flags: u32,
+    ) -> io::Result<Opened> {
+        let inode = self.inode(node)?;
+        let flags = self.host_flags(flags);
+        let fd = self.reopen(&inode, flags)?;
         if fuse_flags & FOPEN_IN_KILL_SUIDGID != 0 && !self.options.read_only {
-            self.clear_set_id(&fd)?;
+            self.clear_set_id(&inode, caller)?;
         }
-        Ok(self.files.insert(fd, anchor))
+        self.register(inode, fd, flags)
+    }
+
+    /// Gives the guest a handle for `fd`, which was opened with `flags`.
+    pub(super) fn register(&self, inode: Inode, fd: OwnedFd, flags: OFlags) -> io::Result<Opened> {
+        let stat = self.refresh(&inode)?;
+        if flags.intersects(OFlags::RWMODE) {
+            self.mounted_files.note_writer(&inode, &stat, &fd)?;
+        }
+        let caching = self.file_caching(&inode, &stat);
+        Ok(Opened { handle: self.files.insert(inode, fd, flags), caching })
     }
 
     pub(super) fn open_directory(&self, node: u64) -> io::Result<u64> {
-        let (fd, anchor) = self.reopen(node, OFlags::RDONLY | OFlags::DIRECTORY)?;
-        Ok(self.files.insert(fd, anchor))
+        let inode = self.inode(node)?;
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY;
+        let fd = self.reopen(&inode, flags)?;
+        Ok(self.files.insert(inode, fd, flags))
     }
 
-    pub(super) fn create_file(
-        &self,
-        caller: &Context,
-        name: Name<'_>,
-        how: CreateIn,
-    ) -> io::Result<(Entry, u64)> {
-        let dir = self.parent(name)?;
-        // O_EXCL, so as not to open a link's target, a FIFO or a device that has the name.
-        let flags = self.host_flags(how.flags) | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mode = Mode::from_raw_mode(how.mode & !how.umask);
-        let may_exist = !OFlags::from_bits_retain(how.flags).contains(OFlags::EXCL);
-        let created = self.owners.create_as(caller, || fs::openat(&dir, name.1, flags, mode));
-        let (entry, handle) = match created {
-            Ok(fd) => {
-                let entry = self.entry(name, &nodes::stat(&fd, c"")?)?;
-                (entry, self.anchor(entry.inode).map(|anchor| self.files.insert(fd, anchor)))
-            }
-            Err(error) if !may_exist || error.kind() != io::ErrorKind::AlreadyExists => {
-                return Err(error);
-            }
-            // The guest has checked no permission on a file that it did not know of. This makes it
-            // look the name up, and open what it finds.
-            Err(_) if caller.uid != 0 => return Err(Errno::STALE.into()),
-            Err(_) => {
-                let entry = self.look_up_in(dir, name)?;
-                (entry, self.open_file(entry.inode, how.flags, how.fuse_flags))
-            }
-        };
-        Ok((entry, handle.inspect_err(|_| self.nodes().forget(entry.inode, 1))?))
-    }
-
-    pub(super) fn file_caching(&self) -> OpenOptions {
-        match self.options.cache {
-            Cache::Never => OpenOptions::DIRECT_IO,
-            Cache::Auto => OpenOptions::empty(),
-            Cache::Always => OpenOptions::KEEP_CACHE,
+    /// Returns how many bytes the host has copied, which may be fewer than were asked for.
+    pub fn copy_range(&self, request: &CopyFileRangeIn) -> io::Result<u32> {
+        let CopyFileRangeIn { fh_in, mut offset_in, fh_out, mut offset_out, len, flags, .. } =
+            *request;
+        if flags != 0 {
+            return Err(Errno::INVAL.into());
         }
-    }
-
-    pub(super) fn directory_caching(&self) -> OpenOptions {
-        match self.options.cache {
-            Cache::Never | Cache::Auto => OpenOptions::empty(),
-            Cache::Always => OpenOptions::KEEP_CACHE | OpenOptions::CACHE_DIR,
-        }
+        let source = self.file(fh_in)?;
+        let target = self.file(fh_out)?;
+        let len = u32::try_from(len).unwrap_or(u32::MAX) as usize;
+        let from = Some(&mut offset_in);
+        let copied = fs::copy_file_range(&source.fd, from, &target.fd, Some(&mut offset_out), len)?;
+        copied.try_into().map_err(io::Error::other)
     }
 
     /// Offers entries from `offset` on to `add`, until that has no room. It reads about `chunk`
@@ -147,10 +150,7 @@ impl Share {
                 let listed = DirEntry {
                     ino: self.inode_number(device, entry.ino()),
                     offset: entry.next_entry_cookie(),
-                    type_: match entry.file_type() {
-                        FileType::Unknown => libc::DT_UNKNOWN.into(),
-                        kind => kind.as_raw_mode() >> 12,
-                    },
+                    type_: listed_type(dir, entry.file_name(), entry.file_type()),
                     name: entry.file_name().to_bytes(),
                 };
                 add(listed, entry.file_name())
@@ -166,7 +166,7 @@ impl Share {
     }
 
     /// The few flags that are passed on. Appending and syncing are decided write by write.
-    fn host_flags(&self, flags: u32) -> OFlags {
+    pub(super) fn host_flags(&self, flags: u32) -> OFlags {
         let flags = OFlags::from_bits_retain(flags);
         let access = match flags & OFlags::RWMODE {
             OFlags::RDONLY => OFlags::RDONLY,
@@ -176,4 +176,15 @@ impl Share {
         };
         access | flags & OFlags::TRUNC
     }
+}
+
+/// An entry's `d_type`, which `find` trusts without a `stat`.
+fn listed_type(dir: &OpenFile, name: &CStr, mut kind: FileType) -> u32 {
+    if kind == FileType::RegularFile
+        && !dir.inode.privileged
+        && let Some(device) = Record::load_entry(&dir.fd, name).device
+    {
+        kind = device.kind;
+    }
+    if kind == FileType::Unknown { libc::DT_UNKNOWN.into() } else { kind.as_raw_mode() >> 12 }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::io::{self, Result};
-use std::os::fd::{AsRawFd, IntoRawFd};
+use std::os::fd::{AsFd, AsRawFd, IntoRawFd, OwnedFd};
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{CreateIn, stat64, statvfs64};
@@ -12,12 +12,11 @@ use fuse_backend_rs::api::filesystem::{
     SetattrValid,
 };
 use fuse_backend_rs::transport::FsCacheReqHandler;
-use rustix::fs::{
-    self, AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, SeekFrom,
-};
+use rustix::fs::{self, AtFlags, FallocateFlags, FileType, OFlags, RenameFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::{Share, path_of, xattr};
+use super::stand_ins::{self, EMPTY_DIRECTORY};
+use super::{Share, xattr};
 
 impl FileSystem for Share {
     type Inode = u64;
@@ -40,26 +39,29 @@ impl FileSystem for Share {
     }
 
     fn getattr(&self, _: &Context, node: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
-        self.describe_stand_in(node).map_or_else(|| self.describe(self.anchor(node)?), Ok)
+        if self.is_stand_in(node) {
+            return Ok(stand_ins::describe(node));
+        }
+        self.describe(&self.inode(node)?)
     }
 
     fn setattr(
         &self,
-        _: &Context,
+        caller: &Context,
         node: u64,
         new: stat64,
         handle: Option<u64>,
         valid: SetattrValid,
     ) -> Result<(stat64, Duration)> {
-        self.change(node, handle, &new, valid)
+        self.change(caller, node, handle, &new, valid)
     }
 
     fn readlink(&self, _: &Context, node: u64) -> Result<Vec<u8>> {
-        Ok(fs::readlinkat(self.anchor(node)?, c"", Vec::new())?.into_bytes())
+        Ok(fs::readlinkat(self.inode(node)?, c"", Vec::new())?.into_bytes())
     }
 
     fn symlink(&self, caller: &Context, target: &CStr, parent: u64, name: &CStr) -> Result<Entry> {
-        self.make(caller, (parent, name), |dir| fs::symlinkat(target, dir, name))
+        self.make_symlink(caller, (parent, name), target)
     }
 
     fn mknod(
@@ -71,8 +73,7 @@ impl FileSystem for Share {
         device: u32,
         umask: u32,
     ) -> Result<Entry> {
-        let (kind, mode) = (FileType::from_raw_mode(mode), Mode::from_raw_mode(mode & !umask));
-        self.make(caller, (parent, name), |dir| fs::mknodat(dir, name, kind, mode, device.into()))
+        self.make_node(caller, (parent, name), mode, device, umask)
     }
 
     fn mkdir(
@@ -83,8 +84,7 @@ impl FileSystem for Share {
         mode: u32,
         umask: u32,
     ) -> Result<Entry> {
-        let mode = Mode::from_raw_mode(mode & !umask);
-        self.make(caller, (parent, name), |dir| fs::mkdirat(dir, name, mode))
+        self.make_directory(caller, (parent, name), mode, umask)
     }
 
     fn unlink(&self, _: &Context, parent: u64, name: &CStr) -> Result<()> {
@@ -108,19 +108,18 @@ impl FileSystem for Share {
     }
 
     fn link(&self, _: &Context, node: u64, parent: u64, name: &CStr) -> Result<Entry> {
-        let (file, dir) = (self.anchor(node)?, self.parent((parent, name))?);
-        fs::linkat(CWD, path_of(&file), &dir, name, AtFlags::SYMLINK_FOLLOW)?;
-        self.look_up_in(dir, (parent, name))
+        self.add_link(node, (parent, name))
     }
 
     fn open(
         &self,
-        _: &Context,
+        caller: &Context,
         node: u64,
         flags: u32,
         fuse_flags: u32,
     ) -> Result<(Option<u64>, OpenOptions, Option<u32>)> {
-        Ok((Some(self.open_file(node, flags, fuse_flags)?), self.file_caching(), None))
+        let opened = self.open_file(caller, node, flags, fuse_flags)?;
+        Ok((Some(opened.handle), opened.caching, None))
     }
 
     fn create(
@@ -130,18 +129,17 @@ impl FileSystem for Share {
         name: &CStr,
         how: CreateIn,
     ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
-        let (entry, handle) = self.create_file(caller, (parent, name), how)?;
-        Ok((entry, Some(handle), self.file_caching(), None))
+        let (entry, opened) = self.create_file(caller, (parent, name), how)?;
+        Ok((entry, Some(opened.handle), opened.caching, None))
     }
 
     /// A network file system reports failed writes when a descriptor is closed.
-    fn flush(&self, _: &Context, _: u64, handle: u64, _: u64) -> Result<()> {
-        let copy = self.file(handle)?.fd.try_clone()?;
-        // SAFETY: the descriptor is given up for this.
-        match unsafe { libc::close(copy.into_raw_fd()) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+    fn flush(&self, _: &Context, _: u64, handle: u64, lock_owner: u64) -> Result<()> {
+        let file = self.file(handle)?;
+        // The data must have left before another can take the lock and read.
+        let flushed = file.fd.try_clone().and_then(close);
+        self.release_process_locks(&file, lock_owner);
+        flushed
     }
 
     fn fsync(&self, _: &Context, _: u64, only_data: bool, handle: u64) -> Result<()> {
@@ -178,26 +176,24 @@ impl FileSystem for Share {
         _: u32,
         handle: u64,
         _: bool,
-        _: bool,
+        has_flock: bool,
         _: Option<u64>,
     ) -> Result<()> {
-        self.files.close(handle)
+        let file = self.files.remove(handle)?;
+        self.release_description_locks(&file, handle, has_flock);
+        Ok(())
     }
 
     fn statfs(&self, _: &Context, node: u64) -> Result<statvfs64> {
-        let anchor = self.anchor(node)?;
+        let inode = self.inode(node)?;
         // SAFETY: zeroes are a valid `statvfs64`, and the call writes no more than one.
         unsafe {
             let mut totals = std::mem::zeroed();
-            match libc::fstatvfs64(anchor.as_raw_fd(), &mut totals) {
+            match libc::fstatvfs64(inode.as_fd().as_raw_fd(), &mut totals) {
                 0 => Ok(totals),
                 _ => Err(io::Error::last_os_error()),
             }
         }
-    }
-
-    fn setxattr(&self, _: &Context, node: u64, name: &CStr, value: &[u8], how: u32) -> Result<()> {
-        self.set_xattr(node, name, value, how)
     }
 
     fn getxattr(&self, _: &Context, node: u64, name: &CStr, room: u32) -> Result<GetxattrReply> {
@@ -213,7 +209,11 @@ impl FileSystem for Share {
     }
 
     fn opendir(&self, _: &Context, node: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
-        Ok((Some(self.open_directory(node)?), self.directory_caching()))
+        let handle = match self.open_directory(node) {
+            Err(error) if self.appears_empty(&error) => EMPTY_DIRECTORY,
+            handle => handle?,
+        };
+        Ok((Some(handle), self.directory_caching()))
     }
 
     fn readdir(
@@ -225,6 +225,9 @@ impl FileSystem for Share {
         offset: u64,
         add: &mut dyn FnMut(DirEntry) -> Result<usize>,
     ) -> Result<()> {
+        if handle == EMPTY_DIRECTORY {
+            return Ok(());
+        }
         self.list(&*self.file(handle)?, offset, room, |listed, _| Ok(add(listed)? > 0))
     }
 
@@ -237,6 +240,9 @@ impl FileSystem for Share {
         offset: u64,
         add: &mut dyn FnMut(DirEntry, Entry) -> Result<usize>,
     ) -> Result<()> {
+        if handle == EMPTY_DIRECTORY {
+            return Ok(());
+        }
         let dir = self.file(handle)?;
         // With its attributes an entry is over four times as long.
         self.list(&dir, offset, room / 4, |listed, name| {
@@ -255,7 +261,10 @@ impl FileSystem for Share {
     }
 
     fn releasedir(&self, _: &Context, _: u64, _: u32, handle: u64) -> Result<()> {
-        self.files.close(handle)
+        if handle == EMPTY_DIRECTORY {
+            return Ok(());
+        }
+        self.files.remove(handle).map(drop)
     }
 
     /// Linux names no handle here. The VMM gets a descriptor that allows no more than was asked.
@@ -270,11 +279,12 @@ impl FileSystem for Share {
         window_offset: u64,
         window: &mut dyn FsCacheReqHandler,
     ) -> Result<()> {
-        if self.nodes().anchor(node)?.1 != FileType::RegularFile {
+        let inode = self.inode(node)?;
+        if inode.kind != FileType::RegularFile {
             return Err(Errno::NODEV.into());
         }
         let writable = flags & SetupmappingFlags::WRITE.bits() != 0;
-        let (file, _) = self.reopen(node, if writable { OFlags::RDWR } else { OFlags::RDONLY })?;
+        let file = self.reopen(&inode, if writable { OFlags::RDWR } else { OFlags::RDONLY })?;
         window.map(file_offset, window_offset, len, flags, file.as_raw_fd())
     }
 
@@ -286,5 +296,13 @@ impl FileSystem for Share {
         window: &mut dyn FsCacheReqHandler,
     ) -> Result<()> {
         window.unmap(ranges)
+    }
+}
+
+fn close(fd: OwnedFd) -> Result<()> {
+    // SAFETY: the descriptor is given up for this.
+    match unsafe { libc::close(fd.into_raw_fd()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }

@@ -3,30 +3,42 @@
 //! No path is ever resolved: each step is one checked name below a descriptor, and follows no
 //! link. Permissions are the guest's to check, as virtio-fs mounts with `default_permissions`.
 
+mod acl;
 mod attributes;
+mod caching;
+mod create;
 mod files;
 mod filesystem;
+mod host;
+mod link_owners;
+mod locks;
+mod mounts;
 mod names;
 mod nodes;
 mod owners;
+mod privileges;
+mod records;
+mod scope;
 mod stand_ins;
 mod xattr;
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use fuse_backend_rs::api::filesystem::FsOptions;
-use rustix::fs::{FileType, Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags, Statx};
 use rustix::io::Errno;
-use rustix::path::DecInt;
 
 pub(crate) use self::files::OpenFile;
 use self::files::OpenFiles;
-use self::nodes::{Anchor, Nodes};
-use self::owners::Owners;
+pub(crate) use self::locks::LockWait;
+use self::locks::Locks;
+use self::mounts::MountedFiles;
+use self::nodes::{Inode, Nodes};
+use self::owners::OwnerMap;
+use self::scope::PrivilegedPath;
 use crate::confine::Root;
 use crate::{Cache, Options};
 
@@ -34,20 +46,28 @@ pub(crate) struct Share {
     options: Options,
     nodes: Mutex<Nodes>,
     files: OpenFiles,
-    owners: Owners,
+    locks: Locks,
+    mounted_files: MountedFiles,
+    /// There is none if the guest's users are the host's.
+    owner_map: Option<OwnerMap>,
     device: u64,
     writeback: AtomicBool,
+    announces_submounts: AtomicBool,
 }
 
 impl Share {
     pub fn new(root: Root, options: &Options) -> io::Result<Self> {
+        let privileged_path = PrivilegedPath::new(options.privileged.as_deref());
         Ok(Self {
             options: options.clone(),
             device: rustix::fs::fstat(&root.dir)?.st_dev,
-            nodes: Mutex::new(Nodes::new(root.dir)?),
+            nodes: Mutex::new(Nodes::new(root.dir, privileged_path)?),
             files: OpenFiles::default(),
-            owners: Owners::new(root.privileged),
+            locks: Locks::default(),
+            mounted_files: MountedFiles::default(),
+            owner_map: if root.switches_users { None } else { Some(OwnerMap::new(options)) },
             writeback: AtomicBool::new(false),
+            announces_submounts: AtomicBool::new(false),
         })
     }
 
@@ -56,78 +76,76 @@ impl Share {
         self.writeback.load(Relaxed)
     }
 
-    /// Flushes the whole file system on which a node lies.
-    pub fn sync(&self, node: u64) -> io::Result<()> {
-        if self.options.read_only {
-            return Ok(());
-        }
-        Ok(rustix::fs::syncfs(self.reopen(node, OFlags::RDONLY)?.0)?)
-    }
-
-    /// Begins a mount. Locks are not asked for, so the guest keeps them among its own processes.
+    /// Begins a mount.
     fn negotiate(&self, offered: FsOptions) -> FsOptions {
         self.forget_all();
-        let Options { cache, dax, writeback, large_requests, .. } = self.options;
+        let Options { cache, dax, writeback, large_requests, under_overlay, .. } = self.options;
         let mut wanted = FsOptions::ASYNC_READ
             | FsOptions::ASYNC_DIO
             | FsOptions::BIG_WRITES
             | FsOptions::PARALLEL_DIROPS
+            | FsOptions::POSIX_LOCKS
+            | FsOptions::FLOCK_LOCKS
+            | FsOptions::POSIX_ACL
+            | FsOptions::DONT_MASK
             | FsOptions::INIT_EXT;
         wanted.set(FsOptions::MAX_PAGES, large_requests);
         wanted.set(FsOptions::WRITEBACK_CACHE, writeback);
         wanted.set(FsOptions::MAP_ALIGNMENT, dax);
-        wanted.set(FsOptions::DO_READDIRPLUS | FsOptions::READDIRPLUS_AUTO, cache != Cache::Never);
-        wanted.set(FsOptions::AUTO_INVAL_DATA, cache == Cache::Auto);
+        // overlayfs refuses to look at a submount of one of its layers.
+        wanted.set(FsOptions::SUBMOUNTS, !under_overlay);
+        wanted.set(FsOptions::AUTO_INVAL_DATA, cache != Cache::Always);
+        // Attributes in a listing are of use only to a guest that keeps names.
+        wanted.set(FsOptions::DO_READDIRPLUS | FsOptions::READDIRPLUS_AUTO, cache == Cache::Always);
         wanted.set(FsOptions::CACHE_SYMLINKS, cache == Cache::Always);
         // Clearing set-ID bits here saves a request before each write. But the server never
         // hears of a write through the window, so with DAX the guest must do it.
         if !dax && offered.contains(FsOptions::HANDLE_KILLPRIV_V2) {
             wanted |= FsOptions::HANDLE_KILLPRIV_V2 | FsOptions::ATOMIC_O_TRUNC;
         }
-        self.writeback.store((wanted & offered).contains(FsOptions::WRITEBACK_CACHE), Relaxed);
+        let agreed = wanted & offered;
+        self.writeback.store(agreed.contains(FsOptions::WRITEBACK_CACHE), Relaxed);
+        self.announces_submounts.store(agreed.contains(FsOptions::SUBMOUNTS), Relaxed);
         wanted
     }
 
     fn forget_all(&self) {
+        self.locks.clear();
         self.files.clear();
         self.nodes().clear();
-    }
-
-    /// How long the guest may trust a name or attributes.
-    fn validity(&self) -> Duration {
-        match self.options.cache {
-            Cache::Never => Duration::ZERO,
-            Cache::Auto => Duration::from_secs(1),
-            Cache::Always => Duration::from_hours(24),
-        }
     }
 
     fn nodes(&self) -> MutexGuard<'_, Nodes> {
         self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn anchor(&self, node: u64) -> io::Result<Anchor> {
-        Ok(self.nodes().anchor(node)?.0)
+    fn inode(&self, node: u64) -> io::Result<Inode> {
+        Ok(self.nodes().inode(node)?)
     }
 
-    /// The only way in which a file that exists is opened.
-    fn reopen(&self, node: u64, flags: OFlags) -> io::Result<(OwnedFd, Anchor)> {
-        if self.options.read_only && flags.intersects(OFlags::RWMODE | OFlags::TRUNC) {
+    /// Reads a file's status, and keeps its node in step with that.
+    fn refresh(&self, inode: &Inode) -> io::Result<Statx> {
+        let stat = host::stat(inode)?;
+        self.nodes().refresh(inode.id, &stat);
+        Ok(stat)
+    }
+
+    /// The only way in which a file that exists is opened for the guest.
+    fn reopen(&self, inode: &Inode, flags: OFlags) -> io::Result<OwnedFd> {
+        let writes = flags.intersects(OFlags::RWMODE | OFlags::TRUNC);
+        if writes && self.options.read_only {
             return Err(Errno::ROFS.into());
         }
-        let (anchor, kind) = self.nodes().anchor(node)?;
-        match kind {
+        match inode.kind {
             FileType::RegularFile | FileType::Directory => {}
             FileType::Symlink => return Err(Errno::LOOP.into()),
             // The guest's own kernel serves its devices, FIFOs and sockets.
             _ => return Err(Errno::PERM.into()),
         }
-        Ok((rustix::fs::open(path_of(&anchor), flags | OFlags::CLOEXEC, Mode::empty())?, anchor))
+        let fd = rustix::fs::open(host::path_of(inode), flags | OFlags::CLOEXEC, Mode::empty())?;
+        if writes && inode.records_privileges() {
+            self.strip_host_privileges(inode, &host::stat(inode)?)?;
+        }
+        Ok(fd)
     }
-}
-
-/// For calls that take no `O_PATH` descriptor. The working directory is `/proc/self/fd`, and the
-/// kernel's jump from there ends at the file itself, even if that is a symbolic link.
-fn path_of(fd: impl AsFd) -> DecInt {
-    DecInt::from_fd(fd)
 }

@@ -1,55 +1,69 @@
-//! Looking up, making, moving and removing directory entries.
+//! Looking up, linking, moving and removing directory entries.
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::AsFd;
 
-use fuse_backend_rs::api::filesystem::{Context, Entry};
-use rustix::fs::{AtFlags, RenameFlags, Statx};
+use fuse_backend_rs::abi::fuse_abi::ATTR_SUBMOUNT;
+use fuse_backend_rs::api::filesystem::Entry;
+use rustix::fs::{self, AtFlags, CWD, RenameFlags, Statx};
 use rustix::io::Errno;
 
 use super::Share;
-use super::nodes::{self, Anchor, Name};
+use super::host::{HostFile, path_of};
+use super::nodes::{Inode, Name};
+
+/// The file behind a name that is about to change.
+struct Target {
+    stat: Statx,
+    /// Its node, if the guest knows it. This keeps it in reach while its names change.
+    inode: Option<Inode>,
+}
 
 impl Share {
     pub(super) fn look_up(&self, name: Name<'_>) -> io::Result<Entry> {
-        self.look_up_in(self.parent(name)?, name)
+        let dir = self.parent(name)?;
+        self.entry(&dir, Some(name.1), HostFile::find(&dir, name.1)?)
     }
 
-    pub(super) fn look_up_in(&self, dir: impl AsFd, name: Name<'_>) -> io::Result<Entry> {
-        self.entry(name, &nodes::stat(dir, name.1)?)
-    }
-
-    pub(super) fn entry(&self, name: Name<'_>, stat: &Statx) -> io::Result<Entry> {
-        let inode = self.nodes().remember(name, stat)?;
+    /// Counts a lookup of `file`, which was found in `dir`.
+    pub(super) fn entry(
+        &self,
+        dir: &Inode,
+        name: Option<&CStr>,
+        file: HostFile,
+    ) -> io::Result<Entry> {
+        let stat = file.stat;
+        let inode = self.nodes().remember(dir.id, name, file)?;
         Ok(Entry {
-            inode,
+            inode: inode.id,
             generation: 0,
-            attr: self.attributes(stat),
-            attr_flags: 0,
-            attr_timeout: self.validity(),
-            entry_timeout: self.validity(),
+            attr: self.attributes(&inode, &stat).into(),
+            attr_flags: if self.is_submount(dir, &stat) { ATTR_SUBMOUNT } else { 0 },
+            attr_timeout: self.attr_timeout(&inode, &stat),
+            entry_timeout: self.entry_timeout(),
         })
     }
 
-    /// Runs `make` on the directory, for the caller, and looks up what it made.
-    pub(super) fn make(
-        &self,
-        caller: &Context,
-        name: Name<'_>,
-        make: impl FnOnce(&Anchor) -> rustix::io::Result<()>,
-    ) -> io::Result<Entry> {
+    pub(super) fn add_link(&self, node: u64, name: Name<'_>) -> io::Result<Entry> {
+        let inode = self.inode(node)?;
         let dir = self.parent(name)?;
-        self.owners.create_as(caller, || make(&dir))?;
-        self.look_up_in(dir, name)
+        let old_dir = self.nodes().parent(node);
+        fs::linkat(CWD, path_of(&inode), &dir, name.1, AtFlags::SYMLINK_FOLLOW)?;
+        // A link that the guest has made never splits, so both names keep one node.
+        let stat = self.refresh(&inode)?;
+        self.nodes().add_name(node, name);
+        if let Ok(old_dir) = old_dir {
+            self.move_link_owner(&stat, &old_dir, Some(&dir));
+        }
+        self.look_up(name)
     }
 
     pub(super) fn remove(&self, name: Name<'_>, flags: AtFlags) -> io::Result<()> {
         let dir = self.parent(name)?;
-        let removed = self.known(&dir, name.1);
-        rustix::fs::unlinkat(dir, name.1, flags)?;
-        if let Some((node, anchor)) = removed {
-            self.nodes().remove_name(node, name, anchor);
+        let removed = self.target(&dir, name);
+        fs::unlinkat(&dir, name.1, flags)?;
+        if let Some(removed) = removed {
+            self.follow_name(removed, (&dir, name.1), None);
         }
         Ok(())
     }
@@ -60,41 +74,56 @@ impl Share {
         to: Name<'_>,
         flags: RenameFlags,
     ) -> io::Result<()> {
-        let (from_dir, to_dir) = (self.parent(from)?, self.parent(to)?);
-        let (moved, displaced) = (self.known(&from_dir, from.1), self.known(&to_dir, to.1));
-        rustix::fs::renameat_with(from_dir, from.1, to_dir, to.1, flags)?;
+        let from_dir = self.parent(from)?;
+        let to_dir = self.parent(to)?;
+        let moved = self.target(&from_dir, from);
+        let displaced = self.target(&to_dir, to);
+        fs::renameat_with(&from_dir, from.1, &to_dir, to.1, flags)?;
         // Between two names of one file, a rename does nothing.
-        if moved.as_ref().map(|known| known.0) == displaced.as_ref().map(|known| known.0) {
+        if let (Some(moved), Some(displaced)) = (&moved, &displaced)
+            && moved.stat.stx_ino == displaced.stat.stx_ino
+            && !flags.contains(RenameFlags::EXCHANGE)
+            && HostFile::find(&from_dir, from.1).is_ok()
+        {
             return Ok(());
         }
-        let mut nodes = self.nodes();
-        if let Some((node, anchor)) = moved {
-            nodes.add_name(node, to);
-            nodes.remove_name(node, from, anchor);
+        let from = (&from_dir, from.1);
+        let to = (&to_dir, to.1);
+        if let Some(displaced) = displaced {
+            let new_name = if flags.contains(RenameFlags::EXCHANGE) { Some(from) } else { None };
+            self.follow_name(displaced, to, new_name);
         }
-        if let Some((node, anchor)) = displaced {
-            if flags.contains(RenameFlags::EXCHANGE) {
-                nodes.add_name(node, from);
-            }
-            nodes.remove_name(node, to, anchor);
+        if let Some(moved) = moved {
+            self.follow_name(moved, from, Some(to));
         }
         Ok(())
     }
 
     /// The directory of a name from the guest, unless the name could lead out of it.
-    pub(super) fn parent(&self, (parent, name): Name<'_>) -> io::Result<Anchor> {
+    pub(super) fn parent(&self, (parent, name): Name<'_>) -> io::Result<Inode> {
         match name.to_bytes() {
             b"" | b"." | b".." => Err(Errno::INVAL.into()),
             bytes if bytes.contains(&b'/') => Err(Errno::INVAL.into()),
-            _ => self.anchor(parent),
+            _ => self.inode(parent),
         }
     }
 
-    /// The node that a name leads to. The anchor keeps it in reach while its names change.
-    fn known(&self, dir: &Anchor, name: &CStr) -> Option<(u64, Anchor)> {
-        let stat = nodes::stat(dir, name).ok()?;
+    fn target(&self, dir: &Inode, name: Name<'_>) -> Option<Target> {
+        let file = HostFile::find(dir, name.1).ok()?;
         let mut nodes = self.nodes();
-        let node = nodes.find(&stat)?;
-        Some((node, nodes.anchor(node).ok()?.0))
+        let inode = nodes.find(name, &file).and_then(|node| nodes.inode(node).ok());
+        Some(Target { stat: file.stat, inode })
+    }
+
+    /// Notes that `target` has lost the name `old`, and may have gained another for it.
+    fn follow_name(&self, target: Target, old: (&Inode, &CStr), new: Option<(&Inode, &CStr)>) {
+        self.move_link_owner(&target.stat, old.0, new.map(|(dir, _)| dir));
+        let Some(inode) = target.inode else { return };
+        let id = inode.id;
+        let mut nodes = self.nodes();
+        nodes.remove_name(inode, (old.0.id, old.1));
+        if let Some((dir, name)) = new {
+            nodes.add_name(id, (dir.id, name));
+        }
     }
 }

@@ -5,38 +5,56 @@
 //! name, one component at a time and never through a link. If the host has moved one meanwhile,
 //! the guest gets `ESTALE`, and looks its path up again.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::ffi::{CStr, CString};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use fuse_backend_rs::api::filesystem::ROOT_ID;
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Statx, StatxFlags};
+use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use rustix::process::Resource;
 
+use super::caching::ShownMtime;
+use super::host::{self, HostFile};
+use super::scope::{PrivilegedPath, Scope};
+
 /// Descriptors that are kept only to save opening them again.
-const MOST_CACHED: usize = 1024;
+const MAX_CACHED: usize = 1024;
 
 /// A node with more hard links forgets the oldest.
-const MOST_NAMES: usize = 8;
+const MAX_NAMES: usize = 8;
 
 /// As many inodes as a guest caches in some 10 GiB. One that never forgets any is stopped here.
-const MOST_NODES: usize = 8 << 20;
+const MAX_NODES: usize = 8 << 20;
 
 /// The host can rename directories so that the remembered names form a circle.
-const DEEPEST: usize = 4096;
+const MAX_DEPTH: usize = 4096;
 
 /// An `O_PATH` descriptor, which opens nothing: not a device, nor a FIFO, nor a link's target.
-pub(super) type Anchor = Arc<OwnedFd>;
+type Anchor = Arc<OwnedFd>;
 
-pub(super) fn stat(fd: impl AsFd, name: &CStr) -> Result<Statx> {
-    let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
-    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-    rustix::fs::statx(fd, name, flags, wanted)
+/// A directory's node, and an entry in it.
+pub(super) type Name<'a> = (u64, &'a CStr);
+
+/// A node's file, which stays in reach for as long as this lives.
+#[derive(Clone)]
+pub(super) struct Inode {
+    pub id: u64,
+    /// The type that the file has on the host.
+    pub kind: FileType,
+    /// Whether set-ID bits, device nodes and capabilities reach the host here.
+    pub privileged: bool,
+    anchor: Anchor,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+impl AsFd for Inode {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.anchor.as_fd()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
     mount: u64,
     device: (u32, u32),
@@ -59,16 +77,13 @@ struct Life {
 
 impl Life {
     fn of(stat: &Statx) -> Self {
-        match FileType::from_raw_mode(stat.stx_mode.into()) {
+        match host::kind(stat) {
             // overlayfs gives a directory a new birth when anything below it changes.
             kind @ FileType::Directory => Self { kind, birth: (0, 0) },
             kind => Self { kind, birth: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec) },
         }
     }
 }
-
-/// A directory's node, and an entry in it.
-pub(super) type Name<'a> = (u64, &'a CStr);
 
 struct Node {
     key: Key,
@@ -80,109 +95,210 @@ struct Node {
     anchor: Weak<OwnedFd>,
     /// A node without a name keeps this for good.
     kept: Option<Anchor>,
+    scope: Scope,
+    mtime: ShownMtime,
+}
+
+impl Node {
+    fn new(stat: &Statx, scope: Scope) -> Self {
+        Self {
+            key: Key::of(stat),
+            life: Life::of(stat),
+            lookups: 0,
+            names: Vec::new(),
+            anchor: Weak::new(),
+            kept: None,
+            scope,
+            mtime: ShownMtime::default(),
+        }
+    }
+
+    fn has_name(&self, name: Name<'_>) -> bool {
+        self.names.iter().any(|known| (known.0, &*known.1) == name)
+    }
+
+    fn hold(&mut self, fd: OwnedFd) -> Anchor {
+        let anchor = Arc::new(fd);
+        self.anchor = Arc::downgrade(&anchor);
+        self.kept = Some(anchor.clone());
+        anchor
+    }
+
+    fn inode(&self, id: u64, anchor: Anchor) -> Inode {
+        Inode { id, kind: self.life.kind, privileged: self.scope == Scope::Inside, anchor }
+    }
 }
 
 pub(super) struct Nodes {
     nodes: HashMap<u64, Node>,
-    by_key: HashMap<Key, u64>,
+    /// Several nodes have one key where [`HostFile::may_split`] holds.
+    by_key: BTreeSet<(Key, u64)>,
     /// Oldest first.
     cached: VecDeque<u64>,
     capacity: usize,
     /// Numbers are never used twice.
     next: u64,
+    privileged_path: PrivilegedPath,
 }
 
 impl Nodes {
-    pub fn new(root: OwnedFd) -> Result<Self> {
-        let (stat, root) = (stat(&root, c"")?, Arc::new(root));
-        let (key, life, anchor) = (Key::of(&stat), Life::of(&stat), Arc::downgrade(&root));
-        let node = Node { key, life, lookups: 1, names: Vec::new(), anchor, kept: Some(root) };
+    pub fn new(root: OwnedFd, privileged_path: PrivilegedPath) -> Result<Self> {
+        let mut node = Node::new(&host::stat(&root)?, privileged_path.scope_of_root());
+        node.hold(root);
         let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Ok(Self {
+            by_key: BTreeSet::from([(node.key, ROOT_ID)]),
             nodes: HashMap::from([(ROOT_ID, node)]),
-            by_key: HashMap::from([(key, ROOT_ID)]),
             cached: VecDeque::new(),
-            capacity: usize::try_from(limit / 4).unwrap_or(usize::MAX).min(MOST_CACHED),
+            capacity: usize::try_from(limit / 4).unwrap_or(usize::MAX).min(MAX_CACHED),
             next: ROOT_ID + 1,
+            privileged_path,
         })
     }
 
     /// Forgets all but the root.
     pub fn clear(&mut self) {
         self.nodes.retain(|&id, _| id == ROOT_ID);
-        self.by_key.retain(|_, id| *id == ROOT_ID);
+        self.by_key.retain(|&(_, id)| id == ROOT_ID);
         self.cached.clear();
     }
 
-    /// The node of the file that `stat` describes, if the guest knows it.
-    pub fn find(&self, stat: &Statx) -> Option<u64> {
-        let id = *self.by_key.get(&Key::of(stat))?;
-        let node = self.nodes.get(&id)?;
-        // While a descriptor holds the inode, its number cannot have passed to another.
-        (node.life == Life::of(stat) || node.anchor.strong_count() > 0).then_some(id)
+    /// The node of the file that `name` leads to, if the guest knows it.
+    pub fn find(&self, name: Name<'_>, file: &HostFile) -> Option<u64> {
+        let key = Key::of(&file.stat);
+        let mut under_another_name = None;
+        for &(_, id) in self.by_key.range((key, 0)..=(key, u64::MAX)) {
+            let node = self.nodes.get(&id)?;
+            // While a descriptor holds the inode, its number cannot have passed to another.
+            if node.life != Life::of(&file.stat) && node.anchor.strong_count() == 0 {
+                continue;
+            }
+            if node.has_name(name) {
+                return Some(id);
+            }
+            under_another_name = Some(id);
+        }
+        if file.may_split { None } else { under_another_name }
     }
 
-    /// Counts one lookup that found `stat` under `name`.
-    pub fn remember(&mut self, name: Name<'_>, stat: &Statx) -> Result<u64> {
-        if self.nodes.len() >= MOST_NODES && self.find(stat).is_none() {
-            return Err(Errno::NOMEM);
-        }
-        let (key, life) = (Key::of(stat), Life::of(stat));
-        let id = self.find(stat).unwrap_or_else(|| {
-            self.by_key.insert(key, self.next);
-            self.next += 1;
-            self.next - 1
-        });
-        let new = || Node { key, life, lookups: 0, names: vec![], anchor: Weak::new(), kept: None };
-        let node = self.nodes.entry(id).or_insert_with(new);
+    /// Counts one lookup that found `file` in the directory `parent`. A temporary file has no name.
+    pub fn remember(&mut self, parent: u64, name: Option<&CStr>, file: HostFile) -> Result<Inode> {
+        let parent_scope = self.nodes.get(&parent).ok_or(Errno::STALE)?.scope;
+        let scope = self.privileged_path.scope_below(parent_scope, name);
+        let id = match name.and_then(|name| self.find((parent, name), &file)) {
+            Some(id) => id,
+            None => self.insert(Node::new(&file.stat, scope))?,
+        };
+        let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
         node.lookups = node.lookups.saturating_add(1);
-        node.life = life;
-        self.add_name(id, name);
-        Ok(id)
+        node.life = Life::of(&file.stat);
+        if let Some(name) = name {
+            self.add_name(id, (parent, name));
+        }
+        let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
+        if let Some(anchor) = node.anchor.upgrade() {
+            return Ok(node.inode(id, anchor));
+        }
+        let anchor = node.hold(file.fd);
+        let inode = node.inode(id, anchor);
+        self.cache(id);
+        Ok(inode)
     }
 
     pub fn forget(&mut self, id: u64, lookups: u64) {
-        let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT_ID) else { return };
+        if id == ROOT_ID {
+            return;
+        }
+        let Some(node) = self.nodes.get_mut(&id) else { return };
         node.lookups = node.lookups.saturating_sub(lookups);
         if node.lookups == 0 {
-            if self.by_key.get(&node.key) == Some(&id) {
-                self.by_key.remove(&node.key);
-            }
+            self.by_key.remove(&(node.key, id));
             self.nodes.remove(&id);
         }
     }
 
-    pub fn add_name(&mut self, id: u64, (parent, name): Name<'_>) {
-        let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT_ID) else { return };
-        if node.names.iter().any(|known| (known.0, &*known.1) == (parent, name)) {
+    /// Follows a file whose inode number or birth has changed, as when overlayfs copies it up.
+    pub fn refresh(&mut self, id: u64, stat: &Statx) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        node.life = Life::of(stat);
+        if node.key != Key::of(stat) {
+            self.by_key.remove(&(node.key, id));
+            node.key = Key::of(stat);
+            self.by_key.insert((node.key, id));
+        }
+    }
+
+    /// Whether `stat` describes a file on another mount or device than the directory `parent`.
+    pub fn is_other_file_system(&self, parent: u64, stat: &Statx) -> bool {
+        let Some(parent) = self.nodes.get(&parent) else { return false };
+        let key = Key::of(stat);
+        parent.key.mount != key.mount || parent.key.device != key.device
+    }
+
+    pub fn has_name(&self, id: u64, name: Name<'_>) -> bool {
+        self.nodes.get(&id).is_some_and(|node| node.has_name(name))
+    }
+
+    pub fn contains(&self, id: u64) -> bool {
+        self.nodes.contains_key(&id)
+    }
+
+    pub fn mtime(&mut self, id: u64) -> Option<&mut ShownMtime> {
+        Some(&mut self.nodes.get_mut(&id)?.mtime)
+    }
+
+    pub fn add_name(&mut self, id: u64, name: Name<'_>) {
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        if id == ROOT_ID || node.has_name(name) {
             return;
         }
         let was_nameless = node.names.is_empty();
-        let room = if node.life.kind == FileType::Directory { 1 } else { MOST_NAMES };
+        let room = if node.life.kind == FileType::Directory { 1 } else { MAX_NAMES };
         if node.names.len() == room {
             node.names.remove(0);
         }
         node.names.reserve_exact(1);
-        node.names.push((parent, name.into()));
+        node.names.push((name.0, name.1.into()));
         if was_nameless && node.kept.is_some() {
             self.cache(id);
         }
     }
 
-    /// `anchor` was taken while the name still led to the node, as it may be the last.
-    pub fn remove_name(&mut self, id: u64, name: Name<'_>, anchor: Anchor) {
-        let Some(node) = self.nodes.get_mut(&id) else { return };
+    /// `inode` was taken while the name still led to it, as the name may be its last.
+    pub fn remove_name(&mut self, inode: Inode, name: Name<'_>) {
+        let Some(node) = self.nodes.get_mut(&inode.id) else { return };
         node.names.retain(|known| (known.0, &*known.1) != name);
         if node.names.is_empty() {
-            node.kept = Some(anchor);
+            node.kept = Some(inode.anchor);
         }
     }
 
-    pub fn anchor(&mut self, id: u64) -> Result<(Anchor, FileType)> {
+    pub fn inode(&mut self, id: u64) -> Result<Inode> {
+        let anchor = self.anchor(id)?;
+        Ok(self.nodes.get(&id).ok_or(Errno::STALE)?.inode(id, anchor))
+    }
+
+    /// The directory in which a node was last found.
+    pub fn parent(&mut self, id: u64) -> Result<Inode> {
+        let name = self.nodes.get(&id).and_then(|node| node.names.last());
+        self.inode(name.ok_or(Errno::STALE)?.0)
+    }
+
+    fn insert(&mut self, node: Node) -> Result<u64> {
+        if self.nodes.len() >= MAX_NODES {
+            return Err(Errno::NOMEM);
+        }
+        let id = self.next;
+        self.next += 1;
+        self.by_key.insert((node.key, id));
+        self.nodes.insert(id, node);
+        Ok(id)
+    }
+
+    fn anchor(&mut self, id: u64) -> Result<Anchor> {
         let node = self.nodes.get(&id).ok_or(Errno::STALE)?;
-        let kind = node.life.kind;
         if let Some(anchor) = node.anchor.upgrade() {
-            return Ok((anchor, kind));
+            return Ok(anchor);
         }
         let mut result = Err(Errno::STALE);
         for (parent, name) in node.names.clone().iter().rev() {
@@ -191,14 +307,14 @@ impl Nodes {
                 break;
             }
         }
-        result.map(|anchor| (anchor, kind))
+        result
     }
 
     /// Climbs to the nearest directory that has a descriptor, and comes down again.
     fn directory(&mut self, mut id: u64) -> Result<Anchor> {
         let mut way = Vec::new();
         let top = loop {
-            let node = self.nodes.get(&id).filter(|_| way.len() < DEEPEST).ok_or(Errno::STALE)?;
+            let node = self.nodes.get(&id).filter(|_| way.len() < MAX_DEPTH).ok_or(Errno::STALE)?;
             if let Some(anchor) = node.anchor.upgrade() {
                 break anchor;
             }
@@ -210,16 +326,15 @@ impl Nodes {
     }
 
     fn reopen(&mut self, id: u64, dir: &Anchor, name: &CStr) -> Result<Anchor> {
-        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let anchor = match rustix::fs::openat(dir, name, flags, Mode::empty()) {
+        let file = match HostFile::find(dir, name) {
             Err(Errno::NOENT | Errno::NOTDIR) => return Err(Errno::STALE),
-            fd => Arc::new(fd?),
+            file => file?,
         };
-        let stat = stat(&anchor, c"")?;
-        let same = |node: &&mut Node| (node.key, node.life) == (Key::of(&stat), Life::of(&stat));
-        let node = self.nodes.get_mut(&id).filter(same).ok_or(Errno::STALE)?;
-        node.anchor = Arc::downgrade(&anchor);
-        node.kept = Some(anchor.clone());
+        let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
+        if node.key != Key::of(&file.stat) || node.life != Life::of(&file.stat) {
+            return Err(Errno::STALE);
+        }
+        let anchor = node.hold(file.fd);
         self.cache(id);
         Ok(anchor)
     }

@@ -1,41 +1,73 @@
-//! Empty directories that exist only for the guest, so that it can mount on a root that lacks them.
+//! Empty files that exist only for the guest, in a share that is its root.
 //!
-//! They can be looked up and described. They are not listed, and nothing can be made in them.
+//! Some let the guest mount on a root that lacks them: directories at the top, and `/etc/hosts`. They can be looked up and described, but are
+//! not listed, and nothing can be made in them. Others take the place of the directories that the
+//! server may not read, so that the guest can put files there in an overlay.
 
 use std::io;
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{Attr, stat64};
 use fuse_backend_rs::api::filesystem::{Entry, ROOT_ID};
+use rustix::io::Errno;
 
 use super::Share;
 use super::nodes::Name;
 
-/// Far beyond the numbers of real nodes, which count up from 1.
-const FIRST_NODE: u64 = 1 << 62;
+/// `/etc/hosts`. The number is far beyond those of real nodes, which count up from 1.
+const HOSTS_NODE: u64 = 1 << 62;
+const FIRST_DIRECTORY_NODE: u64 = HOSTS_NODE + 1;
+
+/// The handle of an open directory that appears empty. No real one is 0.
+pub(super) const EMPTY_DIRECTORY: u64 = 0;
 
 impl Share {
     /// The entry for a name whose lookup gave `error`, if it has a stand-in.
     pub(super) fn stand_in_for(&self, name: Name<'_>, error: io::Error) -> io::Result<Entry> {
-        let is_missing_at_top = name.0 == ROOT_ID && error.kind() == io::ErrorKind::NotFound;
-        let mut nodes = (FIRST_NODE..).zip(&self.options.stand_ins).filter(|_| is_missing_at_top);
-        let (inode, _) = nodes.find(|(_, it)| it.as_bytes() == name.1.to_bytes()).ok_or(error)?;
-        let (attr_timeout, entry_timeout) = (self.validity(), self.validity());
-        Ok(Entry {
-            inode,
-            attr: attributes(inode),
-            attr_timeout,
-            entry_timeout,
-            ..Entry::default()
-        })
+        if self.appears_empty(&error) {
+            return Err(Errno::NOENT.into());
+        }
+        if error.kind() != io::ErrorKind::NotFound && !self.is_stand_in(name.0) {
+            return Err(error);
+        }
+        let inode = self.find_stand_in(name).ok_or(Errno::NOENT)?;
+        let (attr, attr_timeout) = describe(inode);
+        let entry_timeout = self.entry_timeout();
+        Ok(Entry { inode, attr, attr_timeout, entry_timeout, ..Entry::default() })
     }
 
-    pub(super) fn describe_stand_in(&self, node: u64) -> Option<(stat64, Duration)> {
-        let is_one = node.checked_sub(FIRST_NODE)? < self.options.stand_ins.len() as u64;
-        is_one.then(|| (attributes(node), self.validity()))
+    pub(super) fn is_stand_in(&self, node: u64) -> bool {
+        (HOSTS_NODE..FIRST_DIRECTORY_NODE + self.options.stand_ins.len() as u64).contains(&node)
+    }
+
+    fn find_stand_in(&self, (parent, name): Name<'_>) -> Option<u64> {
+        if parent == ROOT_ID {
+            let mut nodes = (FIRST_DIRECTORY_NODE..).zip(&self.options.stand_ins);
+            return Some(nodes.find(|(_, it)| it.as_bytes() == name.to_bytes())?.0);
+        }
+        if name != c"hosts" {
+            return None;
+        }
+        let etc = (ROOT_ID, c"etc");
+        let made_up_etc = self.find_stand_in(etc)?;
+        if parent == made_up_etc || self.nodes().has_name(parent, etc) {
+            Some(HOSTS_NODE)
+        } else {
+            None
+        }
+    }
+
+    /// Whether a directory that gave `error` is to be shown as empty.
+    pub(super) fn appears_empty(&self, error: &io::Error) -> bool {
+        self.options.under_overlay && Errno::from_io_error(error) == Some(Errno::ACCESS)
     }
 }
 
-fn attributes(node: u64) -> stat64 {
-    Attr { ino: node, mode: libc::S_IFDIR | 0o555, nlink: 2, ..Attr::default() }.into()
+pub(super) fn describe(node: u64) -> (stat64, Duration) {
+    let attributes = match node {
+        // PID 1 tells it from a real one by its mode.
+        HOSTS_NODE => Attr { ino: node, mode: libc::S_IFREG, nlink: 1, ..Attr::default() },
+        _ => Attr { ino: node, mode: libc::S_IFDIR | 0o555, nlink: 2, ..Attr::default() },
+    };
+    (attributes.into(), Duration::from_hours(24))
 }

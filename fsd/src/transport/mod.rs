@@ -4,6 +4,7 @@ mod chain;
 mod device;
 mod helpers;
 mod memory;
+mod waiting;
 mod worker;
 
 use std::os::unix::net::UnixStream;

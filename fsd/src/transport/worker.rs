@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use turnstile_devices::virtio::Poller;
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
@@ -19,7 +19,8 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::Chain;
 use super::helpers::Helpers;
 use super::memory::Memory;
-use crate::fuse::{Dispatcher, Handler};
+use super::waiting::Waiting;
+use crate::fuse::{Attempt, Dispatcher, Handler};
 
 /// While more requests wait, replies share an interrupt for this long.
 const BATCH: Duration = Duration::from_micros(100);
@@ -50,6 +51,7 @@ impl Running {
             chain: Chain::new(&ring.memory),
             handler: Handler::new(dispatcher.clone(), ring.index)?,
             helpers: Helpers::new(dispatcher.clone(), ring.index, wake.clone()),
+            waiting: Waiting::new(ring.queue.size()),
             stopping: stopping.clone(),
             wake: wake.clone(),
             unannounced: false,
@@ -80,6 +82,7 @@ struct Worker {
     chain: Chain,
     handler: Handler,
     helpers: Helpers,
+    waiting: Waiting,
     stopping: Arc<AtomicBool>,
     wake: Arc<EventFd>,
     unannounced: bool,
@@ -91,6 +94,9 @@ impl Worker {
             signal(self.ring.error.as_deref());
         }
         while let Some((head, written)) = self.helpers.await_one() {
+            let _ = self.complete(head, written);
+        }
+        while let Some((head, written)) = self.waiting.refuse_one(&self.handler) {
             let _ = self.complete(head, written);
         }
         let _ = self.announce();
@@ -130,13 +136,20 @@ impl Worker {
         let mut now = start;
         while now - start < BATCH && self.take_request()? {
             match self.handler.try_serve(&mut self.chain, &mut now) {
-                Some(written) => self.complete(self.chain.head, written)?,
-                None if self.helpers.hire() => {
-                    let chain = std::mem::replace(&mut self.chain, Chain::new(&self.ring.memory));
+                Attempt::Done(written) => self.complete(self.chain.head, written)?,
+                Attempt::Blocked(request) => {
+                    let chain = self.take_chain();
+                    if let Some((head, written)) = self.waiting.add(&self.handler, chain, request) {
+                        self.complete(head, written)?;
+                    }
+                    now = Instant::now();
+                }
+                Attempt::Slow if self.helpers.hire() => {
+                    let chain = self.take_chain();
                     self.helpers.submit(chain, now);
                     now = Instant::now();
                 }
-                None => {
+                Attempt::Slow => {
                     let written = self.handler.serve(&mut self.chain, now);
                     self.complete(self.chain.head, written)?;
                     now = Instant::now();
@@ -146,9 +159,17 @@ impl Worker {
         while let Some((head, written)) = self.helpers.collect() {
             self.complete(head, written)?;
         }
+        for (head, written) in self.waiting.retry(&self.handler) {
+            self.complete(head, written)?;
+        }
         let served = self.unannounced;
         self.announce()?;
         Ok(served)
+    }
+
+    /// For a request that will be answered later.
+    fn take_chain(&mut self) -> Chain {
+        std::mem::replace(&mut self.chain, Chain::new(&self.ring.memory))
     }
 
     fn has_work(&self) -> bool {
@@ -192,7 +213,10 @@ impl Worker {
         let wake = unsafe { BorrowedFd::borrow_raw(self.wake.as_raw_fd()) };
         let mut events =
             [PollFd::new(&self.ring.kick, PollFlags::IN), PollFd::new(&wake, PollFlags::IN)];
-        if rustix::event::poll(&mut events, None).is_err_and(|errno| errno != Errno::INTR) {
+        let timeout = self.waiting.timeout().and_then(|timeout| Timespec::try_from(timeout).ok());
+        if rustix::event::poll(&mut events, timeout.as_ref())
+            .is_err_and(|errno| errno != Errno::INTR)
+        {
             return Err(Broken);
         }
         let [kicked, woken] = events.map(|event| !event.revents().is_empty());

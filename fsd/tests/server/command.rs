@@ -8,11 +8,11 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use rustix::io::Errno;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 use crate::confinement::{assert_no_way_out, assert_read_only};
 use crate::guest::*;
+use crate::owners::assert_owners_last;
 use crate::site::{Site, eventually};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_turnstile-fsd");
@@ -20,9 +20,9 @@ const USER: u32 = 4321;
 
 /// How the host treats the server.
 #[derive(Clone, Copy, Default)]
-struct Host {
-    ordinary_user: bool,
-    forbidden: &'static [i64],
+pub struct Host {
+    pub ordinary_user: bool,
+    pub forbidden: &'static [i64],
 }
 
 impl Host {
@@ -51,8 +51,13 @@ impl Host {
 
     fn with_guest(self, flags: &[&str], test: impl FnOnce(&Site, &mut Guest)) {
         let site = Site::new();
-        let (child, stream) = self.start(&site, flags);
-        test(&site, &mut Guest::new(stream));
+        self.run(&site, flags, |guest| test(&site, guest));
+    }
+
+    /// Serves `site` for as long as `test` takes.
+    pub fn run(self, site: &Site, flags: &[&str], test: impl FnOnce(&mut Guest)) {
+        let (child, stream) = self.start(site, flags);
+        test(&mut Guest::new(stream));
         assert_eq!(end(child), (Some(0), String::new()));
         assert!(!site.outside().join("socket").exists());
     }
@@ -108,7 +113,7 @@ fn an_ordinary_users_files_belong_to_the_guests_root() {
         let mut give = |uid| {
             guest.setattr(file, SetattrValid::UID, SetattrIn { uid, ..Default::default() }).err()
         };
-        assert_eq!([give(0), give(1000)], [None, Some(Errno::PERM)]);
+        assert_eq!([give(0), give(1000)], [None, None]);
         fs::set_permissions(site.path("new"), Permissions::from_mode(0o000)).unwrap();
         assert!(guest.open(file, READ_WRITE).is_ok());
         assert_no_way_out(site, guest);
@@ -124,6 +129,7 @@ fn without_namespaces_it_needs_landlock() {
         if version >= 2 {
             host.with_guest(&[], assert_no_way_out);
             host.with_guest(&["--ro", "--dax"], assert_read_only);
+            assert_owners_last(Host { ordinary_user: true, ..host });
         } else {
             assert_refuses(host);
         }

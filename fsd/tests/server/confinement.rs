@@ -58,7 +58,7 @@ fn a_directory_that_becomes_a_link_is_not_followed() {
     let dir = guest.mkdir(ROOT, "dir").unwrap();
     fs::remove_dir(site.path("dir")).unwrap();
     symlink(site.outside(), site.path("dir")).unwrap();
-    assert_eq!(guest.lookup(dir, "secret").err(), Some(Errno::STALE));
+    assert_eq!(guest.lookup(dir, "secret").err(), Some(Errno::NOENT));
 }
 
 #[test]

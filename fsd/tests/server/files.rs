@@ -82,12 +82,12 @@ fn modes_sizes_times_and_links_reach_the_host() {
     let site = Site::new();
     let (_server, mut guest) = site.serve();
     let (file, dir) = (guest.node("file"), guest.mkdir(ROOT, "dir").unwrap());
-    let new = SetattrIn { mode: 0o4751, size: 3, mtime: 1000, mtimensec: 7, ..Default::default() };
+    let new = SetattrIn { mode: 0o751, size: 3, mtime: 1000, mtimensec: 7, ..Default::default() };
     guest.setattr(file, SetattrValid::SIZE | SetattrValid::MTIME, new).unwrap();
     guest.setattr(file, SetattrValid::MODE, new).unwrap();
     assert_eq!(guest.link(file, dir, "hard"), Ok(file));
     let host = fs::metadata(site.path("dir/hard")).unwrap();
-    assert_eq!((host.mode(), host.size(), host.nlink()), (0o104751, 3, 2));
+    assert_eq!((host.mode(), host.size(), host.nlink()), (0o100751, 3, 2));
     assert_eq!((host.mtime(), host.mtime_nsec()), (1000, 7));
     assert_eq!(guest.getattr(file).unwrap().ino, host.ino());
     let soft = guest.symlink(dir, "soft", "../file").unwrap();
@@ -105,10 +105,11 @@ fn a_write_by_a_user_clears_the_set_id_bits() {
         .write_with(WriteIn { fh, fuse_flags: WRITE_KILL_PRIV, ..Default::default() }, b"x")
         .unwrap();
     assert_eq!(fs::metadata(site.path("file")).unwrap().mode(), 0o100777);
+    assert_eq!(guest.lookup(ROOT, "file").unwrap().attr.mode, 0o100777);
 }
 
 #[test]
-fn new_files_belong_to_their_maker_if_the_server_is_root() {
+fn new_files_belong_to_their_maker() {
     let site = Site::new();
     let (_server, mut guest) = site.serve();
     guest.user = (1234, 5678);
@@ -116,8 +117,7 @@ fn new_files_belong_to_their_maker_if_the_server_is_root() {
     guest.user = (0, 0);
     let roots = guest.mkdir(ROOT, "roots").unwrap();
     let [theirs, roots] = [theirs, roots].map(|node| guest.getattr(node).unwrap());
-    let expected = if rustix::process::geteuid().is_root() { (1234, 5678) } else { (0, 0) };
-    assert_eq!(((theirs.uid, theirs.gid), theirs.mode), (expected, 0o100644));
+    assert_eq!(((theirs.uid, theirs.gid), theirs.mode), ((1234, 5678), 0o100644));
     assert_eq!((roots.uid, roots.gid), (0, 0));
 }
 
@@ -134,14 +134,14 @@ fn extended_attributes_are_measured_fetched_and_removed() {
     assert!(names.split(|&byte| byte == 0).any(|name| name == b"user.a"));
     guest.call(Opcode::Removexattr, file, &[&c("user.a")]).unwrap();
     assert_eq!(guest.getxattr(file, "user.a", 0), Err(Errno::NODATA));
-    assert_eq!(guest.getxattr(file, "system.posix_acl_access", 0), Err(Errno::OPNOTSUPP));
+    assert_eq!(guest.getxattr(file, "system.posix_acl_access", 0), Err(Errno::NODATA));
 }
 
 #[test]
 fn each_cache_mode_tells_the_guest_what_to_keep() {
     for (cache, seconds, caching) in [
         (Cache::Never, 0, OpenOptions::DIRECT_IO),
-        (Cache::Auto, 1, OpenOptions::empty()),
+        (Cache::Auto, 0, OpenOptions::empty()),
         (Cache::Always, 86400, OpenOptions::KEEP_CACHE),
     ] {
         let site = Site::new();
@@ -152,6 +152,40 @@ fn each_cache_mode_tells_the_guest_what_to_keep() {
         assert_eq!(parse::<OpenOut>(&opened).open_flags, caching.bits());
         assert_eq!(guest.mount().flags2, 1 << 4, "uncached files can be mapped");
     }
+}
+
+#[test]
+fn the_host_makes_temporary_files_and_copies_ranges() {
+    const TMPFILE: u32 = 51;
+    let site = Site::new();
+    let (_server, mut guest) = site.serve();
+    let flags = READ_WRITE | libc::O_TMPFILE.cast_unsigned();
+    let request = CreateIn { flags, mode: 0o100666, umask: 0o027, fuse_flags: 0 };
+    let message = guest.message(TMPFILE, ROOT, &[request.as_slice(), &c("/")]);
+    let written = guest.send(&message);
+    let reply = guest.reply(written).unwrap();
+    let entry: EntryOut = parse(&reply);
+    let fh_out = parse::<OpenOut>(&reply[size_of::<EntryOut>()..]).fh;
+    assert_eq!((entry.attr.mode, entry.attr.nlink), (0o100640, 0));
+    assert_eq!(site.share().read_dir().unwrap().count(), 1);
+
+    let fh_in = guest.open_path("file", READ_ONLY);
+    let copy = CopyFileRangeIn {
+        fh_in,
+        offset_in: 3,
+        fh_out,
+        offset_out: 1,
+        len: u64::MAX,
+        ..Default::default()
+    };
+    let copied = guest.call(Opcode::CopyFileRange, 0, &[copy.as_slice()]).unwrap();
+    assert_eq!(parse::<WriteOut>(&copied).size, 5);
+    assert_eq!(guest.link(entry.nodeid, ROOT, "named"), Ok(entry.nodeid));
+    assert_eq!(site.text("named"), "\0tents");
+
+    let (_server, mut guest) = site.serve_with(|options| options.read_only = true);
+    let written = guest.send(&message);
+    assert_eq!(guest.reply(written), Err(Errno::ROFS));
 }
 
 #[test]

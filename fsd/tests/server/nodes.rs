@@ -93,3 +93,18 @@ fn a_removed_file_is_let_go_with_its_last_lookup() {
     assert_eq!(guest.getattr(node).err(), Some(Errno::STALE));
     assert_eq!(descriptors(server.id()), idle);
 }
+
+#[test]
+fn a_root_has_stand_ins_for_what_it_lacks() {
+    let site = Site::new();
+    let (_server, mut guest) =
+        site.serve_with(|it| it.stand_ins = vec!["proc".into(), "etc".into()]);
+    let proc = guest.node("proc");
+    assert_eq!(guest.lookup(proc, "hosts").err(), Some(Errno::NOENT));
+    assert_eq!(guest.getxattr(proc, "system.posix_acl_access", 0), Err(Errno::NODATA));
+    assert_eq!(guest.attr("etc/hosts").mode, libc::S_IFREG);
+    fs::create_dir(site.path("etc")).unwrap();
+    assert_eq!(guest.attr("etc/hosts").mode, libc::S_IFREG);
+    fs::write(site.path("etc/hosts"), "real").unwrap();
+    assert_eq!(guest.attr("etc/hosts").size, 4);
+}

@@ -7,14 +7,19 @@
 
 #[path = "../bare/support/mod.rs"]
 mod bare;
+mod coherence;
 mod costs;
 mod dax;
 #[path = "../linux/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "these tests use a part")]
 mod guests;
+#[path = "../bare/root/mounts.rs"]
+#[allow(dead_code, reason = "these tests use a part")]
+mod host_mounts;
 mod mounts;
 mod pmem;
 mod roots;
+mod semantics;
 mod suites;
 mod support;
 mod trees;

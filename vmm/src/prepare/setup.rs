@@ -30,9 +30,9 @@ pub(super) fn plan(config: &mut VmBuilder) -> Result<Setup, Error> {
             Some(RootDevice::Disk(disk.read_only(true)))
         }
         Some(RootDevice::Share(share)) => Some(RootDevice::Share(if setup.ephemeral {
-            share.read_only(true)
+            share.for_root(true)
         } else {
-            share.with_stand_ins(&setup.mount_points())
+            share.for_root(false).with_stand_ins(&setup.mount_points())
         })),
         None if setup.ephemeral && !config.pmem.is_empty() => {
             config.pmem[0] = config.pmem[0].clone().read_only(true);

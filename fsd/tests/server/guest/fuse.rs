@@ -85,6 +85,20 @@ impl Guest {
         Ok(parse::<AttrOut>(&self.call(Opcode::Setattr, node, &[request.as_slice()])?).attr)
     }
 
+    pub fn chmod(&mut self, node: u64, mode: u32) -> Result<Attr> {
+        self.setattr(node, SetattrValid::MODE, SetattrIn { mode, ..Default::default() })
+    }
+
+    pub fn chown(&mut self, node: u64, uid: u32, gid: u32) -> Result<Attr> {
+        let valid = SetattrValid::UID | SetattrValid::GID;
+        self.setattr(node, valid, SetattrIn { uid, gid, ..Default::default() })
+    }
+
+    pub fn attr(&mut self, path: &str) -> Attr {
+        let node = self.node(path);
+        self.getattr(node).unwrap()
+    }
+
     pub fn open(&mut self, node: u64, flags: u32) -> Result<u64> {
         let request = OpenIn { flags, fuse_flags: 0 };
         Ok(parse::<OpenOut>(&self.call(Opcode::Open, node, &[request.as_slice()])?).fh)
@@ -127,7 +141,11 @@ impl Guest {
     }
 
     pub fn mkfifo(&mut self, dir: u64, name: &str) -> Result<u64> {
-        let request = MknodIn { mode: libc::S_IFIFO | 0o644, ..Default::default() };
+        self.mknod(dir, name, libc::S_IFIFO | 0o644, 0)
+    }
+
+    pub fn mknod(&mut self, dir: u64, name: &str, mode: u32, rdev: u32) -> Result<u64> {
+        let request = MknodIn { mode, rdev, ..Default::default() };
         self.make(Opcode::Mknod, dir, &[request.as_slice(), &c(name)])
     }
 
@@ -149,16 +167,28 @@ impl Guest {
     }
 
     pub fn setxattr(&mut self, node: u64, name: &str, value: &[u8]) -> Result<()> {
+        self.setxattr_with(node, name, value, 0)
+    }
+
+    /// `extra_flags` are those of `FUSE_SETXATTR_EXT`.
+    pub fn setxattr_with(
+        &mut self,
+        node: u64,
+        name: &str,
+        value: &[u8],
+        extra_flags: u64,
+    ) -> Result<()> {
         let request = SetxattrIn { size: value.len() as u32, flags: 0 };
-        self.call(Opcode::Setxattr, node, &[request.as_slice(), &c(name), value]).map(drop)
+        let body = [request.as_slice(), extra_flags.as_slice(), &c(name), value];
+        self.call(Opcode::Setxattr, node, &body).map(drop)
     }
 
     pub fn getxattr(&mut self, node: u64, name: &str, size: u32) -> Result<Vec<u8>> {
         self.call(Opcode::Getxattr, node, &[GetxattrIn { size, padding: 0 }.as_slice(), &c(name)])
     }
 
-    /// The names with their nodes, a page at a time.
-    pub fn list(&mut self, dir: u64) -> Vec<(Vec<u8>, u64)> {
+    /// The names with their nodes and types, a page at a time.
+    pub fn list(&mut self, dir: u64) -> Vec<(Vec<u8>, u64, u32)> {
         let opened = self.call(Opcode::Opendir, dir, &[OpenIn::default().as_slice()]).unwrap();
         let mut request =
             ReadIn { fh: parse::<OpenOut>(&opened).fh, size: 4096, ..Default::default() };
@@ -173,7 +203,7 @@ impl Guest {
             while !rest.is_empty() {
                 let Direntplus { entry_out, dirent } = parse(rest);
                 let (name, len) = (&rest[size_of::<Direntplus>()..], dirent.namelen as usize);
-                entries.push((name[..len].to_vec(), entry_out.nodeid));
+                entries.push((name[..len].to_vec(), entry_out.nodeid, dirent.type_));
                 (request.offset, rest) = (dirent.off, &name[len.next_multiple_of(8)..]);
             }
         }

@@ -1,0 +1,63 @@
+//! The requests that fuse-backend-rs does not know, or knows only in an older form.
+
+use std::ffi::CStr;
+use std::io;
+
+use fuse_backend_rs::abi::fuse_abi::{
+    CopyFileRangeIn, CreateIn, EntryOut, InHeader, OpenOut, SetxattrIn, WriteOut,
+};
+use fuse_backend_rs::api::filesystem::Context;
+use fuse_memory::ByteValued;
+use rustix::fs::XattrFlags;
+use rustix::io::Errno;
+
+use super::{IN_HEADER, Outcome, read, reply};
+use crate::share::Share;
+use crate::transport::Chain;
+
+/// The flag of `FUSE_INIT` that adds two words to a `SetxattrIn`, of which the first holds flags.
+pub(super) const SETXATTR_EXT: u32 = 1 << 29;
+const SETXATTR_EXT_LEN: usize = 8;
+const SETXATTR_ACL_KILL_SGID: u32 = 1;
+
+/// Linux's limits for a name with its NUL, and for a value.
+const MAX_XATTR_LEN: usize = 256 + (64 << 10);
+
+pub(super) fn tmpfile(share: &Share, header: &InHeader, chain: &Chain) -> io::Result<Outcome> {
+    let request: CreateIn = read(&chain.request, IN_HEADER)?;
+    let (entry, opened) = share.create_temporary(&Context::from(header), header.nodeid, request)?;
+    let open = OpenOut { fh: opened.handle, open_flags: opened.caching.bits(), passthrough: 0 };
+    reply(chain, &[EntryOut::from(entry).as_slice(), open.as_slice()].concat())
+}
+
+pub(super) fn copy_file_range(share: &Share, chain: &Chain) -> io::Result<Outcome> {
+    let request: CopyFileRangeIn = read(&chain.request, IN_HEADER)?;
+    reply(chain, WriteOut { size: share.copy_range(&request)?, padding: 0 }.as_slice())
+}
+
+/// `is_extended` says whether [`SETXATTR_EXT`] has been agreed on.
+pub(super) fn setxattr(
+    share: &Share,
+    header: &InHeader,
+    chain: &Chain,
+    is_extended: bool,
+) -> io::Result<Outcome> {
+    let SetxattrIn { size, flags } = read(&chain.request, IN_HEADER)?;
+    let mut start = IN_HEADER + size_of::<SetxattrIn>();
+    let mut clear_set_gid = false;
+    if is_extended {
+        clear_set_gid = read::<u32>(&chain.request, start)? & SETXATTR_ACL_KILL_SGID != 0;
+        start += SETXATTR_EXT_LEN;
+    }
+    let len = (header.len as usize).checked_sub(start).ok_or(Errno::INVAL)?;
+    if len > MAX_XATTR_LEN {
+        return Err(Errno::TOOBIG.into());
+    }
+    let mut body = vec![0; len];
+    chain.request.read(start, &mut body)?;
+    let (name, value) = body.split_at(len.checked_sub(size as usize).ok_or(Errno::INVAL)?);
+    let name = CStr::from_bytes_with_nul(name).map_err(|_| Errno::INVAL)?;
+    let flags = XattrFlags::from_bits_retain(flags);
+    share.set_xattr(header.nodeid, name, value, flags, clear_set_gid)?;
+    Ok(Outcome::Replied(0))
+}

@@ -1,0 +1,188 @@
+//! Making files of every type.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use fuse_backend_rs::abi::fuse_abi::CreateIn;
+use fuse_backend_rs::api::filesystem::{Context, Entry};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::io::Errno;
+
+use super::Share;
+use super::files::Opened;
+use super::host::{self, HostFile};
+use super::nodes::{Inode, Name};
+use super::records::{Device, Record, SET_ID};
+
+/// A file that the guest asks for, divided between the host's file and its record.
+struct NewFile {
+    kind: FileType,
+    mode: Mode,
+    record: Record,
+}
+
+impl NewFile {
+    fn new(dir: &Inode, kind: FileType, mode: Mode, device_number: u32) -> Self {
+        let device = Device::new(kind, device_number);
+        if dir.privileged || (kind != FileType::RegularFile && device.is_none()) {
+            return Self { kind, mode, record: Record::EMPTY };
+        }
+        let record = Record { owner: None, set_id: mode & SET_ID, device };
+        Self { kind: FileType::RegularFile, mode: mode - SET_ID, record }
+    }
+}
+
+impl Share {
+    pub(super) fn make_symlink(
+        &self,
+        caller: &Context,
+        name: Name<'_>,
+        target: &CStr,
+    ) -> io::Result<Entry> {
+        let dir = self.parent(name)?;
+        self.create_as(caller, || fs::symlinkat(target, &dir, name.1))?;
+        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, Record::EMPTY)
+    }
+
+    pub(super) fn make_directory(
+        &self,
+        caller: &Context,
+        name: Name<'_>,
+        mode: u32,
+        umask: u32,
+    ) -> io::Result<Entry> {
+        let dir = self.parent(name)?;
+        let mode = self.apply_umask(&dir, mode, umask);
+        self.create_as(caller, || fs::mkdirat(&dir, name.1, mode))?;
+        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, Record::EMPTY)
+    }
+
+    pub(super) fn make_node(
+        &self,
+        caller: &Context,
+        name: Name<'_>,
+        mode: u32,
+        device: u32,
+        umask: u32,
+    ) -> io::Result<Entry> {
+        let dir = self.parent(name)?;
+        let kind = FileType::from_raw_mode(mode);
+        let new = NewFile::new(&dir, kind, self.apply_umask(&dir, mode, umask), device);
+        self.create_as(caller, || fs::mknodat(&dir, name.1, new.kind, new.mode, device.into()))?;
+        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, new.record)
+    }
+
+    pub(super) fn create_file(
+        &self,
+        caller: &Context,
+        name: Name<'_>,
+        how: CreateIn,
+    ) -> io::Result<(Entry, Opened)> {
+        let dir = self.parent(name)?;
+        // O_EXCL, so as not to open a link's target, a FIFO or a device that has the name.
+        let flags = self.host_flags(how.flags) | OFlags::CREATE | OFlags::EXCL;
+        let may_exist = !OFlags::from_bits_retain(how.flags).contains(OFlags::EXCL);
+        match self.open_new(caller, &dir, Some(name.1), flags, how) {
+            Err(error) if may_exist && error.kind() == io::ErrorKind::AlreadyExists => {
+                self.open_unexpected(caller, name, how)
+            }
+            result => result,
+        }
+    }
+
+    /// Makes a file without a name, as `O_TMPFILE` does. The guest decides whether it may get one.
+    pub fn create_temporary(
+        &self,
+        caller: &Context,
+        dir: u64,
+        how: CreateIn,
+    ) -> io::Result<(Entry, Opened)> {
+        let flags = (self.host_flags(how.flags) & OFlags::RWMODE) | OFlags::TMPFILE;
+        self.open_new(caller, &self.inode(dir)?, None, flags, how)
+    }
+
+    fn open_new(
+        &self,
+        caller: &Context,
+        dir: &Inode,
+        name: Option<&CStr>,
+        flags: OFlags,
+        how: CreateIn,
+    ) -> io::Result<(Entry, Opened)> {
+        let mode = self.apply_umask(dir, how.mode, how.umask);
+        let new = NewFile::new(dir, FileType::RegularFile, mode, 0);
+        let open = || fs::openat(dir, name.unwrap_or(c"."), flags | OFlags::CLOEXEC, new.mode);
+        let fd: OwnedFd = self.create_as(caller, open)?;
+        let entry = self.complete(caller, dir, name, HostFile::behind(&fd)?, new.record)?;
+        let opened = self.inode(entry.inode).and_then(|inode| self.register(inode, fd, flags));
+        self.forget_unless_opened(entry, opened)
+    }
+
+    /// Opens a file that has appeared since the guest found its name to be free.
+    fn open_unexpected(
+        &self,
+        caller: &Context,
+        name: Name<'_>,
+        how: CreateIn,
+    ) -> io::Result<(Entry, Opened)> {
+        // The guest has checked no permission on a file that it did not know of. This makes it
+        // look the name up, and open what it finds.
+        if caller.uid != 0 {
+            return Err(Errno::STALE.into());
+        }
+        let entry = self.look_up(name)?;
+        let opened = self.open_file(caller, entry.inode, how.flags, how.fuse_flags);
+        self.forget_unless_opened(entry, opened)
+    }
+
+    fn forget_unless_opened(
+        &self,
+        entry: Entry,
+        opened: io::Result<Opened>,
+    ) -> io::Result<(Entry, Opened)> {
+        if opened.is_err() {
+            self.nodes().forget(entry.inode, 1);
+        }
+        Ok((entry, opened?))
+    }
+
+    /// Gives a new file its records, or removes it again.
+    fn complete(
+        &self,
+        caller: &Context,
+        dir: &Inode,
+        name: Option<&CStr>,
+        mut file: HostFile,
+        record: Record,
+    ) -> io::Result<Entry> {
+        if self.owner_map.is_none() && record == Record::EMPTY {
+            return self.entry(dir, name, file);
+        }
+        if let Err(error) = self.write_records(caller, dir, &file, record) {
+            if let Some(name) = name {
+                let is_directory = host::kind(&file.stat) == FileType::Directory;
+                let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+                fs::unlinkat(dir, name, flags)?;
+            }
+            return Err(error);
+        }
+        file.stat = host::stat(&file.fd)?;
+        self.entry(dir, name, file)
+    }
+
+    fn write_records(
+        &self,
+        caller: &Context,
+        dir: &Inode,
+        file: &HostFile,
+        record: Record,
+    ) -> io::Result<()> {
+        self.record_creator(caller, dir, &file.fd, &file.stat)?;
+        self.inherit_acl(dir, &file.fd, host::kind(&file.stat))?;
+        if record != Record::EMPTY {
+            Record { owner: Record::load(&file.fd).owner, ..record }.store(&file.fd)?;
+        }
+        Ok(())
+    }
+}
