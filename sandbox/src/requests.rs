@@ -16,8 +16,12 @@ pub const WIRE_DEVICES: [Ioctl; 3] = [
     _IOW::<kvm_ioeventfd>(KVMIO, 0x79),   // KVM_IOEVENTFD
 ];
 
-/// A vCPU reads the guest's page tables to find a lost page of a window.
-pub const FIND_LOST_PAGE: [Ioctl; 1] = [_IOR::<kvm_sregs>(KVMIO, 0x83)]; // KVM_GET_SREGS
+/// A vCPU works out from its registers whether it waits for a lost page of a window.
+pub const FIND_LOST_PAGE: [Ioctl; 3] = [
+    _IOR::<kvm_sregs>(KVMIO, 0x83), // KVM_GET_SREGS
+    _IOR::<kvm_xsave>(KVMIO, 0xa4), // KVM_GET_XSAVE
+    _IOR::<kvm_xsave>(KVMIO, 0xcf), // KVM_GET_XSAVE2
+];
 
 pub const PRE_FAULT: [Ioctl; 2] = [
     _IOW::<kvm_sregs>(KVMIO, 0x84),             // KVM_SET_SREGS

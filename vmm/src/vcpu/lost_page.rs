@@ -8,10 +8,8 @@
 //! So a busy vCPU is interrupted now and then, and the host itself takes the faults of the
 //! instruction that is next.
 
-use std::io;
 use std::time::Duration;
 
-use kvm_ioctls::VcpuFd;
 use rustix::io::Errno;
 use turnstile_devices::GuestRam;
 use turnstile_devices::fault::{self, Intent};
@@ -24,12 +22,11 @@ use crate::x86::paging;
 /// The CPU time from one check to the next.
 pub(super) const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
-/// Whether the vCPU's next instruction needs a lost page.
-pub(super) fn is_awaited(vcpu: &VcpuFd, memory: &GuestRam) -> io::Result<bool> {
-    let registers = Registers { general: vcpu.get_regs()?, special: vcpu.get_sregs()? };
+/// Whether the next instruction of a vCPU with these registers needs a lost page.
+pub(super) fn is_awaited(registers: Registers, memory: &GuestRam) -> bool {
     let check = Check { registers, memory };
     // Another vCPU may unmap a page, and reuse its place, between a translation and its fault.
-    Ok(check.lost_page().is_some_and(|page| check.lost_page() == Some(page)))
+    check.lost_page().is_some_and(|page| check.lost_page() == Some(page))
 }
 
 struct Check<'a> {

@@ -22,7 +22,9 @@ use crate::kvm::stats::StatsFile;
 use crate::machine::Buses;
 use crate::meter::{Meter, VcpuProbe, VmmExits};
 use crate::x86::cpu::Template;
+use crate::x86::instruction::Registers;
 use crate::x86::layout::{BOOT_TIMER, HAS_BOOTED, PHASE_PORT};
+use crate::x86::vectors::Vectors;
 use crate::{End, Virtualization};
 
 /// A vCPU that is set up and has not run yet.
@@ -31,6 +33,7 @@ pub(crate) struct Vcpu {
     fd: VcpuFd,
     exits: Arc<VmmExits>,
     memory: GuestRam,
+    xsave_len: u32,
 }
 
 /// Ends the VM when dropped, and waits for the thread.
@@ -48,7 +51,13 @@ impl Vcpu {
         let fd = vm.fd.create_vcpu(index.into())?;
         template.apply(&fd, index)?;
         signals::unblock_in_guest(&fd)?;
-        Ok(Self { index, fd, exits: Arc::default(), memory: vm.memory.clone() })
+        Ok(Self {
+            index,
+            fd,
+            exits: Arc::default(),
+            memory: vm.memory.clone(),
+            xsave_len: template.xsave_len,
+        })
     }
 
     pub(crate) fn fd(&self) -> &VcpuFd {
@@ -145,11 +154,7 @@ impl Vcpu {
         meter.relieve_tracer(self.index);
         match signals::take() {
             None | Some(Interruption::Kick) => Ok(()),
-            Some(Interruption::Timer) => match lost_page::is_awaited(&self.fd, &self.memory) {
-                Ok(false) => Ok(()),
-                Ok(true) => Err(self.missing_page()),
-                Err(error) => Err(self.failure(&format!("cannot read its registers: {error}"))),
-            },
+            Some(Interruption::Timer) => self.check_for_lost_page(),
             Some(Interruption::MemoryFailure) => Err(End::failed(format!(
                 "vCPU {}: the host's memory has an uncorrectable error in a page of the guest's; \
                  the host's `dmesg` names the page",
@@ -159,6 +164,22 @@ impl Vcpu {
                 Err(End::failed(format!("vCPU {} received SIGBUS", self.index)))
             }
         }
+    }
+
+    fn check_for_lost_page(&self) -> Result<(), End> {
+        let registers = self
+            .registers()
+            .map_err(|error| self.failure(&format!("cannot read its registers: {error}")))?;
+        if lost_page::is_awaited(registers, &self.memory) {
+            return Err(self.missing_page());
+        }
+        Ok(())
+    }
+
+    fn registers(&self) -> io::Result<Registers> {
+        // SAFETY: the length is that of the template which set this vCPU's CPUID.
+        let vectors = unsafe { Vectors::of(&self.fd, self.xsave_len) }?;
+        Ok(Registers { general: self.fd.get_regs()?, special: self.fd.get_sregs()?, vectors })
     }
 
     /// KVM has no way to fail one access, and made-up zeroes would hide the loss.

@@ -3,15 +3,14 @@
 use std::io;
 
 use kvm_bindings::{
-    CpuId, KVM_CAP_XSAVE2, KVM_MAX_CPUID_ENTRIES, KVMIO, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs,
-    kvm_segment,
+    CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use vm_memory::{Address, GuestAddress};
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
-use super::{cpuid, layout};
+use super::{cpuid, layout, vectors};
 use crate::kernel::Entry;
 use crate::kvm::KvmVm;
 
@@ -47,28 +46,31 @@ const MSRS: [(u32, u64); 3] = [
 /// KVM's default is 32. No error is ever reported in them, and Linux spends six exits on each.
 const MACHINE_CHECK_BANKS: u64 = 1;
 
-/// The size of `kvm_xsave`, which held all state before Linux 5.17 brought `KVM_CAP_XSAVE2`.
-const FIXED_XSAVE_LEN: u32 = 4096;
-
 /// What the vCPUs of one VM have in common.
 pub(crate) struct Template {
     cpuid: CpuId,
     entry: Entry,
+    /// The bytes of a vCPU's XSAVE area.
+    pub(crate) xsave_len: u32,
 }
 
 impl Template {
     pub(crate) fn new(kvm: &Kvm, vm: &KvmVm, cpus: u8, entry: Entry) -> io::Result<Self> {
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
-        let xsave_len = kvm.check_extension_raw(KVM_CAP_XSAVE2.into());
+        let xsave_len = vectors::xsave_len(kvm);
         let options = cpuid::Options {
             cpus,
             has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
             // A vCPU must stay at the instruction that needs a lost page, to be found there.
             has_async_page_faults: !vm.memory.has_windows(),
-            xsave_len: u32::try_from(xsave_len).unwrap_or(0).max(FIXED_XSAVE_LEN),
+            xsave_len,
         };
         let leaves = cpuid::for_vm(supported.as_slice(), &options);
-        Ok(Self { cpuid: CpuId::from_entries(&leaves).map_err(io::Error::other)?, entry })
+        Ok(Self {
+            cpuid: CpuId::from_entries(&leaves).map_err(io::Error::other)?,
+            entry,
+            xsave_len,
+        })
     }
 
     /// Sets up vCPU number `index`. All but the first wait for the guest to start them.

@@ -7,6 +7,7 @@ use kvm_bindings::{kvm_regs, kvm_sregs};
 use turnstile_devices::fault::Intent;
 
 use super::layout::PAGE;
+use super::vectors::Vectors;
 
 /// The most bytes that an instruction has.
 pub(crate) const MAX_LEN: u64 = 15;
@@ -18,6 +19,7 @@ const RFLAGS_DIRECTION: u64 = 1 << 10;
 pub(crate) struct Registers {
     pub(crate) general: kvm_regs,
     pub(crate) special: kvm_sregs,
+    pub(crate) vectors: Vectors,
 }
 
 /// An access to between one byte and one page, at a linear address.
@@ -39,7 +41,7 @@ impl Registers {
 
     /// The value of a general register, or the base of a segment.
     fn value(&self, register: Register) -> Option<u64> {
-        let Self { general: r, special } = self;
+        let Self { general: r, special, .. } = self;
         if register.is_gpr() {
             let by_number = [
                 r.rax, r.rcx, r.rdx, r.rbx, r.rsp, r.rbp, r.rsi, r.rdi, r.r8, r.r9, r.r10, r.r11,
@@ -64,7 +66,7 @@ impl Registers {
 }
 
 /// The accesses of the instruction at the start of `code`, in which the bytes that could not be
-/// fetched are missing. Those of a gather or a scatter, which vector registers give, are left out.
+/// fetched are missing.
 pub(crate) fn accesses(code: &[u8], registers: &Registers) -> Vec<Access> {
     let bitness = if registers.is_64_bit() { 64 } else { 32 };
     let mut decoder = Decoder::with_ip(bitness, code, registers.general.rip, DecoderOptions::NONE);
@@ -82,11 +84,22 @@ pub(crate) fn accesses(code: &[u8], registers: &Registers) -> Vec<Access> {
         };
         let len = string_len(&instruction, registers)
             .unwrap_or(operand.memory_size().size().max(1) as u64);
-        let address = operand.virtual_address(0, |register, _, _| registers.value(register));
-        if let Some(address) = address
-            && len > 0
-        {
-            accesses.push(Access { address, len: len.min(PAGE), intent });
+        if len == 0 {
+            continue;
+        }
+        // A gather or a scatter has an address for each element of a vector.
+        let elements = operand.index().size().checked_div(operand.vsib_size() as usize);
+        for element in 0..elements.unwrap_or(1) {
+            let address = operand.virtual_address(element, |register, index, size| {
+                if register.is_vector_register() {
+                    registers.vectors.element(register.number(), index, size)
+                } else {
+                    registers.value(register)
+                }
+            });
+            if let Some(address) = address {
+                accesses.push(Access { address, len: len.min(PAGE), intent });
+            }
         }
     }
     accesses
@@ -139,6 +152,20 @@ mod tests {
         assert_eq!(accesses_of(REP_MOVSQ, 0), []);
         // repne scasb
         assert_eq!(accesses_of(b"\xf2\xae", 100), [(0x9000, 1, Read)]);
+    }
+
+    #[test]
+    fn a_gather_reads_at_each_index_of_its_vector() {
+        let mut registers = Registers::default();
+        registers.special.cs.l = 1;
+        registers.general.rsi = 0x5000;
+        // XMM1 starts at byte 176.
+        let indices = [1_i32, -1, 0x400, 0].map(i32::to_le_bytes);
+        registers.vectors = Vectors([&[0; 176], indices.as_flattened()].concat());
+        // vpgatherdd xmm0, [rsi + xmm1 * 4], xmm2
+        let found = accesses(b"\xc4\xe2\x69\x90\x04\x8e", &registers);
+        let addresses: Vec<_> = found.iter().map(|access| access.address).collect();
+        assert_eq!(addresses, [0x5004, 0x4ffc, 0x6000, 0x5000]);
     }
 
     #[test]

@@ -8,6 +8,7 @@ pub(crate) mod instruction;
 pub(crate) mod layout;
 mod mptable;
 pub(crate) mod paging;
+pub(crate) mod vectors;
 mod xsave;
 
 /// What the firmware's tables describe.
