@@ -31,6 +31,7 @@ pub fn run() -> Result<u8, Failure> {
         ("Virtualization", virtualization()),
         ("QEMU", qemu()),
         ("Default kernel", default_kernel()),
+        ("KASLR", kaslr()),
         (
             "Huge pages",
             transparent_huge_pages(&fs::read_to_string(THP_SETTING).unwrap_or_default()),
@@ -138,6 +139,19 @@ fn default_kernel() -> Finding {
             "not in the cache; --emulate and runs without --kernel need it",
             "run `turnstile kernel`",
         ),
+    }
+}
+
+fn kaslr() -> Finding {
+    let Ok(kernel) = find_kernel() else {
+        return Finding::lacking("there is no default kernel", "run `turnstile kernel`");
+    };
+    match turnstile::kaslr_of(kernel.image()) {
+        Ok(kaslr) if kaslr.state == "off" => {
+            Finding::lacking("the default kernel has no relocation table", "give another --kernel")
+        }
+        Ok(kaslr) => Finding::good(kaslr.message),
+        Err(error) => Finding::lacking(error, "delete it, and run `turnstile kernel`"),
     }
 }
 

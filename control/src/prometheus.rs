@@ -95,7 +95,7 @@ impl Page<'_> {
         ] {
             self.add_each(metric, labels, key, counts, |count| count);
         }
-        // After a loss these are all that is left of the two above.
+        // After a loss the two above are lower bounds, and these say so by their names.
         if let Some(samples) = vcpu.samples.as_ref().filter(|samples| samples.lost > 0) {
             let (exits, violations) = (Some(&samples.exits), samples.ept_violations.as_ref());
             self.add_each(

@@ -193,6 +193,11 @@ impl Table {
         for (reason, names) in by_reason {
             self.0 += &format!("Not counted: {}: {reason}\n", names.join(" and "));
         }
+        if let Some(lost @ 1..) = stats.exits.lost_samples {
+            let lost = grouped(lost);
+            self.0 +=
+                &format!("Samples were lost: reasons and violations may be short by {lost}.\n");
+        }
         if stats.host.emulated {
             self.0 += "The host was emulated: counts are true, and times are not.\n";
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Counting;
 use crate::error::{Context, Error};
-use crate::meter::{RegionMap, Tracepoints, Tracer};
+use crate::meter::{RegionMap, Tracepoints, Tracer, marks_mmio_pages};
 
 /// How the host's KVM runs guests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +50,12 @@ impl Host {
     pub fn check_tracepoints() -> Result<(), String> {
         let points = Tracepoints::find(Counting::Reasons, Self::describe())?;
         Tracer::attach(rustix::thread::gettid(), &points, &RegionMap::with_ram(0)).map(drop)
+    }
+
+    /// Whether KVM's exit tracepoint tells an access to MMIO from an EPT violation.
+    #[doc(hidden)]
+    pub fn marks_mmio_pages() -> bool {
+        marks_mmio_pages(Virtualization::of_this_processor())
     }
 
     pub(crate) fn describe() -> Self {

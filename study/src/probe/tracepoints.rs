@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use perf_event::{Builder, Counter, events};
+use turnstile_vmm::Host;
 
 use crate::results::Counts;
 
@@ -25,6 +26,13 @@ const SVM: [&str; 6] = [
     "== 0x7c",
     "== 0x78 || exit_reason == 0xa6",
     "== 0x60",
+];
+
+/// Where KVM cannot set that flag, as on Zen 4, the address tells: every VMM has its devices in the
+/// gap below 4 GiB, or from 256 GiB on.
+const SVM_WITHOUT_FLAG: [&str; 2] = [
+    "== 0x400 && (info2 < 0xc0000000 || (info2 >= 0x100000000 && info2 < 0x4000000000))",
+    "== 0x400 && info2 >= 0xc0000000 && (info2 < 0x100000000 || info2 >= 0x4000000000)",
 ];
 
 /// `_IOW('$', 6, char *)`.
@@ -88,7 +96,10 @@ impl Tracepoint {
 impl Exits {
     pub fn open(is_vmx: bool) -> Result<Self> {
         let open = |filter| Tracepoint::open("kvm/kvm_exit", filter);
-        let filters = if is_vmx { VMX } else { SVM };
+        let mut filters = if is_vmx { VMX } else { SVM };
+        if !is_vmx && !Host::marks_mmio_pages() {
+            filters[..SVM_WITHOUT_FLAG.len()].copy_from_slice(&SVM_WITHOUT_FLAG);
+        }
         let by_reason = filters.iter().map(|test| open(Some(format!("exit_reason {test}"))));
         Ok(Self { all: open(None)?, by_reason: by_reason.collect::<Result<_>>()? })
     }

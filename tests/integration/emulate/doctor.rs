@@ -18,6 +18,7 @@ fn it_says_how_linux_runs_here() {
     let report = Process::run(Command::new(TURNSTILE).arg("doctor")).assert_code(0).stdout;
     assert_eq!(is_ok(&report, "KVM"), has_kvm());
     assert!(is_ok(&report, "QEMU") && is_ok(&report, "Default kernel"), "{report}");
+    assert!(is_ok(&report, "KASLR"), "{report}");
     assert_eq!(report.contains("run on the emulated host"), !has_hardware_kvm(), "{report}");
 }
 

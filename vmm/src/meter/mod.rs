@@ -267,7 +267,7 @@ fn is_off(path: &str) -> bool {
 /// Whether KVM marks the pages that it knows to be MMIO, so that later accesses are
 /// misconfigurations. On AMD the mark is a reserved address bit, and a processor with all 52, such
 /// as Zen 4, has none (`kvm_mmu_reset_all_pte_masks` in Linux).
-fn marks_mmio_pages(virtualization: Virtualization) -> bool {
+pub(crate) fn marks_mmio_pages(virtualization: Virtualization) -> bool {
     let has_no_reserved_bit =
         virtualization == Virtualization::Svm && layout::address_limit() >= 1 << 52;
     !has_no_reserved_bit && !is_off("/sys/module/kvm/parameters/mmio_caching")

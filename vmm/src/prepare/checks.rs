@@ -37,6 +37,8 @@ pub(super) fn check_memory(
         format!("{what} {needed_mib} MiB below {top:#x}, which a --device's IOMMU reserves")
     } else if given > layout::MAX_MEMORY {
         format!("{given_mib} MiB is over the limit of {} MiB", layout::MAX_MEMORY / MIB)
+    } else if layout::above_ram(given) > layout::address_limit() {
+        format!("{given_mib} MiB is more than this processor can address")
     } else if config.backing.pages == HugePages::Hugetlb && !given.is_multiple_of(HUGE_PAGE as u64)
     {
         format!("{given_mib} MiB is not a whole number of 2 MiB huge pages")
