@@ -16,7 +16,11 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// The statistics of each VM by its ID, or `None` for one that does not answer.
 pub fn survey() -> BTreeMap<String, Option<Stats>> {
     let ask = |(id, path): (String, std::path::PathBuf)| {
-        let stats = fetch(&path).inspect_err(|_| remove_if_abandoned(&path)).ok();
+        let stats = fetch(&path).ok();
+        if stats.is_none() {
+            // A socket that stays is listed as one that does not answer.
+            let _ = remove_if_abandoned(&path);
+        }
         path.exists().then_some((id, stats))
     };
     // All at once, so that one that is stopped delays the others by one timeout at most.
@@ -27,7 +31,10 @@ pub fn survey() -> BTreeMap<String, Option<Stats>> {
 
 /// Removes the sockets of VMs that were killed outright.
 pub fn sweep() {
-    directory::sockets().iter().for_each(|(_, path)| remove_if_abandoned(path));
+    for (_, path) in directory::sockets() {
+        // A socket that stays is replaced by the next VM with that ID.
+        let _ = remove_if_abandoned(&path);
+    }
 }
 
 fn fetch(path: &Path) -> io::Result<Stats> {

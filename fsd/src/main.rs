@@ -1,14 +1,12 @@
 //! `turnstile-fsd`: the server by itself, for any VMM that speaks vhost-user.
 
-use std::fs;
 use std::io;
-use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use rustix::fs::Mode;
+use turnstile_devices::socket::{SocketFile, is_socket};
 use turnstile_fsd::{Cache, Options, parse_owner};
 
 /// Shares a directory with one VM over virtio-fs, and ends when its VMM disconnects.
@@ -95,14 +93,9 @@ fn main() -> ExitCode {
 
 /// Waits for one connection, and removes the socket while it is still in reach.
 fn accept(path: &Path) -> io::Result<UnixStream> {
-    match fs::symlink_metadata(path) {
-        Ok(old) if old.file_type().is_socket() => fs::remove_file(path)?,
-        Ok(_) => return Err(io::Error::other("it exists, and is not a socket")),
-        Err(_) => {}
+    if path.symlink_metadata().is_ok() && !is_socket(path) {
+        return Err(io::Error::other("it exists, and is not a socket"));
     }
-    // Whoever connects has the directory with this process's rights.
-    rustix::process::umask(Mode::RWXG | Mode::RWXO);
-    let accepted = UnixListener::bind(path)?.accept();
-    let _ = fs::remove_file(path);
-    Ok(accepted?.0)
+    let (listener, _file) = SocketFile::bind(path)?;
+    Ok(listener.accept()?.0)
 }
