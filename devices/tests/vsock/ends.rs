@@ -105,6 +105,18 @@ fn a_reset_hands_over_what_is_still_on_the_ring() {
 }
 
 #[test]
+fn all_that_the_guest_handed_over_outlives_the_device() {
+    let mut rig = Rig::new();
+    let (mut first_link, first) = rig.pair();
+    let (mut second_link, second) = rig.pair();
+    let sent = [rig.fill(&mut first_link), rig.fill(&mut second_link)];
+    drop(rig);
+    // The reader that comes last does not hold up the other.
+    assert!(read_to_end(&second) == sent[1]);
+    assert!(read_to_end(&first) == sent[0]);
+}
+
+#[test]
 fn a_reset_amid_traffic_closes_every_connection_and_the_device_works_again() {
     for via in [Via::Mmio, Via::Pci] {
         let mut rig = Machine::new(via).start();
@@ -116,8 +128,7 @@ fn a_reset_amid_traffic_closes_every_connection_and_the_device_works_again() {
             rig.machine.guest.reset();
             assert_eq!(writer.join().unwrap().unwrap_err().kind(), ErrorKind::BrokenPipe);
         });
-        let delivered = read_to_end(&host);
-        assert!(!delivered.is_empty() && sent.starts_with(&delivered));
+        assert!(read_to_end(&host) == sent);
 
         let _host = rig.machine.dial("CONNECT 52\n");
         assert_eq!(rig.machine.start().answer().port, 52);

@@ -10,6 +10,7 @@ use rustix::net::Shutdown;
 
 use super::Fault;
 use super::credit::Credit;
+use super::linger::Backlog;
 use super::packet::{Header, Op, Ports, STREAM, Shut};
 use super::rx::Rx;
 use super::socket::{Payloads, Socket};
@@ -117,6 +118,15 @@ impl Connection {
         self.phase = Phase::Detached;
         // Or a host that writes before it reads would wait for ever.
         self.socket.shut(Shutdown::Read);
+    }
+
+    /// Ends the connection, and returns what the host is still owed.
+    pub(super) fn into_backlog(mut self) -> Option<Backlog> {
+        if !self.has_backlog() {
+            return None;
+        }
+        self.detach();
+        Some(Backlog { socket: self.socket, bytes: self.backlog })
     }
 
     pub(super) fn on_socket_event(&mut self, flags: EventFlags) {
@@ -275,15 +285,5 @@ impl Connection {
     fn stop_reading(&mut self) {
         self.host_shut.send = true;
         self.socket.shut(Shutdown::Read);
-    }
-}
-
-impl Drop for Connection {
-    /// A backlog is left only when the device stops, and that cannot wait for a reader.
-    fn drop(&mut self) {
-        if self.has_backlog() {
-            self.socket.stretch();
-            self.flush();
-        }
     }
 }

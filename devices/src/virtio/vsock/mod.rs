@@ -6,6 +6,7 @@
 mod connection;
 mod credit;
 mod events;
+mod linger;
 mod lobby;
 mod packet;
 mod router;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
+pub use linger::Linger;
 use packet::HOST_CID;
 pub use switchboard::Switchboard;
 use worker::WorkerHandle;
@@ -48,6 +50,7 @@ struct Host {
     guest_cid: u32,
     socket: Option<(UnixListener, PathBuf)>,
     switchboard: Switchboard,
+    linger: Arc<Linger>,
 }
 
 /// Why the device stops before it is told to.
@@ -88,7 +91,12 @@ impl Vsock {
         }
         Ok(Self {
             name,
-            host: Arc::new(Host { guest_cid, socket, switchboard: Switchboard::open() }),
+            host: Arc::new(Host {
+                guest_cid,
+                socket,
+                switchboard: Switchboard::open(),
+                linger: Arc::default(),
+            }),
             config: u64::from(guest_cid).to_le_bytes(),
             counters: Default::default(),
             threads: threads.clone(),
@@ -99,6 +107,11 @@ impl Vsock {
     /// Where this process waits for connections from the guest.
     pub fn switchboard(&self) -> Switchboard {
         self.host.switchboard.clone()
+    }
+
+    /// What holds the guest's last data for slow readers, once the device is reset or gone.
+    pub fn linger(&self) -> Arc<Linger> {
+        Arc::clone(&self.host.linger)
     }
 }
 

@@ -18,6 +18,7 @@ use super::socket::Socket;
 use super::tx::Packet;
 use super::{Fault, Host};
 use crate::counters::QueueCounters;
+use crate::threads::Threads;
 
 /// Those that the switchboard expects are let in regardless: the guest cannot make more of them.
 const MAX_CONNECTIONS: usize = 1024;
@@ -170,8 +171,16 @@ impl Router {
         Ok(())
     }
 
+    /// Ends every connection. Their backlogs linger.
+    pub(super) fn close(self, threads: &Threads) {
+        for backlog in self.slots.into_values().filter_map(|slot| slot.connection.into_backlog()) {
+            self.host.linger.adopt(backlog, threads);
+        }
+    }
+
+    /// Lingering connections count, or a guest could pile up backlogs by resetting the device.
     fn has_room(&self) -> bool {
-        self.slots.len() + self.lobby.len() < MAX_CONNECTIONS
+        self.slots.len() + self.lobby.len() + self.host.linger.connections() < MAX_CONNECTIONS
     }
 
     fn call_host(&mut self, request: &Header) -> io::Result<()> {
@@ -265,7 +274,8 @@ mod tests {
         let mut caller = UnixStream::connect(&path).unwrap();
         caller.write_all(b"CONNECT 52\n").unwrap();
         let (socket, switchboard) = (Some((listener, path)), Switchboard::open());
-        let mut router = Router::new(Arc::new(Host { guest_cid: 3, socket, switchboard })).unwrap();
+        let host = Host { guest_cid: 3, socket, switchboard, linger: Arc::default() };
+        let mut router = Router::new(Arc::new(host)).unwrap();
         let now = Instant::now();
         while !router.has_output() {
             router.events.wait(None).unwrap();

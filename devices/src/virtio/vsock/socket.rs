@@ -93,7 +93,7 @@ impl Socket {
         received.try_into().map_err(|_| io::Error::last_os_error())
     }
 
-    /// Makes room for a last `send`, as far as the host allows.
+    /// Makes room for the last of the data, as far as the host allows.
     pub(super) fn stretch(&self) {
         let _ = net::sockopt::set_socket_send_buffer_size(self, 2 * SEND_BUFFER);
     }

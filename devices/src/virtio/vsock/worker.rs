@@ -37,6 +37,7 @@ impl WorkerHandle {
             tx: Tx::new(tx, guest_cid),
             router,
         };
+        let own_threads = threads.clone();
         let thread = threads.spawn(name, Role::Vsock, move || {
             if let Err(fault) = sys::catch_panic(|| worker.run()) {
                 match fault {
@@ -44,6 +45,7 @@ impl WorkerHandle {
                     Fault::Tx(_) | Fault::Host(_) => worker.tx.ring.fail(&fault),
                 }
             }
+            worker.router.close(&own_threads);
         })?;
         Ok(Self { stop, thread: Some(thread) })
     }
