@@ -29,6 +29,12 @@ impl Failure {
 impl From<turnstile::Error> for Failure {
     fn from(error: turnstile::Error) -> Self {
         let status = if error.is_configuration() { BAD_CONFIGURATION } else { HOST_FAILED };
-        Self { status, message: error.to_string() }
+        let message = match &error {
+            turnstile::Error::Host { cause, .. } if cause.raw_os_error() == Some(libc::EFBIG) => {
+                format!("{error}; memory that is shared counts against `ulimit -f`")
+            }
+            _ => error.to_string(),
+        };
+        Self { status, message }
     }
 }

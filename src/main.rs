@@ -44,7 +44,11 @@ fn main() -> ExitCode {
     if firecracker::Flags::are_given(&words) {
         return conclude(false, || firecracker::run(&words));
     }
-    let cli = match Cli::try_parse_from(&words) {
+    let parsed = Cli::try_parse_from(&words);
+    if parsed.as_ref().is_err_and(clap::Error::use_stderr) {
+        report::remove_stale_json(&words);
+    }
+    let cli = match parsed {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() && args::seems_to_have_command(&words) => {
             let _ = error.print();

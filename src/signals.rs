@@ -119,6 +119,23 @@ impl AsFd for Listener {
     }
 }
 
+/// For a helper process, which must outlive the shutdown that such a signal starts.
+pub fn ignore_all_endings() {
+    for signal in ENDING {
+        ignore(signal);
+    }
+}
+
+/// Makes a write beyond `ulimit -f` fail with `EFBIG`, in this process and in its children.
+pub fn ignore_file_size_limit() {
+    ignore(libc::SIGXFSZ);
+}
+
+fn ignore(signal: c_int) {
+    // SAFETY: it installs no handler.
+    unsafe { libc::signal(signal, libc::SIG_IGN) };
+}
+
 fn force_exit(chores: &Chores, status: u8) -> ! {
     chores.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|chore| chore());
     // SAFETY: it takes no pointer. Unlike `exit`, it needs no lock of a stuck thread's.

@@ -22,14 +22,53 @@ fn candidates() -> Vec<PathBuf> {
 
 /// The first directory that this user can have alone.
 pub fn create() -> io::Result<PathBuf> {
-    let candidates = candidates();
-    let usable = candidates.iter().find(|path| {
-        let _ = DirBuilder::new().mode(0o700).create(path);
-        is_private(path)
-    });
-    usable.cloned().ok_or_else(|| {
-        io::Error::other(format!("no private directory can be made among {candidates:?}"))
-    })
+    match choose(candidates()) {
+        Choice { directory: Some(directory), .. } => Ok(directory),
+        Choice { problems, .. } => Err(io::Error::other(problems.join("; "))),
+    }
+}
+
+/// Says why the sockets are not in their usual directory, if they are not.
+pub fn warning() -> Option<String> {
+    choose(candidates()).warning()
+}
+
+struct Choice {
+    directory: Option<PathBuf>,
+    /// What is wrong with each directory that would have been preferred.
+    problems: Vec<String>,
+}
+
+impl Choice {
+    fn warning(&self) -> Option<String> {
+        if self.problems.is_empty() {
+            return None;
+        }
+        let problems = self.problems.join("; ");
+        Some(match &self.directory {
+            Some(path) => format!("the control socket is in {}: {problems}", path.display()),
+            None => format!("the VM has no control socket: {problems}"),
+        })
+    }
+}
+
+fn choose(candidates: Vec<PathBuf>) -> Choice {
+    let mut problems = Vec::new();
+    for path in candidates {
+        match make_private(&path) {
+            Ok(()) => return Choice { directory: Some(path), problems },
+            Err(error) => problems.push(format!("cannot use {}: {error}", path.display())),
+        }
+    }
+    Choice { directory: None, problems }
+}
+
+fn make_private(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ if is_private(path) => Ok(()),
+        _ => Err(io::Error::other("it is not a directory of this user's with mode 700")),
+    }
 }
 
 pub fn socket_path(directory: &Path, id: &str) -> PathBuf {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::{io, process, thread};
 
 pub use client::{survey, sweep};
-pub use directory::create as directory;
+pub use directory::{create as directory, warning as directory_warning};
 use turnstile_devices::socket::SocketFile;
 use turnstile_vmm::Stats;
 

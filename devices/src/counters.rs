@@ -97,6 +97,7 @@ pub struct QueueCounters {
     /// From taking a request off the ring to putting it back.
     pub latency: Histogram,
     last_error: Mutex<Option<String>>,
+    last_write_error: Mutex<Option<String>>,
 }
 
 impl QueueCounters {
@@ -104,6 +105,17 @@ impl QueueCounters {
     pub fn record_error(&self, error: &dyn Display) {
         self.errors.add(1);
         *sys::lock(&self.last_error) = Some(error.to_string());
+    }
+
+    /// Counts the error of a write or a flush that the host could not carry out.
+    pub fn record_write_error(&self, error: &dyn Display) {
+        self.record_error(error);
+        *sys::lock(&self.last_write_error) = Some(error.to_string());
+    }
+
+    /// The latest error that [`Self::record_write_error`] was given.
+    pub fn last_write_error(&self) -> Option<String> {
+        sys::lock(&self.last_write_error).clone()
     }
 
     /// What the latest error was.

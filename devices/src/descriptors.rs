@@ -53,11 +53,25 @@ pub fn receive_exactly<const N: usize>(socket: &UnixStream) -> io::Result<[Owned
     receive(socket)?.1.try_into().map_err(|_| io::Error::other("the descriptors did not arrive"))
 }
 
-/// Raises the soft limit to the hard one.
+/// Raises the soft limits on descriptors and on threads to the hard ones.
 pub fn allow_all() {
-    let files = getrlimit(Resource::Nofile);
-    // If this fails, the error that may follow names the limit.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    for resource in [Resource::Nofile, Resource::Nproc] {
+        let limit = getrlimit(resource);
+        // If this fails, the error that may follow names the limit.
+        let _ = setrlimit(resource, Rlimit { current: limit.maximum, ..limit });
+    }
+}
+
+/// The limit that the host has run into, if that is what `error` means while a VM or a device starts.
+pub fn exhausted_limit(error: &io::Error) -> Option<&'static str> {
+    match error.raw_os_error()? {
+        libc::EMFILE => Some("`ulimit -n`"),
+        libc::ENFILE => Some("fs.file-max"),
+        libc::EAGAIN => Some("`ulimit -u` and the cgroup's pids.max"),
+        libc::ENOMEM => Some("`ulimit -v` and the host's free memory"),
+        libc::ENOSPC => Some("fs.epoll.max_user_watches"),
+        _ => None,
+    }
 }
 
 #[cfg(test)]

@@ -26,6 +26,11 @@ pub struct CpuTime {
     pub guest: Duration,
 }
 
+/// Is told why, when the host lacks the threads, descriptors or memory to start a device.
+///
+/// Linux ignores `DEVICE_NEEDS_RESET`, and would wait for such a device for ever.
+pub type StartFailureHandler = Box<dyn Fn(String) + Send>;
+
 /// Starts threads and keeps their accounts. Clones share them.
 #[derive(Clone, Debug, Default)]
 pub struct Threads {

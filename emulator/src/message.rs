@@ -46,6 +46,10 @@ pub(crate) enum Control {
     Exited(i32),
     /// The supervisor cannot go on.
     Failed(String),
+    /// The supervisor wants the time.
+    AskTime,
+    /// This machine's time, in nanoseconds since 1970.
+    Time(i64),
 }
 
 impl Message {
@@ -60,6 +64,8 @@ impl Message {
             Self::Control(Control::Signal(number)) => (5, no_stream, &number.to_le_bytes()),
             Self::Control(Control::Exited(status)) => (6, no_stream, &status.to_le_bytes()),
             Self::Control(Control::Failed(reason)) => (7, no_stream, reason.as_bytes()),
+            Self::Control(Control::AskTime) => (8, no_stream, &[]),
+            Self::Control(Control::Time(nanoseconds)) => (9, no_stream, &nanoseconds.to_le_bytes()),
         };
         let length = u32::try_from(payload.len()).unwrap_or(u32::MAX);
         [&[kind][..], &stream.0.to_le_bytes(), &length.to_le_bytes(), payload].concat()
@@ -87,6 +93,11 @@ impl Message {
             5 => Self::Control(Control::Signal(number()?)),
             6 => Self::Control(Control::Exited(number()?)),
             7 => Self::Control(Control::Failed(String::from_utf8_lossy(&payload).into_owned())),
+            8 => Self::Control(Control::AskTime),
+            9 => {
+                let bytes = payload[..].try_into().map_err(|_| malformed())?;
+                Self::Control(Control::Time(i64::from_le_bytes(bytes)))
+            }
             _ => return Err(malformed()),
         })
     }
@@ -111,6 +122,8 @@ mod tests {
             Message::Control(Control::Signal(15)),
             Message::Control(Control::Exited(125 << 8)),
             Message::Control(Control::Failed("no disk".into())),
+            Message::Control(Control::AskTime),
+            Message::Control(Control::Time(i64::MAX)),
         ];
         let wire: Vec<u8> = messages.iter().flat_map(Message::encode).collect();
         let mut wire = &wire[..];
@@ -122,7 +135,7 @@ mod tests {
 
     #[test]
     fn malformed_frames_are_errors() {
-        let unknown_kind = [9, 0, 0, 0, 0, 0, 0];
+        let unknown_kind = [99, 0, 0, 0, 0, 0, 0];
         let huge_payload = [0, 0, 0, 0xff, 0xff, 0xff, 0xff];
         let signal_without_number = [5, 0, 0, 0, 0, 0, 0];
         for frame in [unknown_kind, huge_payload, signal_without_number] {

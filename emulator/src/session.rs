@@ -9,14 +9,16 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
+use turnstile_init::clock::now_ns;
+
 use crate::link::Link;
 use crate::message::{Control, Stream};
 use crate::stdio::Blocking;
 
 /// Far beyond the seconds that it takes, so that only a hang runs into it.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
-/// How long output may wait for a reader once the program has ended and a signal has come.
-const OUTPUT_GRACE: Duration = Duration::from_secs(1);
+/// How long output may wait for a reader once the program has ended and two signals have come.
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A QEMU that cannot load the plug-in now and then overlooks a pending interrupt until the next one
 /// comes. If that is the timer's, no next one would, and the emulated host would sleep for good.
 const NUDGE_INTERVAL: Duration = Duration::from_millis(250);
@@ -36,13 +38,19 @@ pub enum Urgency {
 pub struct Remote {
     sender: Sender<Event>,
     events: Receiver<Event>,
+    stop_timeout: Duration,
 }
 
 impl Remote {
     /// A remote that has sent no signal yet.
     pub fn new() -> Self {
         let (sender, events) = mpsc::channel();
-        Self { sender, events }
+        Self { sender, events, stop_timeout: LAST_OUTPUT_TIMEOUT }
+    }
+
+    /// Sets how long output may wait for a reader once the program has ended and a signal has come.
+    pub fn stop_timeout(self, stop_timeout: Duration) -> Self {
+        Self { stop_timeout, ..self }
     }
 
     /// A function that sends the program the signal with the given number.
@@ -87,13 +95,17 @@ pub(crate) fn relay(
     streams: Streams,
     remote: Remote,
 ) -> Result<ExitStatus, String> {
-    let Remote { sender, events } = remote;
+    let Remote { sender, events, stop_timeout } = remote;
     let link = Link::new(port.try_clone().map_err(|error| error.to_string())?);
     let open_sinks = add_sinks(&link, streams.side_out, &sender);
 
     let receiver = link.clone();
     thread::spawn(move || {
-        let cause = receiver.receive(port, |control| drop(sender.send(Event::Supervisor(control))));
+        let cause = receiver.receive(port, |control| match control {
+            // If the port has gone, that is the next event.
+            Control::AskTime => drop(receiver.control(Control::Time(now_ns()))),
+            _ => drop(sender.send(Event::Supervisor(control))),
+        });
         // In this order, so that a stream that was cut short is not taken for a complete one.
         let _ = sender.send(Event::Disconnected(cause));
         receiver.close();
@@ -109,7 +121,7 @@ pub(crate) fn relay(
         Ok(_) => return Err("it stopped while starting".into()),
         Err(_) => return Err(format!("it did not start in {} s", START_TIMEOUT.as_secs())),
     }
-    follow(&link, &events, open_sinks)
+    follow(&link, &events, open_sinks, stop_timeout)
 }
 
 /// Returns the streams for which to expect a `SinkFinished`.
@@ -134,17 +146,22 @@ fn follow(
     link: &Link,
     events: &Receiver<Event>,
     mut open_sinks: HashSet<Stream>,
+    stop_timeout: Duration,
 ) -> Result<ExitStatus, String> {
     let is_unread = |stream: &Stream| Blocking::sink_of(*stream).is_some_and(|sink| sink.is_full());
-    let mut status = None;
-    let mut is_hurried = false;
+    let mut status: Option<ExitStatus> = None;
+    // The first signal that asked for the end.
+    let mut ending_signal = None;
+    let mut output_timeout = stop_timeout;
     loop {
-        let event = match status {
-            Some(status) if open_sinks.is_empty() => return Ok(status),
-            Some(status) if is_hurried => match events.recv_timeout(OUTPUT_GRACE) {
+        let event = match (status, ending_signal) {
+            (Some(status), _) if open_sinks.is_empty() => return Ok(status),
+            (Some(status), Some(signal)) => match events.recv_timeout(output_timeout) {
                 Ok(event) => event,
                 Err(_) if open_sinks.iter().all(is_unread) => {
-                    return Ok(status);
+                    // A run whose output is lost has not ended well.
+                    let stopped = ExitStatus::from_raw((128 + signal) << 8);
+                    return Ok(if status.success() { stopped } else { status });
                 }
                 Err(_) => continue,
             },
@@ -160,7 +177,11 @@ fn follow(
         match event {
             Event::Signal(_, Urgency::Final) => return Err("one more signal cut its power".into()),
             Event::Signal(number, urgency) => {
-                is_hurried |= urgency == Urgency::Ending || status.is_some();
+                if ending_signal.is_some() {
+                    output_timeout = LAST_OUTPUT_TIMEOUT;
+                } else if urgency == Urgency::Ending || status.is_some() {
+                    ending_signal = Some(number);
+                }
                 // If the port has gone, that is the next event.
                 let _ = link.control(Control::Signal(number));
             }

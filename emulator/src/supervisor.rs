@@ -6,11 +6,13 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, wait};
+use turnstile_init::clock::Follower;
 
 use crate::error::{Context, Error};
 use crate::job::{JOB, Job, PROGRAM, SIDE_IN, SIDE_OUT, disk_name, disk_path};
@@ -81,12 +83,20 @@ fn supervise(link: &Link, port: File) -> Result<(), Error> {
     link.add_sink(Stream::SIDE_IN, to_side_in, drop);
     link.add_source(Stream::SIDE_OUT, from_side_out);
     let receiver = link.clone();
+    let (time_sender, times) = mpsc::channel();
     thread::spawn(move || {
-        receiver.receive(port, |control| {
-            if let Control::Signal(number) = control {
-                deliver(program, number);
-            }
+        receiver.receive(port, |control| match control {
+            Control::Signal(number) => deliver(program, number),
+            Control::Time(nanoseconds) => drop(time_sender.send(nanoseconds)),
+            _ => {}
         })
+    });
+    let clock_link = link.clone();
+    thread::spawn(move || {
+        if let Err(error) = follow_real_clock(&clock_link, &times) {
+            // It fails only if the port has gone, which ends the run too.
+            let _ = clock_link.control(Control::Failed(format!("cannot set its clock: {error}")));
+        }
     });
     let status = reap_until(program).context("wait for the program")?;
 
@@ -97,6 +107,15 @@ fn supervise(link: &Link, port: File) -> Result<(), Error> {
     // What it stored through a mapping of a share or a disk is still in this host's page cache.
     rustix::fs::sync();
     link.control(Control::Exited(status)).context("report the exit status")
+}
+
+/// The emulated real-time clock has whole seconds, and the emulated processor's clock drifts.
+fn follow_real_clock(link: &Link, times: &Receiver<i64>) -> io::Result<()> {
+    let ask = || {
+        link.control(Control::AskTime)?;
+        times.recv().map_err(io::Error::other)
+    };
+    Follower::start(ask)?.run()
 }
 
 /// Gives a disk the path that the program was told.

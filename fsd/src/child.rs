@@ -65,14 +65,20 @@ fn serve(options: &OsStr) -> io::Result<()> {
 }
 
 /// Sheds the descriptors and the signal mask that were inherited, and the terminal's signals.
+///
+/// It also ignores those that shut the VM down. A service manager sends them to every process, and
+/// the guest needs its server until it has written its last data.
 fn leave_parent() {
+    use libc::{SIGALRM, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
     use libc::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU};
+    let of_terminal = [SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU];
+    let of_shutdown = [SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
     let _ = rustix::thread::set_name(c"turnstile-fsd");
     // SAFETY: nothing in this process owns a descriptor yet, no handler is installed, and a
     // zeroed set is an empty one.
     unsafe {
         libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
-        for signal in [SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU] {
+        for signal in of_terminal.into_iter().chain(of_shutdown) {
             libc::signal(signal, libc::SIG_IGN);
         }
         libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());

@@ -3,8 +3,8 @@
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -137,6 +137,26 @@ impl Process {
         if !self.is_running() || kill_process(self.pid(), signal).is_err() {
             self.fail(&format!("ended before {signal:?}"));
         }
+    }
+
+    /// Sends a signal to each child and then to the process, as a service manager does to all of a
+    /// service. Returns the number of children.
+    #[track_caller]
+    pub fn signal_with_children(&mut self, signal: Signal) -> usize {
+        let parent = format!("PPid:\t{}\n", self.id());
+        let mut children = 0;
+        for entry in fs::read_dir("/proc").expect("list the processes").flatten() {
+            let status = fs::read_to_string(entry.path().join("status")).unwrap_or_default();
+            let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
+            if let Some(pid) = pid
+                && status.contains(&parent)
+            {
+                kill_process(pid, signal).expect("signal a child");
+                children += 1;
+            }
+        }
+        self.signal(signal);
+        children
     }
 
     /// Whether the process has yet to end.

@@ -55,7 +55,8 @@ impl Terminal {
         unsafe { command.pre_exec(take_terminal) };
     }
 
-    pub(crate) fn device(&self) -> File {
+    /// The end that a program has as its terminal.
+    pub fn device(&self) -> File {
         self.device.try_clone().expect("duplicate the terminal's device")
     }
 

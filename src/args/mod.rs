@@ -60,14 +60,15 @@ Device options:
   reset=optional          Accept a device that cannot be reset between VMs
 
 On a terminal, Ctrl-] is the escape key. Then: q shuts the guest down, k stops it at once, and
-Ctrl-] sends itself. SIGINT and SIGTERM shut the guest down, and a second one stops it at once.
-With a COMMAND, signals go to that instead, and three in quick succession kill it.
+Ctrl-] sends itself. SIGINT and SIGTERM shut the guest down within --stop-timeout, and a second
+one stops it at once. With a COMMAND, signals go to that instead, and three in quick succession
+kill it.
 
 With --config-file or --api-sock, the flags are Firecracker's: see `turnstile --no-api --help`.
 
 Exit status: 0 the guest powered off or rebooted; 1 it panicked or triple-faulted; 2 the flags
-are wrong; 125 Turnstile or the host failed; 128+N signal N stopped it. With a COMMAND:
-its own status; 126 it cannot be run; 127 it is not found; 125 anything else went wrong.";
+are wrong; 125 Turnstile or the host failed, or data was lost; 128+N signal N stopped it. With a
+COMMAND: its own status; 126 it cannot be run; 127 it is not found; 125 anything else went wrong.";
 
 /// Runs a command, or a guest with its console on stdin and stdout, in a small KVM virtual machine.
 #[derive(Debug, Parser)]
@@ -201,6 +202,10 @@ pub struct VmArgs {
     #[arg(long, value_parser = turnstile_control::parse_id)]
     pub id: Option<String>,
 
+    /// How long the guest has to shut down after a signal or a --timeout, before its power is cut
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_interval)]
+    pub stop_timeout: Duration,
+
     /// Use a slow, emulated host; `auto` does if this host's KVM cannot run the kernel
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub emulate: Emulate,
@@ -266,6 +271,7 @@ impl VmArgs {
             .initrd_is_ours(self.initrd_is_ours)
             .agent(self.command.is_given())
             .ephemeral(self.ephemeral)
+            .stop_timeout(self.stop_timeout)
             .rng(self.rng)
             .sandbox(self.sandbox.level())
             .cpus(self.cpus)

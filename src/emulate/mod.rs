@@ -61,7 +61,8 @@ pub fn run(
         say!("warning: this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
     }
     let status = signals.listen(|signals| {
-        relay(signals.clone(), args.command.is_given()).map(|remote| emulator.run(remote))
+        let remote = relay(signals.clone(), args.command.is_given());
+        remote.map(|remote| emulator.run(remote.stop_timeout(args.stop_timeout)))
     })?;
     status
         .map(explain)

@@ -54,6 +54,7 @@ pub fn send(args: &VmArgs, vm: &Prepared, emulator: &mut Emulator) -> Result<Vec
         shared_memory: _,
         counters: _,
         rng: _,
+        stop_timeout: _,
         // Served by this process, which asks the copy for the statistics.
         stats: _,
         stats_json: _,
@@ -153,6 +154,9 @@ pub fn adapt_if_relocated(mut args: VmArgs) -> Result<VmArgs, Failure> {
     (args.command.env, args.command.workdir) = (env, workdir.map(Into::into));
     args.initrd_is_ours = args.initrd.is_none() && initrd.is_some();
     args.emulate = Emulate::Never;
+    // The outer process writes these.
+    args.stats_json = None;
+    args.stats_lines = None;
     args.kernel = Some(kernel);
     args.initrd = initrd;
     let (root_disk, root_share) = match &mut args.rootfs {

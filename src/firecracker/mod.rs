@@ -20,6 +20,7 @@ use turnstile_control::ControlSocket;
 use turnstile_firecracker::{Action, Instance, Level, Metrics, Surroundings};
 
 use crate::failure::Failure;
+use crate::run::Shutdown;
 use crate::signals::{Listener, Signals};
 use crate::terminal::{self, RawMode};
 
@@ -53,6 +54,7 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
             return Ok(if error.use_stderr() { BAD_FLAGS } else { 0 });
         }
     };
+    crate::run::lift_limits();
     flags.sandbox.prepare(FORBIDDEN_CALL)?;
     let signals =
         Signals::take_over().map_err(|error| fail(FAILED, "cannot take signals", error))?;
@@ -75,10 +77,20 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
     };
     process.configure(&mut instance)?;
     let signal = signals.listen(|signals| process.attend(&mut instance, api.as_ref(), signals));
-    let signal = signal.map_err(|error| fail(FAILED, "cannot wait", error))?;
+    let mut signal = signal.map_err(|error| fail(FAILED, "cannot wait", error))?;
 
     instance.vm().filter(|_| signal.is_some()).inspect(|vm| vm.stop());
     let end = instance.vm().map_or(End::Stopped, |vm| vm.wait());
+    if signal.is_none()
+        && let Some(vm) = instance.vm()
+    {
+        // As in Firecracker, a signal ends the process at once.
+        let flush = |signals: &Listener| {
+            let mut shutdown = Shutdown::new(signals, Duration::ZERO);
+            shutdown.flush_vsock(vm).map(|()| shutdown.signal())
+        };
+        signal = signals.listen(flush).map_err(|error| fail(FAILED, "cannot wait", error))?;
+    }
     flush_metrics(&mut instance);
     // Firecracker cannot tell a panic from the reboot that follows it.
     let (level, status) = match (&end, signal) {
@@ -176,6 +188,7 @@ impl Surroundings for Process<'_> {
     fn started(&mut self, vm: &Arc<Vm>) -> anyhow::Result<()> {
         self.control = ControlSocket::bind_near(&self.flags.id);
         self.control.iter().for_each(|socket| self.signals.before_forced_exit(socket.remover()));
+        crate::report::warn_if_misplaced(self.control.as_ref());
         let sandbox = self.flags.sandbox;
         let entered = if self.flags.no_api {
             sandbox.enter()

@@ -1,15 +1,15 @@
 //! What the command tells of a run, while it lasts and once it is over.
 
+mod files;
 mod hints;
 mod lines;
 mod table;
 
-use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
+pub use files::{ReportFiles, remove_stale_json};
 use lines::Lines;
 use turnstile::Stats;
 use turnstile_control::ControlSocket;
@@ -25,36 +25,29 @@ use crate::units::counted;
 pub struct Reports<'a> {
     args: &'a VmArgs,
     socket: Option<ControlSocket>,
-    json: Option<File>,
-    lines_file: Option<File>,
+    files: ReportFiles,
     lines: Option<Lines>,
 }
 
 impl<'a> Reports<'a> {
-    /// Opens the files and the socket now, so that a bad path does not cost a whole run.
-    pub fn open(args: &'a VmArgs, signals: &Signals) -> Result<Self, Failure> {
-        let open = |flag, path: &Option<PathBuf>| {
-            path.as_ref().map(|path| create(flag, path, args)).transpose()
-        };
-        Ok(Self {
-            args,
-            socket: bind(args.id.as_deref(), signals)?,
-            json: open("--stats-json", &args.stats_json)?,
-            lines_file: open("--stats-lines", &args.stats_lines)?,
-            lines: None,
-        })
+    /// Binds the socket now, so that an ID that is taken does not cost a whole run.
+    pub fn open(args: &'a VmArgs, files: ReportFiles, signals: &Signals) -> Result<Self, Failure> {
+        Ok(Self { args, socket: bind(args.id.as_deref(), signals)?, files, lines: None })
     }
 
     /// Starts those that last as long as the VM.
     pub fn follow(&mut self, source: &StatsSource) -> Result<(), Failure> {
         let failed = |error| Failure::host("start a thread", error);
         let start = |file| Lines::start(file, self.args.stats_interval, Arc::clone(source));
-        self.lines = self.lines_file.take().map(start).transpose().map_err(failed)?;
+        self.lines = self.files.lines.take().map(start).transpose().map_err(failed)?;
         self.socket.iter().try_for_each(|socket| socket.serve(Arc::clone(source))).map_err(failed)
     }
 
     pub fn finish(self, stats: &Stats) -> Result<(), Failure> {
         drop(self.socket);
+        // The file comes first, since stderr may be a pipe that nobody reads.
+        let json =
+            self.files.json.map(|file| file.write(&(serde_json::to_string_pretty(stats)? + "\n")));
         for device in &stats.devices {
             if let Some(error) = &device.last_error {
                 say!(
@@ -69,19 +62,18 @@ impl<'a> Reports<'a> {
             let _ = io::stderr()
                 .write_all((table::render(stats) + &hints::render(stats, self.args)).as_bytes());
         }
-        let write_json = |mut file: File| {
-            file.write_all((serde_json::to_string_pretty(stats)? + "\n").as_bytes())
-        };
-        let results = [
-            (&self.args.stats_json, self.json.map(write_json)),
-            (&self.args.stats_lines, self.lines.map(Lines::finish)),
-        ];
-        for (path, result) in results {
-            if let (Some(path), Some(Err(error))) = (path, result) {
-                return Err(Failure::host(&format!("write {}", path.display()), error));
-            }
+        let lines = self.lines.map(Lines::finish);
+        check_written(self.args.stats_json.as_deref(), json)?;
+        check_written(self.args.stats_lines.as_deref(), lines)
+    }
+}
+
+fn check_written(path: Option<&Path>, outcome: Option<io::Result<()>>) -> Result<(), Failure> {
+    match (path, outcome) {
+        (Some(path), Some(Err(error))) => {
+            Err(Failure::host(&format!("write {}", path.display()), error))
         }
-        Ok(())
+        _ => Ok(()),
     }
 }
 
@@ -92,31 +84,18 @@ fn bind(id: Option<&str>, signals: &Signals) -> Result<Option<ControlSocket>, Fa
         Some(id) => Some(ControlSocket::bind(id).map_err(|error| refuse(id, error))?),
         None => ControlSocket::bind_near(&std::process::id().to_string()),
     };
-    socket.iter().for_each(|socket| signals.before_forced_exit(socket.remover()));
+    if let Some(socket) = &socket {
+        signals.before_forced_exit(socket.remover());
+    }
+    warn_if_misplaced(socket.as_ref());
     Ok(socket)
 }
 
-/// Creates an output file, unless that would destroy one of the VM's own.
-fn create(flag: &str, path: &Path, args: &VmArgs) -> Result<File, Failure> {
-    let refuse =
-        |problem: String| Failure::configuration(format!("{flag} {}: {problem}", path.display()));
-    let identity =
-        |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
-    let target = identity(path);
-    if target.is_some() && args.inputs().any(|input| identity(input) == target) {
-        return Err(refuse(
-            "is also the kernel, the initrd or a disk, and would be overwritten".into(),
-        ));
+/// Says so if the control socket is not where its clients will look for it.
+pub fn warn_if_misplaced(socket: Option<&ControlSocket>) {
+    match turnstile_control::directory_warning() {
+        Some(warning) => say!("warning: {warning}"),
+        None if socket.is_none() => say!("warning: the VM has no control socket; --id says why"),
+        None => {}
     }
-    // Opening stdout afresh under another name would overwrite what the guest has printed.
-    let streams =
-        [("/dev/stdout", rustix::stdio::stdout()), ("/dev/stderr", rustix::stdio::stderr())];
-    let opened = match streams
-        .iter()
-        .find(|(name, _)| target.is_some() && identity(name.as_ref()) == target)
-    {
-        Some((_, stream)) => stream.try_clone_to_owned().map(File::from),
-        None => File::create(path),
-    };
-    opened.map_err(|error| refuse(error.to_string()))
 }

@@ -2,46 +2,22 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, mem};
 
-use turnstile::{End, Error, Stats, Vm};
+use turnstile::{End, Error, Vm};
 
 use super::Input;
+use super::console::undelivered_message;
+use super::outcome::{Cause, CommandOutcome, CommandRecord, KILLED};
 use super::streams::{self, Streams};
 use super::watch::{Cut, Watch};
-use crate::args::CommandArgs;
+use crate::args::{CommandArgs, VmArgs};
 use crate::failure::{self, Failure};
 use crate::say;
 use crate::signals::Signals;
 use crate::terminal::Size;
-
-const KILLED: u8 = 128 + 9;
-
-/// How the command ended, for the statistics.
-#[derive(Default)]
-pub struct Verdict(OnceLock<String>);
-
-impl Verdict {
-    fn record(&self, outcome: &Result<u8, Mishap>) {
-        let _ = self.0.set(match outcome {
-            Ok(status) => format!("the command ended with status {status}"),
-            Err(Mishap::Guest(error @ (Error::Exec { .. } | Error::Refused { .. }))) => {
-                error.to_string()
-            }
-            Err(_) => return,
-        });
-    }
-
-    pub fn add_to(&self, mut stats: Stats) -> Stats {
-        let clean_end = stats.end.as_mut().filter(|end| end.reason == "poweroff");
-        if let Some((end, message)) = clean_end.zip(self.0.get()) {
-            (end.reason, end.message) = ("command".into(), message.clone());
-        }
-        stats
-    }
-}
 
 /// Why the command has no status of its own to give.
 enum Mishap {
@@ -54,23 +30,26 @@ enum Mishap {
 struct Run<'a> {
     vm: &'a Arc<Vm>,
     watch: Watch,
+    record: &'a CommandRecord,
     has_started: bool,
 }
 
 /// Returns the exit status. What goes wrong is said here, so that the reports are still made.
 pub fn run(
     vm: &Arc<Vm>,
-    args: &CommandArgs,
+    args: &VmArgs,
     input: Input,
     signals: &Signals,
-    verdict: &Verdict,
+    record: &CommandRecord,
 ) -> Result<u8, Failure> {
     let size = input.sizes.as_ref().map(|sizes| sizes.recv().unwrap_or_default());
     let (run, outcome, shut_down) = signals.listen(|signals| {
-        let watch = Watch::new(signals, input.sizes).map_err(thread_failed)?;
-        let mut run = Run { vm, watch, has_started: false };
-        let outcome = run.execute(args, size, input.bytes);
-        verdict.record(&outcome);
+        let watch = Watch::new(signals, input.sizes, args.stop_timeout).map_err(thread_failed)?;
+        let mut run = Run { vm, watch, record, has_started: false };
+        let outcome = run.execute(&args.command, size, input.bytes);
+        if let Err(mishap) = &outcome {
+            record_mishap(mishap, record);
+        }
         let shut_down = run.shut_down(&outcome);
         Ok::<_, Failure>((run, outcome, shut_down))
     })?;
@@ -79,25 +58,33 @@ pub fn run(
     if run.watch.has_timed_out() {
         signals.exit_if_stuck(KILLED);
     }
-    let outcome = match (outcome, shut_down, vm.wait()) {
-        (Err(mishap), ..) => Err(mishap),
-        (Ok(status), _, End::PowerOff) => Ok(status),
-        // What the command wrote may not have reached the disks.
-        (Ok(_), Err(cut), _) => Err(Mishap::Cut(cut)),
-        (Ok(_), _, end) => Err(Mishap::Guest(Error::Ended(end))),
-    };
-    let status = match outcome {
-        Ok(status) => status,
-        Err(mishap) => return Ok(explain(mishap, run.has_started, vm)),
-    };
-    if run.watch.has_timed_out() && status == KILLED {
-        say!("the command was killed, because its --timeout ran out");
+    let end = vm.wait();
+    let undelivered = vm.flush_vsock(Duration::ZERO);
+    if let Ok(outcome) = &outcome {
+        for notice in outcome.notices() {
+            say!("{notice}");
+        }
+        if undelivered > 0 {
+            say!("{}", undelivered_message(undelivered));
+        }
     }
-    // Such as a disk that could not be left clean.
-    let console = vm.console_tail();
-    let complaints = console.lines().filter_map(|line| line.strip_prefix("turnstile-init: "));
-    complaints.for_each(|complaint| say!("warning: in the guest: {complaint}"));
-    Ok(status)
+    let mishap = match (outcome, shut_down, end) {
+        (Err(mishap), ..) => mishap,
+        (Ok(outcome), _, End::PowerOff) if undelivered == 0 => {
+            // Such as a disk that could not be left clean.
+            for line in vm.console_tail().lines() {
+                if let Some(warning) = line.strip_prefix("turnstile-init: ") {
+                    say!("warning: in the guest: {warning}");
+                }
+            }
+            return Ok(outcome.exit_status());
+        }
+        // What the command wrote may not have reached the disks, or its readers.
+        (Ok(_), Err(cut), _) => Mishap::Cut(cut),
+        (Ok(_), Ok(()), End::PowerOff) => return Ok(failure::HOST_FAILED),
+        (Ok(_), Ok(()), end) => Mishap::Guest(Error::Ended(end)),
+    };
+    Ok(explain(mishap, run.has_started, vm))
 }
 
 impl Run<'_> {
@@ -106,13 +93,13 @@ impl Run<'_> {
         args: &CommandArgs,
         size: Option<Size>,
         input: OwnedFd,
-    ) -> Result<u8, Mishap> {
+    ) -> Result<CommandOutcome, Mishap> {
         let mut command = args.command().merge_output(streams::are_merged());
         if let Some(Size { rows, columns }) = size {
             command = command.terminal(rows, columns);
         }
         let watch = &mut self.watch;
-        watch.boot_within(patience());
+        watch.boot_within(boot_timeout());
         let mut process = watch.until(Arc::clone(self.vm), move |vm| vm.spawn(&command))??;
         self.has_started = true;
 
@@ -120,30 +107,56 @@ impl Run<'_> {
         let streams = Streams::start(input, ends).map_err(thread_failed)?;
         let process = Arc::new(process);
         watch.follow(Arc::clone(&process), args.timeout);
-        let status = watch.until(process, turnstile::Process::wait)?;
+        let status = watch.until(Arc::clone(&process), turnstile::Process::wait)?;
+        let outcome = status.map(|status| CommandOutcome {
+            status,
+            usage: process.usage(),
+            has_timed_out: watch.has_timed_out(),
+            was_signalled_by_user: status.signal().is_some_and(|it| watch.has_forwarded(it)),
+        });
+        if let Ok(outcome) = &outcome {
+            self.record.set(outcome.to_stats(), outcome.message());
+        }
         watch.drain();
         // Also if the VM has died: what the command printed last may say why.
         watch.until(Arc::new(()), |()| streams.finish())??;
-        let status = status?;
-        let code = status.code().or(status.signal().map(|signal| 128 + signal));
-        Ok(code.and_then(|code| code.try_into().ok()).unwrap_or(failure::HOST_FAILED))
+        Ok(outcome?)
     }
 
-    fn shut_down(&mut self, outcome: &Result<u8, Mishap>) -> Result<End, Cut> {
+    fn shut_down(&mut self, outcome: &Result<CommandOutcome, Mishap>) -> Result<(), Cut> {
+        let was_cut = matches!(outcome, Err(Mishap::Cut(_)));
         // The order to run the command is on its way, and must not be carried out.
-        if matches!(outcome, Err(Mishap::Cut(_))) && !self.has_started {
+        if was_cut && !self.has_started {
             self.vm.stop();
         }
-        self.watch.shut_down_within(patience());
+        self.watch.shut_down();
         self.vm.press_power_button();
-        let end = self.watch.until(Arc::clone(self.vm), Vm::wait);
+        let ended = self.watch.until(Arc::clone(self.vm), move |vm| {
+            vm.wait();
+            // After a cut, the data that is left is the output that nobody reads.
+            if !was_cut {
+                vm.flush_vsock(Duration::MAX);
+            }
+        });
         self.vm.stop();
-        end
+        ended
     }
 }
 
-/// Far beyond what a boot or a shutdown takes, so that only a hang runs into it.
-fn patience() -> Duration {
+fn record_mishap(mishap: &Mishap, record: &CommandRecord) {
+    match mishap {
+        Mishap::Guest(error @ (Error::Exec { .. } | Error::Refused { .. })) => {
+            record.set(Cause::NotStarted.to_stats(), error.to_string());
+        }
+        Mishap::Cut(Cut::Timeout) => {
+            record.set(Cause::Timeout.to_stats(), "the --timeout ran out".into());
+        }
+        _ => {}
+    }
+}
+
+/// Far beyond what a boot takes, so that only a hang runs into it.
+fn boot_timeout() -> Duration {
     Duration::from_mins(if turnstile_emulator::is_emulated_host() { 10 } else { 1 })
 }
 
@@ -170,7 +183,7 @@ fn explain(mishap: Mishap, has_started: bool, vm: &Vm) -> u8 {
         Mishap::Guest(error) => (failure::HOST_FAILED, error.to_string()),
         Mishap::Host(failure) => (failure.status, failure.message),
         Mishap::Cut(Cut::SlowBoot) => {
-            let seconds = patience().as_secs();
+            let seconds = boot_timeout().as_secs();
             (failure::HOST_FAILED, with_console(format!("the guest did not boot in {seconds} s")))
         }
         Mishap::Cut(Cut::Timeout) => (KILLED, format!("the --timeout ran out {when}")),

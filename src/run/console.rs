@@ -7,7 +7,6 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use turnstile::{End, Vm};
 
-use super::grace;
 use crate::failure::{self, Failure};
 use crate::say;
 use crate::signals::{Listener, Signals};
@@ -15,44 +14,108 @@ use crate::signals::{Listener, Signals};
 /// A guest that is still booting misses a press of the power button.
 const PRESS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Returns the exit status.
-pub fn run(vm: &Vm, signals: &Signals) -> Result<u8, Failure> {
-    let signal = signals
-        .listen(|signals| supervise(vm, signals))
-        .map_err(|error| Failure::host("wait for the VM", error))?;
-    Ok(explain(&vm.wait(), signal))
+/// How long a signal may go unseen while the guest's last vsock data waits for its reader.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(50);
+
+/// The signals that have asked for the end of a run, and the time that they leave it.
+pub struct Shutdown<'a> {
+    signals: &'a Listener,
+    stop_timeout: Duration,
+    /// The first signal, and when it came.
+    request: Option<(u8, Instant)>,
+    has_second_signal: bool,
 }
 
-/// Waits until the VM ends or is told to stop, and returns the first signal if one came.
-fn supervise(vm: &Vm, signals: &Listener) -> io::Result<Option<u8>> {
-    let Some(first) = next_signal(vm, signals, None)? else { return Ok(None) };
-    let deadline = Instant::now() + grace();
-    while vm.try_wait().is_none() && Instant::now() < deadline {
-        vm.press_power_button();
-        if next_signal(vm, signals, Some(PRESS_INTERVAL))?.is_some() {
-            break;
+/// Returns the exit status.
+pub fn run(vm: &Vm, stop_timeout: Duration, signals: &Signals) -> Result<u8, Failure> {
+    let outcome = signals.listen(|signals| {
+        let mut shutdown = Shutdown::new(signals, stop_timeout);
+        shutdown.supervise(vm)?;
+        shutdown.flush_vsock(vm)?;
+        io::Result::Ok((shutdown.signal(), shutdown.has_second_signal))
+    });
+    let (signal, has_second_signal) =
+        outcome.map_err(|error| Failure::host("wait for the VM", error))?;
+
+    let end = vm.wait();
+    let undelivered = vm.flush_vsock(Duration::ZERO);
+    let status = match (&end, signal) {
+        (End::PowerOff | End::Reboot, _) => 0,
+        (End::Stopped, Some(signal)) => {
+            let why = if has_second_signal { "" } else { "; --stop-timeout allows more time" };
+            say!("{end} before the guest had shut down{why}");
+            128 + signal
+        }
+        (End::Panic | End::TripleFault, _) => {
+            say!("{end}");
+            failure::GUEST_CRASHED
+        }
+        _ => {
+            say!("{end}");
+            failure::HOST_FAILED
+        }
+    };
+    if undelivered > 0 {
+        say!("{}", undelivered_message(undelivered));
+        if status == 0 {
+            return Ok(signal.map_or(failure::HOST_FAILED, |signal| 128 + signal));
         }
     }
-    vm.stop();
-    Ok(Some(first))
+    Ok(status)
 }
 
-/// Returns `None` if the VM ends or the time runs out first.
-fn next_signal(vm: &Vm, signals: &Listener, timeout: Option<Duration>) -> io::Result<Option<u8>> {
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    let mut sources = [PollFd::new(signals, PollFlags::IN), PollFd::new(vm, PollFlags::IN)];
-    retry_on_intr(|| poll(&mut sources, timeout.as_ref()))?;
-    if sources[0].revents().is_empty() { Ok(None) } else { signals.next().map(Some) }
+pub fn undelivered_message(bytes: usize) -> String {
+    format!("{bytes} bytes that the guest sent by vsock have not reached their reader")
 }
 
-/// Says why the run ended unless all is well, and returns the exit status.
-fn explain(end: &End, signal: Option<u8>) -> u8 {
-    let (status, detail) = match (end, signal) {
-        (End::PowerOff | End::Reboot, _) => return 0,
-        (End::Panic | End::TripleFault, _) => (failure::GUEST_CRASHED, ""),
-        (End::Stopped, Some(signal)) => (128 + signal, " before the guest had shut down"),
-        _ => (failure::HOST_FAILED, ""),
-    };
-    say!("{end}{detail}");
-    status
+impl<'a> Shutdown<'a> {
+    pub fn new(signals: &'a Listener, stop_timeout: Duration) -> Self {
+        Self { signals, stop_timeout, request: None, has_second_signal: false }
+    }
+
+    pub fn signal(&self) -> Option<u8> {
+        self.request.map(|(signal, _)| signal)
+    }
+
+    /// Once the VM has ended, waits for the readers of its vsock data while there is time left.
+    pub fn flush_vsock(&mut self, vm: &Vm) -> io::Result<()> {
+        while vm.has_vsock_backlog() && !self.time_left().is_zero() {
+            vm.flush_vsock(FLUSH_INTERVAL);
+            self.wait(vm, Some(Duration::ZERO))?;
+        }
+        Ok(())
+    }
+
+    /// Waits until the VM has ended, or stops it when the time is up.
+    fn supervise(&mut self, vm: &Vm) -> io::Result<()> {
+        self.wait(vm, None)?;
+        while vm.try_wait().is_none() && !self.time_left().is_zero() {
+            vm.press_power_button();
+            self.wait(vm, Some(PRESS_INTERVAL.min(self.time_left())))?;
+        }
+        vm.stop();
+        Ok(())
+    }
+
+    fn time_left(&self) -> Duration {
+        match self.request {
+            _ if self.has_second_signal => Duration::ZERO,
+            Some((_, since)) => self.stop_timeout.saturating_sub(since.elapsed()),
+            None => Duration::MAX,
+        }
+    }
+
+    /// Waits for a signal, for the end of the VM, or for `timeout`.
+    fn wait(&mut self, vm: &Vm, timeout: Option<Duration>) -> io::Result<()> {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let mut sources =
+            [PollFd::new(self.signals, PollFlags::IN), PollFd::new(vm, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut sources, timeout.as_ref()))?;
+        if !sources[0].revents().is_empty() {
+            let signal = self.signals.next()?;
+            self.has_second_signal = self.request.is_some();
+            self.request.get_or_insert((signal, Instant::now()));
+        }
+        Ok(())
+    }
 }

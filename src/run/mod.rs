@@ -2,23 +2,27 @@
 
 mod command;
 mod console;
-mod janitor;
+mod helper;
+mod outcome;
+mod socket_cleaner;
 mod streams;
 mod watch;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
-use janitor::Janitor;
-use turnstile::Prepared;
+pub use console::Shutdown;
+pub use helper::Helper;
+use outcome::CommandRecord;
+use socket_cleaner::SocketCleaner;
+use turnstile::{Prepared, Vm};
 
 use crate::args::VmArgs;
 use crate::failure::{self, Failure};
-use crate::report::{Reports, StatsSource};
+use crate::report::{ReportFiles, Reports, StatsSource};
 use crate::resident::release_start_up_pages;
-use crate::signals::Signals;
+use crate::signals::{self, Signals};
 use crate::terminal::{self, Sizes};
 use crate::{emulate, say};
 
@@ -30,18 +34,19 @@ pub struct Input {
 
 /// Returns the exit status.
 pub fn run(args: &VmArgs) -> Result<u8, Failure> {
-    let janitor_failed = |error| Failure::host("see to the removal of --vsock", error);
-    let janitor = args.vsock.as_ref().map(|vsock| Janitor::start(vsock.path()));
-    let janitor = janitor.transpose().map_err(janitor_failed)?;
+    lift_limits();
+    // These two fork, so they come before any thread.
+    let report_files = ReportFiles::open(args)?;
+    let cleaner_failed = |error| Failure::host("see to the removal of --vsock", error);
+    let cleaner = match &args.vsock {
+        Some(vsock) => Some(SocketCleaner::start(vsock.path()).map_err(cleaner_failed)?),
+        None => None,
+    };
     args.sandbox.prepare(failure::HOST_FAILED)?;
     let signals = Signals::take_over().map_err(|error| Failure::host("take signals", error))?;
     let console_failed = |error| Failure::host("set up the console", error);
     let (bytes, raw_mode) =
         terminal::input(args.terminal_use(), &signals).map_err(console_failed)?;
-    // Each interrupt vector of a device takes one.
-    if !args.passthrough.devices.is_empty() {
-        turnstile_devices::descriptors::allow_all();
-    }
     let mut builder = args.builder();
     if !args.command.is_given() {
         let output = io::stdout().as_fd().try_clone_to_owned().map_err(console_failed)?;
@@ -55,7 +60,9 @@ pub fn run(args: &VmArgs) -> Result<u8, Failure> {
     }
     let mut prepared = builder.prepare()?;
     prepared.warnings().iter().for_each(|warning| say!("warning: {warning}"));
-    janitor.iter().try_for_each(Janitor::take_note).map_err(janitor_failed)?;
+    if let Some(cleaner) = &cleaner {
+        cleaner.adopt_socket().map_err(cleaner_failed)?;
+    }
     if let Some((outer, sizes)) = emulate::Outer::connect()? {
         let input = Input { bytes, sizes: args.command.tty.then_some(sizes) };
         return run_here(args, prepared, input, &signals, |source| outer.serve(source));
@@ -63,7 +70,7 @@ pub fn run(args: &VmArgs) -> Result<u8, Failure> {
 
     let sizes = args.command.tty.then(terminal::sizes).transpose().map_err(console_failed)?;
     let input = Input { bytes, sizes };
-    let mut reports = Reports::open(args, &signals)?;
+    let mut reports = Reports::open(args, report_files, &signals)?;
     let mut stats = None;
     let mut follow = |source: &StatsSource| reports.follow(stats.insert(Arc::clone(source)));
     let status = match args.emulate.cause(prepared.is_linux())? {
@@ -90,21 +97,24 @@ fn run_here<T>(
     args.sandbox.enter()?;
     // If it has ended, the wait says why.
     let _ = vm.resume();
-    let verdict = Arc::<command::Verdict>::default();
-    let observed = (Arc::clone(&vm), Arc::clone(&verdict));
-    let _following = follow(&(Arc::new(move || Some(observed.1.add_to(observed.0.stats()))) as _))?;
+    let record = Arc::<CommandRecord>::default();
+    let _following = follow(&stats_source(Arc::clone(&vm), Arc::clone(&record)))?;
     if args.sandbox.level() != turnstile::Sandbox::Off {
         release_start_up_pages();
     }
     if args.command.is_given() {
-        command::run(&vm, &args.command, input, signals, &verdict)
+        command::run(&vm, args, input, signals, &record)
     } else {
-        console::run(&vm, signals)
+        console::run(&vm, args.stop_timeout, signals)
     }
 }
 
-/// How long a guest has to shut down once it is told to hurry.
-fn grace() -> Duration {
-    // Emulation is slow, and a guest that is cut short leaves its disks dirty.
-    Duration::from_secs(if turnstile_emulator::is_emulated_host() { 15 } else { 5 })
+fn stats_source(vm: Arc<Vm>, record: Arc<CommandRecord>) -> StatsSource {
+    Arc::new(move || Some(record.add_to(vm.stats())))
+}
+
+/// Each queue takes descriptors and a thread, and a write beyond `ulimit -f` is the guest's to handle.
+pub fn lift_limits() {
+    turnstile_devices::descriptors::allow_all();
+    signals::ignore_file_size_limit();
 }

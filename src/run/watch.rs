@@ -2,6 +2,7 @@
 //!
 //! Each wait has a thread of its own, so that no guest can keep this one from ending the run.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use std::{io, iter, panic, thread};
 
 use turnstile::Process;
 
-use super::{grace, streams};
+use super::streams;
 use crate::signals::{Insistence, Listener};
 use crate::terminal::{Size, Sizes};
 
@@ -45,15 +46,22 @@ pub struct Watch {
     waits: u32,
     stage: Stage,
     deadline: Option<Instant>,
+    stop_timeout: Duration,
     /// Why the guest has been told to hurry, if it has.
     hurry: Option<Cut>,
     insistence: Insistence,
+    /// The signals that have been passed on to the command.
+    forwarded: BTreeSet<i32>,
     /// The last one that came while the guest was booting.
     size: Option<Size>,
 }
 
 impl Watch {
-    pub fn new(signals: &Listener, sizes: Option<Sizes>) -> io::Result<Self> {
+    pub fn new(
+        signals: &Listener,
+        sizes: Option<Sizes>,
+        stop_timeout: Duration,
+    ) -> io::Result<Self> {
         let ((sender, events), signals) = (mpsc::channel(), signals.clone());
         relay(iter::from_fn(move || signals.next().ok()).map(Event::Signal), sender.clone())?;
         sizes
@@ -65,6 +73,8 @@ impl Watch {
             waits: 0,
             stage: Stage::Booting,
             deadline: None,
+            stop_timeout,
+            forwarded: BTreeSet::new(),
             hurry: None,
             insistence: Insistence::default(),
             size: None,
@@ -87,11 +97,17 @@ impl Watch {
         self.stage = Stage::Draining { is_in_time: self.hurry.is_none() };
     }
 
-    /// The guest has `time` if the run has a deadline at all, and less if the user is waiting.
-    pub fn shut_down_within(&mut self, time: Duration) {
-        let time = if let Some(Cut::Signal(_)) = self.hurry { grace() } else { time };
-        self.deadline = self.deadline.map(|_| Instant::now() + time);
+    /// A guest that has been told to hurry has `--stop-timeout` afresh, however long its output took.
+    pub fn shut_down(&mut self) {
+        let has_failed_to_boot = matches!(self.stage, Stage::Booting);
+        if self.hurry.is_some() || has_failed_to_boot {
+            self.allow_stop_timeout();
+        }
         self.stage = Stage::ShuttingDown;
+    }
+
+    pub fn has_forwarded(&self, signal: i32) -> bool {
+        self.forwarded.contains(&signal)
     }
 
     pub fn has_timed_out(&self) -> bool {
@@ -128,7 +144,7 @@ impl Watch {
             (Stage::Draining { is_in_time: true }, None | Some(Cut::Timeout))
                 if streams::wait_for_reader() =>
             {
-                self.deadline = Some(Instant::now() + grace());
+                self.allow_stop_timeout();
                 Ok(())
             }
             _ => self.hasten(Cut::Timeout),
@@ -139,6 +155,7 @@ impl Watch {
         match &self.stage {
             Stage::Booting => Err(Cut::Signal(signal)),
             Stage::Running(process) if !self.insistence.is_shown_by(signal) => {
+                self.forwarded.insert(signal.into());
                 // If the VM has ended, the wait says so.
                 let _ = match signal.into() {
                     key @ (libc::SIGINT | libc::SIGQUIT) => process.signal_group(key),
@@ -150,7 +167,7 @@ impl Watch {
         }
     }
 
-    /// Kills the command, and leaves a little time for the rest. A second call gives up.
+    /// Kills the command, and leaves `--stop-timeout` for the rest. A second call gives up.
     fn hasten(&mut self, cause: Cut) -> Result<(), Cut> {
         if let Some(first) = self.hurry.replace(cause) {
             // A signal outranks a deadline that follows from it.
@@ -160,8 +177,12 @@ impl Watch {
         if let Stage::Running(process) = &self.stage {
             let _ = process.signal(libc::SIGKILL);
         }
-        self.deadline = Some(Instant::now() + grace());
+        self.allow_stop_timeout();
         Ok(())
+    }
+
+    fn allow_stop_timeout(&mut self) {
+        self.deadline = Instant::now().checked_add(self.stop_timeout);
     }
 
     fn resize(&mut self, size: Size) {

@@ -1,20 +1,26 @@
 //! The user's terminal. Every key can go to the guest, apart from the escape key.
 
+mod raw_mode;
 mod size;
 
 use std::io::{self, IsTerminal, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::event::{PollFd, PollFlags, poll};
+pub use raw_mode::RawMode;
+use raw_mode::SharedMode;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, getpgrp, getpid, kill_process};
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
+use rustix::termios::tcgetpgrp;
 pub use size::{Size, Sizes, sizes};
 
 use crate::signals::Signals;
 
 /// Ctrl-]
 const ESCAPE: u8 = 0x1d;
+
+/// How often a VM looks whether the one that made its terminal raw has ended.
+const TAKEOVER_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 /// Whether a line feed on stderr now moves down without returning to the left.
 static NEEDS_RETURNS: AtomicBool = AtomicBool::new(false);
@@ -29,9 +35,6 @@ pub enum Use {
     /// A command's input, edited here line by line.
     Lines,
 }
-
-/// Puts the terminal back as it was when dropped.
-pub struct RawMode(Termios);
 
 /// What the guest is to read, and the terminal's guard if stdin is one.
 pub fn input(purpose: Use, signals: &Signals) -> io::Result<(OwnedFd, Option<RawMode>)> {
@@ -48,9 +51,10 @@ pub fn input(purpose: Use, signals: &Signals) -> io::Result<(OwnedFd, Option<Raw
         return Ok((stdin.as_fd().try_clone_to_owned()?, None));
     }
     let raw_mode = RawMode::enter(purpose)?;
-    let original = raw_mode.0.clone();
-    signals.before_forced_exit(move || drop(RawMode(original)));
-    crate::sandbox::spawn("keyboard", move || drop(relay_keys(purpose, writer)))?;
+    let mode = raw_mode.0.clone();
+    signals.before_forced_exit(move || mode.restore());
+    let mode = raw_mode.0.clone();
+    crate::sandbox::spawn("keyboard", move || drop(relay_keys(purpose, &mode, writer)))?;
     Ok((reader.into(), Some(raw_mode)))
 }
 
@@ -67,35 +71,15 @@ pub fn with_line_ends(text: String) -> String {
     if needs_returns() { text.replace('\n', "\r\n") } else { text }
 }
 
-impl RawMode {
-    fn enter(purpose: Use) -> io::Result<Self> {
-        let original = tcgetattr(io::stdin())?;
-        let mut raw = original.clone();
-        raw.make_raw();
-        if purpose == Use::Console {
-            // The lines of simple guests end without a carriage return.
-            raw.output_modes = original.output_modes;
-        }
-        tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-        set_needs_returns(purpose == Use::Tty && io::stderr().is_terminal());
-        Ok(Self(original))
-    }
-}
-
-impl Drop for RawMode {
-    fn drop(&mut self) {
-        // It fails only if the terminal is gone.
-        let _ = tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
-        set_needs_returns(false);
-    }
-}
-
-fn relay_keys(purpose: Use, mut guest: PipeWriter) -> io::Result<()> {
+fn relay_keys(purpose: Use, mode: &SharedMode, mut guest: PipeWriter) -> io::Result<()> {
     let mut escape = Escape { purpose, pressed: false };
     let mut typed = [0; 8192];
     loop {
+        let timeout = if mode.keep_raw()? { Some(&TAKEOVER_INTERVAL) } else { None };
         // Whoever had the terminal before may have left it non-blocking.
-        poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None)?;
+        if poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], timeout)? == 0 {
+            continue;
+        }
         let len = match io::stdin().read(&mut typed) {
             Ok(0) => return Ok(()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,

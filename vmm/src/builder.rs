@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::memory::Backing;
 use crate::passthrough;
@@ -56,6 +57,7 @@ pub struct VmBuilder {
     pub(crate) initrd_is_ours: bool,
     pub(crate) agent: bool,
     pub(crate) ephemeral: bool,
+    pub(crate) stop_timeout: Option<Duration>,
     pub(crate) cmdline: String,
     pub(crate) cpus: u32,
     pub(crate) memory_bytes: u64,
@@ -85,6 +87,7 @@ impl VmBuilder {
             initrd_is_ours: false,
             agent: false,
             ephemeral: false,
+            stop_timeout: None,
             cmdline: String::new(),
             cpus: 1,
             memory_bytes: 512 * MIB,
@@ -134,6 +137,12 @@ impl VmBuilder {
     /// memory. Any number of VMs can then use one root.
     pub fn ephemeral(self, ephemeral: bool) -> Self {
         Self { ephemeral, ..self }
+    }
+
+    /// How long a shutdown may take, 30 seconds by default. Turnstile's PID 1 kills the processes
+    /// that are left after two thirds of it. The library itself never cuts the power.
+    pub fn stop_timeout(self, timeout: Duration) -> Self {
+        Self { stop_timeout: Some(timeout), ..self }
     }
 
     /// Text for the kernel's command line. It follows the defaults, and replaces those that it sets.

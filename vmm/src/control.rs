@@ -13,6 +13,7 @@ use crate::End;
 use crate::brake::Brake;
 use crate::end::EndLatch;
 use crate::hot_plug::Bay;
+use crate::last_sync::LastSync;
 use crate::machine::Machine;
 use crate::memory::Collapser;
 use crate::meter::Meter;
@@ -33,6 +34,8 @@ pub(crate) struct Running {
     pub(crate) memory: GuestRam,
     pub(crate) collapser: Option<Collapser>,
     pub(crate) threads: Threads,
+    /// `None` unless the guest is Linux.
+    pub(crate) last_sync: Option<Arc<LastSync>>,
 }
 
 impl Running {
@@ -49,6 +52,7 @@ impl Running {
             memory,
             collapser,
             threads,
+            last_sync,
         } = self;
         vcpus.iter_mut().for_each(|vcpu| vcpu.release(&meter));
         // Without it the guest runs on, with small pages.
@@ -64,15 +68,19 @@ impl Running {
         // All at once, so that none runs on while another is waited for.
         vcpus.iter().for_each(VcpuThread::kick);
         brake.remove();
+        let mut end = ending.wait().clone();
+        if let Some(last_sync) = last_sync {
+            end = last_sync.judge(end);
+        }
         ended.guard(|| {
             drop(vcpus);
-            meter.finish(ending.wait(), || {
+            meter.finish(&end, || {
                 // Whoever has the bay may be waiting for the agent, until its device has gone.
                 machine.close();
                 drop((sys::lock(&bay).take(), attached));
             });
         });
-        ended.declare(ending.wait().clone());
+        ended.declare(end);
         drop((memory, collapsing.map(JoinHandle::join)));
     }
 }

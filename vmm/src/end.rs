@@ -3,10 +3,11 @@
 use std::fmt;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use turnstile_devices::sys::Event;
+use turnstile_devices::threads::StartFailureHandler;
 
 use crate::Error;
 
@@ -27,7 +28,7 @@ pub enum End {
     TripleFault,
     /// [`Vm::stop`](crate::Vm::stop) was called.
     Stopped,
-    /// KVM or Turnstile failed.
+    /// KVM or Turnstile failed, or a guest that shut down could not write its data.
     #[non_exhaustive]
     Failed {
         /// What went wrong.
@@ -92,6 +93,13 @@ impl EndLatch {
         if self.end.set(end).is_ok() {
             self.declared.raise();
         }
+    }
+
+    /// Ends the VM, with the name `id`, if that device cannot start.
+    pub(crate) fn on_start_failure(self: &Arc<Self>, id: &str) -> StartFailureHandler {
+        let latch = Arc::clone(self);
+        let id = id.to_owned();
+        Box::new(move |cause| latch.declare(End::failed(format!("cannot start {id}: {cause}"))))
     }
 
     pub(crate) fn get(&self) -> Option<&End> {

@@ -79,9 +79,10 @@ impl Bay {
         let id = options.name.clone();
         let device = Box::new(Block::new(image, options, self.threads.clone()));
         // The guest places the BAR.
-        let function =
+        let mut function =
             PciTransport::new(device, self.ram.clone(), Arc::clone(&self.vm) as _, GuestAddress(0))
                 .context("create a device")?;
+        function.on_start_failure(self.ending.on_start_failure(&id));
         let probe = DeviceProbe { id: id.clone(), counters: function.counters() };
         let slot = self.insert(&id, function, None)?;
         let (addresses, gateways) = Default::default();

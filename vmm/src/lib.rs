@@ -22,6 +22,7 @@
 mod agent;
 mod brake;
 mod builder;
+mod clock;
 mod cmdline;
 mod console;
 mod control;
@@ -33,6 +34,7 @@ mod hot_plug;
 mod kernel;
 mod knobs;
 mod kvm;
+mod last_sync;
 mod machine;
 mod memory;
 mod meter;
@@ -51,7 +53,7 @@ mod vm;
 mod vsock;
 mod x86;
 
-pub use agent::{Command, Output, Process};
+pub use agent::{Command, Output, Process, Usage};
 pub use builder::{Counting, HugePages, Transport, VmBuilder};
 #[doc(hidden)]
 pub use cmdline::usual as usual_cmdline;

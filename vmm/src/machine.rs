@@ -14,10 +14,13 @@ use turnstile_devices::rate_limit::Limiter;
 use turnstile_devices::serial::{FlowControl, Serial};
 use turnstile_devices::sys::Event;
 use turnstile_devices::virtio::{MmioTransport, PciTransport, VirtioDevice};
+use turnstile_init::ports;
 use vm_allocator::{AddressAllocator, AllocPolicy};
 use vm_memory::GuestAddress;
 
+use crate::clock::HostClock;
 use crate::end::EndLatch;
+use crate::last_sync::LastSync;
 use crate::meter::DeviceProbe;
 use crate::x86::layout::{self, MmioSlot, widen};
 use crate::x86::{Board, boot};
@@ -97,6 +100,7 @@ impl Machine {
         &mut self,
         id: String,
         device: Box<dyn VirtioDevice>,
+        ending: &Arc<EndLatch>,
     ) -> io::Result<DeviceProbe> {
         self.limiters
             .extend(device.limiters().into_iter().map(|(end, it)| (format!("{id}{end}"), it)));
@@ -104,19 +108,21 @@ impl Machine {
         let (memory, hypervisor) = (self.memory.clone(), Arc::clone(&self.hypervisor));
         if self.pci.is_some() {
             let bar = GuestAddress(self.allocate_bar(PciTransport::BAR_SIZE)?);
-            let function = PciTransport::new(device, memory, hypervisor, bar)?;
+            let mut function = PciTransport::new(device, memory, hypervisor, bar)?;
+            function.on_start_failure(ending.on_start_failure(&id));
             counters = function.counters();
             self.insert(&id, function)?;
         } else {
             let slot =
                 MmioSlot::all().nth(self.mmio_devices.len()).ok_or(io::ErrorKind::QuotaExceeded)?;
-            let transport = MmioTransport::new(
+            let mut transport = MmioTransport::new(
                 device,
                 memory,
                 hypervisor,
                 GuestAddress(slot.base.into()),
                 slot.gsi,
             )?;
+            transport.on_start_failure(ending.on_start_failure(&id));
             counters = transport.counters();
             self.map(slot.base..slot.base + MmioSlot::SIZE, Arc::new(transport))?;
             self.mmio_devices.push(slot);
@@ -192,6 +198,14 @@ impl Machine {
             self.map_ports(port..port + 1, Arc::new(register))?;
         }
         self.line(layout::POWER_BUTTON_GSI)
+    }
+
+    /// Adds the ports through which Turnstile's PID 1 reads the time and reports its last sync.
+    pub(crate) fn add_pid_1_ports(&self, devices: &[DeviceProbe]) -> io::Result<Arc<LastSync>> {
+        let last_sync = Arc::new(LastSync::new(devices));
+        self.map_ports(ports::CLOCK, Arc::new(HostClock::default()))?;
+        self.map_ports(ports::LAST_SYNC..ports::LAST_SYNC + 1, Arc::clone(&last_sync) as _)?;
+        Ok(last_sync)
     }
 
     fn add_pci_root(&mut self) -> io::Result<()> {

@@ -12,7 +12,7 @@ use turnstile_devices::virtio::fs::{self, Fs, FsOptions};
 use turnstile_devices::virtio::net::Net;
 use turnstile_devices::virtio::pmem::Pmem;
 use turnstile_devices::virtio::rng::Rng;
-use turnstile_devices::virtio::vsock::{Switchboard, Vsock, VsockOptions};
+use turnstile_devices::virtio::vsock::{Linger, Switchboard, Vsock, VsockOptions};
 use turnstile_devices::window::Window;
 use turnstile_fsd::DeviceMemory;
 use vm_memory::{GuestAddress, VolatileSlice};
@@ -44,6 +44,7 @@ pub(crate) struct Plugged {
     pub(crate) trays: BTreeMap<String, Tray>,
     pub(crate) switchboard: Option<Switchboard>,
     pub(crate) vsock_file: Option<SocketFile>,
+    pub(crate) vsock_linger: Option<Arc<Linger>>,
 }
 
 impl Backplane<'_> {
@@ -53,14 +54,14 @@ impl Backplane<'_> {
             let id = disk.options.name.clone();
             let device = Block::new(disk.image, disk.options, self.threads.clone());
             trays.insert(id.clone(), device.tray());
-            probes.push(self.machine.add_virtio(id, Box::new(device))?);
+            probes.push(self.machine.add_virtio(id, Box::new(device), self.ending)?);
         }
         for (index, (image, (window, _))) in
             devices.pmem.into_iter().zip(&self.windows.pmem).enumerate()
         {
             let id = format!("pmem{index}");
             let device = Pmem::new(id.clone(), image, window, self.threads.clone())?;
-            probes.push(self.machine.add_virtio(id, Box::new(device))?);
+            probes.push(self.machine.add_virtio(id, Box::new(device), self.ending)?);
         }
         let shares = devices.shares.into_iter().zip(self.windows.dax.clone()).enumerate();
         let shares = shares
@@ -69,20 +70,22 @@ impl Backplane<'_> {
         for net in devices.nets {
             let id = net.options.name.clone();
             let device = Net::new(net.tap, net.options, self.threads.clone());
-            probes.push(self.machine.add_virtio(id, Box::new(device))?);
+            probes.push(self.machine.add_virtio(id, Box::new(device), self.ending)?);
         }
         let (mut switchboard, mut vsock_file) = (None, None);
+        let mut vsock_linger = None;
         if let Some(OpenVsock { cid, socket, file }) = devices.vsock {
             let options = VsockOptions { name: "vsock".into(), guest_cid: cid, socket };
             let device = Vsock::new(options, self.threads)?;
             (switchboard, vsock_file) = (Some(device.switchboard()), file);
-            probes.push(self.machine.add_virtio("vsock".into(), Box::new(device))?);
+            vsock_linger = Some(device.linger());
+            probes.push(self.machine.add_virtio("vsock".into(), Box::new(device), self.ending)?);
         }
         if devices.rng {
             let device = Rng::new("rng".into(), self.threads.clone());
-            probes.push(self.machine.add_virtio("rng".into(), Box::new(device))?);
+            probes.push(self.machine.add_virtio("rng".into(), Box::new(device), self.ending)?);
         }
-        Ok(Plugged { devices: probes, shares, trays, switchboard, vsock_file })
+        Ok(Plugged { devices: probes, shares, trays, switchboard, vsock_file, vsock_linger })
     }
 
     fn plug_share(
@@ -110,7 +113,11 @@ impl Backplane<'_> {
             }),
         };
         let device = Fs::new(connection, self.memory.clone(), options, self.threads)?;
-        Ok(ShareProbe { device: self.machine.add_virtio(id, Box::new(device))?, tag, server })
+        Ok(ShareProbe {
+            device: self.machine.add_virtio(id, Box::new(device), self.ending)?,
+            tag,
+            server,
+        })
     }
 }
 

@@ -66,8 +66,12 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
         spare_vcpu: &spare_vcpu,
         ending: &ending,
     };
-    let Plugged { devices, shares, trays, switchboard, vsock_file } =
+    let Plugged { devices, shares, trays, switchboard, vsock_file, vsock_linger } =
         backplane.plug(mem::take(&mut prepared.devices)).context("create a device")?;
+    let mut last_sync = None;
+    if prepared.is_linux() {
+        last_sync = Some(machine.add_pid_1_ports(&devices).context("create the ports of PID 1")?);
+    }
     let expect_agent = |it| Agent::new(it, Arc::clone(&ending), Arc::clone(&timeline));
     let agent = switchboard.filter(|_| prepared.has_agent).map(expect_agent).transpose();
     let agent = agent.context("create the agent's socket")?;
@@ -158,6 +162,7 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
         memory: ram,
         collapser,
         threads: threads.clone(),
+        last_sync,
     };
     let latches = (Arc::clone(&ending), Arc::clone(&ended));
     let control = threads
@@ -174,6 +179,7 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
         meter,
         knobs: Knobs { limiters, trays, boot_timer },
         vsock_file: Mutex::new(vsock_file),
+        vsock_linger,
         control: Some(control),
     })
 }

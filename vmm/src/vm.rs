@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use turnstile_devices::socket::SocketFile;
 use turnstile_devices::sys::{self, Event};
+use turnstile_devices::virtio::vsock::Linger;
 
 use crate::agent::Agent;
 use crate::brake::Brake;
@@ -33,6 +35,7 @@ pub struct Vm {
     pub(crate) knobs: Knobs,
     /// The VM's own threads may not be allowed to remove it.
     pub(crate) vsock_file: Mutex<Option<SocketFile>>,
+    pub(crate) vsock_linger: Option<Arc<Linger>>,
     pub(crate) control: Option<JoinHandle<()>>,
 }
 
@@ -137,6 +140,20 @@ impl Vm {
         let end = self.ended.wait().clone();
         sys::lock(&self.vsock_file).take();
         end
+    }
+
+    /// After the end, waits up to `timeout` until the host's sockets have taken all that the guest
+    /// sent by vsock. Returns how many bytes they have not.
+    ///
+    /// Delivery goes on in the background, also once this `Vm` is dropped. So only a process that
+    /// is about to exit needs to call this.
+    pub fn flush_vsock(&self, timeout: Duration) -> usize {
+        self.vsock_linger.as_ref().map_or(0, |linger| linger.wait(timeout))
+    }
+
+    /// Whether [`flush_vsock`](Self::flush_vsock) would wait for a reader.
+    pub fn has_vsock_backlog(&self) -> bool {
+        self.vsock_linger.as_ref().is_some_and(|linger| linger.is_busy())
     }
 
     /// How the VM ended, if it has.

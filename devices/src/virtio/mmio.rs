@@ -15,6 +15,7 @@ use crate::bus::{BusDevice, value_of};
 use crate::counters::DeviceCounters;
 use crate::hypervisor::{Doorbell, Gsi, Hypervisor};
 use crate::sys::{self, Event};
+use crate::threads::StartFailureHandler;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;
@@ -43,6 +44,11 @@ impl MmioTransport {
         hypervisor.attach_interrupt(gsi, &line)?;
         let state = DeviceState::new(device, memory, hypervisor, Delivery::Line(line))?;
         Ok(Self { state: Mutex::new(state), base, selected_region: AtomicU32::new(0) })
+    }
+
+    /// Has `handler` told if the host cannot start the device.
+    pub fn on_start_failure(&mut self, handler: StartFailureHandler) {
+        sys::lock(&self.state).on_start_failure = Some(handler);
     }
 
     /// The device's counters.

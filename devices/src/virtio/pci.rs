@@ -15,6 +15,7 @@ use crate::bus::{read_from, value_of};
 use crate::counters::DeviceCounters;
 use crate::hypervisor::{Doorbell, Hypervisor};
 use crate::pci::{ConfigSpace, Identity, MappedBar, Msix, PciDevice};
+use crate::threads::StartFailureHandler;
 
 const VENDOR: u16 = 0x1af4;
 const FIRST_MODERN_DEVICE: u16 = 0x1040;
@@ -122,6 +123,11 @@ impl PciTransport {
 
         let state = DeviceState::new(device, memory, hypervisor, Delivery::vectors(msix.events()))?;
         Ok(Self { state, config, msix, queue_count, access_capability })
+    }
+
+    /// Has `handler` told if the host cannot start the device.
+    pub fn on_start_failure(&mut self, handler: StartFailureHandler) {
+        self.state.on_start_failure = Some(handler);
     }
 
     /// The device's counters.

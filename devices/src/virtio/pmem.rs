@@ -65,6 +65,7 @@ fn answer(chain: &mut Chain, image: &Image, counters: &QueueCounters) -> u32 {
     };
     match &outcome {
         Ok(()) => counters.flushes.add(1),
+        Err(error) if error.raw_os_error().is_some() => counters.record_write_error(error),
         Err(error) => counters.record_error(error),
     }
     let status = if outcome.is_ok() { SUCCEEDED } else { FAILED };

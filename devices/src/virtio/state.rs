@@ -15,8 +15,10 @@ use super::{Features, Ring, VirtioDevice};
 use crate::GuestRam;
 use crate::bus::read_from;
 use crate::counters::{Counter, DeviceCounters};
+use crate::descriptors::exhausted_limit;
 use crate::hypervisor::{Doorbell, Hypervisor};
 use crate::sys::Event;
+use crate::threads::StartFailureHandler;
 
 /// A register that both transports have, each at an offset of its own.
 #[derive(Clone, Copy)]
@@ -91,6 +93,7 @@ pub(super) struct DeviceState {
     kicks: Vec<Arc<Event>>,
     /// Where the hypervisor listens for each of the first queues' kicks.
     doorbells: Vec<Doorbell>,
+    pub(super) on_start_failure: Option<StartFailureHandler>,
 }
 
 impl DeviceState {
@@ -114,6 +117,7 @@ impl DeviceState {
             signals: Arc::new(Signals::new(delivery)?),
             kicks: (0..queues).map(|_| Event::new().map(Arc::new)).collect::<Result<_, _>>()?,
             doorbells: Vec::new(),
+            on_start_failure: None,
         })
     }
 
@@ -234,6 +238,11 @@ impl DeviceState {
                 counters.record_error(&error);
             }
             self.signals.demand_reset();
+            if let Some(limit) = exhausted_limit(&error)
+                && let Some(handler) = &self.on_start_failure
+            {
+                handler(format!("{error}; check {limit}"));
+            }
         }
     }
 

@@ -1,34 +1,80 @@
 //! Reaps processes, and ends them.
 
-use std::thread;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
+use std::{io, iter, mem, thread};
 
-use rustix::io::Errno;
-use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
+use anyhow::anyhow;
+use rustix::process::Pid;
 
 use crate::sys;
 
-/// How long processes have between SIGTERM and SIGKILL. The monitor's own patience is short.
-const GRACE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// Collects the children that have ended, orphans included.
-pub fn reap() -> Vec<(Pid, WaitStatus)> {
-    std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?).collect()
+/// A child that has ended.
+pub struct Exit {
+    pub pid: Pid,
+    pub status: ExitStatus,
+    /// The largest resident set of the child, or of any descendant that was waited for.
+    pub peak_memory_bytes: u64,
 }
 
-/// Returns once every other process has gone, and tells `ended` of each child.
-pub fn end_all(mut ended: impl FnMut(Pid, WaitStatus)) {
-    // An interactive shell ignores SIGTERM, and a stopped job acts on nothing until it continues.
-    [libc::SIGTERM, libc::SIGHUP, libc::SIGCONT].into_iter().for_each(sys::signal_all);
-    let deadline = Instant::now() + GRACE;
+/// Collects the children that have ended, orphans included.
+pub fn reap() -> Vec<Exit> {
+    iter::from_fn(|| try_wait().ok()?).collect()
+}
+
+/// Returns once every other process has gone or cannot be killed, and tells `ended` of each child.
+///
+/// Only `on_terminals` get SIGHUP, for an interactive shell ignores SIGTERM. It would kill any other
+/// process that is writing its data on SIGTERM.
+pub fn end_all(kill_timeout: Duration, on_terminals: &[Pid], mut ended: impl FnMut(Exit)) {
+    sys::signal_all(libc::SIGTERM);
+    for leader in on_terminals {
+        sys::signal(leader.as_raw_nonzero().get(), libc::SIGHUP);
+    }
+    // A stopped job acts on nothing until it continues.
+    sys::signal_all(libc::SIGCONT);
+    let start = Instant::now();
+    let mut has_killed = false;
     loop {
-        match wait(WaitOptions::NOHANG) {
-            Err(Errno::CHILD) => return,
-            Ok(Some((pid, status))) => ended(pid, status),
-            _ => thread::sleep(Duration::from_millis(2)),
-        }
-        if Instant::now() > deadline {
-            sys::signal_all(libc::SIGKILL);
+        match try_wait() {
+            Ok(Some(exit)) => ended(exit),
+            Ok(None) if start.elapsed() < kill_timeout => thread::sleep(POLL_INTERVAL),
+            // A process that waits for a lock of the host's on a share outlives SIGKILL.
+            Ok(None) if has_killed && start.elapsed() > kill_timeout + kill_timeout / 4 => {
+                // A PID namespace cannot end before it does, so the last sync may never come.
+                rustix::fs::sync();
+                break;
+            }
+            Ok(None) => {
+                sys::signal_all(libc::SIGKILL);
+                has_killed = true;
+                thread::sleep(POLL_INTERVAL);
+            }
+            // There is no child left.
+            Err(_) => break,
         }
     }
+    if has_killed {
+        let seconds = kill_timeout.as_secs_f32();
+        crate::warn(&anyhow!(
+            "killed what still ran {seconds:.1} s after SIGTERM; --stop-timeout allows more"
+        ));
+    }
+}
+
+fn try_wait() -> io::Result<Option<Exit>> {
+    let mut status = 0;
+    // SAFETY: the struct holds only integers.
+    let mut usage: libc::rusage = unsafe { mem::zeroed() };
+    // SAFETY: the call writes one status and one `rusage`.
+    let pid =
+        sys::check(unsafe { libc::wait4(-1, &raw mut status, libc::WNOHANG, &raw mut usage) })?;
+    Ok(Pid::from_raw(pid).map(|pid| Exit {
+        pid,
+        status: ExitStatus::from_raw(status),
+        peak_memory_bytes: usage.ru_maxrss.unsigned_abs() << 10,
+    }))
 }

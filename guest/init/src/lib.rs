@@ -2,9 +2,11 @@
 //!
 //! PID 1 itself is this package's binary.
 
+pub mod clock;
 mod filesystem;
 pub mod layout;
 pub mod netlink;
+pub mod ports;
 pub mod protocol;
 pub mod setup;
 

@@ -4,7 +4,10 @@ mod agent;
 mod button;
 mod children;
 mod cmdline;
+mod host_clock;
+mod hosts;
 mod image_init;
+mod last_sync;
 mod modules;
 mod mount_points;
 mod mounts;
@@ -29,6 +32,7 @@ use turnstile_init::{layout, protocol};
 
 use button::Button;
 use cmdline::Cmdline;
+use host_clock::Place;
 use mount_points::MountPoints;
 use power::End;
 
@@ -56,17 +60,20 @@ fn boot() -> Result<Infallible> {
     let setup = setup.context("cannot read the set-up")?;
     let mut points = MountPoints::default();
     if setup.agent {
+        best_effort(host_clock::follow(Place::Thread));
+        let entered = enter_root(&cmdline, &setup, &mut points);
         // A panic would bury the reason under its trace.
-        best_effort(enter_root(&cmdline, &setup, &mut points).and_then(|()| agent::serve()));
+        best_effort(entered.and_then(|()| agent::serve(setup.kill_timeout())));
         return power::shut_down(End::PowerOff, points);
     }
 
     // Opened early, so that a press during the rest of the boot waits in its queue.
     let button = Button::open();
+    best_effort(host_clock::follow(Place::Process));
     enter_root(&cmdline, &setup, &mut points)?;
     match image_init::find(&cmdline) {
         Some(init) => image_init::exec(init, button),
-        None => power::shut_down(shell::run(button)?, points),
+        None => power::shut_down(shell::run(button, setup.kill_timeout())?, points),
     }
 }
 
@@ -80,10 +87,16 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Res
         points.provide_at_top(&setup.mount_points())
     })?;
     mounts::switch_root()?;
-    if setup.agent || image_init::find(cmdline).is_none() {
+    let stays_pid_1 = setup.agent || image_init::find(cmdline).is_none();
+    if stays_pid_1 {
         mounts::furnish(points, setup.agent);
     }
-    mounts::mount_shares(&setup.mounts, points)
+    mounts::mount_shares(&setup.mounts, points)?;
+    // Under another init, nobody would take the file out of the root again.
+    if stays_pid_1 || setup.ephemeral {
+        best_effort(points.provide_hosts());
+    }
+    points.seal_frames().context("cannot make mount points")
 }
 
 /// Returns when both are done: the drivers' modules and /sys go out of reach after that.

@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind_recursive, mount_move};
 use rustix::mount::{mount_remount, unmount};
 
+use crate::hosts::Hosts;
 use crate::mounts::NEW_ROOT;
 
 #[derive(Default)]
@@ -19,6 +20,7 @@ pub struct MountPoints {
     borrowed: Vec<PathBuf>,
     /// The directories that are covered by a likeness, only to hold mount points.
     frames: Vec<PathBuf>,
+    hosts: Option<Hosts>,
 }
 
 impl MountPoints {
@@ -52,11 +54,27 @@ impl MountPoints {
                 return Err(error);
             }
             _ => {
-                frame(parent).and_then(|()| fs::create_dir(target))?;
-                self.frames.push(parent.to_owned());
+                self.cover(parent)?;
+                fs::create_dir(target)?;
             }
         }
         Ok(())
+    }
+
+    /// Covers `dir` with a likeness, which takes new entries until [`Self::seal_frames`].
+    pub fn cover(&mut self, dir: &Path) -> io::Result<()> {
+        frame(dir)?;
+        self.frames.push(dir.to_owned());
+        Ok(())
+    }
+
+    pub fn provide_hosts(&mut self) -> Result<()> {
+        self.hosts = Hosts::provide(self)?;
+        Ok(())
+    }
+
+    pub fn withdraw_hosts(&mut self) -> Result<()> {
+        self.hosts.take().map_or(Ok(()), Hosts::withdraw)
     }
 
     pub fn is_borrowed(&self, dir: &str) -> bool {

@@ -79,7 +79,7 @@ pub fn mount_shares(shares: &[Mount], points: &mut MountPoints) -> Result<()> {
         mount(tag, target, "virtiofs", flags, dax.then_some(c"dax"))
             .context(format!("cannot mount the share `{tag}` at {place}"))?;
     }
-    points.seal_frames().context("cannot make mount points")
+    Ok(())
 }
 
 /// Provides what programs expect of an init system, as far as the root has places for it.
@@ -115,6 +115,12 @@ pub fn disks() -> Vec<OsString> {
     disk_mount_points(&fs::read("/proc/self/mounts").unwrap_or_default())
 }
 
+/// Where the file systems are mounted whose data outlasts the guest: disks and shares.
+pub fn persistent() -> Vec<OsString> {
+    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+    mount_points(&table, |source, kind| source.starts_with(b"/dev/") || kind == b"virtiofs")
+}
+
 /// Remounts each read-only, which empties its journal and marks it clean.
 pub fn seal(targets: Vec<OsString>) {
     for target in targets.iter().rev() {
@@ -124,8 +130,21 @@ pub fn seal(targets: Vec<OsString>) {
 }
 
 fn disk_mount_points(table: &[u8]) -> Vec<OsString> {
-    let on_disks = table.split(|&byte| byte == b'\n').filter(|line| line.starts_with(b"/dev/"));
-    on_disks.filter_map(|line| line.split(|&byte| byte == b' ').nth(1)).map(unescape).collect()
+    mount_points(table, |source, _| source.starts_with(b"/dev/"))
+}
+
+/// The targets in a table of mounts whose source and type are wanted.
+fn mount_points(table: &[u8], is_wanted: impl Fn(&[u8], &[u8]) -> bool) -> Vec<OsString> {
+    let mut targets = Vec::new();
+    for line in table.split(|&byte| byte == b'\n') {
+        let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
+        if let [source, target, kind, ..] = fields[..]
+            && is_wanted(source, kind)
+        {
+            targets.push(unescape(target));
+        }
+    }
+    targets
 }
 
 /// The kernel writes white space and backslashes as a backslash and three octal digits.

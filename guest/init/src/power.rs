@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use rustix::system::{RebootCommand, reboot};
 
 use crate::mount_points::MountPoints;
-use crate::{mounts, sys};
+use crate::{last_sync, mounts, sys};
 
 #[derive(Clone, Copy)]
 pub enum End {
@@ -33,12 +33,14 @@ impl End {
 }
 
 /// No other process may be left: a file that is open for writing keeps its disk writable.
-pub fn shut_down(end: End, points: MountPoints) -> Result<Infallible> {
+pub fn shut_down(end: End, mut points: MountPoints) -> Result<Infallible> {
     // Both need /proc or /sys, whose places may be among those given back.
     let (disks, command) = (mounts::disks(), end.command());
+    let saved = points.withdraw_hosts();
+    let outcome = last_sync::sync_all().and(saved);
     points.give_back();
-    rustix::fs::sync();
     mounts::seal(disks);
+    last_sync::report(&outcome);
     sys::drain_console();
     request(command)
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::setup::Device;
 
 /// Changes whenever a message does.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The host's port for orders.
 pub const CONTROL_PORT: u32 = 0xffff_0000;
@@ -118,7 +118,7 @@ pub enum Request {
     Resize(WindowSize),
 }
 
-/// From the agent: one of the first three, and after `Started` one of the last two.
+/// From the agent: one of the first three. `Started` is followed by `Used`, and by `Exited` or `Killed`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Report {
     /// The program is running.
@@ -131,6 +131,19 @@ pub enum Report {
     Exited(u8),
     /// This signal ended it.
     Killed(u8),
+    /// It has ended, and this is what it used.
+    Used(Usage),
+}
+
+/// What a process did with the guest's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    /// The largest resident set of the process, or of any descendant that was waited for.
+    pub peak_memory_bytes: u64,
+    /// How many processes the kernel killed for want of memory while this one ran.
+    pub oom_kills: u32,
+    /// Whether this one was among them.
+    pub was_oom_killed: bool,
 }
 
 /// The bytes of one message.

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 /// write says that the guest can use them.
 pub const PASSTHROUGH_PORT: u16 = 0x521;
 
+/// How long a guest has to shut down, unless it is told otherwise.
+pub const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// The default is a plain boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Setup {
@@ -23,6 +26,8 @@ pub struct Setup {
     pub interfaces: Vec<Interface>,
     /// The real devices to wait for.
     pub passthrough: Passthrough,
+    /// How long a shutdown may take, if not [`DEFAULT_STOP_TIMEOUT`].
+    pub stop_timeout: Option<Duration>,
 }
 
 /// The devices of the host's that the guest drives.
@@ -75,10 +80,15 @@ pub struct Interface {
 }
 
 impl Setup {
+    /// How long processes have between SIGTERM and SIGKILL. The rest of the time is for the disks.
+    pub fn kill_timeout(&self) -> Duration {
+        self.stop_timeout.unwrap_or(DEFAULT_STOP_TIMEOUT) / 3 * 2
+    }
+
     /// The directories at the top of the root on or below which something is mounted.
     pub fn mount_points(&self) -> Vec<&str> {
         let mut names = vec!["dev", "proc", "sys"];
-        names.extend(["run", "tmp"].iter().filter(|_| self.agent));
+        names.extend(["etc", "run", "tmp"].iter().filter(|_| self.agent));
         for mount in &self.mounts {
             if let Some(Component::Normal(top)) = mount.target.components().nth(1) {
                 names.extend(top.to_str().filter(|top| !names.contains(top)));

@@ -3,6 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -21,13 +22,13 @@ const SHELL: &str = "/bin/sh";
 ///
 /// `poweroff -f` goes straight to the kernel, and would leave the disks dirty. So the shell runs in
 /// a PID namespace, where that call only kills the namespace and tells its parent (reboot(2)).
-pub fn run(button: Option<Button>) -> Result<End> {
+pub fn run(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
     if sys::unshare_pids().is_err() {
-        return supervise(button);
+        return supervise(button, kill_timeout);
     }
     let supervisor = sys::fork(|| {
         let _ = mounts::mount_pseudo("proc", "/proc");
-        supervise(button)?.request()
+        supervise(button, kill_timeout)?.request()
     })?;
     let ended = retry_on_intr(|| waitpid(Some(supervisor), WaitOptions::empty()))?;
     // Uncovers this process's own /proc.
@@ -42,7 +43,7 @@ pub fn run(button: Option<Button>) -> Result<End> {
     }
 }
 
-fn supervise(button: Option<Button>) -> Result<End> {
+fn supervise(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
     // BusyBox's `halt`, `poweroff` and `reboot` send the last three, in that order.
     let signals = Signals::catch(&[libc::SIGCHLD, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTERM])?;
     let shell = spawn_shell()?;
@@ -52,7 +53,7 @@ fn supervise(button: Option<Button>) -> Result<End> {
         retry_on_intr(|| poll(&mut sources, None))?;
         if !sources[0].revents().is_empty() {
             match signals.next()? {
-                libc::SIGCHLD if children::reap().iter().all(|(pid, _)| *pid != shell) => {}
+                libc::SIGCHLD if children::reap().iter().all(|exit| exit.pid != shell) => {}
                 libc::SIGTERM => break End::Reboot,
                 _ => break End::PowerOff,
             }
@@ -62,7 +63,7 @@ fn supervise(button: Option<Button>) -> Result<End> {
             break End::PowerOff;
         }
     };
-    children::end_all(|_, _| {});
+    children::end_all(kill_timeout, &[shell], drop);
     Ok(end)
 }
 

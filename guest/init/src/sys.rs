@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd};
 use std::{mem, ptr};
 
@@ -30,6 +31,20 @@ impl Signals {
     /// For a child, which would otherwise keep the caught signals blocked across `exec`.
     pub fn release_all() -> io::Result<()> {
         block_only(&[]).map(drop)
+    }
+
+    /// Runs `work` with every signal blocked, which the threads that it starts inherit.
+    pub fn blocked_during<T>(work: impl FnOnce() -> T) -> io::Result<T> {
+        // SAFETY: a set of zeroes is valid, and each call gets pointers to whole sets.
+        unsafe {
+            let mut all = mem::zeroed();
+            let mut previous = mem::zeroed();
+            libc::sigfillset(&raw mut all);
+            check(libc::sigprocmask(libc::SIG_SETMASK, &raw const all, &raw mut previous))?;
+            let result = work();
+            check(libc::sigprocmask(libc::SIG_SETMASK, &raw const previous, ptr::null_mut()))?;
+            Ok(result)
+        }
     }
 
     pub fn next(&self) -> io::Result<c_int> {
@@ -66,6 +81,32 @@ impl Port {
         // SAFETY: as above.
         unsafe { asm!("out dx, al", in("al") value, in("dx") self.0, options(nomem, nostack)) };
     }
+}
+
+/// This thread's access to a range of I/O ports. Whatever it starts meanwhile inherits that.
+pub struct PortAccess(Range<u16>);
+
+impl PortAccess {
+    pub fn open(ports: Range<u16>) -> io::Result<Self> {
+        // SAFETY: the call takes no pointer.
+        check(unsafe { libc::ioperm(ports.start.into(), ports.len() as _, 1) })?;
+        Ok(Self(ports))
+    }
+}
+
+impl Drop for PortAccess {
+    fn drop(&mut self) {
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::ioperm(self.0.start.into(), self.0.len() as _, 0) };
+    }
+}
+
+/// Without [`PortAccess`], the process dies of SIGSEGV.
+pub fn read_port_u32(port: u16) -> u32 {
+    let value;
+    // SAFETY: the port is the monitor's, and has nothing to do with this process's memory.
+    unsafe { asm!("in eax, dx", out("eax") value, in("dx") port, options(nomem, nostack)) };
+    value
 }
 
 fn block_only(signals: &[c_int]) -> io::Result<libc::sigset_t> {
@@ -110,8 +151,13 @@ pub fn fork(child: impl FnOnce() -> Result<Infallible>) -> Result<Pid> {
     }
     let Err(error) = child();
     crate::warn(&error);
+    exit(1)
+}
+
+/// Ends a child of [`fork`].
+pub fn exit(status: c_int) -> ! {
     // SAFETY: the call takes no pointer.
-    unsafe { libc::_exit(1) }
+    unsafe { libc::_exit(status) }
 }
 
 /// Makes the next child the first process of a new PID namespace.

@@ -118,7 +118,8 @@ fn signals_end_a_vm_whose_output_nobody_reads_and_its_flags_stay() {
     let (reader, writer) = small_pipe();
     let flags = fcntl_getfl(&writer).unwrap();
     let stdout = writer.try_clone().unwrap();
-    let mut vm = Process::spawn_with(&mut scratch.vm(&[Step::Flood]), Stdio::null(), stdout);
+    let mut command = scratch.vm(&[Step::Flood]);
+    let mut vm = Process::spawn_with(command.args(["--stop-timeout", "1"]), Stdio::null(), stdout);
     wait_until_stuck(&vm, &reader);
     assert_eq!(fcntl_getfl(&writer).unwrap(), flags);
     vm.signal(Signal::TERM);
@@ -134,7 +135,7 @@ fn a_signal_ends_the_process_even_if_its_own_words_are_stuck_in_that_pipe() {
     command.args(["-c", r#"exec "$@" 2>&1"#, "sh", env!("CARGO_BIN_EXE_turnstile")]);
     command
         .args(scratch.vm(&[Step::Flood]).get_args())
-        .arg("--stats")
+        .args(["--stats", "--stop-timeout", "1"])
         .current_dir(scratch.path(""));
     let mut vm = Process::spawn_with(&mut command, Stdio::null(), writer.try_clone().unwrap());
     wait_until_stuck(&vm, &reader);

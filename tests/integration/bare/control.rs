@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::process::Command;
 
 use turnstile::Stats;
 use turnstile_bare::Step;
@@ -72,6 +73,34 @@ fn an_id_is_refused_while_its_vm_runs_and_free_once_that_is_killed() {
     first.signal(Signal::KILL);
     first.finish();
     run(scratch.vm(&[Step::Hello]).args(["--id", &id]));
+}
+
+#[test]
+fn a_socket_that_cannot_be_in_its_usual_directory_says_where_it_is() {
+    let scratch = Scratch::new();
+    let script = r#"mount -t tmpfs -o ro none /run && exec "$@""#;
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", script, "sh"]);
+    command.arg(env!("CARGO_BIN_EXE_turnstile")).args(scratch.vm(&[]).get_args());
+    command.current_dir(scratch.path("")).env("XDG_RUNTIME_DIR", scratch.path(""));
+    let expected = format!(
+        "the control socket is in {}: cannot use /run/turnstile: Read-only file system",
+        scratch.path("turnstile").display()
+    );
+    let stderr = run(&mut command).stderr;
+    assert!(stderr.contains(&expected), "{stderr}");
+}
+
+#[test]
+fn json_lines_are_emptied_by_a_failed_start_unless_a_vm_writes_them() {
+    let scratch = Scratch::new();
+    let flags = ["--stats-lines", "lines"];
+    let vm = start_until_waiting(scratch.vm(&[Step::Wait]).args(flags));
+    assert_refused(scratch.vm(&[]).args(flags), &["--stats-lines", "a running VM writes it"]);
+    resume(vm);
+    assert!(!scratch.read("lines").is_empty());
+    assert_refused(scratch.vm_with("gone", &[]).args(flags), &["gone"]);
+    assert!(scratch.read("lines").is_empty());
 }
 
 #[test]

@@ -1,12 +1,20 @@
 //! Every way out: its status, its reason, and the terminal that it leaves.
 
-use std::process::Command;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+use std::{io, thread};
 
-use turnstile_bare::Step;
-use turnstile_bare::step::{Ending, Provocation, Provoke};
-use turnstile_lab::{Output, Process, Signal, Terminal};
+use turnstile_bare::step::{Amount, Connect, Ending, Provocation, Provoke};
+use turnstile_bare::{Step, peer};
+use turnstile_lab::{Output, Process, Signal, Terminal, eventually};
 
 use crate::support::*;
+
+/// Within the device's credit, and more than a Unix socket takes by default.
+const VSOCK_BYTES: u64 = 520_000;
 
 /// Runs `command` on a terminal, which must be as it was afterwards. `Process::finish` checks that
 /// no child outlives it.
@@ -25,7 +33,8 @@ fn on_terminal(command: &mut Command, interact: impl FnOnce(&mut Process)) -> Ou
 #[track_caller]
 fn assert_stopped(status: i32, stop: impl FnOnce(&mut Process)) {
     let scratch = Scratch::new();
-    let output = on_terminal(&mut scratch.vm_with(DISK, &[read(0, 512), Step::Idle]), |vm| {
+    let mut command = scratch.vm_with(DISK, &[read(0, 512), Step::Idle]);
+    let output = on_terminal(command.args(["--stop-timeout", "2"]), |vm| {
         vm.wait_for("idle");
         stop(vm);
     });
@@ -85,6 +94,133 @@ fn a_guest_that_powers_off_after_a_signal_ends_well() {
     vm.signal(Signal::TERM);
     assert_eq!(resume(vm).stderr, "");
     assert_eq!(scratch.stats()["end"]["reason"], "poweroff");
+}
+
+#[test]
+fn a_guest_may_take_longer_than_five_seconds_to_shut_down() {
+    let scratch = Scratch::new();
+    let steps = [Step::Wait, write(0, 512, 7), end(Ending::PowerOff)];
+    let mut vm = start_until_waiting(&mut scratch.vm_with(DISK, &steps));
+    vm.signal(Signal::TERM);
+    thread::sleep(Duration::from_secs(7));
+    assert_eq!(resume(vm).stderr, "");
+    assert_eq!(scratch.read(DISK)[..512], [7; 512]);
+}
+
+#[test]
+fn a_second_signal_does_not_wait_for_the_stop_timeout() {
+    let scratch = Scratch::new();
+    let mut vm = start_until_waiting(scratch.vm(&[Step::Wait]).args(["--stop-timeout", "1h"]));
+    vm.signal(Signal::INT);
+    vm.signal(Signal::TERM);
+    vm.finish().assert_code(130);
+}
+
+#[test]
+fn every_helper_outlives_a_sigterm_to_all_processes() {
+    let scratch = Scratch::new();
+    let steps = [Step::Wait, Step::Mount(Default::default()), end(Ending::PowerOff)];
+    let mut vm = start_until_waiting(&mut scratch.crowded_vm(&steps));
+    // The file server, the socket's cleaner and the writer of the statistics.
+    assert_eq!(vm.signal_with_children(Signal::TERM), 3);
+    assert_eq!(resume(vm).stderr, "");
+    assert_eq!(scratch.stats()["end"]["reason"], "poweroff");
+    assert!(!scratch.path("vsock").exists());
+}
+
+#[test]
+fn the_last_runs_statistics_do_not_survive_a_failed_start_or_sigkill() {
+    let scratch = Scratch::new();
+    let names = || scratch.path("").read_dir().unwrap().count();
+    let without_statistics = names();
+    for mistake in [["--disk", "gone"], ["--cpus", "many"]] {
+        run(&mut scratch.vm(&[]));
+        assert_eq!(names(), without_statistics + 1);
+        assert_refused(scratch.vm(&[]).args(mistake), &[mistake[0]]);
+        assert_eq!(names(), without_statistics, "{mistake:?}");
+    }
+    run(&mut scratch.vm(&[]));
+    let mut vm = start_until_waiting(&mut scratch.vm(&[Step::Wait]));
+    vm.signal(Signal::KILL);
+    vm.finish();
+    assert_eq!(names(), without_statistics);
+
+    // What the flags cannot be checked against is not removed on a guess.
+    assert_refused(scratch.turnstile().args(["--stats-json", DISK, "--disks"]), &["--disks"]);
+    assert_eq!(scratch.read(DISK).len(), DISK_BYTES);
+}
+
+#[test]
+fn statistics_go_through_a_link_and_keep_the_files_mode() {
+    let scratch = Scratch::new();
+    scratch.write("private", "old");
+    fs::set_permissions(scratch.path("private"), Permissions::from_mode(0o600)).unwrap();
+    symlink("private", scratch.path("stats.json")).unwrap();
+    run(&mut scratch.vm(&[]));
+    assert_eq!(scratch.stats()["format"], 1);
+    assert!(scratch.path("stats.json").is_symlink());
+    assert_eq!(scratch.path("private").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+/// Starts a guest that sends [`VSOCK_BYTES`] and powers off, and returns once it has.
+fn send_and_power_off(scratch: &Scratch, stop_timeout: &str) -> (Process, UnixStream) {
+    let send = Step::Send(Amount { bytes: VSOCK_BYTES });
+    let steps = [Step::Connect(Connect::default()), send, end(Ending::PowerOff)];
+    let listener = peer::listen_beside(&scratch.path(""), "vsock").unwrap();
+    let mut command = scratch.vm(&steps);
+    command.args(["--vsock", "vsock", "--stop-timeout", stop_timeout]);
+    command.args(["--stats-lines", "lines", "--stats-interval", "20ms"]);
+    // The socket then keeps its default buffer, however high `net.core.wmem_max` is.
+    fail_system_calls(&mut command, &[libc::SYS_setsockopt], libc::EPERM);
+    let vm = Process::spawn(&mut command);
+    let socket = peer::accept(listener).unwrap();
+    eventually("the guest has ended", || {
+        String::from_utf8(scratch.read("lines")).unwrap().contains("poweroff").then_some(())
+    });
+    assert!(rustix::io::ioctl_fionread(&socket).unwrap() < VSOCK_BYTES);
+    (vm, socket)
+}
+
+#[test]
+fn all_that_a_guest_sent_before_it_powered_off_reaches_a_slow_reader() {
+    let scratch = Scratch::new();
+    let (vm, socket) = send_and_power_off(&scratch, "1ms");
+    peer::take(&socket, VSOCK_BYTES).unwrap();
+    assert_eq!(vm.finish().assert_code(0).stderr, "");
+}
+
+#[test]
+fn a_signal_gives_up_on_a_vsock_reader_and_says_what_is_lost() {
+    let scratch = Scratch::new();
+    let (mut vm, mut socket) = send_and_power_off(&scratch, "100ms");
+    vm.signal(Signal::TERM);
+    let stderr = vm.finish().assert_code(143).stderr;
+    let lost = VSOCK_BYTES - io::copy(&mut socket, &mut io::sink()).unwrap();
+    assert!(stderr.contains(&format!(" {lost} bytes that the guest sent by vsock")), "{stderr}");
+}
+
+#[test]
+fn two_vms_leave_their_terminal_as_it_was_whichever_ends_first() {
+    for first_to_end in [0, 1] {
+        let scratch = Scratch::new();
+        let terminal = Terminal::open();
+        let before = terminal.settings();
+        let start = |_| {
+            let mut command = scratch.vm(&[Step::Idle]);
+            command.args(["--stop-timeout", "1ms"]);
+            let mut vm = Process::spawn_with(&mut command, terminal.device(), Stdio::piped());
+            vm.wait_for("idle");
+            vm
+        };
+        let mut vms: Vec<_> = (0..2).map(start).collect();
+        vms.rotate_left(first_to_end);
+        for mut vm in vms {
+            eventually("the terminal is raw", || terminal.is_raw().then_some(()));
+            vm.signal(Signal::TERM);
+            vm.finish().assert_code(143);
+        }
+        assert_eq!(terminal.settings(), before);
+    }
 }
 
 #[test]

@@ -1,5 +1,9 @@
-//! Rate limits. Every bucket starts with a second's worth of tokens.
+//! Rate limits, whose buckets start with a second's worth of tokens, and the process's own limits.
 
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use turnstile_bare::Step;
 use turnstile_bare::step::{Beside, Load, Operation};
 use turnstile_lab::{Process, Signal};
@@ -50,4 +54,45 @@ fn a_write_that_waits_for_an_hour_holds_up_neither_reads_nor_the_end() {
 
     let counters = ["bytes_read", "bytes_written", "throttled"];
     assert_eq!(counters.map(|name| scratch.disk_counter(name)), [100 * 4096, 0, 1]);
+}
+
+fn with_limit(command: &mut Command, resource: Resource, limit: Rlimit) -> &mut Command {
+    // SAFETY: the closure only makes a system call.
+    unsafe { command.pre_exec(move || Ok(setrlimit(resource, limit)?)) }
+}
+
+fn exactly(limit: u64) -> Rlimit {
+    Rlimit { current: Some(limit), maximum: Some(limit) }
+}
+
+#[test]
+fn a_low_soft_limit_on_descriptors_is_raised() {
+    let scratch = Scratch::new();
+    let soft = Rlimit { current: Some(12), ..getrlimit(Resource::Nofile) };
+    let mut vm = scratch.vm_with("disk.img,queues=64", &[read(0, 512)]);
+    assert_eq!(run(with_limit(&mut vm, Resource::Nofile, soft)).statuses(), [0]);
+}
+
+#[test]
+fn a_disk_that_gets_no_descriptor_fails_the_run_by_name() {
+    for transport in TRANSPORTS {
+        let scratch = Scratch::new();
+        let mut vm = scratch.vm_with(DISK, &[Step::Wait, read(0, 512)]);
+        let mut vm = start_until_waiting(vm.args(["--transport", transport]));
+        let pid = Pid::from_raw(vm.id().cast_signed());
+        prlimit(pid, Resource::Nofile, exactly(3)).unwrap();
+        vm.send("\n");
+        let stderr = vm.finish().assert_code(125).stderr;
+        assert!(stderr.contains("cannot start disk0: Too many open files"), "{stderr}");
+        assert_eq!(scratch.stats()["end"]["reason"], "error");
+    }
+}
+
+#[test]
+fn shared_memory_beyond_the_file_size_limit_is_an_error_that_names_the_limit() {
+    let scratch = Scratch::new();
+    let mut vm = scratch.vm(&[]);
+    with_limit(vm.arg("--shared-memory"), Resource::Fsize, exactly(1 << 20));
+    let stderr = Process::run(&mut vm).assert_code(125).stderr;
+    assert!(stderr.contains("`ulimit -f`"), "{stderr}");
 }

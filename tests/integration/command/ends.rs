@@ -5,10 +5,12 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, thread};
 
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use turnstile::Stats;
+use turnstile::stats::CommandEnd;
 use turnstile_lab::{Process, Signal, eventually};
 
-use crate::guests::{Image, Tree, kernel};
+use crate::guests::{Image, Tree, kernel, run, tool};
 use crate::{shell, turnstile};
 
 #[test]
@@ -102,7 +104,7 @@ fn signals_reach_the_command_and_one_that_kills_it_is_its_status() {
 #[test]
 fn a_command_that_ignores_signals_is_killed_by_three_and_its_disk_is_left_clean() {
     let root = Tree::new().ext4();
-    let script = "trap '' HUP INT TERM; echo kept > /note; echo ready; sleep 1000";
+    let script = "trap '' HUP INT TERM; echo kept > /note; echo ready; exec sleep 1000";
     let mut vm = Process::spawn(&mut shell(&root, &[], script));
     vm.wait_for("ready");
     [Signal::HUP, Signal::INT, Signal::TERM].into_iter().for_each(|signal| vm.signal(signal));
@@ -114,23 +116,82 @@ fn a_command_that_ignores_signals_is_killed_by_three_and_its_disk_is_left_clean(
 #[test]
 fn a_timeout_kills_the_command_and_says_so() {
     let root = Tree::new();
-    let mut command = shell(root.path(), &["--timeout", "1s"], "trap '' TERM; sleep 1000");
-    let output = Process::run(&mut command).assert_code(128 + libc::SIGKILL);
-    assert!(output.stderr.contains("--timeout"), "{}", output.stderr);
+    let (stderr, end) = killed(&root, &["--timeout", "1s"], "trap '' TERM; exec sleep 1000");
+    assert!(stderr.contains("--timeout"), "{stderr}");
+    assert_eq!((&*end.cause, end.code, end.signal), ("timeout", None, Some(9)));
+}
+
+/// The stderr and the statistics of a script whose run has status 137.
+#[track_caller]
+fn killed(root: &Tree, flags: &[&str], script: &str) -> (String, CommandEnd) {
+    let json = tempfile::NamedTempFile::new().unwrap();
+    let flags = [flags, &["--stats-json", json.path().to_str().unwrap()]].concat();
+    let stderr = Process::run(&mut shell(root.path(), &flags, script)).assert_code(137).stderr;
+    let stats: Stats = serde_json::from_slice(&fs::read(&json).unwrap()).unwrap();
+    (stderr, stats.end.unwrap().command.unwrap())
+}
+
+#[test]
+fn an_exit_a_signal_and_a_lack_of_memory_can_be_told_apart() {
+    const HOG: &str = "dd if=/dev/zero of=/dev/null bs=1G count=1";
+    let root = Tree::new();
+    let small = ["--memory", "160M", "--cmdline", "sysctl.vm.overcommit_memory=1"];
+
+    let (stderr, end) = killed(&root, &[], "exit 137");
+    assert_eq!((&*stderr, &*end.cause, end.code, end.signal), ("", "exit", Some(137), None));
+
+    // An earlier victim of the kernel's does not make this one.
+    let (stderr, end) = killed(&root, &small, &format!("{HOG}; kill -9 $$"));
+    assert_eq!((&*end.cause, end.signal, end.oom_kills), ("signal", Some(9), Some(1)));
+    assert!(stderr.contains("SIGKILL") && stderr.contains("killed 1 program"), "{stderr}");
+
+    let (stderr, end) = killed(&root, &small, &format!("exec {HOG}"));
+    assert_eq!((&*end.cause, end.code, end.signal), ("out_of_memory", None, Some(9)));
+    assert!((20 << 20..160 << 20).contains(&end.peak_memory_bytes.unwrap()), "{end:?}");
+    assert!(stderr.contains("ran out of memory") && stderr.contains("--memory"), "{stderr}");
+}
+
+#[test]
+fn after_a_sigterm_to_every_process_a_slow_writer_still_saves_its_data() {
+    let root = Tree::new();
+    let script = "(trap 'sleep 6; echo saved > /note; exit' TERM; echo ready; \
+                   while :; do sleep 0.1; done) 2> /dev/null & wait";
+    let mut vm = Process::spawn(&mut shell(root.path(), &[], script));
+    vm.wait_for("ready");
+    assert_eq!(vm.signal_with_children(Signal::TERM), 1);
+    assert_eq!(vm.finish().assert_code(128 + libc::SIGTERM).stderr, "");
+    assert_eq!(fs::read_to_string(root.path().join("note")).unwrap(), "saved\n");
+}
+
+#[test]
+fn a_last_sync_that_fails_is_status_125_with_the_cause() {
+    let host_disk = tempfile::tempdir().unwrap();
+    mount("tmpfs", host_disk.path(), "tmpfs", MountFlags::empty(), c"size=8M").unwrap();
+    let image = host_disk.path().join("image");
+    run(tool("cp").arg("--sparse=always").arg(&Tree::new().ext4()).arg(&image));
+    let output = Process::run(&mut shell(&image, &[], "head -c 8000000 /dev/zero > /data"));
+    unmount(host_disk.path(), UnmountFlags::DETACH).unwrap();
+
+    let stderr = output.assert_code(125).stderr;
+    assert!(stderr.contains("could not write all its data: cannot sync /"), "{stderr}");
+    assert!(stderr.contains("disk0 failed on the host: No space left"), "{stderr}");
 }
 
 #[test]
 fn a_timeout_ends_a_run_whose_output_nobody_reads_but_spares_one_that_was_in_time() {
     let root = Tree::new();
     let (mut slow, stdout) = io::pipe().unwrap();
-    let mut command =
-        shell(root.path(), &["--timeout", "10s"], "head -c 300000 /dev/zero; echo done >&2");
+    let mut command = shell(
+        root.path(),
+        &["--timeout", "10s", "--stop-timeout", "5"],
+        "head -c 300000 /dev/zero; echo done >&2",
+    );
     let mut in_time = Process::spawn_with(&mut command, Stdio::null(), stdout);
     in_time.wait_for_stderr("done");
 
     // This takes longer than the first one's timeout and all its grace.
     let (_unread, both) = io::pipe().unwrap();
-    let mut command = turnstile(root.path(), &["--timeout", "1s"], &["yes"]);
+    let mut command = turnstile(root.path(), &["--timeout", "1s", "--stop-timeout", "5"], &["yes"]);
     let mut late = command.stdout(both.try_clone().unwrap()).stderr(both).spawn().unwrap();
     assert_eq!(eventually("it gives up", || late.try_wait().unwrap()).code(), Some(137));
     thread::sleep(Duration::from_secs(5));

@@ -5,10 +5,12 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
+mod clock;
 mod ends;
 #[path = "../linux/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "these tests use a part")]
 mod guests;
+mod hosts;
 mod library;
 mod network;
 mod passthrough;

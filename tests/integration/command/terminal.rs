@@ -30,7 +30,7 @@ fn a_shell_has_job_control_follows_the_window_and_leaves_the_terminal_as_it_was(
 fn the_escape_key_kills_a_command_that_will_not_end() {
     let (root, terminal) = (Tree::new(), Terminal::open());
     let mut command =
-        shell(root.path(), &["--tty"], "trap '' HUP INT TERM; echo ready; sleep 1000");
+        shell(root.path(), &["--tty"], "trap '' HUP INT TERM; echo ready; exec sleep 1000");
     let mut vm = Process::spawn_on(&terminal, &mut command);
     vm.wait_for("ready");
     vm.send("\x1dk");

@@ -40,6 +40,25 @@ fn streams_settings_signals_and_the_status_cross() {
 }
 
 #[test]
+fn the_clock_is_the_real_hosts_and_a_sigterm_to_every_process_loses_nothing() {
+    let dir = Dir::new();
+    fs::create_dir(dir.path("out")).unwrap();
+    // Files in /dev/shm are stamped by the guest's clock, and those on the share by this machine's.
+    let script = "cd /mnt/out; touch /dev/shm/before; sleep 0.1; touch host; sleep 0.1; \
+                  touch /dev/shm/after; stat -c %y /dev/shm/before host /dev/shm/after; \
+                  trap 'sleep 1; echo saved > note; exit 0' TERM; echo ready; \
+                  while :; do sleep 0.1; done";
+    let mut command = shell(&["--share", "out=out"], script);
+    let mut vm = Process::spawn(command.current_dir(dir.path("")));
+    let times = vm.wait_for("ready");
+    assert!(times.lines().count() == 3 && times.lines().is_sorted(), "{times}");
+    // QEMU and two file servers.
+    assert_eq!(vm.signal_with_children(Signal::TERM), 3);
+    assert_eq!(vm.finish().assert_code(0).stderr, "");
+    assert_eq!(fs::read_to_string(dir.path("out/note")).unwrap(), "saved\n");
+}
+
+#[test]
 fn a_terminal_follows_the_window() {
     let terminal = Terminal::open();
     terminal.resize(33, 101);

@@ -63,7 +63,8 @@ fn signals_end_a_vm_whose_stdout_nobody_reads() {
     let dir = Dir::new();
     let (unread, stdout) = io::pipe().unwrap();
     rustix::pipe::fcntl_setpipe_size(&unread, 4096).unwrap();
-    let mut vm = Process::spawn_with(&mut dir.emulated(&[Step::Flood]), Stdio::null(), stdout);
+    let mut command = dir.emulated(&[Step::Flood]);
+    let mut vm = Process::spawn_with(command.args(["--stop-timeout", "3"]), Stdio::null(), stdout);
     let qemu = Qemu::of(&vm);
     let waiting = || rustix::io::ioctl_fionread(&unread).unwrap();
     eventually("the pipe is all but full", || (waiting() > 2048).then_some(()));

@@ -1,10 +1,13 @@
 //! The ways out: each has its status, and none leaves QEMU behind.
 
+use std::fs::File;
+use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
-use rustix::process::{Pid, kill_process};
-use turnstile_bare::Step;
-use turnstile_bare::step::{End, Ending};
+use rustix::process::{Pid, Resource, Rlimit, kill_process, setrlimit};
+use turnstile_bare::line::Completed;
+use turnstile_bare::step::{End, Ending, Request};
+use turnstile_bare::{Line, Step, lines};
 use turnstile_lab::{Process, Signal, Terminal};
 
 use crate::support::{Dir, Qemu};
@@ -36,6 +39,27 @@ fn a_guest_outlives_its_input_and_is_stopped_by_a_second_signal() {
     let stderr = vm.finish().assert_code(130).stderr;
     assert!(stderr.contains("before the guest had shut down"), "{stderr}");
     assert!(qemu.is_gone());
+}
+
+#[test]
+fn writes_beyond_the_file_size_limit_fail_and_the_stop_timeout_cuts_the_power() {
+    const LIMIT: u64 = 1 << 30;
+    let dir = Dir::new();
+    File::create(dir.path("disk")).unwrap().set_len(2 * LIMIT).unwrap();
+    let write = |sector| Step::Request(Request::write(sector, 512, 1));
+    let mut command = dir.emulated(&[write(LIMIT / 512), write(0), Step::Idle]);
+    let limit = Rlimit { current: Some(LIMIT), maximum: Some(LIMIT) };
+    // SAFETY: the closure only makes a system call.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Fsize, limit)?)) };
+    let mut vm = Process::spawn(command.args(["--disk", "disk", "--stop-timeout", "1"]));
+    let console = vm.wait_for("idle\n");
+    let statuses = lines(&console).filter_map(|line| match line {
+        Line::Completed(completed) => Some(completed.status),
+        _ => None,
+    });
+    assert_eq!(statuses.collect::<Vec<_>>(), [Completed::IOERR, Completed::OK]);
+    vm.signal(Signal::TERM);
+    assert!(vm.finish().assert_code(143).stderr.contains("--stop-timeout"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ const CRASH: &str = "echo c >/proc/sysrq-trigger";
 
 fn assert_ends_cleanly(line: &str, reason: &str) {
     let (root, data) = (Tree::new().ext4(), Tree::new().ext4());
-    let mut guest = Vm::with_root(&root).flag("--disk", &data).boot();
+    let mut guest = Vm::with_root(&root).flag("--disk", &data).flag("--stop-timeout", "2").boot();
     guest.run("mount /dev/vdb /mnt && echo kept | tee /file /mnt/file");
     // It ignores every polite signal, and its open file would keep the root writable.
     guest.run("(trap '' HUP TERM; sleep 1000 >/held &)");
@@ -51,9 +51,12 @@ fn sigterm_shuts_the_shell_down_cleanly() {
     let root = Tree::new().ext4();
     let mut guest = Vm::with_root(&root).boot();
     guest.run("echo unsynced >/file");
+    let slow_writer = "trap 'sleep 6; echo slow >>/file; exit' TERM; echo >/ready; \
+                       while :; do sleep 0.1; done";
+    guest.run(&format!("(({slow_writer}) &); until test -e /ready; do sleep 0.1; done"));
     guest.process.signal(Signal::TERM);
     guest.finish().assert_console_has("Power down");
-    assert_eq!(root.read("/file"), "unsynced\n");
+    assert_eq!(root.read("/file"), "unsynced\nslow\n");
     root.assert_clean_ext4();
 }
 

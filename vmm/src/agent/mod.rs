@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use command::Command;
 pub use output::Output;
-pub use process::Process;
+pub use process::{Process, Usage};
 use rustix::net::SendFlags;
 use turnstile_devices::virtio::vsock::Switchboard;
 use turnstile_init::protocol::{self, Answer, CONTROL_PORT, Chore, GUEST_LIMIT, Order, VERSION};

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::net::SendFlags;
 use turnstile_devices::sys;
@@ -21,8 +21,8 @@ const LAST_SIGNAL: u8 = 64;
 
 /// A process that runs in a guest. It runs on if this is dropped, with its streams closed.
 ///
-/// It waits while its output goes unread. The end of the VM is the end of its streams, so read them
-/// before a shutdown. Its descriptor turns readable when it has ended, for use
+/// It waits while its output goes unread. What is still inside the guest when the VM ends is lost, so
+/// read its streams before a shutdown. Its descriptor turns readable when it has ended, for use
 /// with `poll` or an async runtime.
 pub struct Process {
     /// Its input, if the command [asked for one](crate::Command::stdin). Drop it to end the input.
@@ -33,7 +33,20 @@ pub struct Process {
     pub stderr: Option<UnixStream>,
     session: UnixStream,
     status: Mutex<Option<ExitStatus>>,
+    usage: OnceLock<Usage>,
     pub(super) ending: Arc<EndLatch>,
+}
+
+/// What a process did with the guest's memory, as the guest reports it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// The largest resident set of the process, or of any descendant that was waited for.
+    pub peak_memory_bytes: u64,
+    /// How many processes the guest's kernel killed for want of memory while this one ran.
+    pub oom_kills: u32,
+    /// Whether this process was among them.
+    pub was_oom_killed: bool,
 }
 
 impl Process {
@@ -42,8 +55,15 @@ impl Process {
         launch: &Launch,
         ending: Arc<EndLatch>,
     ) -> Result<Self, Error> {
-        let status = Mutex::default();
-        let process = Self { stdin: None, stdout: None, stderr: None, session, status, ending };
+        let process = Self {
+            stdin: None,
+            stdout: None,
+            stderr: None,
+            session,
+            status: Mutex::default(),
+            usage: OnceLock::new(),
+            ending,
+        };
         match process.next_report()? {
             Report::Started => Ok(process),
             Report::ExecFailed(number) => Err(Error::Exec {
@@ -51,22 +71,34 @@ impl Process {
                 cause: io::Error::from_raw_os_error(number),
             }),
             Report::Refused(reason) => Err(Error::Refused { reason: printable(&reason) }),
-            Report::Exited(_) | Report::Killed(_) => Err(out_of_turn()),
+            Report::Exited(_) | Report::Killed(_) | Report::Used(_) => Err(out_of_turn()),
         }
     }
 
     /// Waits until it has ended. Its output may not have been read to the end by then.
     pub fn wait(&self) -> Result<ExitStatus, Error> {
         let mut status = sys::lock(&self.status);
-        let raw = match *status {
-            Some(status) => return Ok(status),
-            None => match self.next_report()? {
-                Report::Exited(code) => i32::from(code) << 8,
-                Report::Killed(signal @ 1..=LAST_SIGNAL) => signal.into(),
-                _ => return Err(out_of_turn()),
-            },
+        if let Some(status) = *status {
+            return Ok(status);
+        }
+        let mut report = self.next_report()?;
+        if let Report::Used(protocol::Usage { peak_memory_bytes, oom_kills, was_oom_killed }) =
+            report
+        {
+            self.usage.get_or_init(|| Usage { peak_memory_bytes, oom_kills, was_oom_killed });
+            report = self.next_report()?;
+        }
+        let raw = match report {
+            Report::Exited(code) => i32::from(code) << 8,
+            Report::Killed(signal @ 1..=LAST_SIGNAL) => signal.into(),
+            _ => return Err(out_of_turn()),
         };
         Ok(*status.insert(ExitStatus::from_raw(raw)))
+    }
+
+    /// What it used, once [`wait`](Self::wait) has returned its status.
+    pub fn usage(&self) -> Option<Usage> {
+        self.usage.get().copied()
     }
 
     /// Sends it a signal, such as `libc::SIGTERM`. Once it has ended, that does nothing.

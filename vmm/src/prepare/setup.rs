@@ -12,6 +12,7 @@ pub(super) fn plan(config: &mut VmBuilder) -> Result<Setup, Error> {
     let setup = Setup {
         agent: config.agent,
         ephemeral: config.ephemeral,
+        stop_timeout: config.stop_timeout,
         mounts: mounts.collect::<Result<_, _>>()?,
         interfaces: config.nets.iter().map(Net::guest).collect(),
         ..Setup::default()

@@ -91,6 +91,25 @@ pub struct Ending {
     pub reason: String,
     /// The same in words.
     pub message: String,
+    /// How the COMMAND ended, if the command ran one and has learnt that.
+    #[serde(default)]
+    pub command: Option<CommandEnd>,
+}
+
+/// How a COMMAND ended.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CommandEnd {
+    /// `exit`, `signal`, `timeout`, `out_of_memory`, or `not_started`.
+    pub cause: String,
+    /// Its exit code, if it exited.
+    pub code: Option<i32>,
+    /// The signal that killed it, if one did.
+    pub signal: Option<i32>,
+    /// The largest resident set of the command, or of any descendant that was waited for.
+    pub peak_memory_bytes: Option<u64>,
+    /// How many processes the guest's kernel killed for want of memory while it ran.
+    pub oom_kills: Option<u32>,
 }
 
 impl Ending {
@@ -103,7 +122,7 @@ impl Ending {
             End::Stopped => "signal",
             End::Failed { .. } => "error",
         };
-        Self { reason: reason.into(), message: end.to_string() }
+        Self { reason: reason.into(), message: end.to_string(), command: None }
     }
 }
 

@@ -144,7 +144,12 @@ impl Vcpu {
             }
             Err(error) if error.errno() == libc::EINTR => self.take_signal(meter)?,
             // A waiting processor was started.
-            Err(error) if error.errno() == libc::EAGAIN => {}
+            Err(error) if error.errno() == libc::EAGAIN && self.index != 0 => {}
+            // Since Linux 6.13 the first `KVM_RUN` starts a thread, which counts against the limits.
+            Err(error) if error.errno() == libc::EAGAIN => {
+                let limits = "`ulimit -u` and the cgroup's pids.max";
+                return Err(End::failed(format!("cannot start vcpu0: {error}; check {limits}")));
+            }
             Err(error) => return Err(self.failure(&format!("KVM_RUN failed: {error}"))),
         }
         Ok(())

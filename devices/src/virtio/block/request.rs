@@ -189,6 +189,10 @@ impl Request {
 
     pub(super) fn count(&self, outcome: &Outcome, counters: &QueueCounters) {
         match (outcome, self.operation) {
+            (
+                Err(Failure::Host(error)),
+                Operation::Write { .. } | Operation::WriteZeroes { .. } | Operation::Flush,
+            ) => counters.record_write_error(error),
             (Err(failure), _) => counters.record_error(failure),
             (_, Operation::Read { .. }) => counters.bytes_read.add(self.data_len() as u64),
             (_, Operation::Write { .. }) => counters.bytes_written.add(self.data_len() as u64),

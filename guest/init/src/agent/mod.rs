@@ -2,23 +2,26 @@
 
 mod account;
 mod chores;
+mod oom;
 mod process;
 mod streams;
 mod vsock;
 
 use std::fs::File;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Resource, Rlimit, WaitStatus, setrlimit};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use turnstile_init::protocol::{self, CONTROL_PORT, HOST_LIMIT, Order, VERSION};
 
+use crate::children::Exit;
 use crate::sys::Signals;
 use crate::{best_effort, children};
 use process::Process;
 
-/// As systemd allows. Each process costs the agent up to eight.
+/// As systemd allows. Each process costs the agent up to nine.
 const MOST_FILES: u64 = 1 << 19;
 
 /// Keeps a refusal, which may quote what the host sent, within the protocol's limit.
@@ -28,10 +31,11 @@ struct Agent {
     control: File,
     child_signals: Signals,
     processes: Vec<Process>,
+    kill_timeout: Duration,
 }
 
 /// Returns once the host has asked for the end, and every other process has gone.
-pub fn serve() -> Result<()> {
+pub fn serve(kill_timeout: Duration) -> Result<()> {
     // Unlike the kernel's `(none)`, this name resolves in any root.
     rustix::system::sethostname(b"localhost")?;
     setrlimit(Resource::Nofile, Rlimit { current: Some(MOST_FILES), maximum: Some(MOST_FILES) })?;
@@ -39,7 +43,7 @@ pub fn serve() -> Result<()> {
         .context("cannot reach the host; the kernel needs CONFIG_VIRTIO_VSOCKETS")?;
     protocol::send(&control, &VERSION)?;
     let child_signals = Signals::catch(&[libc::SIGCHLD])?;
-    let mut agent = Agent { control, child_signals, processes: Vec::new() };
+    let mut agent = Agent { control, child_signals, processes: Vec::new(), kill_timeout };
     let outcome = agent.run();
     agent.end_all();
     outcome
@@ -82,8 +86,8 @@ impl Agent {
 
     fn reap(&mut self) {
         let mut main_has_ended = false;
-        for (pid, status) in children::reap() {
-            main_has_ended |= self.report(pid, status);
+        for exit in children::reap() {
+            main_has_ended |= self.report(&exit);
         }
         if main_has_ended {
             self.end_all();
@@ -91,14 +95,16 @@ impl Agent {
     }
 
     fn end_all(&mut self) {
-        children::end_all(|pid, status| _ = self.report(pid, status));
+        let on_terminals = self.processes.iter().filter(|process| process.has_terminal);
+        let on_terminals: Vec<_> = on_terminals.map(|process| process.pid).collect();
+        children::end_all(self.kill_timeout, &on_terminals, |exit| _ = self.report(&exit));
     }
 
     /// Returns whether it was a main process.
-    fn report(&mut self, pid: Pid, status: WaitStatus) -> bool {
-        let ended = self.processes.extract_if(.., |process| process.pid == pid).next();
+    fn report(&mut self, exit: &Exit) -> bool {
+        let ended = self.processes.extract_if(.., |process| process.pid == exit.pid).next();
         ended.is_some_and(|process| {
-            process.report_end(status);
+            process.report_end(exit);
             process.is_main
         })
     }

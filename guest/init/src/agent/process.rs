@@ -3,28 +3,31 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{
-    Pid, Resource, Rlimit, WaitStatus, fchdir, ioctl_tiocsctty, setrlimit, setsid,
-};
-use turnstile_init::protocol::{self, HOST_LIMIT, Launch, Report, Request};
+use rustix::process::{Pid, Resource, Rlimit, fchdir, ioctl_tiocsctty, setrlimit, setsid};
+use turnstile_init::protocol::{self, HOST_LIMIT, Launch, Report, Request, Usage};
 
 use super::account::Account;
+use super::oom::OomLog;
 use super::streams::Streams;
 use super::{MOST_FILES, refusal, vsock};
+use crate::children::Exit;
 use crate::sys::{self, PATH, Signals};
 
 pub struct Process {
     pub pid: Pid,
     pub is_main: bool,
+    pub has_terminal: bool,
     host: File,
     streams: Streams,
+    /// `None` if the kernel keeps no log.
+    oom_log: Option<OomLog>,
 }
 
 impl Process {
@@ -32,12 +35,19 @@ impl Process {
     pub fn start(port: u32) -> Result<Option<Self>> {
         let host = vsock::connect(port).context("cannot fetch a command")?;
         let launch: Launch = protocol::receive(&host, HOST_LIMIT)?;
+        let oom_log = OomLog::open().ok();
         let report = match prepare(&launch).map(|(mut command, streams)| (command.spawn(), streams))
         {
             Ok((Ok(child), streams)) => {
                 protocol::send(&host, &Report::Started)?;
-                let pid = Pid::from_child(&child);
-                return Ok(Some(Self { pid, is_main: launch.is_main, host, streams }));
+                return Ok(Some(Self {
+                    pid: Pid::from_child(&child),
+                    is_main: launch.is_main,
+                    has_terminal: launch.terminal.is_some(),
+                    host,
+                    streams,
+                    oom_log,
+                }));
             }
             Ok((Err(error), streams)) => {
                 streams.end_input();
@@ -66,14 +76,22 @@ impl Process {
         Ok(())
     }
 
-    pub fn report_end(&self, status: WaitStatus) {
-        let byte = |number: i32| number.try_into().unwrap_or(u8::MAX);
-        let report = match status.terminating_signal() {
-            Some(signal) => Report::Killed(byte(signal)),
-            None => Report::Exited(status.exit_status().map_or(u8::MAX, byte)),
+    pub fn report_end(&self, exit: &Exit) {
+        let victims = self.oom_log.as_ref().map(OomLog::victims).unwrap_or_default();
+        let usage = Usage {
+            peak_memory_bytes: exit.peak_memory_bytes,
+            oom_kills: victims.len().try_into().unwrap_or(u32::MAX),
+            was_oom_killed: victims.contains(&self.pid.as_raw_nonzero().get()),
         };
-        // It fails only if the host has let go of the process.
-        let _ = protocol::send(&self.host, &report);
+        let byte = |number: i32| number.try_into().unwrap_or(u8::MAX);
+        let end = match exit.status.signal() {
+            Some(signal) => Report::Killed(byte(signal)),
+            None => Report::Exited(exit.status.code().map_or(u8::MAX, byte)),
+        };
+        for report in [Report::Used(usage), end] {
+            // It fails only if the host has let go of the process.
+            let _ = protocol::send(&self.host, &report);
+        }
         self.streams.end_input();
     }
 }

@@ -137,11 +137,12 @@ fn the_statistics_count_each_operation() {
     }
 }
 
-/// The one child of `vm`.
+/// The one file server of `vm`.
 fn server_of(vm: &Process) -> Pid {
     let is_child = |pid: &i32| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        status.contains(&format!("\nPPid:\t{}\n", vm.id()))
+        status.starts_with("Name:\tturnstile-fsd")
+            && status.contains(&format!("\nPPid:\t{}\n", vm.id()))
     };
     let processes = fs::read_dir("/proc").unwrap().flatten();
     let pids = processes.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
@@ -154,8 +155,8 @@ fn server_of(vm: &Process) -> Pid {
 fn the_server_ends_with_the_vm_however_that_ends() {
     for signal in [None, Some(Signal::TERM), Some(Signal::KILL)] {
         let scratch = scratch_with_share();
-        let mut vm =
-            start_until_waiting(&mut sharing(&scratch, "pci", "", &[mount(0), Step::Wait]));
+        let mut command = sharing(&scratch, "pci", "", &[mount(0), Step::Wait]);
+        let mut vm = start_until_waiting(command.args(["--stop-timeout", "1"]));
         let server = pidfd_open(server_of(&vm), PidfdFlags::empty()).unwrap();
         match signal {
             Some(signal) => vm.signal(signal),

@@ -1,0 +1,62 @@
+//! Makes the guest's clock follow the host's.
+
+use std::{io, thread};
+
+use anyhow::{Context, Result};
+use turnstile_init::clock::Follower;
+use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_ID, CLOCK_LOW, CLOCK_MAGIC};
+
+use crate::best_effort;
+use crate::sys::{self, PortAccess, Signals};
+
+const STACK_BYTES: usize = 64 << 10;
+
+/// Where the clock is followed from.
+#[derive(Clone, Copy)]
+pub enum Place {
+    /// A thread of the agent, which ends all other processes and may go on afterwards.
+    Thread,
+    /// A process that outlasts the `exec` of an init.
+    Process,
+}
+
+/// Sets the clock now, and corrects it in the background from then on.
+pub fn follow(place: Place) -> Result<()> {
+    start(place).context(
+        "cannot follow the host's clock, which takes CONFIG_X86_IOPL_IOPERM and CONFIG_TIMERFD",
+    )
+}
+
+fn start(place: Place) -> Result<()> {
+    // The thread or process inherits the access, and keeps it when this one gives it up.
+    let _access = PortAccess::open(CLOCK)?;
+    if sys::read_port_u32(CLOCK_ID) != CLOCK_MAGIC {
+        // Another monitor has booted this initramfs.
+        return Ok(());
+    }
+    let follower = Follower::start(read_host_clock)?;
+    let run = move || drop(best_effort(follower.run().context("cannot follow the host's clock")));
+    match place {
+        Place::Thread => {
+            let builder = thread::Builder::new().stack_size(STACK_BYTES);
+            // A thread that took SIGCHLD would hide it from the agent.
+            Signals::blocked_during(|| builder.spawn(run))??;
+        }
+        Place::Process => {
+            sys::fork(|| {
+                // Away from the console's signals.
+                rustix::process::setsid()?;
+                rustix::thread::set_name(c"turnstile-clock")?;
+                run();
+                sys::exit(0)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn read_host_clock() -> io::Result<i64> {
+    let low = sys::read_port_u32(CLOCK_LOW);
+    let high = sys::read_port_u32(CLOCK_HIGH);
+    Ok((u64::from(high) << 32 | u64::from(low)).cast_signed())
+}
