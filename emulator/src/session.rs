@@ -62,7 +62,7 @@ impl Remote {
     }
 
     /// A function that ends the run as a failure, for the given reason.
-    pub(crate) fn aborter(&self) -> impl FnOnce(String) + Send + use<> {
+    pub fn aborter(&self) -> impl FnOnce(String) + Send + use<> {
         let sender = self.sender.clone();
         // Nobody receives once the run has ended anyway.
         move |reason| drop(sender.send(Event::Supervisor(Control::Failed(reason))))

@@ -6,12 +6,16 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::thread::JoinHandle;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::fs::MemfdFlags;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::io::retry_on_intr;
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
 use turnstile_devices::descriptors;
 use turnstile_devices::threads::{Role, Threads};
 
@@ -27,6 +31,7 @@ const LONGEST_COMPLAINT: u64 = 8192;
 /// A child process that serves one directory. Dropping this ends and reaps it.
 pub struct Server {
     child: Child,
+    dir: PathBuf,
     /// A sandbox can allow signals by this and no others.
     process: OwnedFd,
     statistics: Statistics,
@@ -59,9 +64,30 @@ impl Server {
         self.statistics.operations()
     }
 
+    /// The directory that it serves.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
     /// The child's process ID.
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Starts a thread that calls `report` if the child ends other than by its connection closing.
+    /// It is for a frontend that would not notice. Dropping this server may count as such an end.
+    pub fn on_failure(&self, report: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        let process = self.process.try_clone()?;
+        let watch = move || {
+            let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            let end = retry_on_intr(|| waitid(WaitId::PidFd(process.as_fd()), options));
+            if let Ok(Some(end)) = end
+                && end.exit_status() != Some(0)
+            {
+                report();
+            }
+        };
+        thread::Builder::new().name("fsd-watch".into()).spawn(watch).map(drop)
     }
 
     /// Lets requests have buffers in `memory`, as when a guest appends to a file from a mapping
@@ -99,7 +125,8 @@ impl Server {
             .process_group(0)
             .spawn()?;
         let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-        Ok((Self { child, process, statistics, control, bounce, lender: None }, frontend))
+        let dir = options.dir.clone();
+        Ok((Self { child, dir, process, statistics, control, bounce, lender: None }, frontend))
     }
 
     /// The child's first words, which end with a NUL. There are none if it is ready.

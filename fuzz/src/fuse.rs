@@ -15,7 +15,20 @@ const OPENDIR: u32 = 27;
 const READ_WRITE: u64 = 2;
 const HEADER_BYTES: usize = 40;
 
-const NAMES: [&str; 9] = ["file", "dir", "up", "new", "..", "../secret", "user.a", ".", ""];
+const NAMES: [&str; 12] = [
+    "file",
+    "dir",
+    "up",
+    "new",
+    "..",
+    "../secret",
+    "user.a",
+    ".",
+    "",
+    "user.turnstile.stat",
+    "security.capability",
+    "system.posix_acl_access",
+];
 
 /// Unlike a disk's file system, a tmpfs holds even `fallocate` to this.
 const LARGEST_FILE: Option<u64> = Some(16 << 20);

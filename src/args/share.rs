@@ -1,11 +1,15 @@
 //! The values of `--share`, `--fs`, `--pmem` and `--rootfs`.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use turnstile::{Dax, Disk, Pmem, Share, ShareCache};
+use turnstile_init::account::Account;
 
 use super::fields::{self, Field};
 use super::{VmArgs, disk, size};
@@ -86,8 +90,25 @@ pub(super) fn settle(args: &mut VmArgs) {
     }
 }
 
+/// The IDs that the guest will find for `--user`. Only the guest can look a name up in an image.
 fn command_ids(args: &VmArgs) -> Option<(u32, u32)> {
-    turnstile_fsd::parse_owner(args.command.user.as_deref()?).ok()
+    let user = args.command.user.as_deref()?;
+    let read = |path| match &args.rootfs {
+        Some(Root::Directory(root)) => read_in_root(root.path(), path).unwrap_or_default(),
+        _ => String::new(),
+    };
+    let account = Account::find_in(user, &read("/etc/passwd"), &read("/etc/group")).ok()?;
+    Some((account.uid, account.gid))
+}
+
+/// A guest may have written the root, so no link may lead out of it, and no file be endless.
+fn read_in_root(root: &Path, path: &str) -> io::Result<String> {
+    const MAX_BYTES: u64 = 16 << 20;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = openat2(File::open(root)?, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?;
+    let mut bytes = Vec::new();
+    File::from(file).take(MAX_BYTES).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// At the first `=`, so that the path may have more.

@@ -49,7 +49,7 @@ pub fn run(
         _ => Confinement::Full,
     });
     emulator.args(env::args_os().skip(1)).stdin(input.bytes);
-    let _servers = relocation::send(args, vm, &mut emulator)?;
+    let servers = relocation::send(args, vm, &mut emulator)?;
     follow(
         &side_channel::relay(&mut emulator, input.sizes)
             .map_err(|error| Failure::host("relay the statistics", error))?,
@@ -61,8 +61,9 @@ pub fn run(
         say!("warning: this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
     }
     let status = signals.listen(|signals| {
-        let remote = relay(signals.clone(), args.command.is_given());
-        remote.map(|remote| emulator.run(remote.stop_timeout(args.stop_timeout)))
+        let remote = relay(signals.clone(), args.command.is_given())?;
+        shares::watch(&servers, &remote)?;
+        Ok::<_, Failure>(emulator.run(remote.stop_timeout(args.stop_timeout)))
     })?;
     status
         .map(explain)

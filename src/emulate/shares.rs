@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use rustix::mount::{MountFlags, mount};
 use turnstile::Share;
-use turnstile_emulator::Emulator;
+use turnstile_emulator::{Emulator, Remote};
 use turnstile_fsd::Server;
 
 use crate::failure::Failure;
@@ -38,6 +38,18 @@ pub(super) fn export(
         ])
         .qemu_descriptor(socket.into());
     Ok(server)
+}
+
+/// Ends the run if one of `servers` fails, since QEMU would leave its requests unanswered for ever.
+pub(super) fn watch(servers: &[Server], remote: &Remote) -> Result<(), Failure> {
+    for server in servers {
+        let reason = format!("the file server of {} has ended", server.dir().display());
+        let abort = remote.aborter();
+        server
+            .on_failure(|| abort(reason))
+            .map_err(|error| Failure::host("start a thread", error))?;
+    }
+    Ok(())
 }
 
 /// On the emulated host, mounts what [`export`] serves.

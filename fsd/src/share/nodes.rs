@@ -5,7 +5,7 @@
 //! name, one component at a time and never through a link. If the host has moved one meanwhile,
 //! the guest gets `ESTALE`, and looks its path up again.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -95,6 +95,8 @@ struct Node {
     anchor: Weak<OwnedFd>,
     /// A node without a name keeps this for good.
     kept: Option<Anchor>,
+    /// Its key in [`Nodes::cached`], if it is there.
+    ticket: u64,
     scope: Scope,
     mtime: ShownMtime,
 }
@@ -108,6 +110,7 @@ impl Node {
             names: Vec::new(),
             anchor: Weak::new(),
             kept: None,
+            ticket: 0,
             scope,
             mtime: ShownMtime::default(),
         }
@@ -133,8 +136,10 @@ pub(super) struct Nodes {
     nodes: HashMap<u64, Node>,
     /// Several nodes have one key where [`HostFile::may_split`] holds.
     by_key: BTreeSet<(Key, u64)>,
-    /// Oldest first.
-    cached: VecDeque<u64>,
+    /// The nodes that keep a descriptor only to save opening it again, by their tickets.
+    cached: BTreeMap<u64, u64>,
+    /// Tickets count up from 1, so the lowest is the oldest.
+    last_ticket: u64,
     capacity: usize,
     /// Numbers are never used twice.
     next: u64,
@@ -149,7 +154,8 @@ impl Nodes {
         Ok(Self {
             by_key: BTreeSet::from([(node.key, ROOT_ID)]),
             nodes: HashMap::from([(ROOT_ID, node)]),
-            cached: VecDeque::new(),
+            cached: BTreeMap::new(),
+            last_ticket: 0,
             capacity: usize::try_from(limit / 4).unwrap_or(usize::MAX).min(MAX_CACHED),
             next: ROOT_ID + 1,
             privileged_path,
@@ -213,6 +219,7 @@ impl Nodes {
         node.lookups = node.lookups.saturating_sub(lookups);
         if node.lookups == 0 {
             self.by_key.remove(&(node.key, id));
+            self.cached.remove(&node.ticket);
             self.nodes.remove(&id);
         }
     }
@@ -340,9 +347,14 @@ impl Nodes {
     }
 
     fn cache(&mut self, id: u64) {
-        self.cached.push_back(id);
+        let Some(node) = self.nodes.get_mut(&id) else { return };
+        self.cached.remove(&node.ticket);
+        self.last_ticket += 1;
+        node.ticket = self.last_ticket;
+        self.cached.insert(node.ticket, id);
         if self.cached.len() > self.capacity
-            && let Some(oldest) = self.cached.pop_front().and_then(|id| self.nodes.get_mut(&id))
+            && let Some(oldest) =
+                self.cached.pop_first().and_then(|(_, id)| self.nodes.get_mut(&id))
             && !oldest.names.is_empty()
         {
             oldest.kept = None;

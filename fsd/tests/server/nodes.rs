@@ -81,6 +81,20 @@ fn what_the_host_moved_is_stale_until_looked_up_but_open_files_stay() {
 }
 
 #[test]
+fn files_that_the_guest_forgets_do_not_crowd_out_its_working_directory() {
+    let site = Site::new();
+    let (_server, mut guest) = site.serve();
+    let dir = guest.mkdir(ROOT, "dir").unwrap();
+    fs::rename(site.path("dir"), site.path("moved")).unwrap();
+    for _ in 0..1100 {
+        let node = guest.node("file");
+        guest.forget(node, 1);
+    }
+    guest.mkdir(dir, "below").unwrap();
+    assert!(site.path("moved/below").is_dir());
+}
+
+#[test]
 fn a_removed_file_is_let_go_with_its_last_lookup() {
     let site = Site::new();
     let (server, mut guest) = site.serve();

@@ -2,6 +2,7 @@
 //!
 //! PID 1 itself is this package's binary.
 
+pub mod account;
 pub mod clock;
 mod filesystem;
 pub mod layout;

@@ -15,6 +15,7 @@ mod network;
 mod passthrough;
 mod power;
 mod root;
+mod shadow;
 mod shell;
 mod sys;
 mod sysfs;
@@ -87,6 +88,9 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Res
         points.provide_at_top(&setup.mount_points())
     })?;
     mounts::switch_root()?;
+    if setup.ephemeral {
+        best_effort(shadow::replace_unreadable());
+    }
     let stays_pid_1 = setup.agent || image_init::find(cmdline).is_none();
     if stays_pid_1 {
         mounts::furnish(points, setup.agent);

@@ -1,13 +1,18 @@
 //! Shares and pmem reach a Linux guest through the emulated host, and its writes come back.
 
-use std::fs;
-use std::os::unix::fs::symlink;
+use std::fs::{self, File};
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::Path;
 use std::process::Command;
 
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, kill_process};
+use turnstile_bare::Step;
 use turnstile_lab::{Process, eventually};
 
-use crate::support::{Dir, TURNSTILE, linux_kernel};
+use crate::support::{Dir, Qemu, TURNSTILE, linux_kernel};
+use crate::user::OrdinaryUser;
 
 const SCRIPT: &str = "set -e
 for tag in plain ro; do mount -t virtiofs $tag /$tag; done
@@ -90,4 +95,79 @@ fn a_socket_cannot_cross_and_is_refused_by_name() {
     let output = Process::run(dir.emulated(&[]).args(["--fs", "tag=server.sock"]));
     assert!(!output.status.success(), "{output:?}");
     assert!(["--fs", "--share"].iter().all(|flag| output.stderr.contains(flag)), "{output:?}");
+}
+
+/// A shell on the emulated host that has the host's own root, and `share` as its directory.
+fn start_shell(mut command: Command, share: &Path, flags: &[&str]) -> Process {
+    command.args(["--emulate", "always", "--rootfs", "/", "--ephemeral", "--workdir", "/mnt/data"]);
+    command.arg("--share").arg(format!("data={}", share.display()));
+    Process::spawn(command.args(flags).args(["--", "sh", "-e"]))
+}
+
+/// Runs a line that must succeed, and returns what it printed.
+#[track_caller]
+fn ask(shell: &mut Process, line: &str) -> String {
+    shell.send(format!("{{ {line}; }} || exit; echo '<done>'\n"));
+    shell.wait_for("<done>\n").trim().to_owned()
+}
+
+fn end(mut shell: Process) {
+    shell.close_stdin();
+    assert_eq!(shell.finish().assert_code(0).stderr, "");
+}
+
+#[test]
+fn an_ordinary_user_is_root_in_the_hosts_root_and_keeps_owners_in_a_share() {
+    let user = OrdinaryUser::with_program(TURNSTILE);
+    let share = user.make_dir("share");
+    let mut shell = start_shell(user.command(), &share, &[]);
+    ask(&mut shell, "mount -t tmpfs none /tmp && echo >$HOME/note");
+    assert_eq!(ask(&mut shell, "su -s /bin/sh -c 'id -un' daemon"), "daemon");
+    ask(&mut shell, "touch program && chown 7:8 program && chmod 4755 program");
+
+    for contents in ["1", "123456789"] {
+        fs::write(share.join("file"), contents).unwrap();
+        assert_eq!(ask(&mut shell, "cat file"), contents);
+    }
+    ask(&mut shell, "exec 9<file && flock 9");
+    let file = File::open(share.join("file")).unwrap();
+    assert_eq!(flock(&file, FlockOperation::NonBlockingLockShared), Err(Errno::AGAIN));
+    end(shell);
+    assert_eq!(flock(&file, FlockOperation::NonBlockingLockShared), Ok(()));
+    assert_eq!(fs::metadata(share.join("program")).unwrap().mode(), 0o100755);
+
+    let mut shell = start_shell(user.command(), &share, &["--user", "daemon"]);
+    let owners = ask(&mut shell, "touch new && stat -c %U new && stat -c '%u:%g %a' program");
+    assert_eq!(owners, "daemon\n7:8 4755");
+    end(shell);
+}
+
+#[test]
+#[ignore = "it needs user namespaces on this machine; `scripts/test --long` runs it"]
+fn mounts_and_an_overlays_hard_links_cross() {
+    let dir = Dir::new();
+    let mount = "mkdir -p share/overlay layers && mount -t tmpfs none layers && cd layers && \
+                 mkdir lower upper work && echo old >lower/a && ln lower/a lower/b && \
+                 mount -t overlay -o userxattr,lowerdir=lower,upperdir=upper,workdir=work none \
+                 ../share/overlay && exec \"$@\"";
+    let mut command = Command::new("unshare");
+    command.current_dir(dir.path(""));
+    command.args(["--map-root-user", "--mount", "sh", "-c", mount, "sh", TURNSTILE]);
+    let mut shell = start_shell(command, &dir.path("share"), &[]);
+    assert_eq!(ask(&mut shell, "stat -c %d . overlay/. | uniq | wc -l"), "2");
+    ask(&mut shell, "cd overlay && exec 8<a && echo new >b && sync -f .");
+    assert_eq!(ask(&mut shell, "cat a b"), "old\nnew");
+    end(shell);
+}
+
+#[test]
+fn a_server_that_is_killed_ends_the_run() {
+    let dir = Dir::new();
+    let mut vm = Process::spawn(dir.emulated(&[Step::Idle]).args(["--share", "data=."]));
+    Qemu::of(&vm);
+    let [server] = &servers_of(&vm)[..] else { panic!("there is not one server") };
+    kill_process(Pid::from_raw(server.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    vm.close_stdin();
+    let stderr = vm.finish().assert_code(125).stderr;
+    assert!(stderr.contains("the file server of . has ended"), "{stderr}");
 }

@@ -1,9 +1,9 @@
 //! Runs a program without privileges, even when the tests have them.
 
 use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use rustix::process::geteuid;
@@ -33,6 +33,16 @@ impl OrdinaryUser {
     /// The program's working directory, in which it can write.
     pub fn home(&self) -> &Path {
         self.home.path()
+    }
+
+    /// Makes a directory in the home that belongs to this user.
+    pub fn make_dir(&self, name: &str) -> PathBuf {
+        let dir = self.home().join(name);
+        fs::create_dir(&dir).expect("create a directory");
+        if geteuid().is_root() {
+            chown(&dir, Some(NOBODY), Some(NOBODY)).expect("give the directory away");
+        }
+        dir
     }
 
     /// A command that runs the program as this user.

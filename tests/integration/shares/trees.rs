@@ -57,7 +57,7 @@ fn a_source_tree_is_unpacked_compared_and_deleted() {
     pack.env("LC_ALL", "C").current_dir(source.path()).args(PACK.split(' '));
     run(pack.arg("-f").arg(tools.0.join("tree.tar")).arg("tree"));
 
-    let mut guest = tools.boot(vm().flag("--share", dir.share("work", "")));
+    let mut guest = tools.boot(vm().flag("--share", dir.share("work", ",privileged")));
     // Each step is tens of thousands of requests.
     guest.process = guest.process.timeout(Duration::from_secs(900));
     mount(&mut guest, "work", "rw");
@@ -110,7 +110,7 @@ fn the_servers_descriptors_stay_bounded_on_a_tree_ten_times_as_large() {
         }
     }
     dir.write("0/0/0", "first");
-    let mut guest = vm().flag("--share", dir.share("work", "")).boot();
+    let mut guest = vm().flag("--share", dir.share("work", ",cache=always")).boot();
     mount(&mut guest, "work", "rw");
     let walk = |part| {
         assert_eq!(guest.run(&format!("find /tmp/work/{part} -type f | wc -l")), FILES.to_string());

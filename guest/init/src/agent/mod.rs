@@ -1,6 +1,5 @@
 //! Runs the host's commands. This thread starts and reaps them all, and others carry their streams.
 
-mod account;
 mod chores;
 mod oom;
 mod process;

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Resource, Rlimit, fchdir, ioctl_tiocsctty, setrlimit, setsid};
+use turnstile_init::account::Account;
 use turnstile_init::protocol::{self, HOST_LIMIT, Launch, Report, Request, Usage};
 
-use super::account::Account;
 use super::oom::OomLog;
 use super::streams::Streams;
 use super::{MOST_FILES, refusal, vsock};

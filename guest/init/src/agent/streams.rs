@@ -9,9 +9,9 @@ use std::thread;
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
+use turnstile_init::account::Account;
 use turnstile_init::protocol::{Launch, WindowSize};
 
-use super::account::Account;
 use super::vsock;
 
 const CHUNK: usize = 64 << 10;

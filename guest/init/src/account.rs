@@ -4,11 +4,16 @@ use std::fs;
 
 use anyhow::{Context, Result};
 
+/// A user of the guest's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Account {
+    /// The user's number.
     pub uid: u32,
+    /// The number of the user's main group.
     pub gid: u32,
+    /// The numbers of all the user's groups, the main one first.
     pub groups: Vec<u32>,
+    /// The home directory.
     pub home: String,
 }
 
@@ -19,7 +24,8 @@ impl Account {
         Self::find_in(wanted, &read("/etc/passwd"), &read("/etc/group"))
     }
 
-    fn find_in(wanted: &str, passwd: &str, group: &str) -> Result<Self> {
+    /// Like [`find`](Self::find), given the text of both files.
+    pub fn find_in(wanted: &str, passwd: &str, group: &str) -> Result<Self> {
         let (user, only_group) =
             wanted.split_once(':').map_or((wanted, None), |(a, b)| (a, Some(b)));
         let entry = look_up(passwd, user);
