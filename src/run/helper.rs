@@ -1,15 +1,21 @@
 //! Child processes that do for the sandboxed command what it may no longer do with file names.
 
-use std::io::{self, Read};
+use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::signals;
 
 /// A copy of this process with one job. Dropping this hangs up on it, and waits until it is done.
 ///
 /// No signal but SIGKILL ends it, so it outlives a shutdown that signals every process.
-pub struct Helper(UnixStream);
+pub struct Helper {
+    socket: UnixStream,
+    pid: Option<Pid>,
+}
 
 impl Helper {
     /// The process must have no other thread. `job` gets the other end of [`Self::socket`].
@@ -27,18 +33,20 @@ impl Helper {
                 // SAFETY: it takes no pointer.
                 unsafe { libc::_exit(0) }
             }
-            _ => Ok(Self(ours)),
+            pid => Ok(Self { socket: ours, pid: Pid::from_raw(pid) }),
         }
     }
 
     pub fn socket(&self) -> &UnixStream {
-        &self.0
+        &self.socket
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
         // Either fails only if the helper has gone already.
-        let _ = self.0.shutdown(Shutdown::Write).and_then(|()| self.0.read(&mut [0]));
+        let _ = self.socket.shutdown(Shutdown::Write);
+        // An orphan would stay a zombie where PID 1 reaps nothing, as in many containers.
+        let _ = retry_on_intr(|| waitpid(self.pid, WaitOptions::empty()));
     }
 }
