@@ -6,6 +6,7 @@ mod disk;
 mod fields;
 mod net;
 mod share;
+mod share_defaults;
 mod size;
 
 use std::path::PathBuf;
@@ -252,7 +253,7 @@ impl VmArgs {
     pub fn settled(mut self) -> Self {
         let root = if let Some(Root::Directory(share)) = &self.rootfs { Some(share) } else { None };
         self.command.settle(root.map(Share::path));
-        share::settle(&mut self);
+        share_defaults::apply(&mut self);
         self
     }
 
