@@ -168,7 +168,8 @@ fn a_last_sync_that_fails_is_status_125_with_the_cause() {
     let host_disk = tempfile::tempdir().unwrap();
     mount("tmpfs", host_disk.path(), "tmpfs", MountFlags::empty(), c"size=8M").unwrap();
     let image = host_disk.path().join("image");
-    run(tool("cp").arg("--sparse=always").arg(&Tree::new().ext4()).arg(&image));
+    let original = Tree::new().ext4();
+    run(tool("cp").arg("--sparse=always").arg(&original).arg(&image));
     let output = Process::run(&mut shell(&image, &[], "head -c 8000000 /dev/zero > /data"));
     unmount(host_disk.path(), UnmountFlags::DETACH).unwrap();
 
