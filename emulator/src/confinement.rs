@@ -8,7 +8,7 @@ use std::{env, io, ptr};
 
 use turnstile_sandbox::{Access, QemuSandbox};
 
-use crate::Tethered;
+use crate::{Error, Tethered};
 
 /// Where distributions keep QEMU's libraries, modules and firmware. None holds a user's data.
 const SYSTEM_DIRS: [&str; 10] = [
@@ -43,6 +43,14 @@ pub enum Confinement {
 }
 
 impl Confinement {
+    /// Refuses a full confinement that would leave the user's files readable.
+    pub(crate) fn check(self, has_landlock: bool, loads_plugin: bool) -> Result<(), Error> {
+        if self == Self::Full && !has_landlock && !loads_plugin {
+            return Err(Error::CannotConfine);
+        }
+        Ok(())
+    }
+
     /// The sandbox for the program `qemu`, which is to boot `kernel`.
     pub(crate) fn sandbox(self, qemu: &Path, kernel: &Path) -> io::Result<Option<QemuSandbox>> {
         if self == Self::None {
@@ -102,5 +110,18 @@ fn block_ending_signals() {
             libc::sigaddset(set.as_mut_ptr(), signal);
         }
         libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), ptr::null_mut());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn either_landlock_or_the_plugin_must_keep_files_closed() {
+        assert!(Confinement::Full.check(true, false).is_ok());
+        assert!(Confinement::Full.check(false, true).is_ok());
+        assert!(matches!(Confinement::Full.check(false, false), Err(Error::CannotConfine)));
+        assert!(Confinement::None.check(false, false).is_ok());
     }
 }

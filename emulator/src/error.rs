@@ -10,6 +10,12 @@ pub enum Error {
     /// QEMU is not installed.
     #[error("qemu-system-x86_64 is not on the PATH; install the package qemu-system-x86")]
     NoQemu,
+    /// Nothing on this host could keep QEMU from the user's files.
+    #[error(
+        "QEMU cannot be kept from your files: it refuses Turnstile's plug-in, and the kernel has \
+         no Landlock; `turnstile doctor` says how to get either, and --no-sandbox does without"
+    )]
+    CannotConfine,
     /// The cache has no distribution kernel.
     #[error("{} holds no kernel for the emulated host; `turnstile kernel` puts one there", .0.display())]
     NoKernel(PathBuf),

@@ -69,6 +69,8 @@ impl Machine {
             .confinement
             .sandbox(&self.installation.qemu, kernel_path)
             .context("make QEMU's sandbox")?;
+        let has_landlock = sandbox.as_ref().is_some_and(QemuSandbox::restricts_paths);
+        self.confinement.check(has_landlock, self.installation.abilities.loads_plugin)?;
 
         let mut command = self.command(&kernel, &initramfs, &far_end);
         command.stdin(Stdio::null());

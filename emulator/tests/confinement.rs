@@ -11,10 +11,10 @@ use std::os::unix::net::UnixListener;
 
 use turnstile_emulator::{Confinement, Emulator, Installation, Remote};
 
-/// QEMU creates devices last, so it complains of this one only if all else has worked.
+/// QEMU creates devices last, so it reports this one only if all else has worked.
 const LAST_STEP: &str = "no-such-device";
 
-fn complaint(confinement: Confinement, args: [&str; 2]) -> String {
+fn error_of(confinement: Confinement, args: [&str; 2]) -> String {
     let mut emulator = Emulator::new(Installation::find().unwrap());
     emulator.confinement(confinement).qemu_args(args).qemu_args(["-device", LAST_STEP]);
     emulator.run(Remote::new()).unwrap_err().to_string()
@@ -22,7 +22,7 @@ fn complaint(confinement: Confinement, args: [&str; 2]) -> String {
 
 #[test]
 fn what_qemu_needs_to_start_is_allowed() {
-    let said = complaint(Confinement::Full, ["-name", "harmless"]);
+    let said = error_of(Confinement::Full, ["-name", "harmless"]);
     assert!(said.contains(LAST_STEP), "{said}");
 }
 
@@ -36,12 +36,16 @@ fn files_can_be_neither_read_nor_made() {
     let make = ["-chardev", &format!("file,id=it,path={}", made.display())];
 
     for args in [read, make] {
-        let said = complaint(Confinement::Full, args);
+        let said = error_of(Confinement::WithoutSeccomp, args);
         assert!(said.contains("Permission denied"), "{said}");
     }
+    let said = error_of(Confinement::Full, read);
+    assert!(said.contains("Permission denied"), "{said}");
+    let said = error_of(Confinement::Full, make);
+    assert!(said.contains("Function not implemented"), "{said}");
     assert!(!made.exists());
     for args in [read, make] {
-        let said = complaint(Confinement::None, args);
+        let said = error_of(Confinement::None, args);
         assert!(said.contains(LAST_STEP), "{said}");
     }
     assert!(made.exists());
@@ -59,13 +63,13 @@ fn no_socket_can_be_reached() {
     let to_tcp = format!("socket,id=it,host=127.0.0.1,port={}", tcp.local_addr().unwrap().port());
 
     for socket in [&to_unix, &to_tcp] {
-        let said = complaint(Confinement::Full, ["-chardev", socket]);
+        let said = error_of(Confinement::Full, ["-chardev", socket]);
         assert!(said.contains("Function not implemented"), "{said}");
     }
     assert_eq!(unix.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
     assert_eq!(tcp.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
     for socket in [&to_unix, &to_tcp] {
-        complaint(Confinement::None, ["-chardev", socket]);
+        error_of(Confinement::None, ["-chardev", socket]);
     }
     assert!(unix.accept().is_ok() && tcp.accept().is_ok());
 }

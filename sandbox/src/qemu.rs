@@ -26,6 +26,11 @@ impl QemuSandbox {
         Ok(Self { files: Files::allow(paths)?, filter_while_starting })
     }
 
+    /// Whether this host's kernel has Landlock. Without it, only the second step keeps files closed.
+    pub fn restricts_paths(&self) -> bool {
+        self.files.is_enforced()
+    }
+
     /// Takes the first step. This does not allocate, so the child may call it after the fork.
     pub fn enter(&self) -> io::Result<()> {
         drop_privileges()?;

@@ -48,7 +48,9 @@ pub(crate) fn running() -> Calls {
 pub(crate) fn starting() -> Calls {
     let mut calls = running();
     calls.allow(&[execve, arch_prctl, set_tid_address, set_robust_list, mmap, mprotect, seccomp]);
-    calls.allow(&[openat, access, faccessat, faccessat2, readlink, readlinkat, getcwd, getdents64]);
+    let writing = libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC;
+    calls.allow_if(openat, Argument { index: 2, mask: writing.cast_unsigned(), value: 0 });
+    calls.allow(&[access, faccessat, faccessat2, readlink, readlinkat, getcwd, getdents64]);
     calls.allow(&[stat, lstat, newfstatat, statx, fstatfs, memfd_create, ftruncate]);
     calls.allow(&[pipe2, dup, dup2, dup3, signalfd4, timerfd_create]);
     calls.allow(&[getsockname, getpeername, getsockopt]);
@@ -75,7 +77,7 @@ mod tests {
         for call in [socket, connect, bind, fork, vfork, kill, tgkill, ptrace, io_uring_setup] {
             assert!(!allowed.contains_key(&call), "{call}");
         }
-        for call in [clone, ioctl, fcntl] {
+        for call in [clone, ioctl, fcntl, openat] {
             assert!(allowed[&call].is_some(), "{call}");
         }
     }
