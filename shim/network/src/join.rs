@@ -1,23 +1,33 @@
 //! The host's half: gives a guest a way onto each of the pod's interfaces.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
 
 use crate::context::Context;
-use crate::namespace;
 use crate::netlink::Netlink;
 use crate::plan::{self, Plan};
 use crate::tap::{self, Tap};
+use crate::{namespace, policy};
+
+/// The name of an abstract socket that the user of a namespace binds there. Each namespace has its
+/// own such names, and the kernel frees one however its holder ends.
+const LOCK_NAME: &str = "turnstile-pod-network";
 
 /// A pod's network, wired for a guest. Dropping it gives the interfaces back to the namespace.
 #[derive(Debug)]
 pub struct Joined {
+    namespace: File,
     netlink: Netlink,
     taps: Vec<Tap>,
     /// The kernel does not reuse these, so a later join's taps are not taken for this one's.
     tap_indices: Vec<u32>,
     virtual_functions: Vec<String>,
     plan: Plan,
+    _lock: UnixListener,
 }
 
 impl Joined {
@@ -35,6 +45,16 @@ impl Joined {
     pub fn plan(&self) -> &Plan {
         &self.plan
     }
+
+    /// Fails, as [`join`] would, if the namespace has since got policy that the guest escapes.
+    pub fn check_policy(&self) -> io::Result<()> {
+        let path = format!("/proc/self/fd/{}", self.namespace.as_raw_fd());
+        namespace::within(path.as_ref(), || {
+            let mut netlink = Netlink::open()?;
+            let links = netlink.links()?;
+            policy::check(&mut netlink, &links)
+        })
+    }
 }
 
 impl Drop for Joined {
@@ -50,24 +70,48 @@ impl Drop for Joined {
 
 /// Wires each Ethernet interface of a network namespace to a new tap there.
 ///
-/// It replaces what an earlier call left, and leaves nothing if it fails. The host's own namespace
-/// is refused, and so is one that routes through something other than Ethernet.
+/// It replaces what a crash has left, and leaves nothing if it fails. It refuses the host's own
+/// namespace, one that another guest is using, one that routes through something other than
+/// Ethernet, and one with firewall rules or traffic filters that the guest would escape.
 pub fn join(namespace: &Path) -> io::Result<Joined> {
     namespace::within(namespace, || {
+        let lock = lock()?;
         let mut netlink = Netlink::open()?;
         detach_all(&mut netlink)?;
-        attach_all().inspect_err(|_| drop(detach_all(&mut netlink)))
+        attach_all(lock.try_clone()?).inspect_err(|_| drop(detach_all(&mut netlink)))
     })
 }
 
-/// Removes what [`join`] made, after a crash. Succeeds if the namespace is gone.
+/// Removes what [`join`] made, after a crash. Does nothing if the namespace is gone, or in use.
 pub fn clear(namespace: &Path) -> io::Result<()> {
-    namespace::connect_if_present(namespace)?.map_or(Ok(()), |mut netlink| detach_all(&mut netlink))
+    let Some(mut netlink) = namespace::connect_if_present(namespace)? else { return Ok(()) };
+    // Taking the lock for nothing could turn away the namespace's next guest.
+    if !netlink.links()?.iter().any(|link| tap::served_by(link).is_some()) {
+        return Ok(());
+    }
+    match namespace::within(namespace, lock) {
+        Ok(_lock) => detach_all(&mut netlink),
+        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(()),
+        Err(error) => Err(error),
+    }
 }
 
-fn attach_all() -> io::Result<Joined> {
+/// Claims this thread's namespace for one guest.
+fn lock() -> io::Result<UnixListener> {
+    match UnixListener::bind_addr(&SocketAddr::from_abstract_name(LOCK_NAME)?) {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(io::Error::new(
+            io::ErrorKind::ResourceBusy,
+            "another VM is using this network namespace",
+        )),
+        result => result.context("lock the network namespace"),
+    }
+}
+
+fn attach_all(lock: UnixListener) -> io::Result<Joined> {
+    let namespace = File::open("/proc/thread-self/ns/net")?;
     let mut netlink = Netlink::open()?;
     let links = netlink.links()?;
+    policy::check(&mut netlink, &links)?;
     let plan = Plan::read(&mut netlink, &links)?;
     let (mut taps, mut tap_indices, mut virtual_functions) = (Vec::new(), Vec::new(), Vec::new());
     for (link, mac) in plan::carried(&links) {
@@ -80,7 +124,7 @@ fn attach_all() -> io::Result<Joined> {
             taps.push(Tap { name: tap.name, mac });
         }
     }
-    Ok(Joined { netlink, taps, tap_indices, virtual_functions, plan })
+    Ok(Joined { namespace, netlink, taps, tap_indices, virtual_functions, plan, _lock: lock })
 }
 
 fn detach_all(netlink: &mut Netlink) -> io::Result<()> {

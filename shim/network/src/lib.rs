@@ -21,6 +21,7 @@ mod namespace;
 mod netlink;
 mod pci;
 mod plan;
+mod policy;
 mod redirect;
 mod tap;
 

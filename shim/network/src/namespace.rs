@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{io, panic, thread};
 
-use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 
 use crate::context::Context;
 use crate::netlink::Netlink;
@@ -16,13 +16,24 @@ pub(crate) fn within<T: Send>(
     path: &Path,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {
+    on_own_thread(|| {
+        enter(path).context(format_args!("enter the network namespace {}", path.display()))?;
+        work()
+    })
+}
+
+/// Runs `work` on a thread in a new namespace, which then goes.
+pub(crate) fn within_new<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    on_own_thread(|| {
+        // SAFETY: the table of descriptors is not what is unshared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }.context("make a network namespace")?;
+        work()
+    })
+}
+
+fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     thread::scope(|scope| {
-        let worker =
-            thread::Builder::new().name("pod-network".into()).spawn_scoped(scope, || {
-                enter(path)
-                    .context(format_args!("enter the network namespace {}", path.display()))?;
-                work()
-            })?;
+        let worker = thread::Builder::new().name("pod-network".into()).spawn_scoped(scope, work)?;
         worker.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
     })
 }

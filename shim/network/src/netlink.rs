@@ -1,16 +1,18 @@
-//! Requests and replies over rtnetlink(7).
+//! Requests and replies over netlink(7), which is rtnetlink(7) unless another protocol is named.
 
+use std::convert::Infallible;
 use std::io;
 use std::os::fd::OwnedFd;
 
 use netlink_packet_core::{
     NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_EXCL, NLM_F_REPLACE,
-    NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NetlinkSerializable,
 };
 pub(crate) use netlink_packet_route::RouteNetlinkMessage as Message;
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with,
+    AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with,
 };
 
 /// A connection to the network namespace in which it was opened, which it keeps alive.
@@ -20,11 +22,38 @@ pub(crate) struct Netlink {
     sequence: u32,
 }
 
+/// A message of a protocol other than rtnetlink, without its header.
+#[derive(Clone)]
+pub(crate) struct RawMessage {
+    pub(crate) kind: u16,
+    pub(crate) payload: Vec<u8>,
+}
+
 impl Netlink {
     pub(crate) fn open() -> io::Result<Self> {
+        Self::open_protocol(None)
+    }
+
+    fn open_protocol(protocol: Option<Protocol>) -> io::Result<Self> {
         let socket =
-            socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+            socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
         Ok(Self { socket, sequence: 0 })
+    }
+
+    /// The list is empty if the kernel lacks the protocol, or the part of it that is asked.
+    pub(crate) fn dump_if_supported(
+        protocol: Protocol,
+        request: RawMessage,
+    ) -> io::Result<Vec<RawMessage>> {
+        match Self::open_protocol(Some(protocol)).and_then(|mut netlink| netlink.dump(request)) {
+            // nfnetlink answers EINVAL for a subsystem that it cannot load.
+            Err(error)
+                if matches!(error.raw_os_error(), Some(libc::EPROTONOSUPPORT | libc::EINVAL)) =>
+            {
+                Ok(Vec::new())
+            }
+            result => result,
+        }
     }
 
     /// Changes or deletes something that exists.
@@ -47,7 +76,10 @@ impl Netlink {
     }
 
     /// Lists everything of a kind, and starts again if the list changes meanwhile.
-    pub(crate) fn dump(&mut self, request: Message) -> io::Result<Vec<Message>> {
+    pub(crate) fn dump<M>(&mut self, request: M) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable + Clone,
+    {
         loop {
             match self.exchange(request.clone(), NLM_F_DUMP) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -56,7 +88,10 @@ impl Netlink {
         }
     }
 
-    fn exchange(&mut self, request: Message, flags: u16) -> io::Result<Vec<Message>> {
+    fn exchange<M>(&mut self, request: M, flags: u16) -> io::Result<Vec<M>>
+    where
+        M: NetlinkSerializable + NetlinkDeserializable,
+    {
         self.send(request, flags)?;
         let (mut replies, mut consistent) = (Vec::new(), true);
         loop {
@@ -88,9 +123,10 @@ impl Netlink {
         }
     }
 
-    fn send(&mut self, request: Message, flags: u16) -> io::Result<()> {
+    fn send(&mut self, request: impl NetlinkSerializable, flags: u16) -> io::Result<()> {
         self.sequence += 1;
-        let mut message = NetlinkMessage::from(request);
+        let mut message =
+            NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
         message.header.flags = NLM_F_REQUEST | flags;
         message.header.sequence_number = self.sequence;
         message.finalize();
@@ -107,5 +143,27 @@ impl Netlink {
         let mut datagram = vec![0; len];
         retry_on_intr(|| recv(&self.socket, &mut datagram[..], RecvFlags::empty()))?;
         Ok(datagram)
+    }
+}
+
+impl NetlinkSerializable for RawMessage {
+    fn message_type(&self) -> u16 {
+        self.kind
+    }
+
+    fn buffer_len(&self) -> usize {
+        self.payload.len()
+    }
+
+    fn serialize(&self, buffer: &mut [u8]) {
+        buffer.copy_from_slice(&self.payload);
+    }
+}
+
+impl NetlinkDeserializable for RawMessage {
+    type Error = Infallible;
+
+    fn deserialize(header: &NetlinkHeader, payload: &[u8]) -> Result<Self, Infallible> {
+        Ok(Self { kind: header.message_type, payload: payload.into() })
     }
 }

@@ -14,7 +14,7 @@ use crate::context::{Context, tolerate};
 use crate::netlink::{Message, Netlink};
 
 /// Tells our filter from a plug-in's. It is the last, so that those still see each frame.
-const PRIORITY: u32 = 0xfff0;
+pub(crate) const REDIRECT_PRIORITY: u32 = 0xfff0;
 const ETH_P_ALL: u16 = 3;
 /// Both `ingress` and `clsact`, which a plug-in may have put there, take filters at this handle.
 const INGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: TcHandle::MIN_INGRESS };
@@ -42,12 +42,22 @@ impl Netlink {
     /// Leaves the qdisc only if it is another's, or has another's filters.
     pub(crate) fn stop_redirecting(&mut self, from: u32) -> io::Result<()> {
         self.delete_filter(from)?;
-        if self.dump(Message::GetTrafficFilter(under(from, INGRESS_FILTERS)))?.is_empty() {
+        if self.ingress_filters(from)?.is_empty() {
             // The request names its kind, so the kernel refuses to delete a `clsact`.
             tolerate(ABSENT, self.change(Message::DelQueueDiscipline(ingress_qdisc(from))))
                 .context("delete an ingress qdisc")?;
         }
         Ok(())
+    }
+
+    pub(crate) fn ingress_filters(&mut self, index: u32) -> io::Result<Vec<TcMessage>> {
+        let mut filters = Vec::new();
+        for reply in self.dump(Message::GetTrafficFilter(under(index, INGRESS_FILTERS)))? {
+            if let Message::NewTrafficFilter(filter) = reply {
+                filters.push(filter);
+            }
+        }
+        Ok(filters)
     }
 
     /// A tap never pushes back, so a qdisc on each of its 256 queues would only cost memory.
@@ -71,13 +81,15 @@ fn under(index: u32, parent: TcHandle) -> TcMessage {
 
 fn ingress_qdisc(index: u32) -> TcMessage {
     let mut qdisc = under(index, TcHandle::INGRESS);
+    // Without a handle, even an exclusive request replaces a `clsact`, and all its filters with it.
+    qdisc.header.handle = TcHandle { major: 0xffff, minor: 0 };
     qdisc.attributes.push(TcAttribute::Kind("ingress".into()));
     qdisc
 }
 
 fn filter(index: u32) -> TcMessage {
     let mut filter = under(index, INGRESS_FILTERS);
-    filter.header.info = PRIORITY << 16 | u32::from(ETH_P_ALL.to_be());
+    filter.header.info = REDIRECT_PRIORITY << 16 | u32::from(ETH_P_ALL.to_be());
     filter
 }
 

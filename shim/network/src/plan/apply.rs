@@ -19,6 +19,8 @@ impl Plan {
         let netlink = &mut Netlink::open()?;
         let found = self.find_interfaces(netlink.links()?)?;
         rename(netlink, &found)?;
+        self.sysctls.apply()?;
+        self.loopback_sysctls.apply()?;
         netlink.set_link_flag(LOOPBACK_INDEX, LinkFlags::Up, true).context("bring lo up")?;
         for address in &self.loopback_addresses {
             netlink.add_address(LOOPBACK_INDEX, address)?;
@@ -71,6 +73,7 @@ impl Interface {
         netlink
             .set_link(index, LinkAttribute::Mtu(self.mtu))
             .context(format_args!("set an MTU of {}", self.mtu))?;
+        self.sysctls.apply()?;
         netlink.set_link_flag(index, LinkFlags::Noarp, !self.arp)?;
         netlink.set_link_flag(index, LinkFlags::Up, self.up)?;
         self.addresses.iter().try_for_each(|address| netlink.add_address(index, address))?;

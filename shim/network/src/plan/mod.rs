@@ -5,6 +5,7 @@ mod apply;
 mod neighbour;
 mod route;
 mod rule;
+mod sysctl;
 
 use std::io;
 
@@ -15,15 +16,16 @@ pub(crate) use self::address::Address;
 use self::neighbour::Neighbour;
 pub(crate) use self::route::Route;
 use self::rule::Rule;
+use self::sysctl::Sysctls;
 use crate::context::unsupported;
 use crate::link::Link;
 use crate::netlink::Netlink;
 use crate::pci;
 
 /// The same in every namespace.
-const LOOPBACK_INDEX: u32 = 1;
+pub(crate) const LOOPBACK_INDEX: u32 = 1;
 
-/// A pod's interfaces, addresses, neighbours, routes and routing rules.
+/// A pod's interfaces, addresses, neighbours, routes, routing rules and sysctls.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
     interfaces: Vec<Interface>,
@@ -31,6 +33,8 @@ pub struct Plan {
     /// Each comes after those that reach its gateways.
     routes: Vec<Route>,
     rules: Vec<Rule>,
+    sysctls: Sysctls,
+    loopback_sysctls: Sysctls,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +49,7 @@ struct Interface {
     optional: bool,
     addresses: Vec<Address>,
     neighbours: Vec<Neighbour>,
+    sysctls: Sysctls,
 }
 
 /// The links that become interfaces of the guest, each with its MAC.
@@ -57,6 +62,7 @@ impl Plan {
         if let Some(vrf) = links.iter().find(|link| link.kind == Some(InfoKind::Vrf)) {
             return Err(unsupported(format_args!("the VRF {}", vrf.name)));
         }
+        let sysctls = Sysctls::read_changed()?;
         let mut interfaces = Vec::new();
         for (link, mac) in carried(links) {
             let mut addresses = netlink.addresses(link.index)?;
@@ -70,6 +76,7 @@ impl Plan {
                 optional: link.virtual_function().is_some_and(pci::lacks_network),
                 addresses,
                 neighbours: netlink.permanent_neighbours(link.index)?,
+                sysctls: sysctls.of(Some(&link.name)),
             });
         }
 
@@ -84,6 +91,13 @@ impl Plan {
         {
             return Err(unsupported(format_args!("{name}, which has routes but is not Ethernet,")));
         }
-        Ok(Self { interfaces, loopback_addresses, routes, rules: netlink.rules()? })
+        Ok(Self {
+            interfaces,
+            loopback_addresses,
+            routes,
+            rules: netlink.rules()?,
+            sysctls: sysctls.of(None),
+            loopback_sysctls: sysctls.of(Some("lo")),
+        })
     }
 }

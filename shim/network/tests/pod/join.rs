@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
-use std::mem;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
+use std::{mem, thread};
 
+use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::NamedTempFile;
 use turnstile_lab::eventually;
 use turnstile_pod_network::{Tap, clear, join};
@@ -15,7 +16,7 @@ use crate::rig::{Namespace, Node, mac_text};
 const VETH: &str = "link add eth0 up type veth peer name eth1";
 
 /// Opens a queue as a monitor does, which the kernel allows only if the tap is `multi_queue`.
-fn open(pod: &Namespace, tap: &Tap) -> File {
+pub fn open(pod: &Namespace, tap: &Tap) -> File {
     let mut options = File::options();
     options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
     let queue = pod.within(|| options.open("/dev/net/tun").unwrap());
@@ -29,7 +30,7 @@ fn open(pod: &Namespace, tap: &Tap) -> File {
 }
 
 /// Asks for the bridge's address by ARP, as the guest, and waits for the answer.
-fn assert_gateway_answers(pod: &Namespace, tap: &Tap) {
+pub fn assert_gateway_answers(pod: &Namespace, tap: &Tap) {
     let arp = |operation| [8, 6, 0, 1, 8, 0, 6, 4, 0, operation];
     let (guest, gateway) = ([192, 0, 2, 2], [192, 0, 2, 1]);
     let request = [&[0xff; 6][..], &tap.mac, &arp(1), &tap.mac, &guest, &[0; 6], &gateway].concat();
@@ -43,6 +44,21 @@ fn assert_gateway_answers(pod: &Namespace, tap: &Tap) {
             }
         }
         None
+    });
+}
+
+/// Joins, and then loses all descriptors without a destructor's running, as a killed shim does.
+fn join_and_crash(pod: &Namespace) {
+    let path = pod.path.clone();
+    let shim = thread::spawn(move || {
+        // SAFETY: no descriptor passes between this thread and the others.
+        unsafe { unshare_unsafe(UnshareFlags::FILES) }.unwrap();
+        mem::forget(join(&path).unwrap());
+    });
+    shim.join().unwrap();
+    // The kernel closes a thread's descriptors after it has woken whoever waits for it.
+    eventually("the lock is free", || {
+        (!pod.sh("cat /proc/self/net/unix").contains("@turnstile")).then_some(())
     });
 }
 
@@ -61,13 +77,29 @@ fn frames_cross_between_the_bridge_and_the_tap_also_after_a_crash() {
     assert_eq!(pod.list(&format!("link show {}", tap.name))[0]["mtu"], 1400);
     assert_gateway_answers(&pod, tap);
 
-    let second = join(&pod.path).unwrap();
-    assert_eq!((second.taps(), second.plan()), (first.taps(), first.plan()));
+    let taps = first.taps().to_vec();
+    let plan = first.plan().clone();
     drop(first);
+
+    join_and_crash(&pod);
+    let second = join(&pod.path).unwrap();
+    assert_eq!((second.taps(), second.plan()), (&taps[..], &plan));
     assert_gateway_answers(&pod, &second.taps()[0]);
 
     pod.ip(&format!("link delete {}", second.taps()[0].name));
+    drop(second);
     assert_gateway_answers(&pod, &join(&pod.path).unwrap().taps()[0]);
+}
+
+#[test]
+fn a_second_guest_is_refused_and_leaves_the_first_its_tap() {
+    let node = Node::new();
+    let pod = node.pod("bridge");
+    let first = join(&pod.path).unwrap();
+    let error = join(&pod.path).unwrap_err();
+    assert_eq!(error.to_string(), "another VM is using this network namespace");
+    clear(&pod.path).unwrap();
+    assert_gateway_answers(&pod, &first.taps()[0]);
 }
 
 #[test]
@@ -82,7 +114,7 @@ fn dropping_or_clearing_leaves_the_pod_as_it_was() {
     drop(joined);
     assert_eq!(links_and_filters(&pod), before);
 
-    mem::forget(join(&pod.path).unwrap());
+    join_and_crash(&pod);
     assert_ne!(links_and_filters(&pod), before);
     clear(&pod.path).unwrap();
     assert_eq!(links_and_filters(&pod), before);

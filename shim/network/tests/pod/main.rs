@@ -5,6 +5,7 @@
 mod cni;
 mod join;
 mod plan;
+mod policy;
 mod rig;
 
 turnstile_lab::needs!(Passthrough);

@@ -1,5 +1,7 @@
 //! A plan applied in a second namespace, which stands for the guest, must make it like the first.
 
+use std::collections::BTreeMap;
+use std::fs;
 use std::io::ErrorKind;
 
 use serde_json::{Value, json};
@@ -89,6 +91,29 @@ fn every_kind_of_route_is_carried() {
         route add default via 198.51.100.9 table 1000
         rule add from 198.51.100.2 table 1000");
     assert_carried(&pod);
+}
+
+#[test]
+fn the_sysctls_of_the_tuning_plugin_are_carried() {
+    let wanted = [
+        ("net.core.somaxconn", "77"),
+        ("net.ipv4.conf.all.forwarding", "1"),
+        ("net.ipv4.conf.eth0.arp_ignore", "2"),
+        ("net.ipv4.neigh.eth0.ucast_solicit", "9"),
+    ];
+    let node = Node::new();
+    let tuning = json!({ "type": "tuning", "sysctl": BTreeMap::from(wanted) });
+    let pod = node.pod_of_chain("bridge", &[tuning]);
+    let exception = ("net.ipv4.conf.eth0.forwarding", "0");
+    pod.sh("echo 0 > /proc/sys/net/ipv4/conf/eth0/forwarding");
+    let joined = join(&pod.path).unwrap();
+    let guest = Namespace::new();
+    guest.ip(&format!("link add eth0 address {} type dummy", mac_text(joined.taps()[0].mac)));
+    guest.within(|| joined.plan().apply()).unwrap();
+    for (key, value) in wanted.into_iter().chain([exception]) {
+        let path = format!("/proc/sys/{}", key.replace('.', "/"));
+        assert_eq!(guest.within(|| fs::read_to_string(path)).unwrap().trim(), value, "{key}");
+    }
 }
 
 #[test]

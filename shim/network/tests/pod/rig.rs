@@ -50,6 +50,13 @@ impl Namespace {
         self.batch(&mut Command::new("tc"), lines)
     }
 
+    /// What a script that must succeed prints.
+    pub fn sh(&self, script: &str) -> String {
+        let mut shell = Command::new("sh");
+        shell.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").args(["-ec", script]);
+        self.run(&mut shell, "").assert_code(0).stdout
+    }
+
     /// The entries that one command of ip(8) lists.
     pub fn list(&self, line: &str) -> Vec<Value> {
         serde_json::from_str(&self.ip(line)).unwrap()
@@ -99,14 +106,30 @@ impl Node {
 
     /// A new pod with an `eth0` from a stock plug-in.
     pub fn pod(&self, plugin: &str) -> Namespace {
+        self.pod_of_chain(plugin, &[])
+    }
+
+    /// A new pod with an `eth0` from `plugin`, which the plug-ins of `chained` have then worked on.
+    pub fn pod_of_chain(&self, plugin: &str, chained: &[Value]) -> Namespace {
         let pod = Namespace::new();
-        let config = json!({
-            "cniVersion": "1.0.0", "name": "pods", "type": plugin,
-            "isGateway": true, "mtu": 1400, "ipam": self.host_local(),
-        });
-        let mut command = Command::new(plugin);
-        call(command.env("PATH", CNI_PATH), "ADD", "pod", &pod.path);
-        self.namespace.run(&mut command, &config.to_string()).assert_code(0);
+        let first =
+            json!({ "type": plugin, "isGateway": true, "mtu": 1400, "ipam": self.host_local() });
+        let mut result = Value::Null;
+        for config in [&first].into_iter().chain(chained) {
+            let mut config = config.clone();
+            config["cniVersion"] = "1.0.0".into();
+            config["name"] = "pods".into();
+            config["prevResult"] = result;
+            let mut command = Command::new(config["type"].as_str().unwrap());
+            call(
+                command.env("PATH", format!("{CNI_PATH}:/usr/sbin:/sbin")),
+                "ADD",
+                "pod",
+                &pod.path,
+            );
+            let output = self.namespace.run(&mut command, &config.to_string()).assert_code(0);
+            result = serde_json::from_str(&output.stdout).unwrap();
+        }
         pod
     }
 }
