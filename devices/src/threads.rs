@@ -71,17 +71,11 @@ impl Threads {
         let (threads, sandbox) = (self.clone(), Arc::clone(&launcher.sandbox));
         let (report, outcome) = mpsc::sync_channel(1);
         let own_name = name.clone();
-        // If no thread starts, the work must be dropped here. Dropping it may join other threads,
-        // and the launcher cannot wait for those: they need it to close their accounts.
-        let work = Arc::new(Mutex::new(Some(work)));
-        let handed_over = Arc::clone(&work);
         let confined = move || {
             let _entry = threads.open_account(own_name);
             let entered = sandbox.narrow(role);
-            let work = if entered.is_ok() { sys::lock(&handed_over).take() } else { None };
-            if report.send(entered).is_ok()
-                && let Some(work) = work
-            {
+            let may_work = entered.is_ok();
+            if report.send(entered).is_ok() && may_work {
                 work();
             }
         };

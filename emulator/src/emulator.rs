@@ -106,12 +106,6 @@ impl Emulator {
         self
     }
 
-    /// Leaves the emulated host's clock alone, which otherwise follows this machine's.
-    pub fn keep_own_time(&mut self) -> &mut Self {
-        self.job.keeps_own_time = true;
-        self
-    }
-
     /// Has the kernel load these modules before the program starts.
     pub fn modules(&mut self, names: &[&'static str]) -> &mut Self {
         self.modules.extend(names);

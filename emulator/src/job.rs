@@ -21,8 +21,6 @@ pub(crate) struct Job {
     /// Standard output and error go to one place, so they share a stream, which keeps their order.
     pub joins_output: bool,
     pub disks: usize,
-    /// The emulated host's clock is left to run at its own rate.
-    pub keeps_own_time: bool,
 }
 
 /// A disk's serial number, and its name in QEMU.

@@ -91,15 +91,13 @@ fn supervise(link: &Link, port: File) -> Result<(), Error> {
             _ => {}
         })
     });
-    if !job.keeps_own_time {
-        let link = link.clone();
-        thread::spawn(move || {
-            if let Err(error) = follow_real_clock(&link, &times) {
-                // It fails only if the port has gone, which ends the run too.
-                let _ = link.control(Control::Failed(format!("cannot set its clock: {error}")));
-            }
-        });
-    }
+    let clock_link = link.clone();
+    thread::spawn(move || {
+        if let Err(error) = follow_real_clock(&clock_link, &times) {
+            // It fails only if the port has gone, which ends the run too.
+            let _ = clock_link.control(Control::Failed(format!("cannot set its clock: {error}")));
+        }
+    });
     let status = reap_until(program).context("wait for the program")?;
 
     // What the program left running would keep its output open.

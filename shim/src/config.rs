@@ -35,6 +35,7 @@ pub struct Config {
     pub memory_mib: u64,
     overhead_mib: u64,
     pub rootfs: Rootfs,
+    allowed_rootfs: Vec<Rootfs>,
     pub disk_mib: u64,
     max_cpus: u32,
     max_memory_mib: u64,
@@ -60,6 +61,7 @@ impl Default for Config {
             memory_mib: 512,
             overhead_mib: 160,
             rootfs: Rootfs::Fs,
+            allowed_rootfs: vec![Rootfs::Fs, Rootfs::FsDax],
             disk_mib: 10 << 10,
             max_cpus: 64,
             max_memory_mib: 64 << 10,
@@ -131,7 +133,14 @@ impl Config {
         match name {
             "cpus" => self.cpus = value.parse().context("expected a number")?,
             "memory-mib" => self.memory_mib = value.parse().context("expected a number")?,
-            _ => self.rootfs = serde_json::from_value(value.into())?,
+            _ => {
+                let rootfs = serde_json::from_value(value.into())?;
+                ensure!(
+                    rootfs == self.rootfs || self.allowed_rootfs.contains(&rootfs),
+                    "`{value}` is not in this host's allowed-rootfs"
+                );
+                self.rootfs = rootfs;
+            }
         }
         Ok(())
     }
@@ -173,6 +182,18 @@ mod tests {
         let vm = for_pod("", limits, ("rootfs", "fs-dax")).unwrap();
         assert_eq!((vm.cpus, vm.memory_mib, vm.rootfs), (3, 260, Rootfs::FsDax));
         assert_eq!(for_pod("", limits, ("cpus", "2")).unwrap().cpus, 2);
+    }
+
+    #[test]
+    fn only_the_operator_can_choose_a_disk_as_the_root() {
+        let choose_blk = |file| for_pod(file, Limits::default(), ("rootfs", "blk"));
+        let released = "version = 1\nrootfs = 'fs'\nannotations = ['cpus', 'memory-mib', 'rootfs']";
+        for file in ["", released] {
+            assert!(choose_blk(file).unwrap_err().contains("allowed-rootfs"));
+        }
+        for file in ["allowed-rootfs = ['blk']", "rootfs = 'blk'"] {
+            assert_eq!(choose_blk(file).unwrap().rootfs, Rootfs::Blk);
+        }
     }
 
     #[test]

@@ -6,7 +6,10 @@ use std::{env, fs};
 
 use containerd_shim::publisher::RemotePublisher;
 use containerd_shim::util::{read_address, timestamp, write_address};
-use containerd_shim::{Config, DeleteResponse, Error, ExitSignal, Flags, Result, Shim, StartOpts};
+use containerd_shim::{
+    Config, DeleteResponse, Error, ExitSignal, Flags, Result, Shim, StartOpts, socket_address,
+};
+use turnstile_devices::socket::remove_if_abandoned;
 
 use crate::pod::Cgroup;
 use crate::spec::Spec;
@@ -36,8 +39,10 @@ impl Shim for Lifecycle {
     fn start_shim(&mut self, options: StartOpts) -> Result<String> {
         let spec =
             Spec::load(Path::new(".")).map_err(|error| Error::Other(format!("{error:#}")))?;
-        let (_, address) =
-            containerd_shim::spawn(options, spec.sandbox_id().unwrap_or(&self.id), Vec::new())?;
+        let group = spec.sandbox_id().unwrap_or(&self.id);
+        // The crate would replace a dead shim's socket too, but two shims could both do so.
+        remove_if_dead(&socket_address(&options.address, &options.namespace, group))?;
+        let (_, address) = containerd_shim::spawn(options, group, Vec::new())?;
         write_address(&address).map(|()| address)
     }
 
@@ -49,7 +54,7 @@ impl Shim for Lifecycle {
             drop(spec.cgroup().map(Cgroup::named));
             let _ = spec.network_namespace().map(turnstile_pod_network::clear);
             turnstile_control::sweep();
-            remove_socket(&read_address().unwrap_or_default());
+            remove_if_dead(&read_address().unwrap_or_default())?;
         }
         Ok(DeleteResponse {
             exit_status: KILLED,
@@ -61,7 +66,11 @@ impl Shim for Lifecycle {
     fn wait(&mut self) {
         self.exit.wait();
         // The crate would look its name up in the bundle, which may have gone by now.
-        remove_socket(&self.socket);
+        if let Some(path) = socket_path(&self.socket)
+            && let Err(error) = fs::remove_file(path)
+        {
+            log::warn!("cannot remove {}: {error}", path.display());
+        }
     }
 
     fn create_task_service(&self, publisher: RemotePublisher) -> Service {
@@ -73,6 +82,13 @@ impl Shim for Lifecycle {
     }
 }
 
-fn remove_socket(address: &str) {
-    let _ = address.strip_prefix("unix://").map(fs::remove_file);
+fn socket_path(address: &str) -> Option<&Path> {
+    address.strip_prefix("unix://").map(Path::new)
+}
+
+/// Leaves the socket of a shim that still serves other containers, or that has taken the name since.
+fn remove_if_dead(address: &str) -> Result<()> {
+    let Some(path) = socket_path(address) else { return Ok(()) };
+    remove_if_abandoned(path)
+        .map_err(|error| Error::Other(format!("cannot remove {}: {error}", path.display())))
 }

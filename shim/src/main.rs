@@ -7,6 +7,7 @@
 mod config;
 mod guest;
 mod lifecycle;
+mod mount_flags;
 mod pod;
 mod spec;
 mod task;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
             Ok(())
         }
         _ => {
+            prepare_limits();
             // The shim waits for its own children, and has no orphans to adopt.
             let config = containerd_shim::Config {
                 no_reaper: true,
@@ -49,6 +51,14 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+/// For the shim and all that it starts, which have containerd's limits otherwise.
+fn prepare_limits() {
+    turnstile_devices::descriptors::allow_all();
+    // A write beyond the limit on a file's size then fails, and kills no pod.
+    // SAFETY: it installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
 /// It only makes system calls, so it may come between `fork` and `exec`.

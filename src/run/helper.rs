@@ -1,21 +1,15 @@
 //! Child processes that do for the sandboxed command what it may no longer do with file names.
 
-use std::io;
+use std::io::{self, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-
-use rustix::io::retry_on_intr;
-use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::signals;
 
 /// A copy of this process with one job. Dropping this hangs up on it, and waits until it is done.
 ///
 /// No signal but SIGKILL ends it, so it outlives a shutdown that signals every process.
-pub struct Helper {
-    socket: UnixStream,
-    pid: Option<Pid>,
-}
+pub struct Helper(UnixStream);
 
 impl Helper {
     /// The process must have no other thread. `job` gets the other end of [`Self::socket`].
@@ -33,20 +27,18 @@ impl Helper {
                 // SAFETY: it takes no pointer.
                 unsafe { libc::_exit(0) }
             }
-            pid => Ok(Self { socket: ours, pid: Pid::from_raw(pid) }),
+            _ => Ok(Self(ours)),
         }
     }
 
     pub fn socket(&self) -> &UnixStream {
-        &self.socket
+        &self.0
     }
 }
 
 impl Drop for Helper {
     fn drop(&mut self) {
         // Either fails only if the helper has gone already.
-        let _ = self.socket.shutdown(Shutdown::Write);
-        // An orphan would stay a zombie where PID 1 reaps nothing, as in many containers.
-        let _ = retry_on_intr(|| waitpid(self.pid, WaitOptions::empty()));
+        let _ = self.0.shutdown(Shutdown::Write).and_then(|()| self.0.read(&mut [0]));
     }
 }

@@ -74,7 +74,7 @@ impl Host {
         // QEMU translates a program again for each address at which it is loaded.
         emulator.kernel_parameter("norandmaps");
         if self.instruction_clock {
-            emulator.qemu_args(["-icount", "shift=0"]).keep_own_time();
+            emulator.qemu_args(["-icount", "shift=0"]);
         }
         // First, since the IOMMU has to come before every PCI device.
         self.devices.attach(&mut emulator)?;

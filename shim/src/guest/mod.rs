@@ -1,10 +1,13 @@
 //! What runs in the guest: one steward for the pod, and a monitor for each process.
 //!
 //! Each reads frames from the shim on stdin, and reports on stderr. A monitor's stdout carries its
-//! process's output, so that a reader who has gone cannot hold up the news of an exit.
+//! process's output, so that a reader who has gone cannot hold up the news of an exit. A message
+//! there marks the output's end.
 
 mod monitor;
+mod mounts;
 mod relay;
+mod signals;
 mod steward;
 
 use std::collections::BTreeMap;
@@ -14,22 +17,31 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::mount_flags::{Restrictions, TreeRestrictions};
 use crate::{set_oom_score, wire};
 
 pub const ROLE: &str = "run-in-guest";
 pub const EXECUTABLE: &str = "/bin/shim";
 pub const RUNTIME: &str = "/bin/runtime";
 
+/// How long containers have between SIGTERM and SIGKILL, when the VM is told to terminate.
+pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+
+const CGROUPS: &str = "/sys/fs/cgroup";
+
 /// The first message.
 #[derive(Serialize, Deserialize)]
 pub enum Part {
     Steward,
     Monitor(Launch),
+    /// Ends all containers, and exits when their monitors have.
+    Shutdown,
 }
 
 /// A container goes by a name of the shim's, which is also that of its directory and its cgroup.
@@ -40,6 +52,8 @@ pub struct Launch {
     pub exec: Option<Value>,
     pub has_stdin: bool,
     pub has_terminal: bool,
+    /// What to sync when the process has ended: where the container has each, and where the guest does.
+    pub writable_mounts: Vec<(String, PathBuf)>,
 }
 
 /// To a monitor, between the frames of its process's input.
@@ -54,14 +68,23 @@ pub enum Input {
 pub enum Report {
     OutOfMemory,
     Exited(u8),
+    /// In place of `Exited`, with the cause.
+    SyncFailed(String),
 }
 
 /// To the steward, which answers each with a `Result` of [`Files`].
 #[derive(Serialize, Deserialize)]
 pub enum Order {
+    /// Mounts a root or a volume that the host has put in the pod's share.
+    Mount {
+        path: PathBuf,
+        restrictions: TreeRestrictions,
+    },
+    Unmount(PathBuf),
     MountDisk {
         container: String,
         node: PathBuf,
+        restrictions: Restrictions,
     },
     UnmountDisk(String),
     /// Gives `MAJOR:MINOR` for each of these block devices.
@@ -71,11 +94,11 @@ pub enum Order {
     Start(String),
     Signal {
         pid: i32,
-        signal: u32,
+        signal: i32,
     },
     SignalAll {
         container: String,
-        signal: u32,
+        signal: i32,
     },
     Pause(String),
     Resume(String),
@@ -101,7 +124,13 @@ pub fn serve() -> Result<()> {
     match wire::receive(&input)? {
         Part::Steward => steward::serve(&input),
         Part::Monitor(launch) => monitor::serve(&launch, input),
+        Part::Shutdown => signals::terminate_all(),
     }
+}
+
+/// Starts a copy of this executable in the guest, which then waits for its [`Part`].
+pub fn command() -> turnstile_vmm::Command {
+    turnstile_vmm::Command::new(EXECUTABLE).arg(ROLE).stdin(true)
 }
 
 /// The directory with its `config.json`.
@@ -115,7 +144,7 @@ pub fn disk_root(container: &str) -> PathBuf {
 }
 
 fn cgroup(container: &str) -> PathBuf {
-    Path::new("/sys/fs/cgroup").join(container)
+    Path::new(CGROUPS).join(container)
 }
 
 fn runtime(verb: &str) -> Command {

@@ -1,7 +1,7 @@
 //! Has the runtime make one process, adopts it, and reports its end.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixListener;
@@ -17,28 +17,43 @@ use rustix::process::{
 };
 use turnstile_devices::descriptors;
 
+use super::mounts::WritableMounts;
 use super::relay::Streams;
-use super::{Launch, Report, bundle, cgroup, runtime};
-use crate::wire;
+use super::{Launch, Report, bundle, cgroup, runtime, signals};
+use crate::wire::{self, Kind};
 
 pub fn serve(launch: &Launch, input: File) -> Result<()> {
     set_child_subreaper(Some(getpid()))?;
+    let _registration = signals::register_monitor()?;
     let scratch = PathBuf::from(format!("/run/monitor-{}", process::id()));
-    let launched =
-        fs::create_dir(&scratch).map_err(Into::into).and_then(|()| start(launch, &scratch));
+    let launched = WritableMounts::open(&launch.writable_mounts).and_then(|mounts| {
+        fs::create_dir(&scratch)?;
+        Ok((start(launch, &scratch)?, mounts))
+    });
     let _ = fs::remove_dir_all(scratch);
-    wire::answer(io::stderr(), launched.as_ref().map(|(pid, _)| pid.as_raw_nonzero().get()))?;
-    let Ok((pid, streams)) = launched else { return Ok(()) };
+    wire::answer(io::stderr(), launched.as_ref().map(|((pid, _), _)| pid.as_raw_nonzero().get()))?;
+    let Ok(((pid, streams), mounts)) = launched else { return Ok(()) };
 
     let ended = pidfd_open(pid, PidfdFlags::empty())?;
     let events = cgroup(&launch.container).join("memory.events");
     let events = launch.exec.is_none().then(|| File::open(events).ok()).flatten();
-    thread::scope(|scope| {
-        let watcher = scope.spawn(|| watch(pid, &ended, events.as_ref()));
+    let (relayed, report) = thread::scope(|scope| {
+        let watcher = scope.spawn(|| {
+            watch(&ended, events.as_ref())?;
+            report_end(pid, mounts)
+        });
         // If the shim has stopped listening, the process gets a broken pipe.
-        let _ = streams.relay(input, &ended);
-        watcher.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
-    })
+        let relayed = streams.relay(input, &ended);
+        (relayed, watcher.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)))
+    });
+    relayed?;
+    let mut output = io::stdout();
+    if let Report::SyncFailed(cause) = report? {
+        let kind = if launch.has_terminal { Kind::Data } else { Kind::Errors };
+        wire::send_frame(&mut output, kind, format!("turnstile: {cause}\n").as_bytes())?;
+    }
+    wire::send(&mut output, &())?;
+    Ok(output.flush()?)
 }
 
 fn start(launch: &Launch, scratch: &Path) -> Result<(Pid, Streams)> {
@@ -80,7 +95,8 @@ fn start(launch: &Launch, scratch: &Path) -> Result<(Pid, Streams)> {
     Ok((pid, streams))
 }
 
-fn watch(pid: Pid, ended: &OwnedFd, memory_events: Option<&File>) -> Result<()> {
+/// Reports each kill for want of memory, until the process has ended.
+fn watch(ended: &OwnedFd, memory_events: Option<&File>) -> Result<()> {
     let mut kills = 0;
     let mut has_ended = false;
     while !has_ended {
@@ -94,10 +110,21 @@ fn watch(pid: Pid, ended: &OwnedFd, memory_events: Option<&File>) -> Result<()> 
             wire::send(io::stderr(), &Report::OutOfMemory)?;
         }
     }
+    Ok(())
+}
+
+fn report_end(pid: Pid, mounts: WritableMounts) -> Result<Report> {
+    // Before the process is reaped, so that its ID stays its own while the shim may signal it.
+    let synced = mounts.sync();
     let (_, status) =
         retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()))?.context("no status")?;
     let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
-    Ok(wire::send(io::stderr(), &Report::Exited(code.context("no status")?.try_into()?))?)
+    let report = match synced {
+        Ok(()) => Report::Exited(code.context("no status")?.try_into()?),
+        Err(error) => Report::SyncFailed(format!("{error:#}")),
+    };
+    wire::send(io::stderr(), &report)?;
+    Ok(report)
 }
 
 fn count_kills(memory_events: &File) -> Option<u64> {

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::thread;
+use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::termios::{Winsize, tcsetwinsize};
 
@@ -15,6 +16,10 @@ use crate::wire::{self, Kind};
 /// After the exit, a pipe holds no more than this of the process's own. What it left behind could
 /// write for ever.
 const LARGEST_PIPE: usize = 1 << 20;
+
+/// How long what a process left behind, such as the rest of a pipeline, may keep its output open.
+/// runc's shim waits as long.
+const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Streams {
     input: File,
@@ -43,24 +48,35 @@ impl Streams {
         let Self { input, is_terminal, mut outputs } = self;
         thread::Builder::new().spawn(move || feed(&from_shim, input, is_terminal))?;
         let to_shim = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-        let (mut chunk, mut after_exit) = (vec![0; 64 << 10], 0);
-        while after_exit <= 2 * LARGEST_PIPE {
-            // The exit is looked at first: by the time it shows, all of the output does.
-            let mut sources = vec![PollFd::new(ended, PollFlags::IN)];
-            sources.extend(outputs.iter().map(|(_, output)| PollFd::new(output, PollFlags::IN)));
-            retry_on_intr(|| poll(&mut sources, None))?;
-            let ready: Vec<_> = sources.iter().map(|source| !source.revents().is_empty()).collect();
-            if !ready[1..].contains(&true) {
-                break;
+        let mut chunk = vec![0; 64 << 10];
+        let mut has_exited = false;
+        let mut sent_after_exit = 0;
+        // Only the time spent waiting for output counts, not that spent waiting for its reader.
+        let mut linger = LINGER;
+        while !outputs.is_empty() && sent_after_exit <= 2 * LARGEST_PIPE {
+            let mut sources: Vec<_> =
+                outputs.iter().map(|(_, output)| PollFd::new(output, PollFlags::IN)).collect();
+            if has_exited {
+                let timeout = Timespec::try_from(linger).map_err(io::Error::other)?;
+                let start = Instant::now();
+                if retry_on_intr(|| poll(&mut sources, Some(&timeout)))? == 0 {
+                    break;
+                }
+                linger = linger.saturating_sub(start.elapsed());
+            } else {
+                sources.push(PollFd::new(ended, PollFlags::IN));
+                retry_on_intr(|| poll(&mut sources, None))?;
+                has_exited = !sources[outputs.len()].revents().is_empty();
             }
-            for index in (0..outputs.len()).rev().filter(|index| ready[index + 1]) {
+            let ready: Vec<_> = sources.iter().map(|source| !source.revents().is_empty()).collect();
+            for index in (0..outputs.len()).rev().filter(|index| ready[*index]) {
                 let (kind, output) = &mut outputs[index];
                 // A terminal ends with an error.
                 match output.read(&mut chunk).unwrap_or(0) {
                     0 => drop(outputs.remove(index)),
                     len => {
                         wire::send_frame(&to_shim, *kind, &chunk[..len])?;
-                        after_exit += if ready[0] { len } else { 0 };
+                        sent_after_exit += if has_exited { len } else { 0 };
                     }
                 }
             }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{major, minor};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
-use super::{Files, Order, cgroup, disk_root, runtime};
+use super::signals::{kill, kill_cgroup};
+use super::{Files, Order, cgroup, disk_root, mounts, runtime};
 use crate::wire;
 
 pub fn serve(orders: &File) -> Result<()> {
@@ -22,12 +23,15 @@ pub fn serve(orders: &File) -> Result<()> {
 
 fn obey(order: Order, files: &mut Files) -> Result<()> {
     match order {
-        Order::MountDisk { container, node } => {
+        Order::Mount { path, restrictions } => mounts::mount(&path, &restrictions),
+        Order::Unmount(path) => Ok(mounts::unmount_all(&path)?),
+        Order::MountDisk { container, node, restrictions } => {
+            // The runtime makes it read-only if need be, once it has made its mount points.
+            let flags = restrictions.flags() - MountFlags::RDONLY;
             fs::create_dir_all(disk_root(&container))?;
-            mount(node, disk_root(&container), "ext4", MountFlags::empty(), c"noinit_itable")
-                .context(
-                    "cannot mount the container's disk, which takes a kernel with ext4 built in",
-                )
+            mount(node, disk_root(&container), "ext4", flags, c"noinit_itable").context(
+                "cannot mount the container's disk, which takes a kernel with ext4 built in",
+            )
         }
         Order::UnmountDisk(container) => {
             unmount(disk_root(&container), UnmountFlags::empty())?;
@@ -46,10 +50,7 @@ fn obey(order: Order, files: &mut Files) -> Result<()> {
         }),
         Order::Start(container) => run(runtime("start").arg(container), &[]),
         Order::Signal { pid, signal } => Ok(kill(pid, signal)?),
-        Order::SignalAll { container, signal } => {
-            let members = fs::read_to_string(cgroup(&container).join("cgroup.procs"))?;
-            members.lines().try_for_each(|pid| Ok(kill(pid.parse()?, signal)?))
-        }
+        Order::SignalAll { container, signal } => kill_cgroup(&cgroup(&container), signal),
         Order::Pause(container) => run(runtime("pause").arg(container), &[]),
         Order::Resume(container) => run(runtime("resume").arg(container), &[]),
         Order::Update { container, resources } => {
@@ -66,20 +67,8 @@ fn obey(order: Order, files: &mut Files) -> Result<()> {
             files.extend(names.into_iter().filter_map(read).map(|(text, name)| (name, text)));
             Ok(())
         }
-        Order::Delete(container) => {
-            run(runtime("delete").args(["--force", &container]), &[])?;
-            // The host keeps the container's files open for as long as the guest remembers them.
-            Ok(fs::write("/proc/sys/vm/drop_caches", "2")?)
-        }
+        Order::Delete(container) => run(runtime("delete").args(["--force", &container]), &[]),
     }
-}
-
-/// It is no error if the process has just ended.
-fn kill(pid: i32, signal: u32) -> io::Result<()> {
-    // SAFETY: the call takes no pointer. Unlike rustix's, it takes real-time signals.
-    let failure =
-        (unsafe { libc::kill(pid, signal.cast_signed()) } != 0).then(io::Error::last_os_error);
-    failure.filter(|error| error.raw_os_error() != Some(libc::ESRCH)).map_or(Ok(()), Err)
 }
 
 fn run(command: &mut Command, input: &[u8]) -> Result<()> {

@@ -13,10 +13,14 @@ use super::files::Files;
 use super::link::Link;
 use super::root;
 use crate::guest::Order;
+use crate::mount_flags::Restrictions;
 use crate::spec::Spec;
 
 /// A sparse ext4 image, which goes when this is dropped.
-pub struct Image(PathBuf);
+pub struct Image {
+    path: PathBuf,
+    restrictions: Restrictions,
+}
 
 /// An image that the guest has mounted, until this is dropped.
 pub struct Disk {
@@ -31,14 +35,17 @@ impl Image {
     pub fn make(request: &CreateTaskRequest, spec: &Spec, mib: u64) -> Result<Self> {
         // Not among the pod's files: a guest could swap a link in while mke2fs reads them.
         let files = Files::new()?;
-        let root = root::attach(&files, "/root".as_ref(), &request.rootfs, spec)?;
+        let (root, restrictions) = root::attach(&files, "/root".as_ref(), &request.rootfs, spec)?;
         // containerd keeps `work` on a disk, and the rest of the bundle in memory.
-        let image = Self(Path::new(&request.bundle).join("work/root.ext4"));
-        File::create(&image.0)?.set_len(mib.saturating_mul(1 << 20))?;
+        let path = Path::new(&request.bundle).join("work/root.ext4");
+        let image = Self { path, restrictions: restrictions.top };
+        File::create(&image.path)
+            .and_then(|file| file.set_len(mib.saturating_mul(1 << 20)))
+            .with_context(|| format!("cannot make {}", image.path.display()))?;
         let mut command = Command::new("mke2fs");
         command.args(["-q", "-t", "ext4", "-m", "0"]);
         command.args(["-E", "lazy_itable_init,lazy_journal_init,nodiscard"]);
-        command.arg("-d").arg(files.place(root.path())).arg(&image.0);
+        command.arg("-d").arg(files.place(root.path())).arg(&image.path);
         let output =
             files.inside(|| command.output()).context("cannot run mke2fs, of e2fsprogs")?;
         let complaint = String::from_utf8_lossy(&output.stderr);
@@ -51,9 +58,13 @@ impl Image {
     }
 
     pub fn mount(self, link: &Arc<Link>, container: &str) -> Result<Disk> {
-        let plug = Plug::disk(link, &self.0)?;
+        let plug = Plug::disk(link, &self.path)?;
         let node = plug.disks()?.pop().context("the guest has lost the container's disk")?;
-        link.order(&Order::MountDisk { container: container.into(), node })?;
+        link.order(&Order::MountDisk {
+            container: container.into(),
+            node,
+            restrictions: self.restrictions,
+        })?;
         Ok(Disk { link: Arc::clone(link), container: container.into(), _plug: plug, _image: self })
     }
 }
@@ -67,6 +78,6 @@ impl Drop for Disk {
 
 impl Drop for Image {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        let _ = fs::remove_file(&self.path);
     }
 }

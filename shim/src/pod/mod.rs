@@ -3,6 +3,7 @@
 mod cgroup;
 mod devices;
 mod disk;
+mod export;
 mod files;
 mod link;
 mod programs;
@@ -13,17 +14,19 @@ use std::fs;
 use std::hash::Hash;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use containerd_shim::api::CreateTaskRequest;
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use turnstile_pod_network::Joined;
 
 pub use cgroup::Cgroup;
 use devices::Plug;
 use disk::{Disk, Image};
+use export::Export;
 use files::{Entry, Files, Tree};
 use link::Link;
 
@@ -33,8 +36,8 @@ use crate::lock;
 use crate::spec::{Bind, Place, Spec};
 use crate::vm::{KillSwitch, Plan, VmProcess};
 
-/// A source's device and inode, and whether it is recursive and read-only.
-type VolumeKey = (u64, u64, bool, bool);
+/// A source's mount, device and inode, and whether it is recursive and read-only.
+type VolumeKey = (u64, u64, u64, bool, bool);
 
 /// Dropping it after its berths stops the VM, and then undoes the rest.
 pub struct Pod {
@@ -42,13 +45,13 @@ pub struct Pod {
     config: Config,
     files: Arc<Files>,
     /// Containers that mount one source see one file system, so its locks and caches are shared.
-    volumes: Shared<VolumeKey, Entry>,
+    volumes: Shared<VolumeKey, Export>,
     /// By address.
     functions: Shared<String, Plug>,
     numbers: AtomicU64,
     sandbox_pid: OnceLock<i32>,
     _programs: Vec<Entry>,
-    _network: Option<Joined>,
+    network: Option<Joined>,
     _cgroup: Option<Cgroup>,
 }
 
@@ -56,10 +59,12 @@ pub struct Pod {
 pub struct Berth {
     /// What the guest calls the container.
     pub name: String,
+    /// Where the container has each, and where the guest does.
+    pub writable_mounts: Vec<(String, PathBuf)>,
     _config: Entry,
     _disk: Option<Disk>,
-    _root: Option<Entry>,
-    _volumes: Vec<Arc<Entry>>,
+    _root: Option<Export>,
+    _volumes: Vec<Arc<Export>>,
     _functions: Vec<Arc<Plug>>,
     _bundle: Entry,
 }
@@ -77,12 +82,12 @@ impl Pod {
         let of_network = network.iter().flat_map(Joined::virtual_functions).cloned();
         let taps = network.iter().flat_map(Joined::taps);
         let files = Files::new().context("cannot make the pod's directory")?;
-        let programs = programs::install(&files, &config.runtime)?;
+        let mut programs = programs::install(&files, &config.runtime)?;
 
         let cgroup = spec.cgroup().map(Cgroup::named).transpose()?;
         let vm = files.inside(VmProcess::spawn).context("cannot start the VM's process")?;
         cgroup.iter().try_for_each(|cgroup| cgroup.admit(vm.pid()))?;
-        vm.boot(&Plan {
+        let modules = vm.boot(&Plan {
             name: spec.pod_name().unwrap_or(&request.id).into(),
             kernel: config.kernel.clone(),
             cmdline: config.cmdline.clone(),
@@ -95,6 +100,9 @@ impl Pod {
             devices: granted.chain(of_network).collect(),
             pool: config.pool.clone(),
         })?;
+        if let Some(modules) = modules {
+            programs.extend(programs::install_modules(&files, &modules)?);
+        }
         let link = Arc::new(Link::new(vm)?);
         if let Some(network) = &network {
             link.order(&Order::SetUpNetwork(network.plan().clone()))?;
@@ -108,7 +116,7 @@ impl Pod {
             numbers: AtomicU64::new(0),
             sandbox_pid: OnceLock::new(),
             _programs: programs,
-            _network: network,
+            network,
             _cgroup: cgroup,
         })
     }
@@ -118,26 +126,50 @@ impl Pod {
         self.link.vm.pid()
     }
 
+    /// Refuses a later container that would not get the namespaces or the policy that it expects.
+    pub fn check_member(&self, spec: &Spec) -> Result<()> {
+        let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino()));
+        for (kind, path) in spec.namespaces_to_join() {
+            let name = if kind == "network" { "net" } else { kind };
+            let sandbox = PathBuf::from(format!("/proc/{}/ns/{name}", self.pid()));
+            // The VM's process has the host's other namespaces, so only the path tells those apart.
+            let is_sandboxes = path == sandbox
+                || (kind == "network" && identity(path).ok() == Some(identity(&sandbox)?));
+            ensure!(
+                is_sandboxes,
+                "linux.namespaces: the {kind} namespace {} is not its sandbox's",
+                path.display()
+            );
+        }
+        self.check_network()
+    }
+
+    /// Fails if the pod's network namespace has got firewall rules or filters since the VM started.
+    pub fn check_network(&self) -> Result<()> {
+        match &self.network {
+            Some(network) => network.check_policy().context("cannot use the pod's network"),
+            None => Ok(()),
+        }
+    }
+
     /// Gives the guest a container's root, mounts, devices and configuration.
     pub fn admit(&self, request: &CreateTaskRequest, spec: &Spec) -> Result<Berth> {
         let name = self.next_name();
         let bundle = self.files.make(&guest::bundle(&name), |_| Ok(()))?;
-        let (root, disk) = if self.config.rootfs == Rootfs::Blk {
-            (
-                None,
-                Some(Image::make(request, spec, self.config.disk_mib)?.mount(&self.link, &name)?),
-            )
+        let mut writable_mounts = Vec::new();
+        let mut root = None;
+        let mut disk = None;
+        if self.config.rootfs == Rootfs::Blk {
+            disk =
+                Some(Image::make(request, spec, self.config.disk_mib)?.mount(&self.link, &name)?);
         } else {
-            (
-                Some(root::attach(
-                    &self.files,
-                    &bundle.path().join("root"),
-                    &request.rootfs,
-                    spec,
-                )?),
-                None,
-            )
-        };
+            let path = bundle.path().join("root");
+            let (entry, restrictions) = root::attach(&self.files, &path, &request.rootfs, spec)?;
+            let export = root.insert(Export::new(&self.link, entry, restrictions)?);
+            if !spec.is_root_read_only() {
+                writable_mounts.extend(export.writable_mounts("/"));
+            }
+        }
 
         let (mut functions, mut nodes, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
         for (group, address) in devices::granted(spec)? {
@@ -150,14 +182,21 @@ impl Pod {
             sandbox_pid: self.sandbox_pid.get().copied(),
             nodes,
         };
-        let (json, sysctls) =
-            spec.for_guest(&place, |bind| Ok(volumes.push_mut(self.volume(bind)?).path().into()))?;
+        let (json, sysctls) = spec.for_guest(&place, |destination, bind| {
+            let is_writable = !bind.is_read_only;
+            let volume = volumes.push_mut(self.volume(bind)?);
+            if is_writable {
+                writable_mounts.extend(volume.writable_mounts(destination));
+            }
+            Ok((volume.path().into(), volume.restrictions()))
+        })?;
         if !sysctls.is_empty() {
             self.order(&Order::SetSysctls(sysctls))?;
         }
         Ok(Berth {
             _config: self.files.write(&bundle.path().join("config.json"), &json.to_string())?,
             name,
+            writable_mounts,
             _disk: disk,
             _root: root,
             _volumes: volumes,
@@ -179,14 +218,18 @@ impl Pod {
         self.link.vm.kill_switch.clone()
     }
 
-    fn volume(&self, bind: Bind) -> Result<Arc<Entry>> {
+    fn volume(&self, bind: Bind) -> Result<Arc<Export>> {
         let source = fs::metadata(&bind.source)?;
-        let key = |is_read_only| (source.dev(), source.ino(), bind.is_recursive, is_read_only);
+        let mount = statx(CWD, &bind.source, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
+        let key =
+            |is_read_only| (mount, source.dev(), source.ino(), bind.is_recursive, is_read_only);
         // What the guest can write anyway is left to its runtime to protect.
         let is_read_only = bind.is_read_only && !self.volumes.has(&key(false));
         self.volumes.get(key(is_read_only), || {
             let path = Path::new("/volumes").join(self.next_name());
-            Ok(self.files.attach(&path, Tree::copy(&Bind { is_read_only, ..bind })?)?)
+            let restrictions = export::restrictions_of(&bind)?;
+            let entry = self.files.attach(&path, Tree::copy(&Bind { is_read_only, ..bind })?)?;
+            Export::new(&self.link, entry, restrictions)
         })
     }
 

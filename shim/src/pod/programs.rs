@@ -1,4 +1,4 @@
-//! The guest's root: this executable and the host's OCI runtime, with their libraries.
+//! The guest's root: this executable, the host's OCI runtime and modprobe, and what they need.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -11,23 +11,40 @@ use super::files::{Entry, Files, Tree};
 use crate::guest;
 use crate::spec::Bind;
 
+/// Where a kernel looks for the program that loads a module on demand. Hosts have it there too.
+const MODPROBE: &str = "/sbin/modprobe";
+
 pub fn install(files: &Arc<Files>, runtime: &Path) -> Result<Vec<Entry>> {
+    let mut programs =
+        vec![(guest::EXECUTABLE, Path::new("/proc/self/exe")), (guest::RUNTIME, runtime)];
+    // Without it, what needs a module fails in the container as on a kernel that lacks the module.
+    if Path::new(MODPROBE).exists() {
+        programs.push((MODPROBE, Path::new(MODPROBE)));
+    }
     let mut sources = BTreeMap::<PathBuf, PathBuf>::new();
-    for (place, program) in
-        [(guest::EXECUTABLE, Path::new("/proc/self/exe")), (guest::RUNTIME, runtime)]
-    {
+    for (place, program) in programs {
         let libraries = libraries(program).with_context(|| {
             format!("cannot run {}; install crun, or set `runtime` in shim.toml", program.display())
         })?;
         sources.extend(libraries.into_iter().map(|library| (library.clone(), library)));
         sources.insert(place.into(), program.into());
     }
-    let attach = |(place, source): (PathBuf, PathBuf)| {
-        let bind = Bind { source, is_recursive: false, is_read_only: true };
-        let attached = Tree::copy(&bind).and_then(|tree| files.attach(&place, tree));
-        attached.with_context(|| format!("cannot give the guest {}", bind.source.display()))
-    };
-    sources.into_iter().map(attach).collect()
+    sources.into_iter().map(|(place, source)| lend(files, &place, source)).collect()
+}
+
+/// Lets the guest's kernel load what a container needs, such as netfilter for an init container's
+/// rules. `modules` is named after the kernel's release.
+pub fn install_modules(files: &Arc<Files>, modules: &Path) -> Result<Vec<Entry>> {
+    let release = modules.file_name().context("the kernel's modules have no release")?;
+    // Each distribution builds modprobe for one of these.
+    let places = ["/lib/modules", "/usr/lib/modules"].map(|dir| Path::new(dir).join(release));
+    places.iter().map(|place| lend(files, place, modules.into())).collect()
+}
+
+fn lend(files: &Arc<Files>, place: &Path, source: PathBuf) -> Result<Entry> {
+    let bind = Bind { source, is_recursive: false, is_read_only: true };
+    let attached = Tree::copy(&bind).and_then(|tree| files.attach(place, tree));
+    attached.with_context(|| format!("cannot give the guest {}", bind.source.display()))
 }
 
 /// Asks the loader, as `ldd` does. A static program prints its version instead, which has no path.

@@ -9,31 +9,48 @@ use anyhow::{Context, Result, bail};
 use containerd_shim::protos::api::Mount;
 use rustix::mount::{MountFlags, mount};
 
+use super::export::restrictions_of;
 use super::files::{Entry, Files, Tree};
+use crate::mount_flags::{Restrictions, TreeRestrictions};
 use crate::spec::{Bind, Spec};
 
 /// Without a mount, the root is the directory that `spec` names.
-pub fn attach(files: &Arc<Files>, path: &Path, mounts: &[Mount], spec: &Spec) -> Result<Entry> {
+pub fn attach(
+    files: &Arc<Files>,
+    path: &Path,
+    mounts: &[Mount],
+    spec: &Spec,
+) -> Result<(Entry, TreeRestrictions)> {
     let bind = |source, is_read_only| {
-        files.attach(path, Tree::copy(&Bind { source, is_recursive: true, is_read_only })?)
+        let bind = Bind { source, is_recursive: true, is_read_only };
+        Ok((files.attach(path, Tree::copy(&bind)?)?, restrictions_of(&bind)?))
     };
-    let entry = match mounts {
+    let attached = match mounts {
         [] => bind(spec.root(), spec.is_root_read_only()),
         [one] if one.type_ == "bind" => {
             bind((&one.source).into(), one.options.iter().any(|it| it == "ro"))
         }
-        [one] => files.make(path, |place| mount_snapshot(one, place)),
+        [one] => files
+            .make(path, |place| mount_snapshot(one, place))
+            .map(|entry| (entry, TreeRestrictions::default())),
         _ => bail!("a root of several mounts is not supported"),
     };
-    entry.context("cannot mount the container's root")
+    let (entry, mut restrictions) = attached.context("cannot mount the container's root")?;
+    for option in mounts.iter().flat_map(|mount| &mount.options) {
+        restrictions.top.add_option(option);
+    }
+    Ok((entry, restrictions))
 }
 
 fn mount_snapshot(snapshot: &Mount, place: &Path) -> io::Result<()> {
-    let (mut flags, mut options) = (MountFlags::NODEV, Vec::new());
+    let mut restrictions = Restrictions::default();
+    let mut options = Vec::new();
     for option in &snapshot.options {
+        if restrictions.add_option(option) {
+            continue;
+        }
         match (option.as_str(), option.strip_prefix("lowerdir=")) {
-            ("ro", _) => flags |= MountFlags::RDONLY,
-            ("rw" | "nodev" | "nosuid" | "relatime" | "noatime", _) => {}
+            ("rw" | "relatime" | "noatime", _) => {}
             // All options must fit in a page, which an image of many layers would not.
             (_, Some(layers)) => {
                 let (common, layers) = shorten(layers);
@@ -47,6 +64,7 @@ fn mount_snapshot(snapshot: &Mount, place: &Path) -> io::Result<()> {
     if options.count_bytes() >= rustix::param::page_size() {
         return Err(io::Error::other("the image has too many layers"));
     }
+    let flags = restrictions.flags() | MountFlags::NODEV;
     Ok(mount(&snapshot.source, place, &snapshot.type_, flags, &*options)?)
 }
 

@@ -96,6 +96,13 @@ impl Spec {
             .map(Path::new)
     }
 
+    /// The type and the path of each namespace that it does not get anew.
+    pub fn namespaces_to_join(&self) -> impl Iterator<Item = (&str, &Path)> {
+        self.list("namespaces").filter_map(|namespace| {
+            Some((namespace["type"].as_str()?, Path::new(path_of(namespace)?)))
+        })
+    }
+
     /// The IOMMU groups that it is granted.
     pub fn vfio_groups(&self) -> impl Iterator<Item = u32> {
         self.list("devices").filter_map(vfio_group)
@@ -108,13 +115,21 @@ impl Spec {
             bail!("{} cannot be applied in a VM", pointer[1..].replace('/', "."));
         }
         check_process(&self.json["process"])?;
-        let is_shared = |mount: &&Value| {
-            mount["options"]
-                .as_array()
-                .is_some_and(|all| all.iter().any(|it| it == "shared" || it == "rshared"))
-        };
-        if let Some(mount) = self.json["mounts"].as_array().into_iter().flatten().find(is_shared) {
-            bail!("mounts: {} cannot propagate out of a VM", mount["destination"]);
+        for mount in self.json["mounts"].as_array().into_iter().flatten() {
+            let destination = &mount["destination"];
+            for option in mount_options(mount) {
+                match option {
+                    "shared" | "rshared" => {
+                        bail!("mounts: {destination} cannot propagate out of a VM ({option})")
+                    }
+                    "slave" | "rslave" => {
+                        bail!(
+                            "mounts: {destination} cannot get the host's later mounts in a VM ({option})"
+                        )
+                    }
+                    _ => {}
+                }
+            }
         }
         let has_network = self.list("namespaces").any(|namespace| namespace["type"] == "network");
         ensure!(has_network, "linux.namespaces: a VM cannot share the host's network");
@@ -139,6 +154,10 @@ pub fn check_process(process: &Value) -> Result<()> {
         Some(key) => bail!("process.{key} {} cannot be applied in a VM", process[key]),
         None => Ok(()),
     }
+}
+
+fn mount_options(mount: &Value) -> impl DoubleEndedIterator<Item = &str> {
+    mount["options"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
 fn path_of(entry: &Value) -> Option<&str> {
@@ -180,8 +199,9 @@ mod tests {
     fn what_a_guest_cannot_apply_is_refused_by_name() {
         spec(|_| {}).check().unwrap();
         type Change = fn(&mut Value);
-        let changes: [(Change, &str); 6] = [
+        let changes: [(Change, &str); 7] = [
             (|it| it["mounts"] = json!([{ "destination": "/m", "options": ["rshared"] }]), "/m"),
+            (|it| it["mounts"] = json!([{ "options": ["rbind", "rslave"] }]), "rslave"),
             (|it| it["process"]["apparmorProfile"] = "strict".into(), "process.apparmorProfile"),
             (|it| it["linux"]["mountLabel"] = "label".into(), "linux.mountLabel"),
             (|it| it["hooks"]["prestart"] = json!([{ "path": "/x" }]), "hooks"),

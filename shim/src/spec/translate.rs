@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Spec, is_vfio, path_of, vfio_group};
+use super::{Spec, is_vfio, mount_options, path_of, vfio_group};
+use crate::mount_flags::Restrictions;
 
 /// A bind mount's source on the host.
 pub struct Bind {
@@ -34,11 +35,12 @@ pub struct Node {
 
 impl Spec {
     /// The guest's version, and the settings of its network, which the runtime would refuse to make
-    /// outside a namespace of the container's own. `carry` gives each bind mount its source there.
+    /// outside a namespace of the container's own. `carry` takes each bind mount's destination and
+    /// source, and returns its source in the guest and what it inherits from the host's mount.
     pub fn for_guest(
         &self,
         place: &Place,
-        mut carry: impl FnMut(Bind) -> Result<PathBuf>,
+        mut carry: impl FnMut(&str, Bind) -> Result<(PathBuf, Restrictions)>,
     ) -> Result<(Value, BTreeMap<String, String>)> {
         let mut json = self.json.clone();
         // Debian 12's crun refuses containerd 2's 1.2, which only adds to 1.0.
@@ -51,11 +53,22 @@ impl Spec {
                 // A pod's shared memory must be memory, and the guest has one of its own.
                 let is_pods_memory =
                     self.sandbox_id().is_some_and(|id| bind.source.ends_with(format!("{id}/shm")));
-                mount["source"] = json!(if is_pods_memory {
-                    "/dev/shm".into()
-                } else {
-                    carry(bind).context(what)?
-                });
+                if is_pods_memory {
+                    mount["source"] = json!("/dev/shm");
+                    continue;
+                }
+                let destination = mount["destination"].as_str().unwrap_or_default();
+                let (source, inherited) = carry(destination, bind).context(what.clone())?;
+                // The runtime sets a mount's flags anew. Of two options, it heeds the later.
+                let mut options: Vec<_> = inherited.options().collect();
+                options.extend(mount_options(mount));
+                // crun takes this for an option of the file system's, which a bind mount ignores.
+                ensure!(
+                    !options.iter().any(|option| option.ends_with("nosymfollow")),
+                    "{what}: nosymfollow cannot be applied in a VM"
+                );
+                mount["options"] = json!(options);
+                mount["source"] = json!(source);
             }
         }
         let linux = &mut json["linux"];
@@ -80,8 +93,7 @@ impl Spec {
     }
 
     fn bind(&self, mount: &Value) -> Option<Bind> {
-        let options =
-            || mount["options"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let options = || mount_options(mount);
         let is_recursive = options().any(|option| option == "rbind");
         let is_bind =
             mount["type"] == "bind" || is_recursive || options().any(|option| option == "bind");
@@ -173,11 +185,13 @@ mod tests {
             sandbox_pid: Some(7),
             nodes: Vec::new(),
         };
-        let carry = |bind: Bind| {
+        let carry = |_: &str, bind: Bind| {
             assert!(
                 bind.source == Path::new("/bundle/data") && bind.is_recursive && bind.is_read_only
             );
-            Ok("/volume".into())
+            let mut inherited = Restrictions::default();
+            inherited.add_option("noexec");
+            Ok(("/volume".into(), inherited))
         };
         let (guest, network) = spec.for_guest(&place, carry).unwrap();
         let namespaces = json!([{ "type": "ipc", "path": "/proc/7/ns/ipc" }, { "type": "mount" }]);
@@ -189,5 +203,6 @@ mod tests {
         assert_eq!(network, [("net.core.somaxconn".into(), "9".into())].into());
         let sources = [0, 1, 2].map(|index| guest["mounts"][index]["source"].clone());
         assert_eq!(sources, ["/volume", "/dev/shm", "tmpfs"]);
+        assert_eq!(guest["mounts"][0]["options"], json!(["noexec", "rbind", "rw", "ro"]));
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use containerd_shim::api::{CreateTaskRequest, ExecProcessRequest, Status};
@@ -47,7 +48,7 @@ impl Container {
         let first = Process::new(identity, stdio, None, events.clone());
 
         let turn = lock(&first.turn);
-        first.launch(&pod, &berth.name)?;
+        first.launch(&pod, &berth)?;
         events.send(TaskCreate {
             container_id: id,
             bundle: bundle.clone(),
@@ -107,11 +108,12 @@ impl Container {
         expect(&process, &[Status::CREATED], "start")?;
         let (container_id, pid) = (process.identity.container_id.clone(), self.pid());
         if exec_id.is_empty() {
+            self.pod.check_network()?;
             process.connect_input()?;
             self.pod.order(&Order::Start(self.name()))?;
             self.events.send(TaskStart { container_id, pid, ..Default::default() });
         } else {
-            process.launch(&self.pod, &self.berth.name)?;
+            process.launch(&self.pod, &self.berth)?;
             process.connect_input()?;
             self.events.send(TaskExecStarted {
                 container_id,
@@ -133,12 +135,19 @@ impl Container {
             process.state().exit.is_none(),
             Refusal(Code::NOT_FOUND, "process already finished".into())
         );
-        if exec_id.is_empty() && signal == libc::SIGKILL.cast_unsigned() {
-            process.insist_on_exit(self.pod.kill_switch())?;
+        let signal = signal.cast_signed();
+        if signal == libc::SIGKILL {
+            process.set_output_deadline();
+            if exec_id.is_empty() {
+                process.insist_on_exit(self.pod.kill_switch())?;
+            }
         }
-        let order = match all && exec_id.is_empty() {
-            true => Order::SignalAll { container: self.name(), signal },
-            false => Order::Signal { pid, signal },
+        let order = if all && exec_id.is_empty() {
+            Order::SignalAll { container: self.name(), signal }
+        } else if process.state().has_ended {
+            return Ok(());
+        } else {
+            Order::Signal { pid, signal }
         };
         self.pod.order(&order).map(drop)
     }
@@ -182,8 +191,7 @@ impl Container {
         if let Err(error) = self.pod.order(&Order::Delete(self.name())) {
             log::warn!("the guest did not delete {}: {error:#}", process.identity.container_id);
         }
-        let execs: Vec<_> = lock(&self.execs).drain().collect();
-        execs.iter().for_each(|(_, exec)| drop(exec.delete()));
+        self.delete_execs();
         let (exit_status, exited_at) = process.delete();
         self.events.send(TaskDelete {
             container_id: process.identity.container_id.clone(),
@@ -193,6 +201,24 @@ impl Container {
             ..Default::default()
         });
         Ok(process)
+    }
+
+    /// All at once, so that the readers' timeouts do not add up.
+    fn delete_execs(&self) {
+        let execs: Vec<_> = lock(&self.execs).values().cloned().collect();
+        thread::scope(|scope| {
+            for exec in &execs {
+                let delete = || {
+                    exec.set_output_deadline();
+                    exec.wait_for_client();
+                    exec.delete();
+                };
+                if thread::Builder::new().spawn_scoped(scope, delete).is_err() {
+                    delete();
+                }
+            }
+        });
+        lock(&self.execs).clear();
     }
 
     fn name(&self) -> String {

@@ -3,6 +3,7 @@
 mod container;
 mod events;
 mod metrics;
+mod output;
 mod process;
 mod stdio;
 
@@ -26,8 +27,11 @@ use crate::lock;
 use crate::pod::Pod;
 use crate::spec::Spec;
 
-/// The status of a process whose VM or shim has died.
+/// The status of a process whose VM or shim has died, or whose output was cut short.
 pub const KILLED: u32 = 128 + 9;
+
+/// The status of a container whose data did not all reach the host, as for `turnstile` itself.
+const SYNC_FAILED: u32 = 125;
 
 /// An error that containerd tells from others by its code.
 #[derive(Debug)]
@@ -62,7 +66,10 @@ impl Service {
         let spec = Spec::load(Path::new(&request.bundle))?;
         spec.check()?;
         let pod = match (current.upgrade(), spec.sandbox_id()) {
-            (Some(pod), _) => pod,
+            (Some(pod), _) => {
+                pod.check_member(&spec)?;
+                pod
+            }
             (None, Some(sandbox)) if sandbox != id => {
                 anyhow::bail!("its sandbox {sandbox} is not running")
             }

@@ -1,7 +1,7 @@
 //! One process of a container's: its first, or one that was added.
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -14,15 +14,20 @@ use containerd_shim::protos::events::task::{TaskExit, TaskOOM};
 use containerd_shim::protos::protobuf::well_known_types::timestamp::Timestamp;
 use serde_json::Value;
 
+use super::output::{Output, Progress, READER_TIMEOUT};
 use super::stdio::{Sink, Source, Stdio};
-use super::{Events, KILLED};
+use super::{Events, KILLED, SYNC_FAILED};
 use crate::guest::{Input, Launch, Report};
 use crate::lock;
-use crate::pod::Pod;
+use crate::pod::{Berth, Pod};
 use crate::vm::{KillSwitch, PATIENCE};
 use crate::wire::{self, Kind};
 
 const OOM_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long a client has to delete a process of which it has read the output, before the process
+/// goes with its container.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Who a process is to containerd.
 pub struct Identity {
@@ -48,25 +53,22 @@ pub struct Process {
 struct Monitor {
     guest_pid: i32,
     input: Mutex<UnixStream>,
-    /// Its input, output and reports again, to hang up on.
-    streams: [UnixStream; 3],
+    /// The same socket as `input`, to hang up on while a write has that locked.
+    input_copy: UnixStream,
+    output: Output,
+    reports: UnixStream,
 }
 
 pub struct State {
     pub status: Status,
     pub exit: Option<(u32, Timestamp)>,
-    output: Output,
+    /// Whether the process has gone in the guest, where its ID may then be another's. `exit`
+    /// follows when its output has been read.
+    pub has_ended: bool,
     is_input_closed: bool,
     /// Keeps the input from ending until containerd says that it has.
     input_keeper: Option<File>,
     is_deleted: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Output {
-    Flowing,
-    Stalled,
-    Over,
 }
 
 impl Process {
@@ -74,7 +76,7 @@ impl Process {
         let state = Mutex::new(State {
             status: Status::CREATED,
             exit: None,
-            output: Output::Over,
+            has_ended: false,
             is_input_closed: false,
             input_keeper: None,
             is_deleted: false,
@@ -92,20 +94,32 @@ impl Process {
     }
 
     /// Creates the container, or adds this process to it.
-    pub fn launch(self: &Arc<Self>, pod: &Pod, container: &str) -> Result<()> {
-        let sinks = [Sink::open(&self.stdio.stdout)?, Sink::open(&self.stdio.stderr)?];
-        let (guest_pid, streams) = pod.launch(Launch {
-            container: container.into(),
+    pub fn launch(self: &Arc<Self>, pod: &Pod, container: &Berth) -> Result<()> {
+        let stdout = Sink::open(&self.stdio.stdout)?;
+        let stderr = Sink::open(&self.stdio.stderr)?;
+        let (guest_pid, [input, output, reports]) = pod.launch(Launch {
+            container: container.name.clone(),
             exec: self.exec.clone(),
             has_stdin: !self.stdio.stdin.is_empty(),
             has_terminal: self.stdio.terminal,
+            writable_mounts: match self.exec {
+                Some(_) => Vec::new(),
+                None => container.writable_mounts.clone(),
+            },
         })?;
-        let [input, output, reports] = streams.each_ref().map(UnixStream::try_clone);
-        let (input, output, reports) = (Mutex::new(input?), output?, reports?);
-        self.monitor.get_or_init(|| Monitor { guest_pid, input, streams });
-        self.state().output = Output::Flowing;
-        self.in_background(move |process| process.deliver(&output, sinks))?;
-        Ok(self.in_background(move |process| process.follow(&reports))?)
+        let input_copy = input.try_clone()?;
+        let input = Mutex::new(input);
+        let output = Output::new(output);
+        self.monitor.get_or_init(|| Monitor { guest_pid, input, input_copy, output, reports });
+        let started = self
+            .in_background(move |process| process.deliver(stdout, stderr))
+            .and_then(|()| self.in_background(Self::follow));
+        if started.is_err() {
+            // No thread is there to hear of its exit.
+            self.hang_up();
+            self.settle(KILLED, Timestamp::now());
+        }
+        started.context("cannot start a thread for the process")
     }
 
     /// Not before the start: `ctr` misses the end of an input that is read while it is still creating.
@@ -114,7 +128,7 @@ impl Process {
         let Some(monitor) = self.monitor.get().filter(|_| !name.is_empty()) else { return Ok(()) };
         let (mut source, keeper) =
             Source::open(name).with_context(|| format!("cannot open {name}"))?;
-        let reports = monitor.streams[2].try_clone()?;
+        let reports = monitor.reports.try_clone()?;
         let mut state = self.state();
         state.input_keeper = Some(keeper).filter(|_| !state.is_input_closed);
         Ok(self.in_background(move |process| {
@@ -147,7 +161,7 @@ impl Process {
     pub fn insist_on_exit(self: &Arc<Self>, vm: KillSwitch) -> io::Result<()> {
         self.in_background(move |process| {
             let is_running = |state: &mut State| state.exit.is_none();
-            // Its output may take half of that.
+            // Its last sync and its output take some of that.
             drop(process.changed.wait_timeout_while(process.state(), 2 * PATIENCE, is_running));
             if is_running(&mut process.state()) {
                 vm.pull("a process has outlived SIGKILL");
@@ -155,46 +169,81 @@ impl Process {
         })
     }
 
+    /// From now on, a reader that takes no output holds up the exit only for a while.
+    pub fn set_output_deadline(&self) {
+        if let Some(monitor) = self.monitor.get() {
+            monitor.output.set_deadline();
+        }
+    }
+
+    /// Lets the client of a process that is about to go with its container finish. `ctr` drops the
+    /// output that it has yet to print if it cannot delete the process itself.
+    pub fn wait_for_client(&self) {
+        let Some(monitor) = self.monitor.get() else { return };
+        if monitor.output.wait() == Progress::NoReader {
+            return;
+        }
+        let is_running = |state: &mut State| state.exit.is_none();
+        drop(self.changed.wait_timeout_while(self.state(), READER_TIMEOUT, is_running));
+        if monitor.output.had_reader() {
+            drop(
+                self.changed.wait_timeout_while(self.state(), CLIENT_TIMEOUT, |it| !it.is_deleted),
+            );
+        }
+    }
+
     /// Lets a reader that is still there have all the output, and gives up the rest.
     pub fn delete(&self) -> (u32, Timestamp) {
-        if self.state().exit.is_some() {
-            self.wait_for_output();
+        match self.monitor.get() {
+            Some(monitor) => {
+                monitor.output.set_deadline();
+                monitor.output.wait();
+                self.hang_up();
+            }
+            None => self.settle(0, Timestamp::now()),
         }
-        let streams = self.monitor.get().into_iter().flat_map(|monitor| &monitor.streams);
-        streams.for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
         self.close_input();
         self.state().is_deleted = true;
-        if self.monitor.get().is_none() {
-            self.settle(0, Timestamp::now());
-        }
+        self.changed.notify_all();
         self.wait()
     }
 
-    fn deliver(&self, output: &UnixStream, [stdout, stderr]: [Sink; 2]) {
-        let mut frames = BufReader::new(output);
-        let go_on = || {
-            self.set_output(Output::Stalled);
-            !self.state().is_deleted
-        };
-        while let Ok((kind, bytes)) = wire::receive_frame(&mut frames) {
-            let sink = if kind == Kind::Errors { &stderr } else { &stdout };
-            if let Err(error) = sink.write(&bytes, go_on) {
-                log::warn!("output of {} is lost: {error}", self.identity.container_id);
-                let _ = output.shutdown(Shutdown::Both);
-                break;
-            }
-            self.set_output(Output::Flowing);
+    fn hang_up(&self) {
+        let Some(monitor) = self.monitor.get() else { return };
+        monitor.output.abandon();
+        for stream in [&monitor.input_copy, &monitor.reports] {
+            // It fails only if the VM has hung up already.
+            let _ = stream.shutdown(Shutdown::Both);
         }
-        drop((stdout, stderr));
-        self.set_output(Output::Over);
     }
 
-    fn follow(&self, reports: &UnixStream) {
-        let Identity { container_id, exec_id, pid } = &self.identity;
+    fn deliver(&self, stdout: Sink, stderr: Sink) {
+        let Some(monitor) = self.monitor.get() else { return };
+        if let Err(error) = monitor.output.deliver(stdout, stderr) {
+            log::warn!("output of {} is lost: {error:#}", self.id());
+        }
+    }
+
+    /// What events call the process.
+    fn id(&self) -> &str {
+        let Identity { container_id, exec_id, .. } = &self.identity;
+        if exec_id.is_empty() { container_id } else { exec_id }
+    }
+
+    fn follow(&self) {
+        let Some(monitor) = self.monitor.get() else { return };
+        let Identity { container_id, pid, .. } = &self.identity;
         let mut last_oom: Option<Instant> = None;
-        let status = loop {
-            match wire::receive(reports) {
+        let mut status = loop {
+            match wire::receive(&monitor.reports) {
                 Ok(Report::Exited(status)) => break status.into(),
+                Ok(Report::SyncFailed(cause)) => {
+                    log::warn!(
+                        "data of {container_id} is lost: {:.1000}",
+                        cause.escape_debug().to_string()
+                    );
+                    break SYNC_FAILED;
+                }
                 // A guest that says so without end must not flood containerd.
                 Ok(Report::OutOfMemory)
                     if last_oom.is_some_and(|at| at.elapsed() < OOM_INTERVAL) => {}
@@ -207,13 +256,16 @@ impl Process {
                 Err(_) => break KILLED,
             }
         };
-        // The exit comes after the output, unless nobody reads that.
-        self.wait_for_output();
+        self.state().has_ended = true;
+        // Without the buffers on the way, it would still have been writing when it was cut off.
+        if monitor.output.wait() == Progress::Lost && status == 0 {
+            status = KILLED;
+        }
         let _turn = lock(&self.turn);
         let exited_at = Timestamp::now();
         self.events.send(TaskExit {
             container_id: container_id.clone(),
-            id: if exec_id.is_empty() { container_id } else { exec_id }.clone(),
+            id: self.id().into(),
             pid: *pid,
             exit_status: status,
             exited_at: Some(exited_at.clone()).into(),
@@ -227,18 +279,6 @@ impl Process {
         state.status = Status::STOPPED;
         state.exit.get_or_insert((status, at));
         self.changed.notify_all();
-    }
-
-    fn set_output(&self, output: Output) {
-        if std::mem::replace(&mut self.state().output, output) != output {
-            self.changed.notify_all();
-        }
-    }
-
-    /// Until it is over or has stalled. A hostile guest would never end it.
-    fn wait_for_output(&self) {
-        let is_flowing = |state: &mut State| state.output == Output::Flowing;
-        drop(self.changed.wait_timeout_while(self.state(), PATIENCE, is_flowing));
     }
 
     fn tell(&self, write: impl FnOnce(&UnixStream) -> io::Result<()>) -> io::Result<()> {

@@ -2,15 +2,18 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
+use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{ioctl_fionread, retry_on_intr};
 
-/// A reader that takes nothing for this long may never come back.
-const STALL: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
+/// No event tells that a FIFO has been emptied, or has lost or gained a reader, so it is looked at.
+const PROBE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// As containerd names them. An empty name is no stream.
 #[derive(Clone)]
@@ -21,49 +24,102 @@ pub struct Stdio {
     pub terminal: bool,
 }
 
-pub struct Sink(Option<File>);
+pub enum Sink {
+    Null,
+    File(File),
+    Fifo {
+        writer: File,
+        /// Open for reading, so that the process outlives a restart of the real reader.
+        keeper: Option<File>,
+    },
+}
+
+/// Whether a client has a sink's FIFO open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reader {
+    Present,
+    Absent,
+}
 
 pub struct Source(File);
 
 impl Sink {
-    /// A FIFO is opened for reading too, so that the process outlives a restart of its reader.
     pub fn open(name: &str) -> Result<Self> {
-        let mut options = File::options();
         let opened = match name.split_once("://") {
-            None if name.is_empty() => return Ok(Self(None)),
-            None => options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(name),
+            None if name.is_empty() => return Ok(Self::Null),
+            None if fs::metadata(name).is_ok_and(|it| it.file_type().is_fifo()) => {
+                Self::open_fifo(name)
+            }
+            None => File::options().append(true).open(name).map(Self::File),
             Some(("file", path)) => {
-                Path::new(path).parent().into_iter().try_for_each(fs::create_dir_all)?;
-                options.append(true).create(true).mode(0o640).open(path)
+                if let Some(parent) = Path::new(path).parent() {
+                    fs::create_dir_all(parent)?;
+                }
+                File::options().append(true).create(true).mode(0o640).open(path).map(Self::File)
             }
             Some((scheme, _)) => bail!("output cannot go to a {scheme}:// address"),
         };
-        opened.map(|file| Self(Some(file))).with_context(|| format!("cannot open {name}"))
+        opened.with_context(|| format!("cannot open {name}"))
     }
 
-    /// Whenever the reader has stalled, asks `go_on` whether to wait longer.
-    pub fn write(&self, mut bytes: &[u8], go_on: impl Fn() -> bool) -> io::Result<()> {
-        let Some(mut file) = self.0.as_ref() else { return Ok(()) };
+    fn open_fifo(path: &str) -> io::Result<Self> {
+        let keeper = Some(open_reader(path)?);
+        let writer = File::options().write(true).custom_flags(libc::O_NONBLOCK).open(path)?;
+        Ok(Self::Fifo { writer, keeper })
+    }
+
+    /// While a FIFO stays full, asks `keep_waiting` from time to time whether to go on.
+    pub fn write(&mut self, mut bytes: &[u8], keep_waiting: impl Fn(Reader) -> bool) -> Result<()> {
+        let timeout = Timespec::try_from(PROBE_INTERVAL)?;
         while !bytes.is_empty() {
+            let (Self::File(file) | Self::Fifo { writer: file, .. }) = self else { break };
             match file.write(bytes) {
                 Ok(len) => bytes = &bytes[len..],
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
-                Err(error) => {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     let mut room = [PollFd::new(file, PollFlags::OUT)];
-                    if retry_on_intr(|| poll(&mut room, Some(&STALL)))? == 0 && !go_on() {
-                        return Err(error);
+                    if retry_on_intr(|| poll(&mut room, Some(&timeout)))? == 0 {
+                        ensure!(keep_waiting(self.reader()), "nobody has read it");
                     }
                 }
+                Err(error) => return Err(error.into()),
             }
         }
         Ok(())
     }
+
+    /// Waits until a FIFO has been read empty, and asks `keep_waiting` as [`write`](Self::write) does.
+    pub fn drain(&mut self, keep_waiting: impl Fn(Reader) -> bool) -> Result<()> {
+        let mut pause = Duration::from_millis(1);
+        while let Self::Fifo { writer, .. } = self
+            && ioctl_fionread(writer)? > 0
+        {
+            ensure!(keep_waiting(self.reader()), "nobody has read it");
+            thread::sleep(pause);
+            pause = PROBE_INTERVAL.min(2 * pause);
+        }
+        Ok(())
+    }
+
+    pub fn reader(&mut self) -> Reader {
+        let Self::Fifo { writer, keeper } = self else { return Reader::Absent };
+        // A FIFO without readers polls as an error. Its contents stay while the writer is open.
+        *keeper = None;
+        let mut probe = [PollFd::new(writer, PollFlags::empty())];
+        let has_error = retry_on_intr(|| poll(&mut probe, Some(&Timespec::default()))) == Ok(1);
+        // If this fails, a write fails too once the reader has gone, and is reported.
+        *keeper = open_reader(&format!("/proc/self/fd/{}", writer.as_raw_fd())).ok();
+        if has_error { Reader::Absent } else { Reader::Present }
+    }
+}
+
+fn open_reader(fifo: &str) -> io::Result<File> {
+    File::options().read(true).custom_flags(libc::O_NONBLOCK).open(fifo)
 }
 
 impl Source {
     /// Also returns a writer. While that is open, a client that leaves does not end the input.
     pub fn open(name: &str) -> io::Result<(Self, File)> {
-        let reader = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(name)?;
+        let reader = open_reader(name)?;
         let writer = File::options().write(true).open(name)?;
         rustix::io::ioctl_fionbio(&reader, false)?;
         Ok((Self(reader), writer))

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use rustix::process::Pid;
 use serde_json::json;
 use tempfile::TempDir;
 use turnstile_lab::{Output, Process, eventually};
@@ -12,6 +13,21 @@ pub const TURNSTILE: &str = "io.containerd.turnstile.v2";
 pub const RUNC: &str = "io.containerd.runc.v2";
 const SHIM: &str = env!("CARGO_BIN_EXE_containerd-shim-turnstile-v2");
 pub const IMAGE: &str = "turnstile.test/busybox:1";
+
+const SHIM_CONFIG: &str = "
+memory-mib = 256
+disk-mib = 64
+max-cpus = 2
+allowed-rootfs = ['fs', 'fs-dax', 'blk']
+";
+
+/// The flags of `ctr run` that let a container run the host's programs.
+pub const HOST_PROGRAMS: [&str; 4] = [
+    "--mount=type=bind,src=/usr,dst=/usr,options=bind:ro",
+    "--mount=type=bind,src=/lib,dst=/lib,options=bind:ro",
+    "--mount=type=bind,src=/lib64,dst=/lib64,options=bind:ro",
+    "--env=PATH=/bin:/usr/bin:/usr/sbin",
+];
 
 pub struct Daemon {
     process: Option<Process>,
@@ -36,8 +52,7 @@ impl Daemon {
              [plugins.'io.containerd.internal.v1.opt']\npath = {root:?}\n"
         );
         fs::write(daemon.path("config.toml"), config).unwrap();
-        fs::write(daemon.path("shim.toml"), "memory-mib = 256\ndisk-mib = 64\nmax-cpus = 2")
-            .unwrap();
+        fs::write(daemon.path("shim.toml"), SHIM_CONFIG).unwrap();
         daemon.restart();
         daemon.ctr(&["images", "import", &daemon.make_image()]);
         daemon
@@ -55,8 +70,18 @@ impl Daemon {
         self.process = Some(process);
     }
 
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.process.as_ref().unwrap().id().cast_signed()).unwrap()
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
+    }
+
+    /// Makes the directory `name` if it is missing, and returns the `--mount` that binds it.
+    pub fn volume(&self, name: &str, destination: &str) -> String {
+        fs::create_dir_all(self.path(name)).unwrap();
+        format!("type=bind,src={},dst={destination},options=rbind", self.path(name).display())
     }
 
     pub fn command(&self, words: &[&str]) -> Command {

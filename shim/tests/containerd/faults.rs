@@ -2,13 +2,18 @@
 
 use std::fs;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use turnstile_lab::{Process, eventually};
 
 use crate::daemon::Daemon;
 
 fn kill(pid: i32) {
     kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+}
+
+fn parent(pid: i32) -> i32 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix("PPid:\t")?.parse().ok()).unwrap()
 }
 
 #[test]
@@ -48,14 +53,39 @@ fn a_task_ends_with_its_vm_or_its_shim_and_its_volume_is_untouched() {
         let mut run = Process::spawn(&mut daemon.run(victim, &["--mount", &mount], &script));
         run.wait_for("ready");
         let (vm, _) = daemon.task(victim);
-        let status = fs::read_to_string(format!("/proc/{vm}/status")).unwrap();
-        let shim = status.lines().find_map(|line| line.strip_prefix("PPid:\t")?.parse().ok());
-        kill(if victim == "vm" { vm } else { shim.unwrap() });
+        kill(if victim == "vm" { vm } else { parent(vm) });
         let status = run.finish().status;
         assert!(if victim == "vm" { status.code() == Some(137) } else { !status.success() });
         daemon.assert_nothing_is_left();
         assert_eq!(fs::read_to_string(daemon.path("volume").join(victim)).unwrap(), "kept\n");
     }
+}
+
+#[test]
+fn a_pod_has_the_hard_limits_and_finishes_its_work_when_every_process_gets_sigterm() {
+    let daemon = Daemon::start();
+    let files = getrlimit(Resource::Nofile);
+    prlimit(Some(daemon.pid()), Resource::Nofile, Rlimit { current: Some(256), ..files }).unwrap();
+    let script = "trap 'sleep 3; echo saved > /v/state; echo bye; exit 3' TERM
+                  echo ready; while :; do sleep 1; done";
+    let flags = ["--rm", "--mount", &daemon.volume("volume", "/v")];
+    let mut run = Process::spawn(&mut daemon.run("service", &flags, script));
+    run.wait_for("ready");
+
+    let members = fs::read_to_string("/sys/fs/cgroup/default/service/cgroup.procs").unwrap();
+    let mut processes: Vec<i32> = members.lines().map(|pid| pid.parse().unwrap()).collect();
+    processes.push(parent(daemon.task("service").0));
+    assert_eq!(processes.len(), 3, "the VM, its file server and the shim");
+    for pid in processes {
+        let limits = fs::read_to_string(format!("/proc/{pid}/limits")).unwrap();
+        let line = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
+        let numbers: Vec<_> = line.split_whitespace().collect();
+        assert_eq!(numbers[0], numbers[1], "the soft limit of {pid}");
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::TERM).unwrap();
+    }
+    assert_eq!(run.finish().assert_code(3).stdout, "ready\nbye\n");
+    assert_eq!(fs::read_to_string(daemon.path("volume/state")).unwrap(), "saved\n");
+    daemon.assert_nothing_is_left();
 }
 
 #[test]

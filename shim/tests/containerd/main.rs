@@ -7,8 +7,10 @@ mod daemon;
 mod devices;
 mod faults;
 mod network;
+mod output;
 mod parity;
 mod pods;
 mod tasks;
+mod volumes;
 
 turnstile_lab::needs!(Passthrough);

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::time::{ClockId, clock_gettime, clock_settime};
 use turnstile_lab::{Process, Terminal, eventually};
 
 use crate::daemon::Daemon;
@@ -78,5 +79,30 @@ fn a_container_and_a_process_in_it_can_each_have_a_terminal() {
         process.send(format!("{code}\r"));
         process.finish().assert_code(code);
     }
+    daemon.assert_nothing_is_left();
+}
+
+#[test]
+fn a_containers_clock_follows_the_hosts() {
+    const HOUR: i64 = 3600;
+    // These tests always run on the emulated host, whose clock is their own.
+    let step = |seconds| {
+        let mut time = clock_gettime(ClockId::Realtime);
+        time.tv_sec += seconds;
+        clock_settime(ClockId::Realtime, time).unwrap();
+        time.tv_sec
+    };
+    let daemon = Daemon::start();
+    let script =
+        "date +%s; read goal; until [ $(date +%s) -ge $goal ]; do sleep 0.2; done; date +%s.";
+    let before = clock_gettime(ClockId::Realtime).tv_sec;
+    let mut run = Process::spawn(&mut daemon.run("clock", &["--rm"], script));
+    let first: i64 = run.wait_for("\n").parse().unwrap();
+    let goal = step(HOUR);
+    run.send(format!("{goal}\n"));
+    let second: i64 = run.wait_for(".").parse().unwrap();
+    let after = step(-HOUR) + HOUR;
+    assert!([before, first, goal - HOUR, goal, second, after].is_sorted());
+    run.finish().assert_code(0);
     daemon.assert_nothing_is_left();
 }

@@ -13,8 +13,8 @@ use turnstile_lab::{Output, Process, Signal, Terminal, eventually};
 
 use crate::support::*;
 
-/// Within the guest's window, and more than a Unix socket takes by default.
-const VSOCK_BYTES: u64 = 380_000;
+/// Within the device's credit, and more than a Unix socket takes by default.
+const VSOCK_BYTES: u64 = 520_000;
 
 /// Runs `command` on a terminal, which must be as it was afterwards. `Process::finish` checks that
 /// no child outlives it.

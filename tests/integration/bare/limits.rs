@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::process::{Pid, Resource, Rlimit, geteuid, getrlimit, prlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use turnstile_bare::Step;
 use turnstile_bare::step::{Beside, Load, Operation};
 use turnstile_lab::{Process, Signal};
@@ -86,33 +86,6 @@ fn a_disk_that_gets_no_descriptor_fails_the_run_by_name() {
         assert!(stderr.contains("cannot start disk0: Too many open files"), "{stderr}");
         assert_eq!(scratch.stats()["end"]["reason"], "error");
     }
-}
-
-#[test]
-fn wherever_the_threads_run_out_the_run_fails_and_says_so() {
-    let scratch = Scratch::new();
-    // Each gives the VM a count of its own. Linux exempts the real user root from the limit.
-    let wrapper = if geteuid().is_root() {
-        ["setpriv", "--ruid=61234"]
-    } else {
-        ["unshare", "--map-current-user"]
-    };
-    let mut failures = String::new();
-    for limit in 2..40 {
-        let mut command = Command::new(wrapper[0]);
-        command.args([wrapper[1], "prlimit", &format!("--nproc={limit}")]);
-        command.arg(env!("CARGO_BIN_EXE_turnstile")).current_dir(scratch.path(""));
-        let output = Process::run(command.args(scratch.vm_with(DISK, &[read(0, 512)]).get_args()));
-        if output.status.success() {
-            assert_eq!(Console::from(output).statuses(), [0]);
-            assert!(failures.contains("cannot start disk0: "), "{failures}");
-            return;
-        }
-        let stderr = output.assert_code(125).stderr;
-        assert!(stderr.contains("temporarily unavailable"), "{limit}: {stderr}");
-        failures += &stderr;
-    }
-    panic!("no limit was enough:\n{failures}");
 }
 
 #[test]

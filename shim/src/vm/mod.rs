@@ -3,6 +3,8 @@
 //! All that it does for the shim is plug devices in and out, start copies of this executable in the
 //! guest, and hand their streams over. So the shim, which keeps its privileges, parses no virtqueue.
 
+mod termination;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
@@ -17,7 +19,6 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{
     Pid, PidfdFlags, Resource, Rlimit, Signal, pidfd_open, pidfd_send_signal, setrlimit,
 };
@@ -27,8 +28,9 @@ use serde::{Deserialize, Serialize};
 use turnstile_control::ControlSocket;
 use turnstile_devices::descriptors;
 use turnstile_sandbox::{Access, Role, Uses};
-use turnstile_vmm::{Command, Dax, Disk, DiskCache, End, Net, PciDevice, Sandbox, Share, Vm};
+use turnstile_vmm::{Dax, Disk, DiskCache, End, Net, PciDevice, Sandbox, Share, Vm};
 
+use self::termination::TerminationSignals;
 use crate::{guest, lock, set_oom_score, wire};
 
 pub const ROLE: &str = "run-vm";
@@ -106,7 +108,8 @@ impl VmProcess {
         self.child.id()
     }
 
-    pub fn boot(&self, plan: &Plan) -> Result<()> {
+    /// Returns the directory with the modules of the guest's kernel, if it has any.
+    pub fn boot(&self, plan: &Plan) -> Result<Option<PathBuf>> {
         ask(&lock(&self.socket), plan)
     }
 
@@ -145,17 +148,21 @@ impl Drop for VmProcess {
     }
 }
 
-/// The child's side. It ends when the shim hangs up, however that comes about.
+/// The child's side. It ends when the shim hangs up, however that comes about, or after a signal.
 pub fn serve() -> Result<()> {
+    let signals = TerminationSignals::catch()?;
     let shim = Arc::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?));
     // It would otherwise be spared like containerd, while other pods die for want of memory.
     set_oom_score("0")?;
     turnstile_sandbox::report_violations(1)?;
     let plan: Plan = wire::receive(&*shim)?;
     let control = ControlSocket::bind_near(&plan.name);
-    let vm = start(plan).map(Arc::new);
-    wire::answer(&*shim, vm.as_ref().map(drop))?;
-    let vm = vm?;
+    if let Some(warning) = turnstile_control::directory_warning() {
+        eprintln!("{warning}");
+    }
+    let started = start(plan);
+    wire::answer(&*shim, started.as_ref().map(|(_, modules)| modules))?;
+    let vm = Arc::new(started?.0);
     let observed = Arc::clone(&vm);
     control.iter().try_for_each(|control| {
         let vm = Arc::clone(&observed);
@@ -163,19 +170,26 @@ pub fn serve() -> Result<()> {
     })?;
 
     thread::scope(|scope| {
-        scope.spawn(|| while wire::receive(&*shim).and_then(|it| obey(it, &vm, &shim)).is_ok() {});
-        let mut ends = [PollFd::new(&*shim, PollFlags::RDHUP), PollFd::new(&*vm, PollFlags::IN)];
-        let _ = rustix::io::retry_on_intr(|| poll(&mut ends, None));
-        vm.stop();
+        let serve = || while wire::receive(&*shim).and_then(|it| obey(it, &vm, &shim)).is_ok() {};
+        thread::Builder::new().spawn_scoped(scope, serve)?;
+        let outcome = signals.supervise(&vm, &shim);
+        // It fails only if the shim has hung up already.
         let _ = shim.shutdown(Shutdown::Read);
-    });
-    match vm.wait() {
-        End::Stopped => Ok(()),
+        outcome
+    })?;
+    let end = vm.wait();
+    if end != End::Stopped {
+        // The shim reports the output that this leaves undelivered.
+        vm.flush_vsock(guest::STOP_TIMEOUT);
+    }
+    match end {
+        End::Stopped | End::PowerOff => Ok(()),
         end => bail!("{end}; the guest's last messages:\n{}", vm.console_tail()),
     }
 }
 
-fn start(plan: Plan) -> Result<Vm> {
+/// Also returns the directory with the kernel's modules.
+fn start(plan: Plan) -> Result<(Vm, Option<PathBuf>)> {
     if let Some(path) = &plan.network_namespace {
         let namespace = File::open(path).context("cannot open the pod's network namespace")?;
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
@@ -198,9 +212,9 @@ fn start(plan: Plan) -> Result<Vm> {
     prepared.warnings().iter().for_each(|warning| eprintln!("{warning}"));
     let modules = prepared.modules_dir().map(Path::to_owned);
     let vm = prepared.start_paused()?;
-    confine(modules, has_pool).context("cannot enter the sandbox")?;
+    confine(modules.clone(), has_pool).context("cannot enter the sandbox")?;
     vm.resume()?;
-    Ok(vm)
+    Ok((vm, modules))
 }
 
 /// Leaves this thread, and those that it starts, what it takes to plug devices in.
@@ -236,7 +250,7 @@ fn obey(request: Request, vm: &Vm, shim: &UnixStream) -> io::Result<()> {
 }
 
 fn enter(vm: &Vm, shim: &UnixStream) -> io::Result<()> {
-    let process = vm.spawn(&Command::new(guest::EXECUTABLE).arg(guest::ROLE).stdin(true));
+    let process = vm.spawn(&guest::command());
     let explain = |error| format!("{error}\n{}", vm.console_tail()).trim_end().to_owned();
     wire::answer(shim, process.as_ref().map(drop).map_err(explain))?;
     let Ok(process) = process else { return Ok(()) };
