@@ -50,11 +50,12 @@ pub(super) fn write(
 ) -> io::Result<Outcome> {
     const DATA: usize = IN_HEADER + size_of::<WriteIn>();
     let request: WriteIn = super::read(&chain.request, IN_HEADER)?;
-    let flags = write_flags(&request, share);
+    let file = share.file(request.fh)?;
+    let flags = write_flags(&request, &file);
     if patience == Patience::Hurried && flags & (libc::RWF_DSYNC | libc::RWF_SYNC) != 0 {
         return Ok(Outcome::Deferred);
     }
-    let (file, size) = (share.file(request.fh)?, request.size as usize);
+    let size = request.size as usize;
     if request.fuse_flags & WRITE_KILL_PRIV != 0 {
         share.clear_set_id_for_write(&file, &Context::from(header))?;
     }
@@ -76,14 +77,14 @@ pub(super) fn write(
 
 /// Files are opened without these flags, because the guest may change them, and writes its cache
 /// back through any handle that it has.
-fn write_flags(request: &WriteIn, share: &Share) -> c_int {
+fn write_flags(request: &WriteIn, file: &OpenFile) -> c_int {
     if request.fuse_flags & WRITE_CACHE != 0 {
         return 0;
     }
     let open = request.flags.cast_signed();
     // The pieces of one direct write are in flight together, so only their offsets order them.
     let appends = open & (libc::O_APPEND | libc::O_DIRECT) == libc::O_APPEND;
-    let position = if appends && !share.guest_owns_sizes() { libc::RWF_APPEND } else { 0 };
+    let position = if appends && !file.guest_owns_size { libc::RWF_APPEND } else { 0 };
     match open & libc::O_SYNC {
         0 => position,
         libc::O_DSYNC => position | libc::RWF_DSYNC,

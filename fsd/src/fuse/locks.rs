@@ -20,7 +20,7 @@ pub(super) fn setlk(share: &Share, chain: &Chain) -> io::Result<Outcome> {
 }
 
 pub(super) fn setlkw(share: &Share, header: &InHeader, chain: &Chain) -> io::Result<Outcome> {
-    match share.set_lock_or_wait(&read(&chain.request, IN_HEADER)?, header.unique)? {
+    match share.set_lock_or_wait(header, &read(&chain.request, IN_HEADER)?)? {
         None => Ok(Outcome::Replied(0)),
         Some(wait) => Ok(Outcome::Blocked(wait)),
     }

@@ -11,16 +11,23 @@ use std::os::fd::AsFd;
 use rustix::fs::{self, FileType, Mode, XattrFlags};
 use rustix::io::Errno;
 
+use super::Share;
 use super::host::{self, path_of};
 use super::nodes::Inode;
 use super::owners::{Owner, OwnerMap};
-use super::{Share, records};
+use super::records::{self, SET_ID};
 
 /// From `linux/posix_acl_xattr.h` and `linux/posix_acl.h`.
 const VERSION: [u8; 4] = 2u32.to_le_bytes();
-const USER: u16 = 0x02;
-const GROUP: u16 = 0x08;
-const MASK: u16 = 0x10;
+pub(super) const USER: u16 = 0x02;
+pub(super) const OWNING_GROUP: u16 = 0x04;
+pub(super) const GROUP: u16 = 0x08;
+pub(super) const MASK: u16 = 0x10;
+pub(super) const OTHER: u16 = 0x20;
+
+/// Another name for reading an access ACL. Linux keeps the real one from a server whose own
+/// directory is a submount of a share, as it may be on the emulated host.
+pub(super) const ACCESS_ALIAS: &CStr = c"system.turnstile.posix_acl_access";
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum AclKind {
@@ -49,32 +56,47 @@ impl AclKind {
 }
 
 /// Permissions by tag and ID, which is also the order that Linux demands of the entries.
-type Entries = BTreeMap<(u16, u32), u16>;
+pub(super) type Entries = BTreeMap<(u16, u32), u16>;
 
 impl Share {
     pub(super) fn acl(&self, inode: &Inode, kind: AclKind) -> io::Result<Vec<u8>> {
-        let on_host = match host::xattr(inode, kind.name()) {
+        let mut on_host = host::xattr(inode, kind.name());
+        if on_host == Err(Errno::OPNOTSUPP) && kind == AclKind::Access {
+            on_host = host::xattr(inode, ACCESS_ALIAS);
+        }
+        let on_host = match on_host {
             // The guest would fail its permission check with any other error.
             Err(Errno::OPNOTSUPP) => return Err(Errno::NODATA.into()),
             result => result?,
         };
         match &self.owner_map {
             None => Ok(on_host),
-            Some(map) => Ok(encode(&shown_entries(map, inode, kind, &decode(&on_host)?))),
+            Some(map) => Ok(encode(&self.shown_entries(map, inode, kind, &decode(&on_host)?))),
         }
     }
 
     pub(super) fn set_acl(&self, inode: &Inode, kind: AclKind, value: &[u8]) -> io::Result<()> {
+        self.guard_host_privileges(inode)?;
         let stat = host::stat(inode)?;
-        self.refuse_host_device(inode, &stat)?;
-        self.strip_host_privileges(inode, &stat)?;
+        if !self.records_privileges(inode, &stat) {
+            return self.store_acl(inode, kind, value);
+        }
+        // The ACL sets the mode, which may open the file's records to others, or close them.
+        let mut view = self.view(inode, &stat);
+        self.store_acl(inode, kind, value)?;
+        let stat = host::stat(inode)?;
+        view.mode = (view.mode & SET_ID) | host::mode(&stat);
+        self.store_view(inode, &stat, &view)
+    }
+
+    fn store_acl(&self, inode: &Inode, kind: AclKind, value: &[u8]) -> io::Result<()> {
         let store = |value| fs::setxattr(path_of(inode), kind.name(), value, XattrFlags::empty());
         let Some(map) = &self.owner_map else { return Ok(store(value)?) };
 
         let entries = decode(value)?;
         if let Ok(on_host) = host::xattr(inode, kind.name()) {
             let on_host = decode(&on_host)?;
-            if entries == shown_entries(map, inode, kind, &on_host) {
+            if entries == self.shown_entries(map, inode, kind, &on_host) {
                 return Ok(());
             }
             // Entries for the host's other users cannot be written back, and must not be lost.
@@ -88,21 +110,19 @@ impl Share {
             entries.into_iter().partition(|&((tag, _), _)| is_named(tag));
         store(&encode(&unnamed))?;
         if named.is_empty() {
-            Ok(records::remove(inode, kind.record_name())?)
+            Ok(self.records.remove(inode, kind.record_name())?)
         } else {
-            Ok(records::store(inode, kind.record_name(), &encode(&named))?)
+            Ok(self.records.store(inode, kind.record_name(), &encode(&named))?)
         }
     }
 
     pub(super) fn remove_acl(&self, inode: &Inode, kind: AclKind) -> io::Result<()> {
         // An entry that denies may be all that keeps a user from a device or a set-ID program.
         if host::xattr(inode, kind.name()).is_ok() {
-            let stat = host::stat(inode)?;
-            self.refuse_host_device(inode, &stat)?;
-            self.strip_host_privileges(inode, &stat)?;
+            self.guard_host_privileges(inode)?;
         }
         fs::removexattr(path_of(inode), kind.name())?;
-        Ok(records::remove(inode, kind.record_name())?)
+        Ok(self.records.remove(inode, kind.record_name())?)
     }
 
     /// The mode with which to make a file in `dir`. A default ACL there takes the umask's place.
@@ -125,26 +145,36 @@ impl Share {
         if self.owner_map.is_none() || !records::fits(kind) {
             return Ok(());
         }
-        let Some(named) = records::load(dir, records::DEFAULT_ACL) else { return Ok(()) };
-        records::store(&file, records::ACCESS_ACL, &named)?;
+        let Some(named) = self.records.load(dir, records::DEFAULT_ACL) else { return Ok(()) };
+        self.records.store(&file, records::ACCESS_ACL, &named)?;
         if kind == FileType::Directory {
-            records::store(&file, records::DEFAULT_ACL, &named)?;
+            self.records.store(&file, records::DEFAULT_ACL, &named)?;
         }
         Ok(())
     }
+
+    fn shown_entries(
+        &self,
+        map: &OwnerMap,
+        inode: &Inode,
+        kind: AclKind,
+        on_host: &Entries,
+    ) -> Entries {
+        let mut entries: Entries =
+            on_host.iter().map(|(&entry, &granted)| (shown_entry(map, entry), granted)).collect();
+        // Without a mask, the host has replaced the ACL that the record belonged to.
+        if entries.keys().any(|&(tag, _)| tag == MASK)
+            && let Some(record) = self.records.load(inode, kind.record_name())
+            && let Ok(recorded) = decode(&record)
+        {
+            entries.extend(recorded.into_iter().filter(|&((tag, _), _)| is_named(tag)));
+        }
+        entries
+    }
 }
 
-fn shown_entries(map: &OwnerMap, inode: &Inode, kind: AclKind, on_host: &Entries) -> Entries {
-    let mut entries: Entries =
-        on_host.iter().map(|(&entry, &granted)| (shown_entry(map, entry), granted)).collect();
-    // Without a mask, the host has replaced the ACL that the record belonged to.
-    if entries.keys().any(|&(tag, _)| tag == MASK)
-        && let Some(record) = records::load(inode, kind.record_name())
-        && let Ok(recorded) = decode(&record)
-    {
-        entries.extend(recorded.into_iter().filter(|&((tag, _), _)| is_named(tag)));
-    }
-    entries
+pub(super) fn has_any(dir: impl AsFd) -> bool {
+    [AclKind::Access, AclKind::Default].iter().any(|kind| host::xattr(&dir, kind.name()).is_ok())
 }
 
 fn shown_entry(map: &OwnerMap, (tag, id): (u16, u32)) -> (u16, u32) {
@@ -161,7 +191,7 @@ fn is_named(tag: u16) -> bool {
     matches!(tag, USER | GROUP)
 }
 
-fn decode(value: &[u8]) -> Result<Entries, Errno> {
+pub(super) fn decode(value: &[u8]) -> Result<Entries, Errno> {
     let (entries, []) = value.strip_prefix(&VERSION).ok_or(Errno::INVAL)?.as_chunks::<8>() else {
         return Err(Errno::INVAL);
     };

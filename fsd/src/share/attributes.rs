@@ -31,7 +31,7 @@ impl Share {
             atimensec: stat.stx_atime.tv_nsec,
             mtimensec,
             ctimensec: stat.stx_ctime.tv_nsec,
-            mode: u32::from(stat.stx_mode) | record.set_id.bits(),
+            mode: u32::from(stat.stx_mode) | record.withheld.bits(),
             nlink: stat.stx_nlink,
             uid: owner.uid,
             gid: owner.gid,

@@ -23,8 +23,8 @@ const COARSE_TIMESTAMP_TICK: Duration = Duration::from_secs(4);
 
 impl Share {
     /// How long the guest may trust a name.
-    pub(super) fn entry_timeout(&self) -> Duration {
-        match self.options.cache {
+    pub(super) fn entry_timeout(&self, inode: &Inode, stat: &Statx) -> Duration {
+        match self.cache_mode(inode, stat) {
             Cache::Never | Cache::Auto => Duration::ZERO,
             Cache::Always => DAY,
         }
@@ -66,9 +66,11 @@ impl Share {
     }
 
     fn cache_mode(&self, inode: &Inode, stat: &Statx) -> Cache {
+        // The guest may have another inode for such a file, and change the file through that.
+        let may_split = || host::may_split(inode, stat);
         match self.options.cache {
-            // The guest may have another inode for this file, and change the file through that.
-            Cache::Always if host::may_split(inode, stat) => Cache::Auto,
+            _ if self.guest_owns_sizes() && may_split() => Cache::Never,
+            Cache::Always if may_split() => Cache::Auto,
             cache => cache,
         }
     }

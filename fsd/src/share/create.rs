@@ -10,26 +10,34 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Share;
+use super::acl_check::CHANGE_NAMES;
 use super::files::Opened;
 use super::host::{self, HostFile};
 use super::nodes::{Inode, Name};
-use super::records::{Device, Record, SET_ID};
+use super::privileges::View;
+use super::records::{Device, SET_ID};
 
-/// A file that the guest asks for, divided between the host's file and its record.
+/// A file that the guest asks for, divided between the host's file and its records.
 struct NewFile {
     kind: FileType,
     mode: Mode,
-    record: Record,
+    privileges: Option<Privileges>,
+}
+
+struct Privileges {
+    set_id: Mode,
+    device: Option<Device>,
 }
 
 impl NewFile {
     fn new(dir: &Inode, kind: FileType, mode: Mode, device_number: u32) -> Self {
         let device = Device::new(kind, device_number);
-        if dir.privileged || (kind != FileType::RegularFile && device.is_none()) {
-            return Self { kind, mode, record: Record::EMPTY };
+        let is_set_id_program = kind == FileType::RegularFile && mode.intersects(SET_ID);
+        if dir.privileged || (device.is_none() && !is_set_id_program) {
+            return Self { kind, mode, privileges: None };
         }
-        let record = Record { owner: None, set_id: mode & SET_ID, device };
-        Self { kind: FileType::RegularFile, mode: mode - SET_ID, record }
+        let privileges = Some(Privileges { set_id: mode & SET_ID, device });
+        Self { kind: FileType::RegularFile, mode: mode - SET_ID, privileges }
     }
 }
 
@@ -42,7 +50,7 @@ impl Share {
     ) -> io::Result<Entry> {
         let dir = self.parent(name)?;
         self.create_as(caller, || fs::symlinkat(target, &dir, name.1))?;
-        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, Record::EMPTY)
+        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, None)
     }
 
     pub(super) fn make_directory(
@@ -55,7 +63,7 @@ impl Share {
         let dir = self.parent(name)?;
         let mode = self.apply_umask(&dir, mode, umask);
         self.create_as(caller, || fs::mkdirat(&dir, name.1, mode))?;
-        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, Record::EMPTY)
+        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, None)
     }
 
     pub(super) fn make_node(
@@ -70,7 +78,7 @@ impl Share {
         let kind = FileType::from_raw_mode(mode);
         let new = NewFile::new(&dir, kind, self.apply_umask(&dir, mode, umask), device);
         self.create_as(caller, || fs::mknodat(&dir, name.1, new.kind, new.mode, device.into()))?;
-        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, new.record)
+        self.complete(caller, &dir, Some(name.1), HostFile::find(&dir, name.1)?, new.privileges)
     }
 
     pub(super) fn create_file(
@@ -98,6 +106,7 @@ impl Share {
         dir: u64,
         how: CreateIn,
     ) -> io::Result<(Entry, Opened)> {
+        self.check_acl(caller, dir, CHANGE_NAMES)?;
         let flags = (self.host_flags(how.flags) & OFlags::RWMODE) | OFlags::TMPFILE;
         self.open_new(caller, &self.inode(dir)?, None, flags, how)
     }
@@ -114,7 +123,7 @@ impl Share {
         let new = NewFile::new(dir, FileType::RegularFile, mode, 0);
         let open = || fs::openat(dir, name.unwrap_or(c"."), flags | OFlags::CLOEXEC, new.mode);
         let fd: OwnedFd = self.create_as(caller, open)?;
-        let entry = self.complete(caller, dir, name, HostFile::behind(&fd)?, new.record)?;
+        let entry = self.complete(caller, dir, name, HostFile::behind(&fd)?, new.privileges)?;
         let opened = self.inode(entry.inode).and_then(|inode| self.register(inode, fd, flags));
         self.forget_unless_opened(entry, opened)
     }
@@ -153,36 +162,39 @@ impl Share {
         caller: &Context,
         dir: &Inode,
         name: Option<&CStr>,
-        mut file: HostFile,
-        record: Record,
+        file: HostFile,
+        privileges: Option<Privileges>,
     ) -> io::Result<Entry> {
-        if self.owner_map.is_none() && record == Record::EMPTY {
-            return self.entry(dir, name, file);
+        let mut entry = self.entry(dir, name, file)?;
+        if self.owner_map.is_none() && privileges.is_none() {
+            return Ok(entry);
         }
-        if let Err(error) = self.write_records(caller, dir, &file, record) {
+        let inode = self.inode(entry.inode)?;
+        if let Err(error) = self.write_records(caller, dir, &inode, privileges) {
+            self.nodes().forget(inode.id, 1);
             if let Some(name) = name {
-                let is_directory = host::kind(&file.stat) == FileType::Directory;
+                let is_directory = inode.kind == FileType::Directory;
                 let flags = if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
                 fs::unlinkat(dir, name, flags)?;
             }
             return Err(error);
         }
-        file.stat = host::stat(&file.fd)?;
-        self.entry(dir, name, file)
+        entry.attr = self.describe(&inode)?.0;
+        Ok(entry)
     }
 
     fn write_records(
         &self,
         caller: &Context,
         dir: &Inode,
-        file: &HostFile,
-        record: Record,
+        inode: &Inode,
+        privileges: Option<Privileges>,
     ) -> io::Result<()> {
-        self.record_creator(caller, dir, &file.fd, &file.stat)?;
-        self.inherit_acl(dir, &file.fd, host::kind(&file.stat))?;
-        if record != Record::EMPTY {
-            Record { owner: Record::load(&file.fd).owner, ..record }.store(&file.fd)?;
-        }
-        Ok(())
+        let stat = host::stat(inode)?;
+        self.record_creator(caller, dir, inode, &stat)?;
+        self.inherit_acl(dir, inode, inode.kind)?;
+        let Some(Privileges { set_id, device }) = privileges else { return Ok(()) };
+        let view = self.view(inode, &stat);
+        self.store_view(inode, &stat, &View { mode: view.mode | set_id, device, ..view })
     }
 }

@@ -9,10 +9,11 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use fuse_backend_rs::abi::fuse_abi::{CopyFileRangeIn, FOPEN_IN_KILL_SUIDGID};
 use fuse_backend_rs::api::filesystem::{Context, DirEntry, OpenOptions};
-use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom};
+use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, StatxAttributes};
 use rustix::io::Errno;
 
 use super::Share;
+use super::host::FileId;
 use super::nodes::Inode;
 use super::records::Record;
 
@@ -20,6 +21,9 @@ pub(crate) struct OpenFile {
     pub fd: OwnedFd,
     /// Whether its file system knows `RWF_NOWAIT`, as far as has been seen.
     pub tells_if_cached: AtomicBool,
+    /// Whether the guest knows better than the host where the file ends.
+    pub guest_owns_size: bool,
+    pub(super) id: FileId,
     /// Keeps the node in reach, whatever happens to its names.
     pub(super) inode: Inode,
     /// `O_RDONLY`, `O_WRONLY` or `O_RDWR`.
@@ -53,14 +57,7 @@ pub(super) struct OpenFiles {
 }
 
 impl OpenFiles {
-    fn insert(&self, inode: Inode, fd: OwnedFd, flags: OFlags) -> u64 {
-        let file = OpenFile {
-            fd,
-            tells_if_cached: AtomicBool::new(true),
-            inode,
-            access: flags & OFlags::RWMODE,
-            position: Mutex::new(()),
-        };
+    fn insert(&self, file: OpenFile) -> u64 {
         let handle = self.latest.fetch_add(1, Relaxed) + 1;
         self.by_handle.write().unwrap_or_else(PoisonError::into_inner).insert(handle, file.into());
         handle
@@ -101,18 +98,28 @@ impl Share {
     /// Gives the guest a handle for `fd`, which was opened with `flags`.
     pub(super) fn register(&self, inode: Inode, fd: OwnedFd, flags: OFlags) -> io::Result<Opened> {
         let stat = self.refresh(&inode)?;
-        if flags.intersects(OFlags::RWMODE) {
-            self.mounted_files.note_writer(&inode, &stat, &fd)?;
+        let is_mount = stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
+        if is_mount && flags.intersects(OFlags::RWMODE) {
+            self.hidden_mounts.add(&inode, &stat)?;
         }
         let caching = self.file_caching(&inode, &stat);
-        Ok(Opened { handle: self.files.insert(inode, fd, flags), caching })
+        let file = OpenFile {
+            fd,
+            tells_if_cached: AtomicBool::new(true),
+            guest_owns_size: self.guest_owns_sizes() && !caching.contains(OpenOptions::DIRECT_IO),
+            id: FileId::of(&stat),
+            inode,
+            access: flags & OFlags::RWMODE,
+            position: Mutex::new(()),
+        };
+        Ok(Opened { handle: self.files.insert(file), caching })
     }
 
     pub(super) fn open_directory(&self, node: u64) -> io::Result<u64> {
         let inode = self.inode(node)?;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY;
         let fd = self.reopen(&inode, flags)?;
-        Ok(self.files.insert(inode, fd, flags))
+        Ok(self.register(inode, fd, flags)?.handle)
     }
 
     /// Returns how many bytes the host has copied, which may be fewer than were asked for.

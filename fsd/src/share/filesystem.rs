@@ -15,6 +15,7 @@ use fuse_backend_rs::transport::FsCacheReqHandler;
 use rustix::fs::{self, AtFlags, FallocateFlags, FileType, OFlags, RenameFlags, SeekFrom};
 use rustix::io::Errno;
 
+use super::acl_check::{self, CHANGE_NAMES, EXECUTE, READ, WRITE};
 use super::stand_ins::{self, EMPTY_DIRECTORY};
 use super::{Share, xattr};
 
@@ -30,7 +31,8 @@ impl FileSystem for Share {
         self.forget_all();
     }
 
-    fn lookup(&self, _: &Context, parent: u64, name: &CStr) -> Result<Entry> {
+    fn lookup(&self, caller: &Context, parent: u64, name: &CStr) -> Result<Entry> {
+        self.check_acl(caller, parent, EXECUTE)?;
         self.look_up((parent, name)).or_else(|error| self.stand_in_for((parent, name), error))
     }
 
@@ -53,6 +55,9 @@ impl FileSystem for Share {
         handle: Option<u64>,
         valid: SetattrValid,
     ) -> Result<(stat64, Duration)> {
+        if valid.contains(SetattrValid::SIZE) && handle.is_none() {
+            self.check_acl(caller, node, WRITE)?;
+        }
         self.change(caller, node, handle, &new, valid)
     }
 
@@ -61,6 +66,7 @@ impl FileSystem for Share {
     }
 
     fn symlink(&self, caller: &Context, target: &CStr, parent: u64, name: &CStr) -> Result<Entry> {
+        self.check_acl(caller, parent, CHANGE_NAMES)?;
         self.make_symlink(caller, (parent, name), target)
     }
 
@@ -73,6 +79,7 @@ impl FileSystem for Share {
         device: u32,
         umask: u32,
     ) -> Result<Entry> {
+        self.check_acl(caller, parent, CHANGE_NAMES)?;
         self.make_node(caller, (parent, name), mode, device, umask)
     }
 
@@ -84,30 +91,36 @@ impl FileSystem for Share {
         mode: u32,
         umask: u32,
     ) -> Result<Entry> {
+        self.check_acl(caller, parent, CHANGE_NAMES)?;
         self.make_directory(caller, (parent, name), mode, umask)
     }
 
-    fn unlink(&self, _: &Context, parent: u64, name: &CStr) -> Result<()> {
+    fn unlink(&self, caller: &Context, parent: u64, name: &CStr) -> Result<()> {
+        self.check_acl(caller, parent, CHANGE_NAMES)?;
         self.remove((parent, name), AtFlags::empty())
     }
 
-    fn rmdir(&self, _: &Context, parent: u64, name: &CStr) -> Result<()> {
+    fn rmdir(&self, caller: &Context, parent: u64, name: &CStr) -> Result<()> {
+        self.check_acl(caller, parent, CHANGE_NAMES)?;
         self.remove((parent, name), AtFlags::REMOVEDIR)
     }
 
     fn rename(
         &self,
-        _: &Context,
+        caller: &Context,
         from_dir: u64,
         from: &CStr,
         to_dir: u64,
         to: &CStr,
         flags: u32,
     ) -> Result<()> {
+        self.check_acl(caller, from_dir, CHANGE_NAMES)?;
+        self.check_acl(caller, to_dir, CHANGE_NAMES)?;
         self.move_name((from_dir, from), (to_dir, to), RenameFlags::from_bits_retain(flags))
     }
 
-    fn link(&self, _: &Context, node: u64, parent: u64, name: &CStr) -> Result<Entry> {
+    fn link(&self, caller: &Context, node: u64, parent: u64, name: &CStr) -> Result<Entry> {
+        self.check_acl(caller, parent, CHANGE_NAMES)?;
         self.add_link(node, (parent, name))
     }
 
@@ -118,6 +131,7 @@ impl FileSystem for Share {
         flags: u32,
         fuse_flags: u32,
     ) -> Result<(Option<u64>, OpenOptions, Option<u32>)> {
+        self.check_acl(caller, node, acl_check::for_open(flags))?;
         let opened = self.open_file(caller, node, flags, fuse_flags)?;
         Ok((Some(opened.handle), opened.caching, None))
     }
@@ -129,6 +143,7 @@ impl FileSystem for Share {
         name: &CStr,
         how: CreateIn,
     ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
+        self.check_acl(caller, parent, CHANGE_NAMES)?;
         let (entry, opened) = self.create_file(caller, (parent, name), how)?;
         Ok((entry, Some(opened.handle), opened.caching, None))
     }
@@ -208,7 +223,8 @@ impl FileSystem for Share {
         self.remove_xattr(node, name)
     }
 
-    fn opendir(&self, _: &Context, node: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
+    fn opendir(&self, caller: &Context, node: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
+        self.check_acl(caller, node, READ)?;
         let handle = match self.open_directory(node) {
             Err(error) if self.appears_empty(&error) => EMPTY_DIRECTORY,
             handle => handle?,

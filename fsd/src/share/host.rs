@@ -13,6 +13,19 @@ const MAX_XATTR_LEN: usize = 64 << 10;
 
 const ANCHOR: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
+/// One of the host's files, by whatever name or mount it was reached.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct FileId {
+    device: (u32, u32),
+    inode: u64,
+}
+
+impl FileId {
+    pub fn of(stat: &Statx) -> Self {
+        Self { device: (stat.stx_dev_major, stat.stx_dev_minor), inode: stat.stx_ino }
+    }
+}
+
 /// A file that has just been found or made.
 pub(super) struct HostFile {
     /// An `O_PATH` descriptor.

@@ -12,7 +12,7 @@ use rustix::fs::Statx;
 use rustix::io::Result;
 
 use super::owners::Owner;
-use super::records::{self, LINK_OWNERS};
+use super::records::{LINK_OWNERS, Records};
 
 type Table = BTreeMap<Owner, Vec<u32>>;
 
@@ -23,14 +23,21 @@ pub(super) struct LinkOwners {
 }
 
 impl LinkOwners {
-    pub fn get(&self, dir: impl AsFd, link: &Statx) -> Option<Owner> {
-        let (owner, _) = load(dir).into_iter().find(|(_, links)| links.contains(&key(link)))?;
+    pub fn get(&self, records: &Records, dir: impl AsFd, link: &Statx) -> Option<Owner> {
+        let (owner, _) =
+            load(records, dir).into_iter().find(|(_, links)| links.contains(&key(link)))?;
         Some(owner)
     }
 
-    pub fn set(&self, dir: impl AsFd, link: &Statx, owner: Option<Owner>) -> Result<()> {
+    pub fn set(
+        &self,
+        records: &Records,
+        dir: impl AsFd,
+        link: &Statx,
+        owner: Option<Owner>,
+    ) -> Result<()> {
         let _editing = self.editing.lock().unwrap_or_else(PoisonError::into_inner);
-        let old = load(&dir);
+        let old = load(records, &dir);
         let mut new = old.clone();
         for links in new.values_mut() {
             links.retain(|other| *other != key(link));
@@ -42,9 +49,9 @@ impl LinkOwners {
         if new == old {
             Ok(())
         } else if new.is_empty() {
-            records::remove(dir, LINK_OWNERS)
+            records.remove(dir, LINK_OWNERS)
         } else {
-            records::store(dir, LINK_OWNERS, &encode(&new))
+            records.store(dir, LINK_OWNERS, &encode(&new))
         }
     }
 }
@@ -54,8 +61,8 @@ fn key(link: &Statx) -> u32 {
     link.stx_ino as u32
 }
 
-fn load(dir: impl AsFd) -> Table {
-    let bytes = records::load(dir, LINK_OWNERS).unwrap_or_default();
+fn load(records: &Records, dir: impl AsFd) -> Table {
+    let bytes = records.load(dir, LINK_OWNERS).unwrap_or_default();
     let mut numbers = bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
     let mut table = Table::new();
     while let (Some(uid), Some(gid), Some(count)) = (numbers.next(), numbers.next(), numbers.next())

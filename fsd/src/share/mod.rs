@@ -4,6 +4,7 @@
 //! link. Permissions are the guest's to check, as virtio-fs mounts with `default_permissions`.
 
 mod acl;
+mod acl_check;
 mod attributes;
 mod caching;
 mod create;
@@ -35,9 +36,10 @@ pub(crate) use self::files::OpenFile;
 use self::files::OpenFiles;
 pub(crate) use self::locks::LockWait;
 use self::locks::Locks;
-use self::mounts::MountedFiles;
+use self::mounts::HiddenMounts;
 use self::nodes::{Inode, Nodes};
 use self::owners::OwnerMap;
+use self::records::Records;
 use self::scope::PrivilegedPath;
 use crate::confine::Root;
 use crate::{Cache, Options};
@@ -47,9 +49,12 @@ pub(crate) struct Share {
     nodes: Mutex<Nodes>,
     files: OpenFiles,
     locks: Locks,
-    mounted_files: MountedFiles,
+    records: Records,
+    hidden_mounts: HiddenMounts,
     /// There is none if the guest's users are the host's.
     owner_map: Option<OwnerMap>,
+    /// The user who runs the server.
+    user: u32,
     device: u64,
     writeback: AtomicBool,
     announces_submounts: AtomicBool,
@@ -62,9 +67,11 @@ impl Share {
             options: options.clone(),
             device: rustix::fs::fstat(&root.dir)?.st_dev,
             nodes: Mutex::new(Nodes::new(root.dir, privileged_path)?),
+            user: rustix::process::geteuid().as_raw(),
             files: OpenFiles::default(),
             locks: Locks::default(),
-            mounted_files: MountedFiles::default(),
+            records: Records::new(options.read_only),
+            hidden_mounts: HiddenMounts::default(),
             owner_map: if root.switches_users { None } else { Some(OwnerMap::new(options)) },
             writeback: AtomicBool::new(false),
             announces_submounts: AtomicBool::new(false),
@@ -72,7 +79,7 @@ impl Share {
     }
 
     /// With write-back the guest knows better than the host where a file ends.
-    pub fn guest_owns_sizes(&self) -> bool {
+    fn guest_owns_sizes(&self) -> bool {
         self.writeback.load(Relaxed)
     }
 
@@ -142,9 +149,11 @@ impl Share {
             // The guest's own kernel serves its devices, FIFOs and sockets.
             _ => return Err(Errno::PERM.into()),
         }
-        let fd = rustix::fs::open(host::path_of(inode), flags | OFlags::CLOEXEC, Mode::empty())?;
-        if writes && inode.records_privileges() {
-            self.strip_host_privileges(inode, &host::stat(inode)?)?;
+        let open =
+            || rustix::fs::open(host::path_of(inode), flags | OFlags::CLOEXEC, Mode::empty());
+        let fd = self.records.as_owner(inode, open)?;
+        if writes {
+            self.strip_host_privileges(inode)?;
         }
         Ok(fd)
     }

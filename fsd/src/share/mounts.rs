@@ -2,51 +2,63 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rustix::fs::{self, FileType, Mode, OFlags, Statx, StatxAttributes};
+use rustix::fs::{self, FileType, Mode, OFlags, Statx};
 
-use super::Share;
-use super::host::{self, path_of};
+use super::host::{self, HostFile, path_of};
 use super::nodes::Inode;
+use super::{Share, acl};
 
-/// The files that are mounted on files, and may have been written since the last sync.
-///
-/// Only a directory can be a file system of its own to the guest, so no `FUSE_SYNCFS` names these.
+/// On which of the guest's file systems a file lies.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum GuestMount {
+    /// The one that the guest has mounted by the share's tag.
+    Top,
+    /// The file is a directory that the guest mounts as a file system of its own.
+    SubmountRoot,
+    Submount,
+}
+
+/// The mounts that are no file systems of their own to the guest, so that no `FUSE_SYNCFS` names
+/// them, and that may have been written since the last one.
 #[derive(Default)]
-pub(super) struct MountedFiles {
-    by_mount: Mutex<HashMap<u64, MountedFile>>,
+pub(super) struct HiddenMounts {
+    /// `O_PATH` descriptors by mount ID. One that was open for writing would keep a program from
+    /// being run.
+    roots: Mutex<HashMap<u64, OwnedFd>>,
 }
 
-struct MountedFile {
-    node: u64,
-    /// An `O_PATH` descriptor, as one that is open for writing would keep the file from being run.
-    fd: OwnedFd,
-}
-
-impl MountedFiles {
-    /// Remembers the file that `fd` is open on for writing, if that is a mount.
-    pub fn note_writer(&self, inode: &Inode, stat: &Statx, fd: &OwnedFd) -> io::Result<()> {
-        if stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-            let file = MountedFile { node: inode.id, fd: host::HostFile::behind(fd)?.fd };
-            self.lock().insert(stat.stx_mnt_id, file);
-        }
+impl HiddenMounts {
+    pub fn add(&self, root: impl AsFd, stat: &Statx) -> io::Result<()> {
+        self.roots().insert(stat.stx_mnt_id, root.as_fd().try_clone_to_owned()?);
         Ok(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, MountedFile>> {
-        self.by_mount.lock().unwrap_or_else(PoisonError::into_inner)
+    fn roots(&self) -> MutexGuard<'_, HashMap<u64, OwnedFd>> {
+        self.roots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Share {
-    /// Whether the guest is to mount the file that it has found in `dir` as a file system of its own.
-    pub(super) fn is_submount(&self, dir: &Inode, stat: &Statx) -> bool {
-        self.announces_submounts.load(Relaxed)
-            && host::kind(stat) == FileType::Directory
-            && self.nodes().is_other_file_system(dir.id, stat)
+    /// Decides where a file that was found in `dir` is to lie.
+    pub(super) fn place_in_guest(&self, dir: &Inode, file: &HostFile) -> io::Result<GuestMount> {
+        let around =
+            if dir.mount == GuestMount::Top { GuestMount::Top } else { GuestMount::Submount };
+        if host::kind(&file.stat) != FileType::Directory
+            || !self.announces_submounts.load(Relaxed)
+            || !self.nodes().is_other_file_system(dir.id, &file.stat)
+        {
+            return Ok(around);
+        }
+        // Linux gives a submount no ACLs, which would be the greater loss on a mount that has them.
+        if around == GuestMount::Top && acl::has_any(&file.fd) {
+            self.hidden_mounts.add(&file.fd, &file.stat)?;
+            return Ok(around);
+        }
+        Ok(GuestMount::SubmountRoot)
     }
 
     /// Flushes the whole file system on which a node lies.
@@ -54,22 +66,29 @@ impl Share {
         if self.options.read_only {
             return Ok(());
         }
-        let files = self.sync_mounted_files();
+        let hidden = self.sync_hidden_mounts();
         fs::syncfs(self.reopen(&self.inode(node)?, OFlags::RDONLY)?)?;
-        files
+        hidden
     }
 
-    fn sync_mounted_files(&self) -> io::Result<()> {
+    fn sync_hidden_mounts(&self) -> io::Result<()> {
         let mut result = Ok(());
-        self.mounted_files.lock().retain(|_, file| {
-            let opened =
-                fs::open(path_of(&file.fd), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
-            if let Err(errno) = opened.and_then(fs::fsync) {
+        self.hidden_mounts.roots().retain(|_, root| {
+            // One that the guest has forgotten is added again before its next write.
+            let is_in_use = host::stat(&root).is_ok_and(|stat| self.nodes().knows(&stat));
+            if let Err(errno) = sync_mount(root) {
                 result = Err(errno.into());
             }
-            // A file that the guest has forgotten must be opened again before its next write.
-            self.nodes().contains(file.node)
+            is_in_use
         });
         result
+    }
+}
+
+fn sync_mount(root: &OwnedFd) -> rustix::io::Result<()> {
+    let opened = fs::open(path_of(root), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
+    match host::kind(&host::stat(root)?) {
+        FileType::Directory => fs::syncfs(opened),
+        _ => fs::fsync(opened),
     }
 }

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 
 use super::Share;
 use super::host::{HostFile, path_of};
+use super::mounts::GuestMount;
 use super::nodes::{Inode, Name};
 
 /// The file behind a name that is about to change.
@@ -33,14 +34,15 @@ impl Share {
         file: HostFile,
     ) -> io::Result<Entry> {
         let stat = file.stat;
-        let inode = self.nodes().remember(dir.id, name, file)?;
+        let mount = self.place_in_guest(dir, &file)?;
+        let inode = self.nodes().remember(dir.id, name, file, mount)?;
         Ok(Entry {
             inode: inode.id,
             generation: 0,
             attr: self.attributes(&inode, &stat).into(),
-            attr_flags: if self.is_submount(dir, &stat) { ATTR_SUBMOUNT } else { 0 },
+            attr_flags: if inode.mount == GuestMount::SubmountRoot { ATTR_SUBMOUNT } else { 0 },
             attr_timeout: self.attr_timeout(&inode, &stat),
-            entry_timeout: self.entry_timeout(),
+            entry_timeout: self.entry_timeout(&inode, &stat),
         })
     }
 
@@ -48,6 +50,9 @@ impl Share {
         let inode = self.inode(node)?;
         let dir = self.parent(name)?;
         let old_dir = self.nodes().parent(node);
+        if !old_dir.as_ref().is_ok_and(|old_dir| old_dir.id == dir.id) {
+            self.guard_host_privileges(&inode)?;
+        }
         fs::linkat(CWD, path_of(&inode), &dir, name.1, AtFlags::SYMLINK_FOLLOW)?;
         // A link that the guest has made never splits, so both names keep one node.
         let stat = self.refresh(&inode)?;
@@ -76,6 +81,12 @@ impl Share {
     ) -> io::Result<()> {
         let from_dir = self.parent(from)?;
         let to_dir = self.parent(to)?;
+        if from_dir.id != to_dir.id {
+            self.guard_move(from)?;
+            if flags.contains(RenameFlags::EXCHANGE) {
+                self.guard_move(to)?;
+            }
+        }
         let moved = self.target(&from_dir, from);
         let displaced = self.target(&to_dir, to);
         fs::renameat_with(&from_dir, from.1, &to_dir, to.1, flags)?;
@@ -106,6 +117,14 @@ impl Share {
             bytes if bytes.contains(&b'/') => Err(Errno::INVAL.into()),
             _ => self.inode(parent),
         }
+    }
+
+    /// The guest need not know the file, so it gets a node for the while.
+    fn guard_move(&self, name: Name<'_>) -> io::Result<()> {
+        let node = self.look_up(name)?.inode;
+        let guarded = self.inode(node).and_then(|inode| self.guard_host_privileges(&inode));
+        self.nodes().forget(node, 1);
+        guarded
     }
 
     fn target(&self, dir: &Inode, name: Name<'_>) -> Option<Target> {

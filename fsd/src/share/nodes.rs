@@ -17,6 +17,7 @@ use rustix::process::Resource;
 
 use super::caching::ShownMtime;
 use super::host::{self, HostFile};
+use super::mounts::GuestMount;
 use super::scope::{PrivilegedPath, Scope};
 
 /// Descriptors that are kept only to save opening them again.
@@ -45,6 +46,7 @@ pub(super) struct Inode {
     pub kind: FileType,
     /// Whether set-ID bits, device nodes and capabilities reach the host here.
     pub privileged: bool,
+    pub mount: GuestMount,
     anchor: Anchor,
 }
 
@@ -98,11 +100,12 @@ struct Node {
     /// Its key in [`Nodes::cached`], if it is there.
     ticket: u64,
     scope: Scope,
+    mount: GuestMount,
     mtime: ShownMtime,
 }
 
 impl Node {
-    fn new(stat: &Statx, scope: Scope) -> Self {
+    fn new(stat: &Statx, scope: Scope, mount: GuestMount) -> Self {
         Self {
             key: Key::of(stat),
             life: Life::of(stat),
@@ -112,6 +115,7 @@ impl Node {
             kept: None,
             ticket: 0,
             scope,
+            mount,
             mtime: ShownMtime::default(),
         }
     }
@@ -128,7 +132,13 @@ impl Node {
     }
 
     fn inode(&self, id: u64, anchor: Anchor) -> Inode {
-        Inode { id, kind: self.life.kind, privileged: self.scope == Scope::Inside, anchor }
+        Inode {
+            id,
+            kind: self.life.kind,
+            privileged: self.scope == Scope::Inside,
+            mount: self.mount,
+            anchor,
+        }
     }
 }
 
@@ -148,7 +158,8 @@ pub(super) struct Nodes {
 
 impl Nodes {
     pub fn new(root: OwnedFd, privileged_path: PrivilegedPath) -> Result<Self> {
-        let mut node = Node::new(&host::stat(&root)?, privileged_path.scope_of_root());
+        let mut node =
+            Node::new(&host::stat(&root)?, privileged_path.scope_of_root(), GuestMount::Top);
         node.hold(root);
         let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Ok(Self {
@@ -188,12 +199,19 @@ impl Nodes {
     }
 
     /// Counts one lookup that found `file` in the directory `parent`. A temporary file has no name.
-    pub fn remember(&mut self, parent: u64, name: Option<&CStr>, file: HostFile) -> Result<Inode> {
+    /// `mount` counts only for a new node, as the guest would take a change for another file.
+    pub fn remember(
+        &mut self,
+        parent: u64,
+        name: Option<&CStr>,
+        file: HostFile,
+        mount: GuestMount,
+    ) -> Result<Inode> {
         let parent_scope = self.nodes.get(&parent).ok_or(Errno::STALE)?.scope;
         let scope = self.privileged_path.scope_below(parent_scope, name);
         let id = match name.and_then(|name| self.find((parent, name), &file)) {
             Some(id) => id,
-            None => self.insert(Node::new(&file.stat, scope))?,
+            None => self.insert(Node::new(&file.stat, scope, mount))?,
         };
         let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
         node.lookups = node.lookups.saturating_add(1);
@@ -246,8 +264,10 @@ impl Nodes {
         self.nodes.get(&id).is_some_and(|node| node.has_name(name))
     }
 
-    pub fn contains(&self, id: u64) -> bool {
-        self.nodes.contains_key(&id)
+    /// Whether there is a node for the file that `stat` describes.
+    pub fn knows(&self, stat: &Statx) -> bool {
+        let key = Key::of(stat);
+        self.by_key.range((key, 0)..=(key, u64::MAX)).next().is_some()
     }
 
     pub fn mtime(&mut self, id: u64) -> Option<&mut ShownMtime> {

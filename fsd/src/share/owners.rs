@@ -10,7 +10,8 @@ use rustix::{process, thread};
 
 use super::link_owners::LinkOwners;
 use super::nodes::Inode;
-use super::records::{self, Record};
+use super::privileges::View;
+use super::records::{self, Record, Records};
 use super::{Share, host};
 use crate::Options;
 
@@ -28,7 +29,13 @@ impl Owner {
         Self { uid: stat.stx_uid, gid: stat.stx_gid }
     }
 
-    fn of_this_process() -> Self {
+    /// Makes this the owner of the host's file.
+    pub fn take(self, file: impl AsFd) -> rustix::io::Result<()> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+        fs::chownat(file, c"", Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)), flags)
+    }
+
+    pub fn of_this_process() -> Self {
         Self { uid: process::geteuid().as_raw(), gid: process::getegid().as_raw() }
     }
 }
@@ -66,9 +73,15 @@ impl OwnerMap {
     }
 
     /// Root's links take no room in their directory's table, unless they would seem another's.
-    fn set_link_owner(&self, dir: &Inode, link: &Statx, owner: Owner) -> rustix::io::Result<()> {
+    fn set_link_owner(
+        &self,
+        records: &Records,
+        dir: &Inode,
+        link: &Statx,
+        owner: Owner,
+    ) -> rustix::io::Result<()> {
         let is_plain = owner == Owner::ROOT && self.without_record(link) == owner;
-        self.links.set(dir, link, if is_plain { None } else { Some(owner) })
+        self.links.set(records, dir, link, if is_plain { None } else { Some(owner) })
     }
 }
 
@@ -80,12 +93,12 @@ impl Share {
 
     /// The owner that the guest sees.
     pub(super) fn owner(&self, inode: &Inode, stat: &Statx, record: &Record) -> Owner {
-        let Some(map) = &self.owner_map else { return Owner::of(stat) };
+        let Some(map) = &self.owner_map else { return record.owner.unwrap_or(Owner::of(stat)) };
         let recorded = if records::fits(inode.kind) || !self.acts_as_owner(stat) {
             record.owner
         } else {
             let dir = self.nodes().parent(inode.id);
-            dir.ok().and_then(|dir| map.links.get(dir, stat))
+            dir.ok().and_then(|dir| map.links.get(&self.records, dir, stat))
         };
         recorded.unwrap_or_else(|| map.without_record(stat))
     }
@@ -99,19 +112,21 @@ impl Share {
             self.refuse_host_device(inode, &stat)?;
         }
         let Some(map) = &self.owner_map else {
-            let uid = Some(Uid::from_raw(new.uid));
-            let gid = Some(Gid::from_raw(new.gid));
-            let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
-            return Ok(fs::chownat(inode, c"", uid, gid, flags)?);
+            if self.records_privileges(inode, &stat) {
+                let view = View { owner: new, capability: None, ..self.view(inode, &stat) };
+                self.store_view(inode, &stat, &view)?;
+                return Ok(host::touch_owner(inode)?);
+            }
+            return Ok(new.take(inode)?);
         };
         if !self.acts_as_owner(&stat) {
             return Err(Errno::PERM.into());
         }
         let stored = if records::fits(inode.kind) {
-            Record { owner: Some(new), ..Record::load(inode) }.store(inode)
+            self.records.set_stat(inode, Record { owner: Some(new), ..self.records.stat(inode) })
         } else {
             let dir = self.nodes().parent(inode.id)?;
-            map.set_link_owner(&dir, &stat, new)
+            map.set_link_owner(&self.records, &dir, &stat, new)
         };
         if new != old {
             stored?;
@@ -156,10 +171,10 @@ impl Share {
         }
         if !records::fits(host::kind(stat)) {
             // A table that is full, or in another user's directory, is no reason to refuse a link.
-            let _ = map.set_link_owner(dir, stat, owner);
+            let _ = map.set_link_owner(&self.records, dir, stat, owner);
             return Ok(());
         }
-        match (Record { owner: Some(owner), ..Record::EMPTY }).store(file) {
+        match self.records.set_stat(file, Record { owner: Some(owner), ..Record::EMPTY }) {
             // The file system has no user xattrs, or is itself a share, which reserves these.
             Err(Errno::OPNOTSUPP | Errno::PERM) => Ok(()),
             result => Ok(result?),
@@ -176,10 +191,11 @@ impl Share {
             return;
         }
         if let Some(to) = to {
-            let _ = map.links.set(to, link, map.links.get(from, link));
+            let _ =
+                map.links.set(&self.records, to, link, map.links.get(&self.records, from, link));
         }
         if link.stx_nlink == 1 {
-            let _ = map.links.set(from, link, None);
+            let _ = map.links.set(&self.records, from, link, None);
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::ffi::CStr;
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Mutex, PoisonError};
 
 use rustix::fs::{self, FileType, Mode, XattrFlags};
 use rustix::io::{Errno, Result};
@@ -28,12 +29,16 @@ pub(super) const LINK_OWNERS: &CStr = c"user.turnstile.links";
 
 pub(super) const SET_ID: Mode = Mode::SUID.union(Mode::SGID);
 
+/// Whoever may write a file may write its records too.
+pub(super) const WRITABLE_BY_OTHERS: Mode = Mode::WGRP.union(Mode::WOTH);
+
 /// Stored as `UID:GID:MODE:RDEV`. The IDs are empty if there is no owner. The mode is octal, and has
-/// only the set-ID bits and a device's type.
+/// only the withheld bits and a device's type.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Record {
     pub owner: Option<Owner>,
-    pub set_id: Mode,
+    /// The bits of the mode that the host's file lacks: of [`SET_ID`] and [`WRITABLE_BY_OTHERS`].
+    pub withheld: Mode,
     /// The device that an empty regular file stands for.
     pub device: Option<Device>,
 }
@@ -56,26 +61,14 @@ impl Device {
 }
 
 impl Record {
-    pub const EMPTY: Self = Self { owner: None, set_id: Mode::empty(), device: None };
+    pub const EMPTY: Self = Self { owner: None, withheld: Mode::empty(), device: None };
 
-    /// A record that is missing, unreadable or malformed changes nothing about its file.
-    pub fn load(file: impl AsFd) -> Self {
-        load(file, STAT).and_then(|text| Self::parse(&text)).unwrap_or(Self::EMPTY)
-    }
-
-    /// Like [`load`](Self::load), without a descriptor for the file.
+    /// The record of a file in a listing, or an empty one if that cannot be read.
     pub fn load_entry(dir: impl AsFd, name: &CStr) -> Self {
         let path = [format!("{}/", dir.as_fd().as_raw_fd()).as_bytes(), name.to_bytes()].concat();
         let mut text = [0; 64];
         let Ok(len) = fs::lgetxattr(path, STAT, &mut text[..]) else { return Self::EMPTY };
         Self::parse(&text[..len]).unwrap_or(Self::EMPTY)
-    }
-
-    pub fn store(self, file: impl AsFd) -> Result<()> {
-        if self == Self::EMPTY {
-            return remove(file, STAT);
-        }
-        store(file, STAT, self.to_string().as_bytes())
     }
 
     fn parse(text: &[u8]) -> Option<Self> {
@@ -87,7 +80,8 @@ impl Record {
         };
         let mode = u32::from_str_radix(mode, 8).ok()?;
         let device = Device::new(FileType::from_raw_mode(mode), number.parse().ok()?);
-        Some(Self { owner, set_id: Mode::from_raw_mode(mode) & SET_ID, device })
+        let withheld = Mode::from_raw_mode(mode) & (SET_ID | WRITABLE_BY_OTHERS);
+        Some(Self { owner, withheld, device })
     }
 }
 
@@ -97,12 +91,12 @@ impl fmt::Display for Record {
             Some(Owner { uid, gid }) => write!(formatter, "{uid}:{gid}:")?,
             None => write!(formatter, "::")?,
         }
-        let set_id = self.set_id.bits();
+        let withheld = self.withheld.bits();
         match self.device {
             Some(Device { kind, number }) => {
-                write!(formatter, "{:o}:{number}", kind.as_raw_mode() | set_id)
+                write!(formatter, "{:o}:{number}", kind.as_raw_mode() | withheld)
             }
-            None => write!(formatter, "{set_id:o}:0"),
+            None => write!(formatter, "{withheld:o}:0"),
         }
     }
 }
@@ -111,35 +105,73 @@ pub(super) fn fits(kind: FileType) -> bool {
     matches!(kind, FileType::RegularFile | FileType::Directory)
 }
 
-pub(super) fn load(file: impl AsFd, name: &CStr) -> Option<Vec<u8>> {
-    host::xattr(file, name).ok()
+/// Reads and writes records.
+pub(super) struct Records {
+    read_only: bool,
+    /// Held while a file has a mode that is lent, and while any mode changes.
+    modes: Mutex<()>,
 }
 
-/// Fails with `EOPNOTSUPP` on a file system without user xattrs.
-pub(super) fn store(file: impl AsFd, name: &CStr, value: &[u8]) -> Result<()> {
-    as_owner(&file, || fs::setxattr(path_of(&file), name, value, XattrFlags::empty()))
-}
-
-/// Does nothing if there is no such xattr.
-pub(super) fn remove(file: impl AsFd, name: &CStr) -> Result<()> {
-    if load(&file, name).is_none() {
-        return Ok(());
+impl Records {
+    pub fn new(read_only: bool) -> Self {
+        Self { read_only, modes: Mutex::new(()) }
     }
-    as_owner(&file, || fs::removexattr(path_of(&file), name))
-}
 
-/// A server without capabilities can change the xattrs of a read-only file only as its owner can:
-/// by making it writable for a moment.
-fn as_owner(file: impl AsFd, change: impl Fn() -> Result<()>) -> Result<()> {
-    let result = change();
-    if result != Err(Errno::ACCESS) {
-        return result;
+    /// A record that is missing or malformed changes nothing about its file.
+    pub fn stat(&self, file: impl AsFd) -> Record {
+        self.load(file, STAT).and_then(|text| Record::parse(&text)).unwrap_or(Record::EMPTY)
     }
-    let mode = host::mode(&host::stat(&file)?);
-    fs::chmod(path_of(&file), mode | Mode::WUSR)?;
-    let result = change();
-    fs::chmod(path_of(&file), mode)?;
-    result
+
+    pub fn set_stat(&self, file: impl AsFd, record: Record) -> Result<()> {
+        if record == Record::EMPTY {
+            return self.remove(file, STAT);
+        }
+        self.store(file, STAT, record.to_string().as_bytes())
+    }
+
+    pub fn load(&self, file: impl AsFd, name: &CStr) -> Option<Vec<u8>> {
+        match host::xattr(&file, name) {
+            Err(Errno::ACCESS) => {}
+            result => return result.ok(),
+        }
+        // Listing takes no permission, so a file without the record keeps its mode and ctime.
+        let names = host::xattr_names(&file).ok()?;
+        names.split(|&byte| byte == 0).find(|listed| *listed == name.to_bytes())?;
+        self.as_owner(&file, || host::xattr(&file, name)).ok()
+    }
+
+    /// Fails with `EOPNOTSUPP` on a file system without user xattrs.
+    pub fn store(&self, file: impl AsFd, name: &CStr, value: &[u8]) -> Result<()> {
+        self.as_owner(&file, || fs::setxattr(path_of(&file), name, value, XattrFlags::empty()))
+    }
+
+    /// Does nothing if there is no such xattr.
+    pub fn remove(&self, file: impl AsFd, name: &CStr) -> Result<()> {
+        if self.load(&file, name).is_none() {
+            return Ok(());
+        }
+        self.as_owner(&file, || fs::removexattr(path_of(&file), name))
+    }
+
+    pub fn chmod(&self, file: impl AsFd, mode: Mode) -> Result<()> {
+        let _modes = self.modes.lock().unwrap_or_else(PoisonError::into_inner);
+        fs::chmod(path_of(&file), mode)
+    }
+
+    /// A server without capabilities can use a file whose mode forbids that only as its owner can:
+    /// by lending itself the permission for a moment.
+    pub fn as_owner<T>(&self, file: impl AsFd, call: impl Fn() -> Result<T>) -> Result<T> {
+        match call() {
+            Err(Errno::ACCESS) if !self.read_only => {}
+            result => return result,
+        }
+        let _modes = self.modes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mode = host::mode(&host::stat(&file)?);
+        fs::chmod(path_of(&file), mode | Mode::RUSR | Mode::WUSR).map_err(|_| Errno::ACCESS)?;
+        let result = call();
+        fs::chmod(path_of(&file), mode)?;
+        result
+    }
 }
 
 #[cfg(test)]
@@ -152,8 +184,8 @@ mod tests {
         let device = Device::new(FileType::BlockDevice, 0x801);
         for (text, record) in [
             ("1000:100:0:0", Record { owner, ..Record::EMPTY }),
-            ("::4000:0", Record { set_id: Mode::SUID, ..Record::EMPTY }),
-            ("1000:100:62000:2049", Record { owner, set_id: Mode::SGID, device }),
+            ("::4000:0", Record { withheld: Mode::SUID, ..Record::EMPTY }),
+            ("1000:100:62000:2049", Record { owner, withheld: Mode::SGID, device }),
         ] {
             assert_eq!(record.to_string(), text);
             assert_eq!(Record::parse(text.as_bytes()), Some(record));

@@ -32,7 +32,8 @@ impl Share {
         }
         let inode = self.find_stand_in(name).ok_or(Errno::NOENT)?;
         let (attr, attr_timeout) = describe(inode);
-        let entry_timeout = self.entry_timeout();
+        // The host may make the real one at any time.
+        let entry_timeout = Duration::ZERO;
         Ok(Entry { inode, attr, attr_timeout, entry_timeout, ..Entry::default() })
     }
 

@@ -3,13 +3,13 @@
 use std::ffi::CStr;
 use std::io;
 
-use rustix::fs::{self, Mode, XattrFlags};
+use rustix::fs::{self, Mode, Statx, XattrFlags};
 use rustix::io::Errno;
 
-use super::acl::AclKind;
+use super::acl::{ACCESS_ALIAS, AclKind};
 use super::host::{self, path_of};
 use super::nodes::Inode;
-use super::privileges::CAPABILITY;
+use super::privileges::{CAPABILITY, View};
 use super::{Share, records};
 
 /// Where an xattr of the guest's is kept.
@@ -17,43 +17,55 @@ enum Storage {
     /// Under its own name.
     Host,
     Acl(AclKind),
-    CapabilityRecord,
+    /// In a record of the file, whose status this is.
+    CapabilityRecord(Box<Statx>),
     /// It is a label by which the host grants access, so the guest may only read it.
     HostReadOnly,
     /// The name is that of a record.
     Reserved,
-}
-
-impl Storage {
-    fn of(inode: &Inode, name: &CStr) -> Self {
-        if let Some(kind) = AclKind::of(name) {
-            Self::Acl(kind)
-        } else if name.to_bytes().starts_with(records::PREFIX) {
-            Self::Reserved
-        } else if name == CAPABILITY && !inode.privileged && records::fits(inode.kind) {
-            Self::CapabilityRecord
-        } else if name.to_bytes().starts_with(b"security.") && !inode.privileged {
-            Self::HostReadOnly
-        } else {
-            Self::Host
-        }
-    }
+    /// The host would take `CAP_SYS_ADMIN` for it, which the server has given up.
+    Unsupported,
 }
 
 impl Share {
+    fn storage(&self, inode: &Inode, name: &CStr) -> io::Result<Storage> {
+        if name == CAPABILITY && !inode.privileged {
+            let stat = host::stat(inode)?;
+            if self.records_privileges(inode, &stat) {
+                return Ok(Storage::CapabilityRecord(stat.into()));
+            }
+        }
+        Ok(if let Some(kind) = AclKind::of(name) {
+            Storage::Acl(kind)
+        } else if name.to_bytes().starts_with(records::PREFIX) {
+            Storage::Reserved
+        } else if name.to_bytes().starts_with(b"trusted.") {
+            Storage::Unsupported
+        } else if name.to_bytes().starts_with(b"security.") && !inode.privileged {
+            Storage::HostReadOnly
+        } else {
+            Storage::Host
+        })
+    }
+
     pub(super) fn xattr(&self, node: u64, name: &CStr) -> io::Result<Vec<u8>> {
+        if let Some(value) = self.serve_lock_xattr(name) {
+            return Ok(value);
+        }
         if self.is_stand_in(node) {
             return Err(Errno::NODATA.into());
         }
         let inode = self.inode(node)?;
-        match Storage::of(&inode, name) {
+        if name == ACCESS_ALIAS {
+            return self.acl(&inode, AclKind::Access);
+        }
+        match self.storage(&inode, name)? {
             Storage::Host | Storage::HostReadOnly => Ok(host::xattr(inode, name)?),
             Storage::Acl(kind) => self.acl(&inode, kind),
-            Storage::CapabilityRecord => match records::load(&inode, records::CAPABILITY) {
-                Some(value) => Ok(value),
-                None => Ok(host::xattr(inode, name)?),
-            },
-            Storage::Reserved => Err(Errno::NODATA.into()),
+            Storage::CapabilityRecord(stat) => {
+                Ok(self.capability(&inode, &stat).ok_or(Errno::NODATA)?)
+            }
+            Storage::Reserved | Storage::Unsupported => Err(Errno::NODATA.into()),
         }
     }
 
@@ -62,9 +74,9 @@ impl Share {
         let list = host::xattr_names(&inode)?;
         let mut names: Vec<_> = list.split_inclusive(|&byte| byte == 0).collect();
         let capability = CAPABILITY.to_bytes_with_nul();
-        if !inode.privileged
-            && names.contains(&records::CAPABILITY.to_bytes_with_nul())
+        if names.contains(&records::CAPABILITY.to_bytes_with_nul())
             && !names.contains(&capability)
+            && self.xattr(node, CAPABILITY).is_ok()
         {
             names.push(capability);
         }
@@ -82,7 +94,7 @@ impl Share {
         clear_set_gid: bool,
     ) -> io::Result<()> {
         let inode = self.inode(node)?;
-        match Storage::of(&inode, name) {
+        match self.storage(&inode, name)? {
             Storage::Host => Ok(fs::setxattr(path_of(&inode), name, value, flags)?),
             Storage::Acl(kind) => {
                 self.set_acl(&inode, kind, value)?;
@@ -91,34 +103,36 @@ impl Share {
                 }
                 Ok(())
             }
-            Storage::CapabilityRecord => match self.has_capability_record(&inode)? {
-                true if flags.contains(XattrFlags::CREATE) => Err(Errno::EXIST.into()),
-                false if flags.contains(XattrFlags::REPLACE) => Err(Errno::NODATA.into()),
-                _ => Ok(records::store(inode, records::CAPABILITY, value)?),
-            },
+            Storage::CapabilityRecord(stat) => {
+                let view = self.view(&inode, &stat);
+                match view.capability {
+                    Some(_) if flags.contains(XattrFlags::CREATE) => Err(Errno::EXIST.into()),
+                    None if flags.contains(XattrFlags::REPLACE) => Err(Errno::NODATA.into()),
+                    _ => self.store_view(
+                        &inode,
+                        &stat,
+                        &View { capability: Some(value.into()), ..view },
+                    ),
+                }
+            }
+            Storage::Unsupported => Err(Errno::OPNOTSUPP.into()),
             Storage::HostReadOnly | Storage::Reserved => Err(Errno::PERM.into()),
         }
     }
 
     pub(super) fn remove_xattr(&self, node: u64, name: &CStr) -> io::Result<()> {
         let inode = self.inode(node)?;
-        match Storage::of(&inode, name) {
+        match self.storage(&inode, name)? {
             Storage::Host => Ok(fs::removexattr(path_of(&inode), name)?),
             Storage::Acl(kind) => self.remove_acl(&inode, kind),
-            Storage::CapabilityRecord if self.has_capability_record(&inode)? => {
-                Ok(records::remove(inode, records::CAPABILITY)?)
+            Storage::CapabilityRecord(stat) => {
+                let mut view = self.view(&inode, &stat);
+                view.capability.take().ok_or(Errno::NODATA)?;
+                self.store_view(&inode, &stat, &view)
             }
-            Storage::CapabilityRecord | Storage::Reserved => Err(Errno::NODATA.into()),
+            Storage::Reserved | Storage::Unsupported => Err(Errno::NODATA.into()),
             Storage::HostReadOnly => Err(Errno::PERM.into()),
         }
-    }
-
-    /// Capabilities that the host's file has become its record first.
-    fn has_capability_record(&self, inode: &Inode) -> io::Result<bool> {
-        if host::xattr(inode, CAPABILITY).is_ok() {
-            self.strip_host_privileges(inode, &host::stat(inode)?)?;
-        }
-        Ok(records::load(inode, records::CAPABILITY).is_some())
     }
 }
 

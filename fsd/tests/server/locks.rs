@@ -170,6 +170,12 @@ fn a_wait_ends_when_it_is_interrupted_or_its_queue_stops() {
 
     guest.queue = 1;
     start_waiting(&mut guest, 2, process.flock(F_RDLCK));
+    assert_eq!(guest.getxattr(ROOT, "trusted.turnstile.lock_wait.1", 20), Err(Errno::NODATA));
+    assert_eq!(guest.getxattr(ROOT, "trusted.turnstile.lock_wait.0", 20).unwrap(), b"7");
+    guest.getxattr(ROOT, "trusted.turnstile.interrupt.7", 1).unwrap();
+    assert_eq!(next_answer(&mut guest), (2, libc::EINTR));
+
+    start_waiting(&mut guest, 2, process.flock(F_RDLCK));
     assert_all_wait(&mut guest);
     vhost::VhostBackend::get_vring_base(&guest.frontend, 1).unwrap();
     assert_eq!(next_answer(&mut guest), (2, libc::ENOLCK));

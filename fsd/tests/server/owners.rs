@@ -18,6 +18,11 @@ fn make_files(guest: &mut Guest) {
     guest.chmod(team, 0o2777).unwrap();
     let given = guest.symlink(ROOT, "given", "file").unwrap();
     guest.chown(given, 33, 34).unwrap();
+    // As dpkg unpacks a set-group-ID program.
+    let program = guest.mknod(ROOT, "program", libc::S_IFREG, 0).unwrap();
+    assert_eq!(guest.chown(program, 0, 42).unwrap().gid, 42);
+    guest.open(program, READ_WRITE).unwrap();
+    guest.chmod(program, 0o2755).unwrap();
     guest.user = (1000, 100);
     guest.mknod(ROOT, "read-only", libc::S_IFREG | 0o444, 0).unwrap();
     guest.create(team, "shared").unwrap();
@@ -31,6 +36,7 @@ pub fn assert_owners_last(host: Host) {
     host.run(&site, &[], make_files);
     let expected = [
         ("team", (0, 50)),
+        ("program", (0, 42)),
         ("given", (33, 34)),
         ("read-only", (1000, 100)),
         ("team/shared", (1000, 50)),

@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
+use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 use turnstile_fsd::Cache;
 
@@ -43,7 +44,7 @@ fn they_last_for_guests_and_never_reach_the_host() {
         });
         let names = ["file", "born", "mem", "dir"];
         let on_host = names.map(|name| host_mode(&site, name));
-        assert_eq!(on_host, [0o100755, 0o100555, 0o100666, 0o42775]);
+        assert_eq!(on_host, [0o100755, 0o100555, 0o100644, 0o42775]);
         assert!(!has_host_capability(&site, "file"));
 
         host.run(&site, &[], |guest| {
@@ -66,11 +67,20 @@ fn they_last_for_guests_and_never_reach_the_host() {
 
 #[test]
 fn a_set_id_program_of_the_hosts_is_stripped_before_the_guest_changes_it() {
-    let changes: [fn(&mut Guest, u64); 4] = [
+    let changes: [fn(&mut Guest, u64); 6] = [
         |guest, node| assert!(guest.open(node, READ_WRITE).is_ok()),
         |guest, node| guest.map(node, (0, 0), 4096, true).unwrap(),
         |guest, node| assert!(guest.setattr(node, SetattrValid::SIZE, Default::default()).is_ok()),
         |guest, node| assert!(guest.chmod(node, 0o4750).is_ok()),
+        |guest, node| {
+            let dir = guest.mkdir(ROOT, "public").unwrap();
+            guest.link(node, dir, "link").unwrap();
+        },
+        |guest, _| {
+            let dir = guest.mkdir(ROOT, "public").unwrap();
+            guest.rename((ROOT, "file"), (dir, "file"), 0).unwrap();
+            guest.rename((dir, "file"), (ROOT, "file"), 0).unwrap();
+        },
     ];
     for change in changes {
         let site = Site::new();
@@ -83,6 +93,41 @@ fn a_set_id_program_of_the_hosts_is_stripped_before_the_guest_changes_it() {
         assert_eq!(host_mode(&site, "file"), 0o100750);
         assert_eq!(guest.attr("file").mode, 0o104750);
     }
+}
+
+#[test]
+fn records_that_others_could_have_written_count_for_nothing() {
+    let site = Site::new();
+    fs::set_permissions(site.path("file"), Permissions::from_mode(0o666)).unwrap();
+    for (name, value) in [("stat", &b"::24000:257"[..]), ("capability", &NET_RAW)] {
+        let name = format!("user.turnstile.{name}");
+        rustix::fs::setxattr(site.path("file"), name, value, XattrFlags::empty()).unwrap();
+    }
+    let (_server, mut guest) = site.serve();
+    let file = guest.node("file");
+    for mode in [0o100666, 0o100755] {
+        assert_eq!(guest.getattr(file).unwrap().mode, mode);
+        assert_eq!(guest.getxattr(file, CAPABILITY, 64), Err(Errno::NODATA));
+        guest.chmod(file, 0o755).unwrap();
+    }
+}
+
+#[test]
+fn a_file_is_closed_to_others_on_the_host_only_while_it_has_privileges() {
+    let site = Site::new();
+    let (_server, mut guest) = site.serve();
+    let on_host = || fs::metadata(site.path("file")).map(|it| (it.uid(), it.mode())).unwrap();
+    let file = guest.node("file");
+    guest.chown(file, 7, 8).unwrap();
+    guest.chmod(file, 0o777).unwrap();
+    let before = on_host();
+    guest.setxattr(file, CAPABILITY, &NET_RAW).unwrap();
+    assert_eq!(on_host(), (rustix::process::geteuid().as_raw(), 0o100755));
+    let seen = guest.getattr(file).unwrap();
+    assert_eq!((seen.uid, seen.gid, seen.mode), (7, 8, 0o100777));
+    assert_eq!(guest.getxattr(file, CAPABILITY, 64).unwrap(), NET_RAW);
+    guest.call(Opcode::Removexattr, file, &[&c(CAPABILITY)]).unwrap();
+    assert_eq!(on_host(), before);
 }
 
 #[test]

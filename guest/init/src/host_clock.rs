@@ -1,24 +1,14 @@
 //! Makes the guest's clock follow the host's.
 
-use std::{io, thread};
+use std::io;
 
 use anyhow::{Context, Result};
 use turnstile_init::clock::Follower;
 use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_ID, CLOCK_LOW, CLOCK_MAGIC};
 
+use crate::background::{self, Place};
 use crate::best_effort;
-use crate::sys::{self, PortAccess, Signals};
-
-const STACK_BYTES: usize = 64 << 10;
-
-/// Where the clock is followed from.
-#[derive(Clone, Copy)]
-pub enum Place {
-    /// A thread of the agent, which ends all other processes and may go on afterwards.
-    Thread,
-    /// A process that outlasts the `exec` of an init.
-    Process,
-}
+use crate::sys::{self, PortAccess};
 
 /// Sets the clock now, and corrects it in the background from then on.
 pub fn follow(place: Place) -> Result<()> {
@@ -35,24 +25,10 @@ fn start(place: Place) -> Result<()> {
         return Ok(());
     }
     let follower = Follower::start(read_host_clock)?;
-    let run = move || drop(best_effort(follower.run().context("cannot follow the host's clock")));
-    match place {
-        Place::Thread => {
-            let builder = thread::Builder::new().stack_size(STACK_BYTES);
-            // A thread that took SIGCHLD would hide it from the agent.
-            Signals::blocked_during(|| builder.spawn(run))??;
-        }
-        Place::Process => {
-            sys::fork(|| {
-                // Away from the console's signals.
-                rustix::process::setsid()?;
-                rustix::thread::set_name(c"turnstile-clock")?;
-                run();
-                sys::exit(0)
-            })?;
-        }
-    }
-    Ok(())
+    let run = move || {
+        best_effort(follower.run().context("cannot follow the host's clock"));
+    };
+    background::spawn(place, c"turnstile-clock", run)
 }
 
 fn read_host_clock() -> io::Result<i64> {

@@ -1,6 +1,7 @@
 //! Turnstile's PID 1: sets the guest up, and then serves the host or starts an init or a shell.
 
 mod agent;
+mod background;
 mod button;
 mod children;
 mod cmdline;
@@ -8,6 +9,7 @@ mod host_clock;
 mod hosts;
 mod image_init;
 mod last_sync;
+mod lock_waits;
 mod modules;
 mod mount_points;
 mod mounts;
@@ -31,9 +33,9 @@ use anyhow::{Context, Result, ensure};
 use turnstile_init::setup::Setup;
 use turnstile_init::{layout, protocol};
 
+use background::Place;
 use button::Button;
 use cmdline::Cmdline;
-use host_clock::Place;
 use mount_points::MountPoints;
 use power::End;
 
@@ -63,6 +65,7 @@ fn boot() -> Result<Infallible> {
     if setup.agent {
         best_effort(host_clock::follow(Place::Thread));
         let entered = enter_root(&cmdline, &setup, &mut points);
+        best_effort(lock_waits::watch(Place::Thread));
         // A panic would bury the reason under its trace.
         best_effort(entered.and_then(|()| agent::serve(setup.kill_timeout())));
         return power::shut_down(End::PowerOff, points);
@@ -72,7 +75,9 @@ fn boot() -> Result<Infallible> {
     let button = Button::open();
     best_effort(host_clock::follow(Place::Process));
     enter_root(&cmdline, &setup, &mut points)?;
-    match image_init::find(&cmdline) {
+    let init = image_init::find(&cmdline);
+    best_effort(lock_waits::watch(if init.is_some() { Place::Process } else { Place::Thread }));
+    match init {
         Some(init) => image_init::exec(init, button),
         None => power::shut_down(shell::run(button, setup.kill_timeout())?, points),
     }

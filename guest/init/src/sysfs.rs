@@ -47,7 +47,8 @@ pub fn pmem_to_come() -> usize {
         .count()
 }
 
-fn entries(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+/// The paths in a directory, or none if it cannot be read.
+pub fn entries(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 

@@ -157,6 +157,7 @@ fn mounts_and_an_overlays_hard_links_cross() {
     assert_eq!(ask(&mut shell, "stat -c %d . overlay/. | uniq | wc -l"), "2");
     ask(&mut shell, "cd overlay && exec 8<a && echo new >b && sync -f .");
     assert_eq!(ask(&mut shell, "cat a b"), "old\nnew");
+    assert_eq!(ask(&mut shell, "flock 8; flock -w 0.5 -E 7 a true || echo $?"), "7");
     end(shell);
 }
 

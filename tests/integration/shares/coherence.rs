@@ -10,6 +10,9 @@ use crate::support::{Dir, Tools, mount, power_off, vm};
 
 const ROUNDS: usize = 25;
 
+/// Waits until the last job is in `flock`, which is system call 73.
+const AWAIT_BLOCKED: &str = "until grep -q '^73 ' /proc/$!/syscall; do sleep 0.1; done";
+
 fn assert_changes_are_seen_at_once(guest: &mut Guest, dir: &Dir) {
     // The guest keeps looking, so that anything it may cache is fresh when the host makes a change.
     guest.run("(while ! test -e stop; do read x <file; read x <sub/file; done 2>/dev/null &)");
@@ -69,8 +72,13 @@ fn changes_and_locks_are_shared_between_two_guests_and_the_host() {
     let lock = File::open(dir.join("lock")).unwrap();
     assert!(flock(&lock, FlockOperation::NonBlockingLockShared).is_err());
     waiter.run("! flock -n lock true");
+    assert_eq!(waiter.run("flock -w 0.5 -E 7 lock true; echo $?"), "7");
     waiter.run("flock lock touch taken & true");
-    waiter.run("until grep -q request_wait /proc/$!/wchan; do sleep 0.1; done; ! test -e taken");
+    waiter.run(AWAIT_BLOCKED);
+    waiter.run("kill -9 $!; wait $!; test $? = 137");
+    waiter.run("flock lock touch taken & true");
+    waiter.run(AWAIT_BLOCKED);
+    waiter.run("! test -e taken");
     drop(holder);
     waiter.run("wait; test -e taken");
     power_off(waiter);

@@ -25,6 +25,9 @@ fn assert_only_the_written_link_changes(guest: &mut Guest, dir: &Dir) {
     assert_eq!(on_host(dir, "cat overlay/a overlay/b"), "old\nnew\n");
     guest.run("ln overlay/b overlay/c && echo both >overlay/c");
     assert_eq!(guest.run("echo $(cat overlay/a overlay/b)"), "old both");
+    // Each name may have an inode of its own in the guest, with its own idea of the size.
+    guest.run("(cd /tmp/writeback/overlay; exec 7>>b 8>>c; echo 1 >&7; echo 2 >&8)");
+    assert_eq!(on_host(dir, "cat overlay/b"), "both\n1\n2\n");
 }
 
 fn assert_acls_hold(guest: &mut Guest, dir: &Dir) {
@@ -35,6 +38,10 @@ fn assert_acls_hold(guest: &mut Guest, dir: &Dir) {
     );
     guest.run(&format!("! {AS_USER} cat denied && {AS_USER} cat granted"));
     guest.run(&format!("(umask 077; touch team/new) && {AS_USER} sh -c 'echo >team/new'"));
+    // On a submount only the server knows of ACLs. A mount whose root has one is no submount.
+    on_host(dir, "cp -a denied disk; cp -a denied granted with-acl");
+    guest.run(&format!("! {AS_USER} cat disk/denied && {AS_USER} cat disk/note"));
+    guest.run(&format!("! {AS_USER} cat with-acl/denied && {AS_USER} cat with-acl/granted"));
 }
 
 fn assert_privileges_stay_in_the_guest(guest: &mut Guest, dir: &Dir, privileged: &Dir) {
@@ -75,13 +82,18 @@ fn a_share_behaves_as_the_hosts_file_systems_do() {
         format!("lowerdir={0}/lower,upperdir={0}/upper,workdir={0}/work", images.path().display());
     let _overlay = Mount::in_memory("overlay", &format!("{layers},index=off"), dir.join("overlay"));
 
+    let _with_acl = Mount::in_memory("tmpfs", "mode=755", dir.join("with-acl"));
+    on_host(&dir, "setfacl -m u:1000:rx with-acl");
+
     let tools = Tools::installed(&["cp", "fallocate", "getcap", "setcap", "setpriv"]);
     fs::set_permissions(tools.0.path(), Permissions::from_mode(0o755)).unwrap();
     let mut guest = tools.boot(
         vm().flag("--share", dir.share("data", ""))
+            .flag("--share", dir.share("writeback", ",writeback"))
             .flag("--share", privileged.share("privileged", ",privileged")),
     );
     mount(&mut guest, "data", "rw");
+    mount(&mut guest, "writeback", "rw");
     mount(&mut guest, "privileged", "rw");
     guest.run("cd /tmp/data");
     assert_mounts_are_file_systems_that_sync_reaches(&mut guest, &images);

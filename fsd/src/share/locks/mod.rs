@@ -7,18 +7,24 @@ mod ofd;
 mod ranges;
 mod table;
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use fuse_backend_rs::abi::fuse_abi::{FileLock, LK_FLOCK, LkIn};
+use fuse_backend_rs::abi::fuse_abi::{FileLock, InHeader, LK_FLOCK, LkIn};
 use rustix::fs::{self, FlockOperation, OFlags};
 use rustix::io::Errno;
 
 use self::ranges::{Lock, LockKind};
 use self::table::{HolderId, Table, Waiter};
 use super::{OpenFile, Share};
+
+/// Linux's virtio-fs driver never sends `FUSE_INTERRUPT`, so Turnstile's PID 1 does that job by reading
+/// these xattrs (`guest/init/src/lock_waits.rs`). A number ends each name.
+const FIND_WAIT: &str = "trusted.turnstile.lock_wait.";
+const INTERRUPT: &str = "trusted.turnstile.interrupt.";
 
 #[derive(Default)]
 pub(super) struct Locks {
@@ -51,7 +57,7 @@ impl Share {
     /// `FUSE_GETLK`.
     pub fn test_lock(&self, request: &LkIn) -> io::Result<FileLock> {
         let file = self.file(request.fh)?;
-        let id = HolderId { node: file.inode.id, owner: request.owner };
+        let id = HolderId { file: file.id, owner: request.owner };
         Ok(self.locks.table().test(id, &Lock::from_fuse(&request.lk)?, &file.fd)?.to_fuse())
     }
 
@@ -60,7 +66,7 @@ impl Share {
         let file = self.file(request.fh)?;
         let lock = Lock::from_fuse(&request.lk)?;
         if request.lk_flags & LK_FLOCK == 0 {
-            let id = HolderId { node: file.inode.id, owner: request.owner };
+            let id = HolderId { file: file.id, owner: request.owner };
             self.locks.table().set(id, lock, request.fh, || self.open_for_locks(&file))?;
         } else {
             let operation = match lock.kind {
@@ -79,12 +85,16 @@ impl Share {
         Ok(())
     }
 
-    /// `FUSE_SETLKW`, whose number is `unique`. Returns nothing if the lock has been taken.
-    pub fn set_lock_or_wait(&self, request: &LkIn, unique: u64) -> io::Result<Option<LockWait>> {
+    /// `FUSE_SETLKW`. Returns nothing if the lock has been taken.
+    pub fn set_lock_or_wait(
+        &self,
+        header: &InHeader,
+        request: &LkIn,
+    ) -> io::Result<Option<LockWait>> {
         if self.try_lock(request)? {
             return Ok(None);
         }
-        let id = HolderId { node: self.file(request.fh)?.inode.id, owner: request.owner };
+        let id = HolderId { file: self.file(request.fh)?.id, owner: request.owner };
         let lock = Lock::from_fuse(&request.lk)?;
         let is_flock = request.lk_flags & LK_FLOCK != 0;
         let mut table = self.locks.table();
@@ -92,7 +102,12 @@ impl Share {
             return Err(Errno::DEADLK.into());
         }
         let wanted = if is_flock { None } else { Some((id, lock)) };
-        let waiter = Arc::new(Waiter { unique, is_interrupted: AtomicBool::new(false), wanted });
+        let waiter = Arc::new(Waiter {
+            unique: header.unique,
+            thread: header.pid,
+            is_interrupted: AtomicBool::new(false),
+            wanted,
+        });
         table.add_waiter(&waiter);
         Ok(Some(LockWait { request: *request, waiter }))
     }
@@ -112,6 +127,19 @@ impl Share {
         }
     }
 
+    /// Returns the value of an xattr by which PID 1 finds or interrupts a wait, if `name` is one and
+    /// there is such a wait.
+    pub(super) fn serve_lock_xattr(&self, name: &CStr) -> Option<Vec<u8>> {
+        let name = name.to_str().ok()?;
+        if let Some(unique) = name.strip_prefix(INTERRUPT) {
+            self.interrupt(unique.parse().ok()?);
+            return Some(Vec::new());
+        }
+        let thread: u32 = name.strip_prefix(FIND_WAIT)?.parse().ok()?;
+        let waiter = self.locks.table().waiters().find(|waiter| waiter.thread == thread)?;
+        Some(waiter.unique.to_string().into_bytes())
+    }
+
     /// Changes whenever this guest may have freed a lock.
     pub fn lock_changes(&self) -> u64 {
         self.locks.changes.load(Relaxed)
@@ -119,7 +147,7 @@ impl Share {
 
     /// A process loses its `fcntl` locks on a file when it closes any descriptor for that file.
     pub(super) fn release_process_locks(&self, file: &OpenFile, owner: u64) {
-        if self.locks.table().release(HolderId { node: file.inode.id, owner }) {
+        if self.locks.table().release(HolderId { file: file.id, owner }) {
             self.locks.count_change();
         }
     }
@@ -130,7 +158,7 @@ impl Share {
     pub(super) fn release_description_locks(&self, file: &OpenFile, handle: u64, has_flock: bool) {
         let mut table = self.locks.table();
         let mut freed = has_flock;
-        for id in table.holders_through(file.inode.id, handle) {
+        for id in table.holders_through(file.id, handle) {
             freed |= table.release(id);
         }
         drop(table);

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use super::ofd;
 use super::ranges::{Lock, LockKind, Ranges};
+use crate::share::host::FileId;
 
 /// For all files together. Each range also takes memory of the host's kernel.
 const MAX_RANGES: usize = 1 << 16;
@@ -21,7 +22,7 @@ const MAX_RANGES: usize = 1 << 16;
 /// A lock owner of the guest's, in one file.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct HolderId {
-    pub node: u64,
+    pub file: FileId,
     /// A process, or an open file description.
     pub owner: u64,
 }
@@ -39,6 +40,8 @@ struct Holder {
 pub(super) struct Waiter {
     /// The number by which the guest interrupts the request.
     pub unique: u64,
+    /// The ID of the thread in the guest.
+    pub thread: u32,
     pub is_interrupted: AtomicBool,
     /// Nothing for `flock`, whose deadlocks Linux does not detect either.
     pub wanted: Option<(HolderId, Lock)>,
@@ -98,8 +101,8 @@ impl Table {
     }
 
     /// The owners that came with `handle`.
-    pub fn holders_through(&self, node: u64, handle: u64) -> Vec<HolderId> {
-        let holders = self.holders_of(node).filter(|(_, holder)| holder.handle == handle);
+    pub fn holders_through(&self, file: FileId, handle: u64) -> Vec<HolderId> {
+        let holders = self.holders_of(file).filter(|(_, holder)| holder.handle == handle);
         holders.map(|(&id, _)| id).collect()
     }
 
@@ -157,11 +160,11 @@ impl Table {
     }
 
     fn conflicts(&self, id: HolderId, wanted: &Lock) -> impl Iterator<Item = (HolderId, Lock)> {
-        let others = self.holders_of(id.node).filter(move |(other, _)| **other != id);
+        let others = self.holders_of(id.file).filter(move |(other, _)| **other != id);
         others.filter_map(|(&other, holder)| Some((other, holder.ranges.conflict(wanted)?)))
     }
 
-    fn holders_of(&self, node: u64) -> impl Iterator<Item = (&HolderId, &Holder)> {
-        self.holders.range(HolderId { node, owner: 0 }..=HolderId { node, owner: u64::MAX })
+    fn holders_of(&self, file: FileId) -> impl Iterator<Item = (&HolderId, &Holder)> {
+        self.holders.range(HolderId { file, owner: 0 }..=HolderId { file, owner: u64::MAX })
     }
 }
