@@ -4,10 +4,12 @@ use std::ffi::OsString;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
 use tempfile::NamedTempFile;
 use turnstile::Stats;
 
@@ -77,7 +79,9 @@ impl JsonFile {
         if let Some(stream) = standard_stream(path)? {
             return Ok(Self::InPlace(stream));
         }
-        if let Some(target) = replaceable_path(path) {
+        if let Some(target) = replaceable_path(path)
+            && let Some((_directory, target)) = pin_directory(&target)
+        {
             let previous = match File::options().write(true).truncate(true).open(&target) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => None,
                 opened => Some(opened?),
@@ -138,6 +142,17 @@ fn publish(text: &[u8], target: &Path, previous: Option<&File>) -> io::Result<()
     }
     file.as_file_mut().write_all(text)?;
     file.persist(target).map(drop).map_err(|failure| failure.error)
+}
+
+/// Opens the directory of `path`, and returns a path to the same name through that descriptor.
+///
+/// The directory may be in a share, where the guest could replace it by a link to anywhere.
+fn pin_directory(path: &Path) -> Option<(OwnedFd, PathBuf)> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let directory = rustix::fs::open(path.parent()?, flags, Mode::empty()).ok()?;
+    let pinned =
+        Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(path.file_name()?);
+    Some((directory, pinned))
 }
 
 fn create_beside(target: &Path) -> io::Result<NamedTempFile> {

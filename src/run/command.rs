@@ -117,7 +117,7 @@ impl Run<'_> {
         if let Ok(outcome) = &outcome {
             self.record.set(outcome.to_stats(), outcome.message());
         }
-        watch.drain();
+        watch.drain(outcome.as_ref().ok().and_then(|outcome| outcome.status.signal()));
         // Also if the VM has died: what the command printed last may say why.
         watch.until(Arc::new(()), |()| streams.finish())??;
         Ok(outcome?)
@@ -125,8 +125,8 @@ impl Run<'_> {
 
     fn shut_down(&mut self, outcome: &Result<CommandOutcome, Mishap>) -> Result<(), Cut> {
         let was_cut = matches!(outcome, Err(Mishap::Cut(_)));
-        // The order to run the command is on its way, and must not be carried out.
-        if was_cut && !self.has_started {
+        // Before the start, the order to run the command is on its way, and must not be carried out.
+        if self.watch.must_stop_now() || was_cut && !self.has_started {
             self.vm.stop();
         }
         self.watch.shut_down();

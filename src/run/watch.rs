@@ -52,6 +52,8 @@ pub struct Watch {
     insistence: Insistence,
     /// The signals that have been passed on to the command.
     forwarded: BTreeSet<i32>,
+    /// Whether a signal has come while the guest was hurrying already.
+    must_stop_now: bool,
     /// The last one that came while the guest was booting.
     size: Option<Size>,
 }
@@ -77,6 +79,7 @@ impl Watch {
             forwarded: BTreeSet::new(),
             hurry: None,
             insistence: Insistence::default(),
+            must_stop_now: false,
             size: None,
         })
     }
@@ -93,7 +96,20 @@ impl Watch {
     }
 
     /// From now on, a signal means that the user will not wait much longer.
-    pub fn drain(&mut self) {
+    ///
+    /// A command that has ended on the user's request leaves the guest `--stop-timeout`.
+    pub fn drain(&mut self, fatal_signal: Option<i32>) {
+        let request = match fatal_signal {
+            Some(signal @ (libc::SIGHUP | libc::SIGINT | libc::SIGQUIT)) => signal,
+            _ => libc::SIGTERM,
+        };
+        if self.hurry.is_none()
+            && self.has_forwarded(request)
+            && let Ok(signal) = u8::try_from(request)
+        {
+            self.hurry = Some(Cut::Signal(signal));
+            self.allow_stop_timeout();
+        }
         self.stage = Stage::Draining { is_in_time: self.hurry.is_none() };
     }
 
@@ -104,6 +120,10 @@ impl Watch {
             self.allow_stop_timeout();
         }
         self.stage = Stage::ShuttingDown;
+    }
+
+    pub fn must_stop_now(&self) -> bool {
+        self.must_stop_now
     }
 
     pub fn has_forwarded(&self, signal: i32) -> bool {
@@ -170,6 +190,7 @@ impl Watch {
     /// Kills the command, and leaves `--stop-timeout` for the rest. A second call gives up.
     fn hasten(&mut self, cause: Cut) -> Result<(), Cut> {
         if let Some(first) = self.hurry.replace(cause) {
+            self.must_stop_now |= matches!(cause, Cut::Signal(_));
             // A signal outranks a deadline that follows from it.
             let cause = if let Cut::Signal(_) = first { first } else { cause };
             return Err(*self.hurry.insert(cause));

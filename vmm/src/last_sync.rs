@@ -1,7 +1,7 @@
 //! Decides whether a Linux guest that has shut down got its data to the host.
 //!
-//! Turnstile's PID 1 reports the result of its last sync. Any other init powers off whatever that
-//! result was, so there a write that failed on the host counts as lost.
+//! Turnstile's PID 1 reports a last sync that fails. A write to a disk that failed on the host counts
+//! as lost in any case: `umount` and other inits drop that error without telling anybody.
 
 use std::sync::{Arc, Mutex};
 
@@ -42,10 +42,7 @@ impl LastSync {
         }
         let report = sys::lock(&self.report);
         let mut causes = Vec::new();
-        if report.is_complete {
-            if report.text.is_empty() {
-                return end;
-            }
+        if report.is_complete && !report.text.is_empty() {
             causes.push(printable(&String::from_utf8_lossy(&report.text)));
         }
         for (id, counters) in &self.devices {
@@ -95,8 +92,8 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_write_is_a_loss_unless_pid_1_says_that_its_program_was_told() {
-        assert_eq!(end_after(b"\0"), End::PowerOff.to_string());
+    fn a_failed_write_is_a_loss_whatever_pid_1_reports() {
+        assert_eq!(end_after(b"\0"), end_after(b""));
         assert!(end_after(b"").ends_with("data: a write to disk0 failed on the host: full"));
         assert!(end_after(b"no sync\0").contains("data: no sync; a write to disk0"));
     }

@@ -4,7 +4,7 @@
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -23,7 +23,7 @@ const CONTENTS: &[u8] = b"# Turnstile provides this file because the root has no
 pub enum Hosts {
     /// It is in the root, or in a likeness of `/etc`.
     Written,
-    /// It is in memory, mounted on the stand-in that a shared root's server has made up.
+    /// It is in memory, mounted on an empty file.
     Mounted(File),
 }
 
@@ -31,7 +31,7 @@ impl Hosts {
     /// `None` if the root has its own.
     pub fn provide(points: &mut MountPoints) -> Result<Option<Self>> {
         let provided = match fs::symlink_metadata(PATH) {
-            Ok(metadata) if is_stand_in(&metadata) => mount_from_memory().map(Self::Mounted),
+            Ok(metadata) if is_placeholder(&metadata) => mount_from_memory().map(Self::Mounted),
             // A power cut has left the last run's.
             Ok(metadata) if metadata.len() == CONTENTS.len() as u64 && is_unchanged() => {
                 Ok(Self::Written)
@@ -58,8 +58,9 @@ impl Hosts {
     }
 }
 
-fn is_stand_in(metadata: &Metadata) -> bool {
-    metadata.mode() == libc::S_IFREG && metadata.len() == 0
+/// A shared root's server makes up an empty file, and `docker export` leaves one.
+fn is_placeholder(metadata: &Metadata) -> bool {
+    metadata.is_file() && metadata.len() == 0
 }
 
 fn is_unchanged() -> bool {

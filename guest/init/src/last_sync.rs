@@ -52,7 +52,7 @@ pub fn report(outcome: &Result<()>) {
         Ok(()) => String::new(),
         Err(error) => format!("{error:#}"),
     };
-    // Without a report, the host goes by the writes that it has seen fail.
+    // Without a report, the host still goes by the writes that it has seen fail.
     if let Ok(port) = Port::open(LAST_SYNC) {
         for byte in text.bytes().chain([0]) {
             port.write(byte);

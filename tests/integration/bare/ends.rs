@@ -162,6 +162,20 @@ fn statistics_go_through_a_link_and_keep_the_files_mode() {
     assert_eq!(scratch.path("private").metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
 
+#[test]
+fn statistics_do_not_follow_a_link_that_replaces_their_directory_during_the_run() {
+    let scratch = Scratch::new();
+    for name in ["out", "elsewhere"] {
+        fs::create_dir(scratch.path(name)).unwrap();
+    }
+    symlink("out/result", scratch.path("stats.json")).unwrap();
+    let vm = start_until_waiting(&mut scratch.vm(&[Step::Wait]));
+    fs::rename(scratch.path("out"), scratch.path("moved")).unwrap();
+    symlink("elsewhere", scratch.path("out")).unwrap();
+    resume(vm);
+    assert!(scratch.path("moved/result").exists() && !scratch.path("elsewhere/result").exists());
+}
+
 /// Starts a guest that sends [`VSOCK_BYTES`] and powers off, and returns once it has.
 fn send_and_power_off(scratch: &Scratch, stop_timeout: &str) -> (Process, UnixStream) {
     let send = Step::Send(Amount { bytes: VSOCK_BYTES });

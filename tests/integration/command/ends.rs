@@ -164,6 +164,20 @@ fn after_a_sigterm_to_every_process_a_slow_writer_still_saves_its_data() {
 }
 
 #[test]
+fn a_second_signal_cuts_the_shutdown_that_follows_a_sigterm() {
+    let root = Tree::new();
+    // The leftover gets SIGTERM once the command has died, and then takes its time.
+    let script = "(trap 'sleep 1; echo stopping; sleep 9999' TERM; echo ready; \
+                   while :; do sleep 0.1; done) & wait";
+    let mut vm = Process::spawn(&mut shell(root.path(), &["--stop-timeout", "1h"], script));
+    vm.wait_for("ready");
+    vm.signal(Signal::TERM);
+    vm.wait_for("stopping");
+    vm.signal(Signal::TERM);
+    assert!(vm.finish().assert_code(143).stderr.contains("the VM was stopped"));
+}
+
+#[test]
 fn a_last_sync_that_fails_is_status_125_with_the_cause() {
     let host_disk = tempfile::tempdir().unwrap();
     mount("tmpfs", host_disk.path(), "tmpfs", MountFlags::empty(), c"size=8M").unwrap();

@@ -10,10 +10,12 @@ use crate::shell;
 const RESOLVE: &str = "ping -q -c1 -W60 localhost > /dev/null";
 
 #[test]
-fn in_an_image_whether_or_not_it_can_be_written() {
+fn in_an_image_that_is_writable_or_read_only_or_has_an_empty_one() {
     let tree = Tree::new();
     let writable = tree.ext4();
-    for root in [&writable, &tree.erofs()] {
+    let read_only = tree.erofs();
+    fs::write(tree.path().join("etc/hosts"), "").unwrap();
+    for root in [&writable, &read_only, &tree.ext4()] {
         assert_eq!(Process::run(&mut shell(root, &[], RESOLVE)).assert_code(0).stderr, "");
     }
     assert_eq!(writable.read("/etc/hosts"), "");
