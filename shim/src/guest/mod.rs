@@ -29,6 +29,8 @@ use crate::{set_oom_score, wire};
 pub const ROLE: &str = "run-in-guest";
 pub const EXECUTABLE: &str = "/bin/shim";
 pub const RUNTIME: &str = "/bin/runtime";
+/// Where a kernel looks for the program that loads a module on demand. Hosts have it there too.
+pub const MODPROBE: &str = "/sbin/modprobe";
 
 /// How long containers have between SIGTERM and SIGKILL, when the VM is told to terminate.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -90,6 +92,8 @@ pub enum Order {
     /// Gives `MAJOR:MINOR` for each of these block devices.
     ReadNumbers(Vec<PathBuf>),
     SetUpNetwork(turnstile_pod_network::Plan),
+    /// Loads the modules of iptables-legacy, which a kernel does not load on demand.
+    LoadLegacyIptables,
     SetSysctls(BTreeMap<String, String>),
     Start(String),
     Signal {

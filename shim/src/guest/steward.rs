@@ -10,7 +10,7 @@ use rustix::fs::{major, minor};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::signals::{kill, kill_cgroup};
-use super::{Files, Order, cgroup, disk_root, mounts, runtime};
+use super::{Files, MODPROBE, Order, cgroup, disk_root, mounts, runtime};
 use crate::wire;
 
 pub fn serve(orders: &File) -> Result<()> {
@@ -44,6 +44,9 @@ fn obey(order: Order, files: &mut Files) -> Result<()> {
             Ok(())
         }),
         Order::SetUpNetwork(plan) => plan.apply().context("cannot set up the pod's network"),
+        Order::LoadLegacyIptables => {
+            run(Command::new(MODPROBE).args(["--all", "ip_tables", "ip6_tables"]), &[])
+        }
         Order::SetSysctls(settings) => settings.iter().try_for_each(|(key, value)| {
             fs::write(format!("/proc/sys/{}", key.replace('.', "/")), value)
                 .with_context(|| format!("linux.sysctl: cannot set {key}"))

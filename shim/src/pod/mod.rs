@@ -190,6 +190,12 @@ impl Pod {
             }
             Ok((volume.path().into(), volume.restrictions()))
         })?;
+        // Without them, iptables-legacy fails in the container and says what it lacks.
+        if spec.may_administer_network()
+            && let Err(error) = self.order(&Order::LoadLegacyIptables)
+        {
+            log::debug!("the guest has no iptables-legacy: {error:#}");
+        }
         if !sysctls.is_empty() {
             self.order(&Order::SetSysctls(sysctls))?;
         }

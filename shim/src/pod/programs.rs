@@ -8,11 +8,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::files::{Entry, Files, Tree};
-use crate::guest;
+use crate::guest::{self, MODPROBE};
 use crate::spec::Bind;
-
-/// Where a kernel looks for the program that loads a module on demand. Hosts have it there too.
-const MODPROBE: &str = "/sbin/modprobe";
 
 pub fn install(files: &Arc<Files>, runtime: &Path) -> Result<Vec<Entry>> {
     let mut programs =

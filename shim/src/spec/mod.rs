@@ -86,6 +86,11 @@ impl Spec {
         self.json["root"]["readonly"] == true
     }
 
+    pub fn may_administer_network(&self) -> bool {
+        let bounding = self.json["process"]["capabilities"]["bounding"].as_array();
+        bounding.is_some_and(|all| all.iter().any(|it| it == "CAP_NET_ADMIN"))
+    }
+
     pub fn cgroup(&self) -> Option<&str> {
         self.json["linux"]["cgroupsPath"].as_str().filter(|path| !path.is_empty())
     }
