@@ -90,8 +90,10 @@ fn the_flags_of_the_hosts_mounts_hold_and_a_failed_last_sync_is_the_status() {
 fn a_root_and_its_volumes_are_file_systems_of_their_own_that_give_the_host_no_privilege() {
     let daemon = Daemon::start();
     let mounts = ["a", "b"].map(|name| HostMount::ext4(&daemon, name));
-    let binds = [daemon.volume("a", "/a"), daemon.volume("b", "/b")];
-    let flags = [&HOST_PROGRAMS[..], &["--mount", &binds[0], "--mount", &binds[1]]].concat();
+    let binds = ["a", "b", "acl"].map(|name| daemon.volume(name, &format!("/{name}")));
+    host(&format!("setfacl -m u:1000:rx {}", daemon.path("acl").display()));
+    let mut flags = HOST_PROGRAMS.to_vec();
+    flags.extend(binds.iter().flat_map(|bind| ["--mount", bind]));
     daemon.detach("c", &flags, "touch /marker; sleep 1000");
     let inside = |script: &str| daemon.exec("c", script).assert_code(0).stdout;
 
@@ -106,6 +108,7 @@ fn a_root_and_its_volumes_are_file_systems_of_their_own_that_give_the_host_no_pr
     assert_sync_reaches(&inside, &[&snapshot, &volume, &daemon.path("b")]);
     assert_only_the_snapshot_has_privileges(&inside, &snapshot, &volume);
     assert_locks_hold(&inside, &volume);
+    assert_acls_hold(&inside, &daemon);
     daemon.remove("c");
     drop(mounts);
     daemon.assert_nothing_is_left();
@@ -158,4 +161,19 @@ fn assert_locks_hold(inside: &dyn Fn(&str) -> String, volume: &Path) {
     assert_eq!(inside(try_lock), "1\n");
     drop(lock);
     assert_eq!(inside(try_lock), "0\n");
+}
+
+fn assert_acls_hold(inside: &dyn Fn(&str) -> String, daemon: &Daemon) {
+    for volume in ["acl", "a"] {
+        host(&format!(
+            "cd {}; echo denied > denied; echo granted > granted; echo open > open
+             chmod 644 denied open; chmod 600 granted
+             setfacl -m u:1000:- denied; setfacl -m u:1000:r granted",
+            daemon.path(volume).display()
+        ));
+    }
+    // Only a volume whose top directory has an ACL can grant more than its modes do.
+    let files = "/acl/denied /acl/granted /a/denied /a/open";
+    let as_user = "/usr/bin/setpriv --reuid 1000 --regid 1000 --clear-groups";
+    assert_eq!(inside(&format!("{as_user} cat {files}; true")), "granted\nopen\n");
 }
