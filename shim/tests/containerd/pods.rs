@@ -1,6 +1,7 @@
 //! Containers that share a VM, as the CRI plug-in describes them.
 
 use std::fs;
+use std::time::Duration;
 
 use turnstile_lab::{Process, load_modules};
 
@@ -93,7 +94,9 @@ fn the_rules_and_qdiscs_of_an_init_container_hold_for_the_pod() {
         nft 'table inet pod { chain in { type filter hook input priority 0; tcp dport 83 reject; }; }'
         /usr/sbin/tc qdisc add dev eth0 root tbf rate 1gbit burst 1m limit 1m
         /usr/sbin/tc qdisc show dev eth0";
-    let output = Process::run(&mut daemon.run("init", &init, script)).assert_code(0);
+    // The guest decompresses and loads a score of modules, which takes minutes under emulation.
+    let init = Process::spawn(&mut daemon.run("init", &init, script));
+    let output = init.timeout(Duration::from_mins(10)).finish().assert_code(0);
     assert!(output.stdout.starts_with("qdisc tbf"), "{output:?}");
 
     assert_eq!(network::fetch_page(), "page\n");
