@@ -70,7 +70,7 @@ impl Running {
         brake.remove();
         let mut end = ending.wait().clone();
         if let Some(last_sync) = last_sync {
-            end = last_sync.judge(end);
+            end = last_sync.judge(end, &meter.shares());
         }
         ended.guard(|| {
             drop(vcpus);

@@ -1,7 +1,8 @@
 //! Decides whether a Linux guest that has shut down got its data to the host.
 //!
 //! Turnstile's PID 1 reports a last sync that fails. A write to a disk that failed on the host counts
-//! as lost in any case: `umount` and other inits drop that error without telling anybody.
+//! as lost in any case: `umount` and other inits drop that error without telling anybody. So does
+//! a failed write to a share, if another init has shut the guest down and nothing is reported.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,8 +13,12 @@ use turnstile_devices::sys;
 use crate::End;
 use crate::agent::printable;
 use crate::meter::DeviceProbe;
+use crate::stats::Share;
 
 const MAX_REPORT_BYTES: usize = 1024;
+
+/// The FUSE requests whose failure can lose data that a program has already written.
+const WRITE_REQUESTS: [&str; 3] = ["write", "fsync", "syncfs"];
 
 /// The port that takes PID 1's report, and the devices whose writes may fail.
 #[derive(Default)]
@@ -36,7 +41,7 @@ impl LastSync {
     }
 
     /// Turns an orderly end into a failure if data was lost.
-    pub(crate) fn judge(&self, end: End) -> End {
+    pub(crate) fn judge(&self, end: End, shares: &[Share]) -> End {
         if !matches!(end, End::PowerOff | End::Reboot) {
             return end;
         }
@@ -50,11 +55,21 @@ impl LastSync {
                 causes.push(format!("a write to {id} failed on the host: {error}"));
             }
         }
+        if !report.is_complete {
+            for share in shares.iter().filter(|share| has_failed_write(share)) {
+                causes.push(format!("a write to the share {} failed on the host", share.tag));
+            }
+        }
         if causes.is_empty() {
             return end;
         }
         End::failed(format!("the guest could not write all its data: {}", causes.join("; ")))
     }
+}
+
+fn has_failed_write(share: &Share) -> bool {
+    let Some(operations) = &share.operations else { return false };
+    WRITE_REQUESTS.iter().any(|name| operations.get(*name).is_some_and(|it| it.errors > 0))
 }
 
 impl BusDevice for LastSync {
@@ -87,8 +102,8 @@ mod tests {
         for byte in report {
             last_sync.write(0, &[*byte]);
         }
-        assert_eq!(last_sync.judge(End::Panic), End::Panic);
-        last_sync.judge(End::PowerOff).to_string()
+        assert_eq!(last_sync.judge(End::Panic, &[]), End::Panic);
+        last_sync.judge(End::PowerOff, &[]).to_string()
     }
 
     #[test]

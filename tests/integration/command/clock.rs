@@ -2,9 +2,10 @@
 
 use rustix::time::{ClockId, Timespec, clock_gettime, clock_settime};
 use turnstile::{Command, Disk, Vm};
-use turnstile_lab::eventually;
+use turnstile_lab::{Process, eventually};
 
 use crate::guests::Tree;
+use crate::shell;
 
 const HOUR: i64 = 3600;
 
@@ -44,4 +45,14 @@ fn the_guest_follows_the_host_through_a_pause_and_steps_until_it_sets_its_own_cl
     eventually("the guest has stepped back", || clocks_agree(&vm).then_some(()));
 
     assert_eq!(output_of(&vm, "date -s 2001-02-03 > /dev/null; sleep 3; date +%Y"), "2001\n");
+}
+
+#[test]
+fn make_finds_no_file_of_a_share_in_the_future() {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("Makefile"), "a.o: a.c\n\t@cp a.c a.o; echo made\n").unwrap();
+    let share = format!("src={}", dir.path().display());
+    let flags = ["--ephemeral", "--share", &share, "--workdir", "/mnt/src"];
+    let output = Process::run(&mut shell("/", &flags, "touch a.c; make")).assert_code(0);
+    assert_eq!((output.stdout.as_str(), output.stderr.as_str()), ("made\n", ""));
 }

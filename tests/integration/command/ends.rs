@@ -214,3 +214,18 @@ fn a_timeout_ends_a_run_whose_output_nobody_reads_but_spares_one_that_was_in_tim
     assert_eq!(slow.read_to_end(&mut Vec::new()).unwrap(), 300_000);
     in_time.finish().assert_code(0);
 }
+
+#[test]
+fn a_share_that_is_full_is_status_125_under_an_images_own_init_too() {
+    let host_disk = tempfile::tempdir().unwrap();
+    mount("tmpfs", host_disk.path(), "tmpfs", MountFlags::empty(), c"size=64K").unwrap();
+    let job = "#!/bin/sh\nhead -c 200000 /dev/zero > /mnt/data\npoweroff -f\n";
+    let root = Tree::new().with_executable("sbin/init", job).ext4();
+    let share = format!("out={},at=/mnt,writeback", host_disk.path().display());
+    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_turnstile"));
+    let output = Process::run(command.arg("--rootfs").arg(&root).args(["--share", &share]));
+    unmount(host_disk.path(), UnmountFlags::DETACH).unwrap();
+
+    let stderr = output.assert_code(125).stderr;
+    assert!(stderr.contains("a write to the share out failed on the host"), "{stderr}");
+}

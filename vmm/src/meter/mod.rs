@@ -98,6 +98,11 @@ impl Meter {
         })
     }
 
+    /// What the shares' servers have counted so far.
+    pub(crate) fn shares(&self) -> Vec<stats::Share> {
+        self.sources.shares.iter().map(ShareProbe::read).collect()
+    }
+
     /// Takes the snapshot that stands from now on, once `close_devices` has let their I/O complete.
     /// The guest's memory must still be mapped.
     pub(crate) fn finish(&self, end: &End, close_devices: impl FnOnce()) {
