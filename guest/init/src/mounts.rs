@@ -118,7 +118,7 @@ pub fn disks() -> Vec<OsString> {
 /// Where the file systems are mounted whose data outlasts the guest: disks and shares.
 pub fn persistent() -> Vec<OsString> {
     let table = fs::read("/proc/self/mounts").unwrap_or_default();
-    mount_points(&table, |source, kind| source.starts_with(b"/dev/") || kind == b"virtiofs")
+    mount_points(&table, |mount| mount.is_disk() || mount.kind == b"virtiofs")
 }
 
 /// Remounts each read-only, which empties its journal and marks it clean.
@@ -129,17 +129,31 @@ pub fn seal(targets: Vec<OsString>) {
     }
 }
 
+/// A read-only mount is left out: it needs no sealing, and may be hidden under another by now.
 fn disk_mount_points(table: &[u8]) -> Vec<OsString> {
-    mount_points(table, |source, _| source.starts_with(b"/dev/"))
+    mount_points(table, |mount| mount.is_disk() && mount.options.starts_with(b"rw"))
 }
 
-/// The targets in a table of mounts whose source and type are wanted.
-fn mount_points(table: &[u8], is_wanted: impl Fn(&[u8], &[u8]) -> bool) -> Vec<OsString> {
+/// A line of `/proc/self/mounts`.
+struct MountEntry<'a> {
+    source: &'a [u8],
+    kind: &'a [u8],
+    options: &'a [u8],
+}
+
+impl MountEntry<'_> {
+    fn is_disk(&self) -> bool {
+        self.source.starts_with(b"/dev/")
+    }
+}
+
+/// The targets of the wanted entries in a table of mounts.
+fn mount_points(table: &[u8], is_wanted: impl Fn(&MountEntry<'_>) -> bool) -> Vec<OsString> {
     let mut targets = Vec::new();
     for line in table.split(|&byte| byte == b'\n') {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
-        if let [source, target, kind, ..] = fields[..]
-            && is_wanted(source, kind)
+        if let [source, target, kind, options, ..] = fields[..]
+            && is_wanted(&MountEntry { source, kind, options })
         {
             targets.push(unescape(target));
         }
@@ -163,9 +177,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_disks_are_sealed_whatever_their_mount_points_are_called() {
+    fn only_writable_disks_are_sealed_whatever_their_mount_points_are_called() {
         let table = b"/dev/vda / ext4 rw 0 0\n\
                       devtmpfs /dev devtmpfs rw 0 0\n\
+                      /dev/vdc /etc/passwd erofs ro,relatime 0 0\n\
                       /dev/vdb /my\\040disk\\134 ext4 rw 0 0\n";
         assert_eq!(disk_mount_points(table), ["/", "/my disk\\"]);
     }
