@@ -13,8 +13,9 @@ use turnstile_lab::{Output, Process, Signal, Terminal, eventually};
 
 use crate::support::*;
 
-/// Within the device's credit, and more than a Unix socket takes by default.
-const VSOCK_BYTES: u64 = 520_000;
+/// More than a socket's default buffer holds, and less than the guest can always send with nobody
+/// reading: its window of 256 KiB, and the first 128 KiB for which the device returns credit.
+const VSOCK_BYTES: u64 = 390_000;
 
 /// Runs `command` on a terminal, which must be as it was afterwards. `Process::finish` checks that
 /// no child outlives it.
