@@ -9,6 +9,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
+use files::JsonFile;
 pub use files::{ReportFiles, remove_stale_json};
 use lines::Lines;
 use turnstile::Stats;
@@ -45,9 +46,15 @@ impl<'a> Reports<'a> {
 
     pub fn finish(self, stats: &Stats) -> Result<(), Failure> {
         drop(self.socket);
-        // The file comes first, since stderr may be a pipe that nobody reads.
-        let json =
-            self.files.json.map(|file| file.write(&(serde_json::to_string_pretty(stats)? + "\n")));
+        let write = |file: JsonFile| file.write(&(serde_json::to_string_pretty(stats)? + "\n"));
+        // A file comes first, since stderr may be a pipe that nobody reads. A stream comes last, so
+        // that the JSON ends an output that it shares with stderr.
+        let mut json = None;
+        let mut stream = None;
+        match self.files.json {
+            Some(file @ JsonFile::Atomic(_)) => json = Some(write(file)),
+            other => stream = other,
+        }
         for device in &stats.devices {
             if let Some(error) = &device.last_error {
                 say!(
@@ -61,6 +68,9 @@ impl<'a> Reports<'a> {
             // With stderr gone there is nobody to tell.
             let _ = io::stderr()
                 .write_all((table::render(stats) + &hints::render(stats, self.args)).as_bytes());
+        }
+        if let Some(stream) = stream {
+            json = Some(write(stream));
         }
         let lines = self.lines.map(Lines::finish);
         check_written(self.args.stats_json.as_deref(), json)?;
