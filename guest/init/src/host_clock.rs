@@ -7,11 +7,14 @@ use turnstile_init::clock::Follower;
 use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_ID, CLOCK_LOW, CLOCK_MAGIC};
 
 use crate::background::{self, Place};
-use crate::best_effort;
 use crate::sys::{self, PortAccess};
+use crate::{best_effort, monitor};
 
 /// Sets the clock now, and corrects it in the background from then on.
 pub fn follow(place: Place) -> Result<()> {
+    if !monitor::is_turnstile() {
+        return Ok(());
+    }
     start(place).context(
         "cannot follow the host's clock, which takes CONFIG_X86_IOPL_IOPERM and CONFIG_TIMERFD",
     )
@@ -21,7 +24,7 @@ fn start(place: Place) -> Result<()> {
     // The thread or process inherits the access, and keeps it when this one gives it up.
     let _access = PortAccess::open(CLOCK)?;
     if sys::read_port_u32(CLOCK_ID) != CLOCK_MAGIC {
-        // Another monitor has booted this initramfs.
+        // Another monitor has been given Turnstile's command line.
         return Ok(());
     }
     let follower = Follower::start(read_host_clock)?;

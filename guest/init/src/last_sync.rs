@@ -11,6 +11,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use turnstile_init::ports::LAST_SYNC;
 
+use crate::monitor;
 use crate::mounts;
 use crate::sys::Port;
 
@@ -48,6 +49,9 @@ fn has_writes(sysfs: &Path) -> bool {
 }
 
 pub fn report(outcome: &Result<()>) {
+    if !monitor::is_turnstile() {
+        return;
+    }
     let text = match outcome {
         Ok(()) => String::new(),
         Err(error) => format!("{error:#}"),

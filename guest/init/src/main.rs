@@ -11,6 +11,7 @@ mod image_init;
 mod last_sync;
 mod lock_waits;
 mod modules;
+mod monitor;
 mod mount_points;
 mod mounts;
 mod network;
@@ -58,6 +59,7 @@ fn boot() -> Result<Infallible> {
 
     let cmdline = fs::read("/proc/cmdline").context("cannot read /proc/cmdline")?;
     let cmdline = Cmdline::parse(&String::from_utf8_lossy(&cmdline));
+    monitor::identify(&cmdline);
     let read_setup = |file| protocol::receive(file, protocol::HOST_LIMIT);
     let setup = File::open(layout::SETUP).map_or(Ok(Setup::default()), read_setup);
     let setup = setup.context("cannot read the set-up")?;
