@@ -33,6 +33,8 @@ impl Share {
     pub(super) fn attr_timeout(&self, inode: &Inode, stat: &Statx) -> Duration {
         match self.cache_mode(inode, stat) {
             Cache::Never => Duration::ZERO,
+            // The host leaves these files alone, and a request before each write would undo the gain.
+            Cache::Auto if self.guest_owns_sizes() => Duration::from_secs(1),
             // A file that is open may be locked at any moment, and must then be read afresh.
             Cache::Auto if inode.kind == FileType::RegularFile => Duration::ZERO,
             // Each lookup renews these, so this only spares the guest a second request after it.

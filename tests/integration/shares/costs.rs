@@ -73,6 +73,7 @@ fn the_guests_cache_saves_a_second_read_and_gathers_small_writes() {
         let dd = format!("dd if=/dev/zero of=/tmp/{tag}/{tag} bs=4k count={WRITES} conv=fsync");
         let cost = Cost::of(&mut guest, &dd).print(&format!("{tag}, small writes"));
         assert_eq!(dir.read(tag).len() as u64, WRITES * 4096);
+        assert!(cost.requests(tag, "getattr") <= WRITES / 10, "{tag}");
         cost.requests(tag, "write")
     });
     assert!(through == WRITES && back <= WRITES / 10);
