@@ -14,7 +14,7 @@ const PROFILE: &str = "init";
 const RUSTFLAGS: [&str; 2] = ["-Ctarget-feature=+crt-static", "-Crelocation-model=static"];
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let source = Path::new("../guest/init");
+    let source = Path::new("../init");
     // The outer Cargo holds the lock on its own target directory.
     let target_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
 
@@ -37,6 +37,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let executable = target_dir.join(TARGET).join(PROFILE).join(PACKAGE);
     println!("cargo::rustc-env=TURNSTILE_INIT={}", executable.display());
     println!("cargo::rerun-if-changed={}", source.display());
-    println!("cargo::rerun-if-changed=../Cargo.lock");
+    println!("cargo::rerun-if-changed=../../Cargo.lock");
     Ok(())
 }
