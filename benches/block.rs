@@ -5,8 +5,8 @@ use std::io::Write;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use tempfile::NamedTempFile;
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::block::{Block, BlockOptions, Image, OpenOptions};
+use turnstile_sys::threads::Threads;
 use vm_memory::{Bytes, GuestAddress};
 
 const READ: u64 = 0;

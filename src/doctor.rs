@@ -6,7 +6,7 @@ use std::io;
 
 use turnstile::{Host, Virtualization};
 use turnstile_emulator::{Abilities, Installation, find_kernel, find_qemu};
-use turnstile_sandbox::{Role, Sandbox, Uses};
+use turnstile_sys::sandbox::{Role, Sandbox, Uses};
 
 use crate::emulate::{Emulate, kvm_access_fix};
 use crate::failure::Failure;

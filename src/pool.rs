@@ -9,9 +9,9 @@ use std::thread;
 
 use clap::Args;
 use turnstile::pool::{self, Event, Pool};
-use turnstile_devices::descriptors;
-use turnstile_devices::socket::SocketFile;
 use turnstile_devices::vfio::Address;
+use turnstile_sys::descriptors;
+use turnstile_sys::socket::SocketFile;
 
 use crate::args::parse_mib;
 use crate::failure::Failure;

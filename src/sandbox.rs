@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::thread::{self, JoinHandle};
 
 use clap::Args;
-use turnstile_sandbox::{Access, Role, Sandbox, Uses};
+use turnstile_sys::sandbox::{Access, Role, Sandbox, Uses};
 
 use crate::failure::Failure;
 
@@ -36,7 +36,7 @@ impl SandboxArgs {
     pub fn prepare(self, status: u8) -> Result<(), Failure> {
         // While it can still be found out.
         turnstile_emulator::is_emulated_host();
-        turnstile_sandbox::report_violations(status).map_err(failed)?;
+        turnstile_sys::sandbox::report_violations(status).map_err(failed)?;
         if let Some(sandbox) = self.make(Uses::default(), &[])? {
             FOR_HELPERS.get_or_init(|| sandbox);
         }
@@ -55,7 +55,7 @@ impl SandboxArgs {
     }
 
     fn make(self, uses: Uses, dirs: &[PathBuf]) -> Result<Option<Sandbox>, Failure> {
-        let sockets = turnstile_control::directory().ok().map(|it| (it, Access::Remove));
+        let sockets = turnstile_api::control::directory().ok().map(|it| (it, Access::Remove));
         let paths: Vec<_> =
             dirs.iter().map(|it| (it.clone(), Access::Use)).chain(sockets).collect();
         let make = || Sandbox::new((!self.no_seccomp).then_some(uses), &paths);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, RwLock};
 
-use crate::sys;
+use turnstile_sys as sys;
 
 /// A device that the guest reaches by reading and writing registers.
 ///

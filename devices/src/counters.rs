@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::sys;
+use turnstile_sys as sys;
 
 /// A count with one writer at a time, which spares the hot path a locked instruction.
 #[derive(Debug, Default)]

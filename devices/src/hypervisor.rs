@@ -4,7 +4,7 @@ use std::io;
 
 use vm_memory::GuestAddress;
 
-use crate::sys::Event;
+use turnstile_sys::Event;
 
 /// A register whose writes raise an event without an exit to user space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

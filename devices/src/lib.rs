@@ -8,20 +8,15 @@
 
 pub mod bus;
 pub mod counters;
-pub mod descriptors;
 pub mod fault;
 pub mod hypervisor;
-mod launcher;
 pub mod pci;
 pub mod power;
 mod ram;
 pub mod rate_limit;
 pub mod serial;
-pub mod socket;
-pub mod sys;
 #[cfg(feature = "testing")]
 pub mod testing;
-pub mod threads;
 pub mod vfio;
 pub mod virtio;
 pub mod window;

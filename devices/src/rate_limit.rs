@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::sys;
+use turnstile_sys as sys;
 
 /// A token bucket: it starts full, and refills evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

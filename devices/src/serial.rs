@@ -4,10 +4,10 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Mutex;
 
+use turnstile_sys::{self as sys, Event};
 use vm_superio::serial::NoEvents;
 
 use crate::bus::BusDevice;
-use crate::sys::{self, Event};
 
 const MODEM_CONTROL: u8 = 4;
 const REQUEST_TO_SEND: u8 = 1 << 1;

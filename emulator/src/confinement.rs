@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, io, ptr};
 
-use turnstile_sandbox::{Access, QemuSandbox};
+use turnstile_sys::ChildGuard;
+use turnstile_sys::sandbox::{Access, QemuSandbox};
 
-use crate::{Error, Tethered};
+use crate::Error;
 
 /// Where distributions keep QEMU's libraries, modules and firmware. None holds a user's data.
 const SYSTEM_DIRS: [&str; 10] = [
@@ -79,7 +80,7 @@ pub(crate) fn spawn(
     mut command: Command,
     shared: &[BorrowedFd<'_>],
     sandbox: Option<QemuSandbox>,
-) -> io::Result<Tethered> {
+) -> io::Result<ChildGuard> {
     command.env_clear();
     for name in VARIABLES {
         if let Some(value) = env::var_os(name) {
@@ -94,7 +95,7 @@ pub(crate) fn spawn(
         }
     };
     // SAFETY: both steps only make system calls.
-    unsafe { Tethered::spawn_after(command, shared, confine) }
+    unsafe { ChildGuard::spawn_after(command, shared, confine) }
 }
 
 /// QEMU must outlive the guest's shutdown when a service manager signals every process at once.

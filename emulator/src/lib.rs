@@ -16,7 +16,6 @@
 //! # Ok::<(), turnstile_emulator::Error>(())
 //! ```
 
-mod child;
 mod confinement;
 mod disk;
 mod emulator;
@@ -34,7 +33,6 @@ mod size_watch;
 mod stdio;
 mod supervisor;
 
-pub use child::Tethered;
 pub use confinement::Confinement;
 pub use disk::Disk;
 pub use emulator::Emulator;

@@ -7,7 +7,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::Tethered;
+use turnstile_sys::ChildGuard;
+
 use crate::plugin::Plugin;
 
 /// With `-cpu max` programs in nested guests abort; this model runs them.
@@ -76,7 +77,7 @@ fn ask(
     let (stdin, mut to_stdin) = io::pipe()?;
     to_stdin.write_all(input.as_bytes())?;
     command.stdin(stdin).stdout(OwnedFd::from(stdout)).stderr(Stdio::null());
-    let mut process = Tethered::spawn(command, shared)?;
+    let mut process = ChildGuard::spawn(command, shared)?;
     let mut answer = String::new();
     output.read_to_string(&mut answer)?;
     let status = process.wait()?;

@@ -9,12 +9,13 @@ use std::process::{Command, Stdio};
 use std::thread::{self, JoinHandle};
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use turnstile_sandbox::QemuSandbox;
+use turnstile_sys::ChildGuard;
+use turnstile_sys::sandbox::QemuSandbox;
 
 use crate::error::{Context, Error};
 use crate::job::disk_name;
 use crate::plugin::Plugin;
-use crate::{Confinement, Disk, EMULATED_MARK, Installation, Tethered, confinement};
+use crate::{Confinement, Disk, EMULATED_MARK, Installation, confinement};
 
 const KERNEL_PARAMETERS: &[&str] = &[
     EMULATED_MARK,
@@ -54,7 +55,7 @@ pub(crate) struct Machine {
 
 /// A running QEMU, which is killed when dropped.
 pub(crate) struct Qemu {
-    process: Tethered,
+    process: ChildGuard,
     log: JoinHandle<Vec<u8>>,
 }
 

@@ -9,14 +9,14 @@ use tempfile::NamedTempFile;
 use turnstile_devices::power::PowerRegister;
 use turnstile_devices::rate_limit::Limits;
 use turnstile_devices::serial::{FlowControl, Serial};
-use turnstile_devices::sys::Event;
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::block::{Block, BlockOptions, Cache, Engine, Image, OpenOptions};
 use turnstile_devices::virtio::net::{Net, NetOptions, Pairs, Tap};
 use turnstile_devices::virtio::pmem::Pmem;
 use turnstile_devices::virtio::rng::Rng;
 use turnstile_devices::virtio::vsock::{Vsock, VsockOptions};
 use turnstile_devices::window::Window;
+use turnstile_sys::Event;
+use turnstile_sys::threads::Threads;
 
 use crate::Input;
 use crate::driver::{access, assail};

@@ -14,8 +14,8 @@ mod size;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use turnstile_control::http::{Parsed, Request};
-use turnstile_firecracker::{Action, SERVER};
+use turnstile_api::firecracker::{Action, SERVER};
+use turnstile_api::http::{Parsed, Request};
 
 use crate::Input;
 
@@ -45,6 +45,9 @@ fn flags(bytes: &[u8]) {
     let _ = (disk::parse(word()), net::parse(&text), net::parse_vsock(word()));
     let _ =
         (share::parse_directory(word()), share::parse_socket(word()), share::parse_pmem(word()));
-    let _ =
-        (size::parse_mib(&text), size::parse_interval(&text), turnstile_control::parse_id(&text));
+    let _ = (
+        size::parse_mib(&text),
+        size::parse_interval(&text),
+        turnstile_api::control::parse_id(&text),
+    );
 }

@@ -9,7 +9,7 @@ use containerd_shim::util::{read_address, timestamp, write_address};
 use containerd_shim::{
     Config, DeleteResponse, Error, ExitSignal, Flags, Result, Shim, StartOpts, socket_address,
 };
-use turnstile_devices::socket::remove_if_abandoned;
+use turnstile_sys::socket::remove_if_abandoned;
 
 use crate::pod::Cgroup;
 use crate::spec::Spec;
@@ -53,7 +53,7 @@ impl Shim for Lifecycle {
             // First, since this waits for the VM to let go of the rest.
             drop(spec.cgroup().map(Cgroup::named));
             let _ = spec.network_namespace().map(turnstile_pod_network::clear);
-            turnstile_control::sweep();
+            turnstile_api::control::sweep();
             remove_if_dead(&read_address().unwrap_or_default())?;
         }
         Ok(DeleteResponse {

@@ -55,7 +55,7 @@ fn main() -> ExitCode {
 
 /// For the shim and all that it starts, which have containerd's limits otherwise.
 fn prepare_limits() {
-    turnstile_devices::descriptors::allow_all();
+    turnstile_sys::descriptors::allow_all();
     // A write beyond the limit on a file's size then fails, and kills no pod.
     // SAFETY: it installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };

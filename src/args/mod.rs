@@ -200,7 +200,7 @@ pub struct VmArgs {
     pub counters: Counters,
 
     /// The VM's name in `turnstile top`, and that of its control socket [default: the process ID]
-    #[arg(long, value_parser = turnstile_control::parse_id)]
+    #[arg(long, value_parser = turnstile_api::control::parse_id)]
     pub id: Option<String>,
 
     /// How long the guest has to shut down after a signal or a --timeout, before its power is cut

@@ -8,10 +8,10 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use turnstile_control::http::{Request, Server};
-use turnstile_devices::socket::SocketFile;
-use turnstile_devices::sys::Event;
-use turnstile_firecracker::{Action, SERVER, respond};
+use turnstile_api::firecracker::{Action, SERVER, respond};
+use turnstile_api::http::{Request, Server};
+use turnstile_sys::Event;
+use turnstile_sys::socket::SocketFile;
 
 /// With where its outcome goes.
 type Errand = (Action, SyncSender<Result<Option<Value>>>);

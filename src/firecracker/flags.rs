@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Parser;
-use turnstile_firecracker::{Level, Logger};
+use turnstile_api::firecracker::{Level, Logger};
 
 use crate::sandbox::SandboxArgs;
 
@@ -28,7 +28,7 @@ pub struct Flags {
     pub no_api: bool,
 
     /// The VM's name in the API, the log and `turnstile top`
-    #[arg(long, default_value = "anonymous-instance", value_parser = turnstile_control::parse_id)]
+    #[arg(long, default_value = "anonymous-instance", value_parser = turnstile_api::control::parse_id)]
     pub id: String,
 
     /// Put the devices on a PCI bus, where a request takes fewer exits
@@ -64,7 +64,7 @@ pub struct Flags {
     pub metrics_path: Option<PathBuf>,
 
     /// The most that a request's body may have
-    #[arg(long, value_name = "BYTES", default_value_t = turnstile_firecracker::SERVER.longest_body)]
+    #[arg(long, value_name = "BYTES", default_value_t = turnstile_api::firecracker::SERVER.longest_body)]
     pub http_api_max_payload_size: usize,
 
     /// Let PATCH /drives open images in here. May be repeated [default: under the jailer, all]

@@ -16,8 +16,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::time::{ClockId, clock_gettime};
 use turnstile::{End, Transport, Vm, VmBuilder};
-use turnstile_control::ControlSocket;
-use turnstile_firecracker::{Action, Instance, Level, Metrics, Surroundings};
+use turnstile_api::control::ControlSocket;
+use turnstile_api::firecracker::{Action, Instance, Level, Metrics, Surroundings};
 
 use crate::failure::Failure;
 use crate::run::Shutdown;

@@ -13,8 +13,8 @@ use files::JsonFile;
 pub use files::{ReportFiles, remove_stale_json};
 use lines::Lines;
 use turnstile::Stats;
-use turnstile_control::ControlSocket;
-pub use turnstile_control::StatsSource;
+use turnstile_api::control::ControlSocket;
+pub use turnstile_api::control::StatsSource;
 
 use crate::args::VmArgs;
 use crate::failure::Failure;
@@ -103,7 +103,7 @@ fn bind(id: Option<&str>, signals: &Signals) -> Result<Option<ControlSocket>, Fa
 
 /// Says so if the control socket is not where its clients will look for it.
 pub fn warn_if_misplaced(socket: Option<&ControlSocket>) {
-    match turnstile_control::directory_warning() {
+    match turnstile_api::control::directory_warning() {
         Some(warning) => say!("warning: {warning}"),
         None if socket.is_none() => say!("warning: the VM has no control socket; --id says why"),
         None => {}

@@ -115,6 +115,6 @@ fn stats_source(vm: Arc<Vm>, record: Arc<CommandRecord>) -> StatsSource {
 
 /// Each queue takes descriptors and a thread, and a write beyond `ulimit -f` is the guest's to handle.
 pub fn lift_limits() {
-    turnstile_devices::descriptors::allow_all();
+    turnstile_sys::descriptors::allow_all();
     signals::ignore_file_size_limit();
 }

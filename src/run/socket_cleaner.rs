@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
-use turnstile_devices::socket::remove_if_same;
+use turnstile_sys::socket::remove_if_same;
 
 use super::Helper;
 

@@ -7,7 +7,7 @@ use std::io::{self, IsTerminal};
 use std::sync::{Arc, Mutex};
 
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
-use turnstile_devices::sys;
+use turnstile_sys as sys;
 
 use super::{Use, set_needs_returns};
 

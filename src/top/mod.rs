@@ -12,7 +12,7 @@ use turnstile::Stats;
 
 use crate::args::parse_interval;
 use crate::failure::Failure;
-use turnstile_control::survey;
+use turnstile_api::control::survey;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Options {

@@ -2,7 +2,7 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use turnstile_devices::sys;
+use turnstile_sys as sys;
 
 use crate::vcpu::Kicker;
 

@@ -6,9 +6,9 @@
 use std::sync::Mutex;
 
 use turnstile_devices::bus::BusDevice;
-use turnstile_devices::sys;
 use turnstile_init::clock::now_ns;
 use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_ID, CLOCK_LOW, CLOCK_MAGIC};
+use turnstile_sys as sys;
 
 #[derive(Default)]
 pub(crate) struct HostClock {

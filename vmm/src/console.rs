@@ -9,7 +9,7 @@ use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ReadWriteFlags, preadv2, read, write};
 use turnstile_devices::serial::Serial;
-use turnstile_devices::sys;
+use turnstile_sys as sys;
 
 use crate::agent::printable;
 use crate::end::EndLatch;

@@ -6,8 +6,8 @@ use std::thread::JoinHandle;
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use turnstile_devices::GuestRam;
-use turnstile_devices::sys;
-use turnstile_devices::threads::{Role, Threads};
+use turnstile_sys as sys;
+use turnstile_sys::threads::{Role, Threads};
 
 use crate::End;
 use crate::brake::Brake;

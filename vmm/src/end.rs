@@ -6,8 +6,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use turnstile_devices::sys::Event;
-use turnstile_devices::threads::StartFailureHandler;
+use turnstile_sys::Event;
+use turnstile_sys::threads::StartFailureHandler;
 
 use crate::Error;
 

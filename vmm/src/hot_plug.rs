@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use turnstile_devices::GuestRam;
 use turnstile_devices::pci::{self, PciRoot};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::PciTransport;
 use turnstile_devices::virtio::block::Block;
 use turnstile_init::protocol::Chore;
 use turnstile_init::setup;
 use turnstile_initramfs::Modules;
+use turnstile_sys::threads::Threads;
 use vm_memory::GuestAddress;
 
 use crate::agent::Agent;

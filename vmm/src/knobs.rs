@@ -6,15 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use turnstile_devices::rate_limit::{Limiter, Limits};
-use turnstile_devices::sys::Event;
-use turnstile_devices::virtio::block::Tray;
+use turnstile_devices::virtio::block::BlockHandle;
+use turnstile_sys::Event;
 
 use crate::{Error, Rate, Vm};
 
 /// By the devices' IDs.
 pub(crate) struct Knobs {
     pub(crate) limiters: BTreeMap<String, Arc<Limiter>>,
-    pub(crate) trays: BTreeMap<String, Tray>,
+    pub(crate) trays: BTreeMap<String, BlockHandle>,
     pub(crate) boot_timer: Arc<Event>,
 }
 

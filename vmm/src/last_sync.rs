@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use turnstile_devices::bus::BusDevice;
 use turnstile_devices::counters::DeviceCounters;
-use turnstile_devices::sys;
+use turnstile_sys as sys;
 
 use crate::End;
 use crate::agent::printable;

@@ -20,6 +20,7 @@
 //! Turnstile's own programs, and may change at any time.
 
 mod agent;
+mod arch;
 mod brake;
 mod builder;
 mod clock;
@@ -31,10 +32,10 @@ mod end;
 mod error;
 mod host;
 mod hot_plug;
-mod kernel;
 mod knobs;
 mod kvm;
 mod last_sync;
+mod loader;
 mod machine;
 mod memory;
 mod meter;
@@ -51,7 +52,6 @@ pub mod stats;
 mod vcpu;
 mod vm;
 mod vsock;
-mod x86;
 
 pub use agent::{Command, Output, Process, Usage};
 pub use builder::{Counting, HugePages, Transport, VmBuilder};
@@ -62,7 +62,7 @@ pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};
 #[doc(hidden)]
-pub use kernel::kaslr_of;
+pub use loader::kaslr_of;
 pub use net::Net;
 #[doc(hidden)]
 pub use net::parse_mac;

@@ -12,18 +12,18 @@ use turnstile_devices::pci::{PciDevice, PciRoot};
 use turnstile_devices::power::{PowerEvent, PowerListener, PowerRegister};
 use turnstile_devices::rate_limit::Limiter;
 use turnstile_devices::serial::{FlowControl, Serial};
-use turnstile_devices::sys::Event;
 use turnstile_devices::virtio::{MmioTransport, PciTransport, VirtioDevice};
 use turnstile_init::ports;
+use turnstile_sys::Event;
 use vm_allocator::{AddressAllocator, AllocPolicy};
 use vm_memory::GuestAddress;
 
+use crate::arch::layout::{self, MmioSlot, widen};
+use crate::arch::{Board, boot};
 use crate::clock::HostClock;
 use crate::end::EndLatch;
 use crate::last_sync::LastSync;
 use crate::meter::DeviceProbe;
-use crate::x86::layout::{self, MmioSlot, widen};
-use crate::x86::{Board, boot};
 use crate::{End, Transport};
 
 /// The two address spaces in which a vCPU's exits are served. They own the devices.

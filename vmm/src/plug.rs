@@ -5,16 +5,16 @@ use std::io;
 use std::sync::Arc;
 
 use turnstile_devices::GuestRam;
-use turnstile_devices::socket::SocketFile;
-use turnstile_devices::threads::Threads;
-use turnstile_devices::virtio::block::{Block, Tray};
+use turnstile_devices::virtio::block::{Block, BlockHandle};
 use turnstile_devices::virtio::fs::{self, Fs, FsOptions};
 use turnstile_devices::virtio::net::Net;
 use turnstile_devices::virtio::pmem::Pmem;
 use turnstile_devices::virtio::rng::Rng;
-use turnstile_devices::virtio::vsock::{Linger, Switchboard, Vsock, VsockOptions};
+use turnstile_devices::virtio::vsock::{Linger, LocalListeners, Vsock, VsockOptions};
 use turnstile_devices::window::Window;
 use turnstile_fsd::DeviceMemory;
+use turnstile_sys::socket::SocketFile;
+use turnstile_sys::threads::Threads;
 use vm_memory::{GuestAddress, VolatileSlice};
 
 use crate::end::EndLatch;
@@ -41,8 +41,8 @@ pub(crate) struct Backplane<'a> {
 pub(crate) struct Plugged {
     pub(crate) devices: Vec<DeviceProbe>,
     pub(crate) shares: Vec<ShareProbe>,
-    pub(crate) trays: BTreeMap<String, Tray>,
-    pub(crate) switchboard: Option<Switchboard>,
+    pub(crate) trays: BTreeMap<String, BlockHandle>,
+    pub(crate) switchboard: Option<LocalListeners>,
     pub(crate) vsock_file: Option<SocketFile>,
     pub(crate) vsock_linger: Option<Arc<Linger>>,
 }

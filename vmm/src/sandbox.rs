@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use turnstile_sandbox::{Access, Uses};
+use turnstile_sys::sandbox::{Access, Uses};
 
 use crate::prepare::Devices;
 
@@ -23,14 +23,14 @@ pub enum Sandbox {
 }
 
 impl Sandbox {
-    pub(crate) fn make(self, uses: Uses) -> io::Result<Option<turnstile_sandbox::Sandbox>> {
+    pub(crate) fn make(self, uses: Uses) -> io::Result<Option<turnstile_sys::sandbox::Sandbox>> {
         // For the counters. All else is open by the time that the guest runs.
         let of_devices =
             ["/sys/devices", "/sys/kernel/irq"].into_iter().filter(|_| uses.passthrough);
         let paths =
             of_devices.chain(["/proc/self/task"]).map(|it| (PathBuf::from(it), Access::Read));
         let make = || {
-            turnstile_sandbox::Sandbox::new(
+            turnstile_sys::sandbox::Sandbox::new(
                 (self == Self::On).then_some(uses),
                 &paths.collect::<Vec<_>>(),
             )

@@ -5,10 +5,10 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
-use turnstile_devices::socket;
 use turnstile_devices::virtio::fs::{self, Connection, TAG_LEN};
 use turnstile_fsd::{Options, Server};
 use turnstile_init::setup::Mount;
+use turnstile_sys::socket;
 
 use crate::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
 use crate::{Error, MIB};

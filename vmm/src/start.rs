@@ -5,9 +5,11 @@ use std::{io, mem};
 
 use kvm_ioctls::Kvm;
 use turnstile_devices::serial::FlowControl;
-use turnstile_devices::threads::{Role, Threads};
+use turnstile_sys::threads::{Role, Threads};
 
 use crate::agent::Agent;
+use crate::arch::cpu::Template;
+use crate::arch::{boot, layout};
 use crate::brake::Brake;
 use crate::control::{Running, Subscriber};
 use crate::end::EndLatch;
@@ -25,8 +27,6 @@ use crate::meter::{
 use crate::passthrough::Socket;
 use crate::plug::{Backplane, Plugged};
 use crate::vcpu::{Vcpu, VcpuThread};
-use crate::x86::cpu::Template;
-use crate::x86::{boot, layout};
 use crate::{Host, Prepared, Vm, console, host};
 
 pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error> {

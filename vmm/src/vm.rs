@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use turnstile_devices::socket::SocketFile;
-use turnstile_devices::sys::{self, Event};
 use turnstile_devices::virtio::vsock::Linger;
+use turnstile_sys::socket::SocketFile;
+use turnstile_sys::{self as sys, Event};
 
 use crate::agent::Agent;
 use crate::brake::Brake;

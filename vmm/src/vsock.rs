@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-use turnstile_devices::socket::SocketFile;
+use turnstile_sys::socket::SocketFile;
 
 use crate::Error;
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::{getegid, geteuid, getgid, getuid};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
-use turnstile_devices::descriptors;
+use turnstile_sys::descriptors;
 
 use crate::lending::Borrower;
 use crate::service::Service;

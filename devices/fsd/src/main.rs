@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use turnstile_devices::socket::{SocketFile, is_socket};
 use turnstile_fsd::{Cache, Options, parse_owner};
+use turnstile_sys::socket::{SocketFile, is_socket};
 
 /// Shares a directory with one VM over virtio-fs, and ends when its VMM disconnects.
 #[derive(Parser)]

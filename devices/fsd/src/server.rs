@@ -16,8 +16,8 @@ use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
-use turnstile_devices::descriptors;
-use turnstile_devices::threads::{Role, Threads};
+use turnstile_sys::descriptors;
+use turnstile_sys::threads::{Role, Threads};
 
 use crate::lending::{self, DeviceMemory};
 use crate::statistics::{Operation, Statistics};

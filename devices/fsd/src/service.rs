@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
-use turnstile_sandbox::{Role, Uses, filter_calls};
+use turnstile_sys::sandbox::{Role, Uses, filter_calls};
 
 use crate::fuse::Dispatcher;
 use crate::lending::Borrower;

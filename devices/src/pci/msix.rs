@@ -8,11 +8,11 @@ use std::io;
 use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use turnstile_sys::Event;
 
 use super::ConfigSpace;
 use crate::bus::read_from;
 use crate::hypervisor::{Gsi, Hypervisor, MsiMessage};
-use crate::sys::Event;
 
 const CAPABILITY_ID: u8 = 0x11;
 const CONTROL_ENABLE: u16 = 1 << 15;

@@ -3,10 +3,11 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
+use turnstile_sys as sys;
+
 use super::config::COMMAND;
 use super::{ConfigSpace, Identity, MappedBar, PciDevice};
 use crate::bus::{BusDevice, read_from, value_of};
-use crate::sys;
 
 /// Red Hat's ID for a generic PCI Express host bridge, which no guest has quirks for.
 const HOST_BRIDGE: Identity =

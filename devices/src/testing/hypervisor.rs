@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Mutex;
 
+use turnstile_sys::{self as sys, Event};
 use vm_memory::GuestAddress;
 use vmm_sys_util::eventfd::EventFd;
 
 use crate::hypervisor::{Doorbell, Gsi, Hypervisor, MsiMessage};
-use crate::sys::{self, Event};
 
 /// A hypervisor that a test plays by hand.
 #[derive(Default)]

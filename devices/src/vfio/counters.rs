@@ -6,11 +6,12 @@
 use std::sync::{Arc, Mutex};
 use std::{fs, io};
 
+use turnstile_sys as sys;
+use turnstile_sys::threads::Threads;
+
 use super::Address;
 use super::device::Interrupt;
 use crate::counters::Counter;
-use crate::sys;
-use crate::threads::Threads;
 
 /// The counters of one device.
 #[derive(Debug)]

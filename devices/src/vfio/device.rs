@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
+use turnstile_sys::Event;
 use vfio_bindings::bindings::vfio::*;
 use vm_memory::{FileOffset, MmapRegion};
 
 use super::Error;
 use super::error::failed_to;
 use super::ioctl::{self, argsz, call};
-use crate::sys::Event;
 
 /// Regions 0 to 5 are the BARs.
 pub(super) const CONFIG: u8 = 7;

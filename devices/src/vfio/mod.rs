@@ -26,8 +26,9 @@ pub use group::{Container, Group};
 pub use iova::IovaRanges;
 pub use sysfs::{Bar, HostDevice};
 
+use turnstile_sys::Event;
+
 use crate::hypervisor::Gsi;
-use crate::sys::Event;
 
 /// What a real device needs of the hypervisor, beyond what every device does.
 pub trait DirectAccess: Send + Sync {

@@ -4,6 +4,8 @@ use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
+use turnstile_sys::threads::StartFailureHandler;
+use turnstile_sys::{self as sys, Event};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Address, GuestAddress};
 
@@ -14,8 +16,6 @@ use crate::GuestRam;
 use crate::bus::{BusDevice, value_of};
 use crate::counters::DeviceCounters;
 use crate::hypervisor::{Doorbell, Gsi, Hypervisor};
-use crate::sys::{self, Event};
-use crate::threads::StartFailureHandler;
 
 const MAGIC: u32 = u32::from_le_bytes(*b"virt");
 const VERSION: u32 = 2;

@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use turnstile_sys::threads::StartFailureHandler;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestAddress;
 
@@ -15,7 +16,6 @@ use crate::bus::{read_from, value_of};
 use crate::counters::DeviceCounters;
 use crate::hypervisor::{Doorbell, Hypervisor};
 use crate::pci::{ConfigSpace, Identity, MappedBar, Msix, PciDevice};
-use crate::threads::StartFailureHandler;
 
 const VENDOR: u16 = 0x1af4;
 const FIRST_MODERN_DEVICE: u16 = 0x1040;

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use turnstile_sys::threads::{Role, Threads};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
 use super::block::Image;
@@ -12,7 +13,6 @@ use super::sleep::{Pace, QueueThread};
 use super::{Chain, Features, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
-use crate::threads::{Role, Threads};
 use crate::window::{Access, Window};
 
 const FLUSH: u32 = 0;

@@ -4,6 +4,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
+use turnstile_sys::Event;
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress};
@@ -12,7 +13,6 @@ use super::Chain;
 use super::signals::{Signals, Source};
 use crate::GuestRam;
 use crate::counters::QueueCounters;
-use crate::sys::Event;
 
 /// Both rings start with their flags and their index (2.7.6, 2.7.8).
 const ENTRIES_OFFSET: u64 = 4;

@@ -4,13 +4,13 @@ use std::borrow::Cow;
 use std::io;
 use std::sync::Arc;
 
+use turnstile_sys::threads::{Role, Threads};
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::sleep::{Pace, QueueThread};
 use super::{Chain, Features, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
-use crate::threads::{Role, Threads};
 
 /// A device may fill less than it is given (5.4.6.2), and a reset waits for the request in hand.
 const LARGEST_ANSWER: usize = 64 << 10;

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering};
 
-use crate::sys::Event;
+use turnstile_sys::Event;
 
 /// No MSI-X vector is assigned (4.1.5.1.2).
 pub(super) const NO_VECTOR: u16 = 0xffff;

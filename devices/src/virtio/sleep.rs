@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
+use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::{self as sys, Event};
 
 use super::{Chain, Ring};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
-use crate::sys::{self, Event};
-use crate::threads::{Role, Threads};
 
 const SOURCES: usize = 3;
 

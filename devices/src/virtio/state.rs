@@ -3,6 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
+use turnstile_sys::Event;
+use turnstile_sys::descriptors::exhausted_limit;
+use turnstile_sys::threads::StartFailureHandler;
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_CONFIG_S_NEEDS_RESET,
     VIRTIO_F_VERSION_1,
@@ -15,10 +18,7 @@ use super::{Features, Ring, VirtioDevice};
 use crate::GuestRam;
 use crate::bus::read_from;
 use crate::counters::{Counter, DeviceCounters};
-use crate::descriptors::exhausted_limit;
 use crate::hypervisor::{Doorbell, Hypervisor};
-use crate::sys::Event;
-use crate::threads::StartFailureHandler;
 
 /// A register that both transports have, each at an offset of its own.
 #[derive(Clone, Copy)]

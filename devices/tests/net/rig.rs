@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use turnstile_devices::counters::QueueCounters;
 use turnstile_devices::rate_limit::Limits;
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::net::{Net, NetOptions, Pairs, Tap};
 use turnstile_devices::virtio::{Features, VirtioDevice};
+use turnstile_sys::threads::Threads;
 use vm_memory::{Address, Bytes, GuestAddress};
 
 pub use super::host::{Frame, Wire, enter_namespace, ip};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use turnstile_devices::testing::{DriverQueue, Guest};
-use turnstile_devices::threads::Threads;
+use turnstile_sys::threads::Threads;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{ByteValued, Bytes, GuestAddress};
 

@@ -13,10 +13,10 @@ use kernel::{ACTION_TRIGGER, ACTION_UNMASK, HOST, Host, INTX, MSIX};
 use turnstile_devices::GuestRam;
 use turnstile_devices::hypervisor::Gsi;
 use turnstile_devices::pci::PciDevice;
-use turnstile_devices::sys::Event;
 use turnstile_devices::testing::FakeHypervisor;
-use turnstile_devices::threads::Threads;
 use turnstile_devices::vfio::{Counters, Device, DirectAccess, Function, Group, Wiring};
+use turnstile_sys::Event;
+use turnstile_sys::threads::Threads;
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 
 const INTERRUPT_PIN: usize = 0x3d;

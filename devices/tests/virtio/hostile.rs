@@ -5,10 +5,10 @@ use std::os::fd::AsFd;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via, eventually};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::VirtioDevice;
 use turnstile_devices::virtio::rng::Rng;
 use turnstile_devices::window::Access;
+use turnstile_sys::threads::Threads;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::GuestAddress;
 

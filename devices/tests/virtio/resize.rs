@@ -1,8 +1,8 @@
 //! A disk whose image changes under its driver.
 
 use turnstile_devices::testing::{Guest, Via};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::block::{Block, BlockOptions, Image, OpenOptions};
+use turnstile_sys::threads::Threads;
 
 use crate::rig::new_image;
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tempfile::NamedTempFile;
 use turnstile_devices::counters::QueueCounters;
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::VirtioDevice;
 use turnstile_devices::virtio::block::{Block, BlockOptions, Image, OpenOptions};
+use turnstile_sys::threads::Threads;
 use vm_memory::{Bytes, GuestAddress};
 
 pub const READ: u32 = 0;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use turnstile_devices::testing::{Buffer, Guest, Via};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::VirtioDevice;
 use turnstile_devices::virtio::rng::Rng;
+use turnstile_sys::threads::Threads;
 use vm_memory::{Address, Bytes, GuestAddress};
 
 use crate::rig::DATA;

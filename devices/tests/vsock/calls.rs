@@ -4,8 +4,8 @@ use std::io::{ErrorKind, Write};
 use std::net::Shutdown;
 
 use turnstile_devices::testing::{Guest, Via};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::vsock::{Vsock, VsockOptions};
+use turnstile_sys::threads::Threads;
 
 use crate::rig::*;
 

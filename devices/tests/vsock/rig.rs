@@ -10,9 +10,9 @@ use std::time::Duration;
 use tempfile::TempDir;
 use turnstile_devices::counters::QueueCounters;
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via, eventually};
-use turnstile_devices::threads::Threads;
 use turnstile_devices::virtio::VirtioDevice;
-use turnstile_devices::virtio::vsock::{Switchboard, Vsock, VsockOptions};
+use turnstile_devices::virtio::vsock::{LocalListeners, Vsock, VsockOptions};
+use turnstile_sys::threads::Threads;
 use vm_memory::{Address, Bytes, GuestAddress};
 
 pub const REQUEST: u16 = 1;
@@ -147,7 +147,7 @@ impl Link {
 /// A device whose driver has not started.
 pub struct Machine {
     pub guest: Guest,
-    pub switchboard: Switchboard,
+    pub switchboard: LocalListeners,
     pub counters: Vec<Arc<QueueCounters>>,
     pub threads: Threads,
     pub directory: TempDir,

@@ -15,7 +15,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, PidfdFlags, WaitOptions, getpid, pidfd_open, set_child_subreaper, waitpid,
 };
-use turnstile_devices::descriptors;
+use turnstile_sys::descriptors;
 
 use super::mounts::WritableMounts;
 use super::relay::Streams;

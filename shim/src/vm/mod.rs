@@ -25,9 +25,9 @@ use rustix::process::{
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use turnstile_control::ControlSocket;
-use turnstile_devices::descriptors;
-use turnstile_sandbox::{Access, Role, Uses};
+use turnstile_api::control::ControlSocket;
+use turnstile_sys::descriptors;
+use turnstile_sys::sandbox::{Access, Role, Uses};
 use turnstile_vmm::{Dax, Disk, DiskCache, End, Net, PciDevice, Sandbox, Share, Vm};
 
 use self::termination::TerminationSignals;
@@ -143,7 +143,7 @@ impl Drop for VmProcess {
     fn drop(&mut self) {
         let _ = lock(&self.socket).shutdown(Shutdown::Both);
         if !self.child.wait().is_ok_and(|status| status.success()) {
-            turnstile_control::sweep();
+            turnstile_api::control::sweep();
         }
     }
 }
@@ -154,10 +154,10 @@ pub fn serve() -> Result<()> {
     let shim = Arc::new(UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?));
     // It would otherwise be spared like containerd, while other pods die for want of memory.
     set_oom_score("0")?;
-    turnstile_sandbox::report_violations(1)?;
+    turnstile_sys::sandbox::report_violations(1)?;
     let plan: Plan = wire::receive(&*shim)?;
     let control = ControlSocket::bind_near(&plan.name);
-    if let Some(warning) = turnstile_control::directory_warning() {
+    if let Some(warning) = turnstile_api::control::directory_warning() {
         eprintln!("{warning}");
     }
     let started = start(plan);
@@ -224,9 +224,9 @@ fn confine(modules: Option<PathBuf>, has_pool: bool) -> io::Result<()> {
     let read = ["/sys", "/proc/self/status"].map(PathBuf::from).into_iter().chain(modules);
     let mut paths: Vec<_> = read.map(|path| (path, Access::Read)).collect();
     paths.push(("/dev/vfio".into(), Access::Use));
-    paths.extend(turnstile_control::directory().map(|it| (it, Access::Remove)));
+    paths.extend(turnstile_api::control::directory().map(|it| (it, Access::Remove)));
     let uses = Uses { storage: true, passthrough: true, connections: has_pool, ..Uses::default() };
-    turnstile_sandbox::Sandbox::new(Some(uses), &paths)?.enter(Role::Plug)
+    turnstile_sys::sandbox::Sandbox::new(Some(uses), &paths)?.enter(Role::Plug)
 }
 
 fn obey(request: Request, vm: &Vm, shim: &UnixStream) -> io::Result<()> {

@@ -13,7 +13,7 @@ pub use command::Command;
 pub use output::Output;
 pub use process::{Process, Usage};
 use rustix::net::SendFlags;
-use turnstile_devices::virtio::vsock::Switchboard;
+use turnstile_devices::virtio::vsock::LocalListeners;
 use turnstile_init::protocol::{self, Answer, CONTROL_PORT, Chore, GUEST_LIMIT, Order, VERSION};
 
 use crate::Error;
@@ -21,7 +21,7 @@ use crate::end::EndLatch;
 use crate::meter::Timeline;
 
 pub(crate) struct Agent {
-    switchboard: Switchboard,
+    switchboard: LocalListeners,
     control: UnixStream,
     version: OnceLock<io::Result<u32>>,
     ending: Arc<EndLatch>,
@@ -30,7 +30,7 @@ pub(crate) struct Agent {
 
 impl Agent {
     pub(crate) fn new(
-        switchboard: Switchboard,
+        switchboard: LocalListeners,
         ending: Arc<EndLatch>,
         timeline: Arc<Timeline>,
     ) -> io::Result<Self> {
@@ -100,7 +100,7 @@ impl Agent {
 
 /// The connections that one launch waits for. A launch that fails does not make them all.
 struct Calls<'a> {
-    switchboard: &'a Switchboard,
+    switchboard: &'a LocalListeners,
     ports: Vec<u32>,
 }
 

@@ -9,8 +9,8 @@ use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use rustix::net::SendFlags;
-use turnstile_devices::sys;
 use turnstile_init::protocol::{self, GUEST_LIMIT, Launch, Report, Request, WindowSize};
+use turnstile_sys as sys;
 
 use super::{explain_loss, printable};
 use crate::Error;

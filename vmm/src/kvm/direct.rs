@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex};
 use kvm_bindings::*;
 use kvm_ioctls::DeviceFd;
 use turnstile_devices::hypervisor::Gsi;
-use turnstile_devices::sys::{self, Event};
 use turnstile_devices::vfio::{DirectAccess, Group};
+use turnstile_sys::{self as sys, Event};
 
 use super::KvmVm;
 

@@ -14,12 +14,12 @@ use kvm_bindings::*;
 use kvm_ioctls::{IoEventAddress, Kvm, NoDatamatch, VmFd};
 use turnstile_devices::GuestRam;
 use turnstile_devices::hypervisor::{Doorbell, Gsi, Hypervisor, MsiMessage};
-use turnstile_devices::sys::{self, Event};
+use turnstile_sys::{self as sys, Event};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
+use crate::arch::layout;
 use crate::error::{Context, Error};
 use crate::memory::Windows;
-use crate::x86::layout;
 
 /// KVM_MAX_IRQ_ROUTES.
 const MAX_ROUTES: u32 = 4096;

@@ -8,16 +8,17 @@ use std::{io, thread};
 
 use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVMIO, kvm_pre_fault_memory, kvm_sregs};
 use kvm_ioctls::VcpuFd;
+use turnstile_devices::GuestRam;
 use turnstile_devices::fault::{self, Intent};
-use turnstile_devices::threads::Threads;
-use turnstile_devices::{GuestRam, sys};
+use turnstile_sys as sys;
+use turnstile_sys::threads::Threads;
 use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 use vmm_sys_util::ioctl_iowr_nr;
 
 use super::HUGE_PAGE;
+use crate::arch::layout::PAGE;
 use crate::kvm::KvmVm;
-use crate::x86::layout::PAGE;
 
 ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
 

@@ -8,8 +8,8 @@ use turnstile_devices::vfio::Bar;
 use turnstile_devices::virtio::pmem::Pmem;
 use turnstile_devices::window::Window;
 
+use crate::arch::layout;
 use crate::prepare::Devices;
-use crate::x86::layout;
 
 /// Enough for any section of memory that a guest's kernel manages as one.
 const ALIGNMENT: u64 = 1 << 30;

@@ -19,12 +19,12 @@ pub(crate) use timeline::Timeline;
 use timeline::nanos;
 pub(crate) use trace::{Tracepoints, Tracer};
 use turnstile_devices::counters::Counter;
-use turnstile_devices::sys;
-use turnstile_devices::threads::{CpuTime, Threads};
+use turnstile_sys as sys;
+use turnstile_sys::threads::{CpuTime, Threads};
 
+use crate::arch::layout;
 use crate::kvm::stats::{StatsFile, Values};
 use crate::stats::{self, Counts, Ending, Exits, Kaslr, Pages, Stats, key};
-use crate::x86::layout;
 use crate::{Counting, End, Host, Virtualization};
 
 /// The exits that one vCPU's thread has served.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use turnstile_devices::sys;
+use turnstile_sys as sys;
 
 use super::trace::IO;
 use crate::Stats;

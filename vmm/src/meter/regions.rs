@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use crate::arch::layout;
 use crate::memory::Windows;
-use crate::x86::layout;
 
 #[derive(Clone, Debug)]
 pub(crate) struct RegionMap(Vec<(Range<u64>, &'static str)>);

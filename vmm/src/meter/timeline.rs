@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use turnstile_devices::sys;
+use turnstile_sys as sys;
 
 use crate::stats::Stage;
 

@@ -7,21 +7,21 @@ use std::thread::JoinHandle;
 
 use turnstile_devices::GuestRam;
 use turnstile_devices::bus::BusDevice;
-use turnstile_devices::threads::Threads;
 use turnstile_devices::vfio::{Arrival, Bar, Counters, Function, Wiring};
 use turnstile_init::setup::PASSTHROUGH_PORT;
+use turnstile_sys::threads::Threads;
 
 use super::claim::{Claimed, Holdings};
 use super::reach::Reach;
 use super::{Claim, Late};
 use crate::End;
+use crate::arch::layout;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::kvm::{KnownGroup, KvmVm};
 use crate::machine::Machine;
 use crate::memory::{Collapser, Windows};
 use crate::meter::{PassthroughProbe, Timeline};
-use crate::x86::layout;
 
 /// What passed-through devices plug into.
 pub(crate) struct Socket<'a> {
@@ -141,7 +141,7 @@ impl Socket<'_> {
         };
         let progress = Arc::clone(progress);
         move || {
-            let mapped = turnstile_devices::sys::catch_panic(map);
+            let mapped = turnstile_sys::catch_panic(map);
             if mapped.is_ok() {
                 progress.timeline.mark("dma_mapped");
             }

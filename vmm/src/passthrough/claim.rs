@@ -11,8 +11,8 @@ use turnstile_init::setup;
 
 use super::pool::{self, Loan};
 use super::{DmaMap, FastStart, PciDevice, memlock, reach};
+use crate::arch::layout;
 use crate::prepare::Devices;
-use crate::x86::layout;
 use crate::{Error, HugePages, MIB, Transport, VmBuilder};
 
 #[derive(Debug, Default)]

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use turnstile_devices::sys;
-use turnstile_devices::threads::Threads;
 use turnstile_devices::vfio::{Address, Counters, Device, Function, Group, HostDevice};
+use turnstile_sys as sys;
+use turnstile_sys::threads::Threads;
 
 use super::claim::{Claimed, Holdings, Terms, refuse};
 use super::reach::Reach;

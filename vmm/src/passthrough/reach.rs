@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use turnstile_devices::GuestRam;
-use turnstile_devices::threads::Threads;
 use turnstile_devices::vfio::Container;
 use turnstile_devices::window::Window;
+use turnstile_sys::threads::Threads;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::MIB;

@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use super::Initrd;
-use crate::kernel::Kernel;
+use crate::arch::layout::{self, MmioSlot};
+use crate::loader::Kernel;
 use crate::memory::HUGE_PAGE;
 use crate::root::Root;
-use crate::x86::layout::{self, MmioSlot};
 use crate::{Error, HugePages, MIB, Transport, VmBuilder, cmdline};
 
 const MAX_CPUS: u8 = 64;

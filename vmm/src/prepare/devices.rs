@@ -2,14 +2,14 @@
 
 use turnstile_devices::virtio::block::Image;
 
+use crate::arch::layout;
 use crate::disk::OpenDisk;
 use crate::net::OpenNet;
 use crate::passthrough::Claim;
 use crate::root::RootDevice;
 use crate::share::OpenShare;
 use crate::vsock::OpenVsock;
-use crate::x86::layout;
-use crate::{Disk, Error, Pmem, Share, VmBuilder, Vsock, kernel};
+use crate::{Disk, Error, Pmem, Share, VmBuilder, Vsock, loader};
 
 /// Each kind in the guest's order, with the root first.
 #[derive(Debug, Default)]
@@ -104,7 +104,7 @@ fn open_disk(
 ) -> Result<OpenDisk, Error> {
     let opened = disk.open(setting, index, cpus, None)?;
     let suspect = setting == "--rootfs" && !disk.open_options().known_raw;
-    if suspect && kernel::is_kernel(opened.image.file()) {
+    if suspect && loader::is_kernel(opened.image.file()) {
         let problem = "is a kernel or a program, not a disk image; add `,format=raw` if it is one";
         return Err(Error::file(setting, disk.path(), problem));
     }

@@ -10,7 +10,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::Devices;
 use crate::Error;
-use crate::kernel::{self, Segment};
+use crate::loader::{self, Segment};
 use crate::root::Root;
 
 #[derive(Debug)]
@@ -22,7 +22,7 @@ pub(crate) enum Initrd {
 impl Initrd {
     pub(super) fn open(path: &Path) -> Result<Self, Error> {
         let opened =
-            kernel::open_regular(path).map_err(|error| Error::file("--initrd", path, error));
+            loader::open_regular(path).map_err(|error| Error::file("--initrd", path, error));
         opened.map(|(file, len)| Self::Given(file, len))
     }
 

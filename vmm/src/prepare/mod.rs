@@ -17,7 +17,7 @@ pub(crate) use initrd::Initrd;
 use turnstile_initramfs::{CachedKernel, Modules};
 
 use crate::error::Context;
-use crate::kernel::Kernel;
+use crate::loader::Kernel;
 use crate::memory::Backing;
 use crate::meter::Timeline;
 use crate::passthrough::Claim;
@@ -45,7 +45,7 @@ pub struct Prepared {
     pub(crate) console_input: Option<OwnedFd>,
     pub(crate) console_output: Option<OwnedFd>,
     pub(crate) drops_output: bool,
-    pub(crate) sandbox: Option<turnstile_sandbox::Sandbox>,
+    pub(crate) sandbox: Option<turnstile_sys::sandbox::Sandbox>,
     pub(crate) may_get_more: bool,
     warnings: Vec<String>,
 }

@@ -2,7 +2,7 @@
 
 use turnstile_init::setup::Setup;
 
-use crate::kernel::Kernel;
+use crate::loader::Kernel;
 use crate::root::RootDevice;
 use crate::{Error, Net, VmBuilder};
 

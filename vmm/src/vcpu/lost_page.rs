@@ -15,9 +15,9 @@ use turnstile_devices::GuestRam;
 use turnstile_devices::fault::{self, Intent};
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::x86::instruction::{self, Access, Registers};
-use crate::x86::layout::PAGE;
-use crate::x86::paging;
+use crate::arch::instruction::{self, Access, Registers};
+use crate::arch::layout::PAGE;
+use crate::arch::paging;
 
 /// The CPU time from one check to the next.
 pub(super) const CHECK_PERIOD: Duration = Duration::from_millis(100);

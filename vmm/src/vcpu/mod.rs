@@ -13,18 +13,18 @@ use rustix::thread::{Pid, gettid};
 use signals::{CpuTimer, Interruption};
 pub(crate) use signals::{KICK, Kicker};
 use turnstile_devices::GuestRam;
-use turnstile_devices::threads::{Role, Threads};
+use turnstile_sys::threads::{Role, Threads};
 
+use crate::arch::cpu::Template;
+use crate::arch::instruction::Registers;
+use crate::arch::layout::{BOOT_TIMER, HAS_BOOTED, PHASE_PORT};
+use crate::arch::vectors::Vectors;
 use crate::brake::Brake;
 use crate::end::EndLatch;
 use crate::kvm::KvmVm;
 use crate::kvm::stats::StatsFile;
 use crate::machine::Buses;
 use crate::meter::{Meter, VcpuProbe, VmmExits};
-use crate::x86::cpu::Template;
-use crate::x86::instruction::Registers;
-use crate::x86::layout::{BOOT_TIMER, HAS_BOOTED, PHASE_PORT};
-use crate::x86::vectors::Vectors;
 use crate::{End, Virtualization};
 
 /// A vCPU that is set up and has not run yet.

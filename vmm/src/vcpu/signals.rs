@@ -9,7 +9,7 @@ use std::{io, mem};
 use kvm_bindings::{KVMIO, kvm_signal_mask};
 use kvm_ioctls::VcpuFd;
 use rustix::thread::Pid;
-use turnstile_devices::threads::cpu_clock_id;
+use turnstile_sys::threads::cpu_clock_id;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use turnstile_emulator::Tethered;
+use turnstile_sys::ChildGuard;
 
 /// Far beyond any start, so that only a hang runs into it.
 const PATIENCE: Duration = Duration::from_mins(10);
@@ -22,7 +22,7 @@ pub struct Process {
     pub id: String,
     lines: Receiver<(Instant, String)>,
     last_lines: Vec<String>,
-    _child: Tethered,
+    _child: ChildGuard,
 }
 
 impl Gate {
@@ -37,7 +37,7 @@ impl Gate {
         command.args(["-c", r#"echo $$; read -r _; exec "$@""#, "sh"]).args(words);
         command.env("XDG_RUNTIME_DIR", runtime_dir);
         command.stdin(self.0.try_clone()?).stdout(writer.try_clone()?).stderr(writer);
-        let child = Tethered::spawn(command, &[])?;
+        let child = ChildGuard::spawn(command, &[])?;
 
         let (mut output, mut id) = (BufReader::new(output), String::new());
         output.read_line(&mut id)?;

@@ -7,11 +7,12 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use turnstile_sys::Event;
+
 use super::Wiring;
 use super::bars::Span;
 use super::view::{INTERRUPT_PIN, MSI, MSIX, View};
 use crate::pci::Msix;
-use crate::sys::Event;
 use crate::vfio::device::{CONFIG, Interrupt};
 use crate::vfio::{Counters, Device};
 

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
+use turnstile_sys::threads::Role;
+use turnstile_sys::{self as sys, Event};
+
 use super::Disk;
 use super::worker::Worker;
-use crate::sys::{self, Event};
-use crate::threads::Role;
 use crate::virtio::Ring;
 
 /// What a worker is told.

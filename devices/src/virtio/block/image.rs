@@ -7,9 +7,9 @@ use std::sync::{Mutex, RwLock};
 
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
+use turnstile_sys as sys;
 
 use super::unaligned::{Bounce, Source};
-use crate::sys;
 use crate::virtio::Buffers;
 
 /// What `O_DIRECT` demands, in bytes.

@@ -34,11 +34,12 @@ use mapped::Mapped;
 pub use open::{OpenError, OpenOptions};
 use uring::Uring;
 
+use turnstile_sys as sys;
+use turnstile_sys::threads::Threads;
+
 use super::{Features, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
 use crate::rate_limit::{Limiter, Limits};
-use crate::sys;
-use crate::threads::Threads;
 
 /// The unit of the guest's offsets and of the capacity, whatever the disk's own sectors are.
 pub const SECTOR_SIZE: u64 = 512;
@@ -138,7 +139,7 @@ pub struct Block {
 }
 
 /// The means to give a [`Block`] another image. It does not keep the device alive.
-pub struct Tray(Weak<Mutex<Serving>>);
+pub struct BlockHandle(Weak<Mutex<Serving>>);
 
 impl Disk {
     fn new(
@@ -182,8 +183,8 @@ impl Block {
     }
 
     /// Its own.
-    pub fn tray(&self) -> Tray {
-        Tray(Arc::downgrade(&self.serving))
+    pub fn tray(&self) -> BlockHandle {
+        BlockHandle(Arc::downgrade(&self.serving))
     }
 
     fn disk(&self) -> Arc<Disk> {
@@ -191,7 +192,7 @@ impl Block {
     }
 }
 
-impl Tray {
+impl BlockHandle {
     /// Serves the image at `path` from now on, and tells the driver its size. It may be the same
     /// file. The old one first gets all that was asked of it, and a flush.
     pub fn insert(&self, path: &Path) -> Result<(), OpenError> {

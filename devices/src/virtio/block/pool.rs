@@ -6,11 +6,12 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use turnstile_sys::threads::Role;
+use turnstile_sys::{self as sys, Event};
+
 use super::Disk;
 use super::request::{Outcome, Request};
 use super::stall::SleepDetector;
-use crate::sys::{self, Event};
-use crate::threads::Role;
 
 /// Each queue starts up to this many, as it needs them.
 const MAX_THREADS: usize = 16;

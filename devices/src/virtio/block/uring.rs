@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use io_uring::register::Restriction;
 use io_uring::squeue::Flags;
 use io_uring::{IoUring, opcode, types};
+use turnstile_sys as sys;
 
 use super::Image;
 use super::request::{Operation, Request};
-use crate::sys;
 use crate::virtio::MAX_QUEUE_SIZE;
 
 /// The image's place among a ring's files.

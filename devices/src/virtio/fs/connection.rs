@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use turnstile_sys as sys;
+use turnstile_sys::threads::{Role, Threads};
 use vhost::vhost_user::message::{
     VhostUserHeaderFlag, VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
 };
@@ -16,9 +18,8 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::{Dax, QUEUE_SIZE};
-use crate::threads::{Role, Threads};
+use crate::GuestRam;
 use crate::virtio::{Features, Ring};
-use crate::{GuestRam, sys};
 
 /// How long a server may take over one exchange. Stopping a queue waits for its requests.
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -7,10 +7,10 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
+use turnstile_sys as sys;
 use vhost::vhost_user::VhostUserFrontendReqHandler;
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
 
-use crate::sys;
 use crate::window::{Access, Window};
 
 /// The one region that virtio-fs has (5.11.6.4).

@@ -17,10 +17,12 @@ pub use dax::Dax;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use watch::Watch;
 
+use turnstile_sys as sys;
+use turnstile_sys::threads::Threads;
+
 use super::{Features, Ring, VirtioDevice};
+use crate::GuestRam;
 use crate::counters::QueueCounters;
-use crate::threads::Threads;
-use crate::{GuestRam, sys};
 
 /// The longest tag.
 pub const TAG_LEN: usize = 36;

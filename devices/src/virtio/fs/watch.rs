@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::{self as sys, Event};
 use vhost::vhost_user::{Error, FrontendReqHandler};
 
 use super::Dax;
-use crate::sys::{self, Event};
-use crate::threads::{Role, Threads};
 
 /// How the server says that the guest has broken a ring.
 pub(super) struct Breakage {

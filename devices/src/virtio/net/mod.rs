@@ -27,13 +27,13 @@ pub use open::{Pairs, TapError};
 use receive::Receiver;
 pub use tap::Tap;
 use transmit::Transmitter;
+use turnstile_sys::threads::{Role, Threads};
 use worker::{Lane, Worker};
 
 use super::sleep::QueueThread;
 use super::{Features, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
 use crate::rate_limit::{Limiter, Limits};
-use crate::threads::{Role, Threads};
 
 /// The length of the header before each frame (5.1.6).
 const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();

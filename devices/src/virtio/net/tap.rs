@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use libc::{IFNAMSIZ, Ioctl, c_int, c_ulong, ifreq, iovec};
 use rustix::fs::{Mode, OFlags};
+use turnstile_sys as sys;
 
 use super::HEADER_LEN;
 use super::link::{Kind, Link};
 use super::offload::Offloads;
-use crate::sys;
 
 /// Far more frames than a tap's queue holds, so that only a flood reaches it.
 const MOST_TO_DISCARD: usize = 1 << 14;

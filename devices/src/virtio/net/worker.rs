@@ -8,9 +8,9 @@ use std::{io, mem};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
+use turnstile_sys as sys;
 
 use super::tap::TapQueue;
-use crate::sys;
 use crate::virtio::sleep::Stop;
 use crate::virtio::{BrokenRing, Poller, Ring};
 

@@ -11,10 +11,10 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::retry_on_intr;
+use turnstile_sys as sys;
+use turnstile_sys::threads::{Role, Threads};
 
 use super::socket::Socket;
-use crate::sys;
-use crate::threads::{Role, Threads};
 
 /// The guest's data for which a socket had no room.
 #[derive(Debug)]

@@ -26,12 +26,13 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 pub use linger::Linger;
 use packet::HOST_CID;
-pub use switchboard::Switchboard;
+pub use switchboard::LocalListeners;
 use worker::WorkerHandle;
+
+use turnstile_sys::threads::Threads;
 
 use super::{BrokenRing, Features, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
-use crate::threads::Threads;
 
 /// How a vsock device is set up.
 #[derive(Debug)]
@@ -41,7 +42,7 @@ pub struct VsockOptions {
     /// The guest's address, from 3 to `u32::MAX - 1`.
     pub guest_cid: u32,
     /// Where the host's programs call the guest, and its path. The guest's calls to port N go to
-    /// that path with `_N` added. Without it, only the [`Switchboard`] makes connections.
+    /// that path with `_N` added. Without it, only the [`LocalListeners`] makes connections.
     pub socket: Option<(UnixListener, PathBuf)>,
 }
 
@@ -49,7 +50,7 @@ pub struct VsockOptions {
 struct Host {
     guest_cid: u32,
     socket: Option<(UnixListener, PathBuf)>,
-    switchboard: Switchboard,
+    switchboard: LocalListeners,
     linger: Arc<Linger>,
 }
 
@@ -94,7 +95,7 @@ impl Vsock {
             host: Arc::new(Host {
                 guest_cid,
                 socket,
-                switchboard: Switchboard::open(),
+                switchboard: LocalListeners::open(),
                 linger: Arc::default(),
             }),
             config: u64::from(guest_cid).to_le_bytes(),
@@ -105,7 +106,7 @@ impl Vsock {
     }
 
     /// Where this process waits for connections from the guest.
-    pub fn switchboard(&self) -> Switchboard {
+    pub fn switchboard(&self) -> LocalListeners {
         self.host.switchboard.clone()
     }
 

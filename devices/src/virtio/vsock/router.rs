@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
+use turnstile_sys::threads::Threads;
 
 use super::connection::{Connection, Violation};
 use super::events::{Events, Token};
@@ -18,7 +19,6 @@ use super::socket::Socket;
 use super::tx::Packet;
 use super::{Fault, Host};
 use crate::counters::QueueCounters;
-use crate::threads::Threads;
 
 /// Those that the switchboard expects are let in regardless: the guest cannot make more of them.
 const MAX_CONNECTIONS: usize = 1024;
@@ -263,7 +263,7 @@ mod tests {
     use std::os::unix::net::{UnixListener, UnixStream};
 
     use super::*;
-    use crate::virtio::vsock::Switchboard;
+    use crate::virtio::vsock::LocalListeners;
 
     #[test]
     fn a_call_that_the_guest_ignores_ends_at_its_deadline_and_leaves_no_timer() {
@@ -273,7 +273,7 @@ mod tests {
         listener.set_nonblocking(true).unwrap();
         let mut caller = UnixStream::connect(&path).unwrap();
         caller.write_all(b"CONNECT 52\n").unwrap();
-        let (socket, switchboard) = (Some((listener, path)), Switchboard::open());
+        let (socket, switchboard) = (Some((listener, path)), LocalListeners::open());
         let host = Host { guest_cid: 3, socket, switchboard, linger: Arc::default() };
         let mut router = Router::new(Arc::new(host)).unwrap();
         let now = Instant::now();

@@ -9,8 +9,8 @@ use std::path::Path;
 
 use libc::iovec;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown};
+use turnstile_sys::socket::connect_now;
 
-use crate::socket::connect_now;
 use crate::virtio::Buffers;
 
 /// How far a writer may run ahead of its reader. `net.core.wmem_max` may allow less.

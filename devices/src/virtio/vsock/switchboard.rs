@@ -7,20 +7,21 @@ use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
+use turnstile_sys as sys;
+
 use super::socket::{self, Socket};
-use crate::sys;
 
 const SECRET_PORTS: Range<u32> = 0xc000_0000..0xffff_0000;
 
 /// Joins connections from the guest to sockets of this process. Clones share one device, and do not
 /// keep it alive.
 #[derive(Clone, Debug)]
-pub struct Switchboard {
+pub struct LocalListeners {
     /// The device's ends by host port, or `None` once the device is gone.
     expected: Arc<Mutex<Option<HashMap<u32, Socket>>>>,
 }
 
-impl Switchboard {
+impl LocalListeners {
     pub(super) fn open() -> Self {
         Self { expected: Arc::new(Mutex::new(Some(HashMap::new()))) }
     }

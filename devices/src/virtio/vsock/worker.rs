@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::{self as sys, Event};
+
 use super::events::Token;
 use super::router::Router;
 use super::rx::Rx;
 use super::tx::Tx;
 use super::{Fault, Host};
-use crate::sys::{self, Event};
-use crate::threads::{Role, Threads};
 use crate::virtio::{Poller, Ring};
 
 /// Stops the thread when dropped, which closes every connection.

@@ -13,7 +13,8 @@ use std::process::{Command, Stdio};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use turnstile_emulator::{Emulator, Tethered, find_program};
+use turnstile_emulator::{Emulator, find_program};
+use turnstile_sys::ChildGuard;
 
 use super::failed_to;
 
@@ -23,7 +24,7 @@ pub(super) fn export(
     tag: &str,
     dir: &Path,
     log: &File,
-) -> io::Result<Tethered> {
+) -> io::Result<ChildGuard> {
     let (listener, client) = connected_listener().map_err(failed_to("create a socket"))?;
     let server = start_server(dir, &listener, log.try_clone()?)?;
     emulator.qemu_args([
@@ -46,7 +47,7 @@ fn connected_listener() -> io::Result<(UnixListener, UnixStream)> {
     Ok((UnixListener::bind(&path)?, UnixStream::connect(&path)?))
 }
 
-fn start_server(dir: &Path, listener: &UnixListener, log: File) -> io::Result<Tethered> {
+fn start_server(dir: &Path, listener: &UnixListener, log: File) -> io::Result<ChildGuard> {
     let virtiofsd =
         find_program("virtiofsd", &["/usr/libexec", "/usr/lib/qemu"]).ok_or_else(|| {
             io::Error::other(
@@ -78,7 +79,7 @@ fn start_server(dir: &Path, listener: &UnixListener, log: File) -> io::Result<Te
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };
-    Tethered::spawn(command, &[listener.as_fd(), dir.as_fd()]).map_err(failed_to(action))
+    ChildGuard::spawn(command, &[listener.as_fd(), dir.as_fd()]).map_err(failed_to(action))
 }
 
 /// A namespace in which this user is root, as virtiofsd insists, and has no more rights than before.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Tracepoints;
 use super::reasons::{EPT_MISCONFIG, EPT_VIOLATION, Exit};
+use crate::arch::layout::PAGE;
 use crate::meter::RegionMap;
 use crate::stats::{Counts, Samples};
-use crate::x86::layout::PAGE;
 
 type Sums = BTreeMap<&'static str, u64>;
 

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
-use turnstile_devices::socket::connect_now;
 use turnstile_devices::vfio::{Address, Device, Group};
 use turnstile_init::protocol;
+use turnstile_sys::socket::connect_now;
 
 use super::wire::{self, Reply, Request, VERSION};
 

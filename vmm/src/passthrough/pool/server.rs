@@ -13,9 +13,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::UCred;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
-use turnstile_devices::sys;
 use turnstile_devices::vfio::{self, Address, HostDevice};
 use turnstile_init::protocol;
+use turnstile_sys as sys;
 
 use super::stock::Stock;
 use super::wire::{self, LIMIT, Reply, Request, VERSION};

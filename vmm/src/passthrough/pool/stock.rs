@@ -5,13 +5,13 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use turnstile_devices::GuestRam;
-use turnstile_devices::threads::Threads;
 use turnstile_devices::vfio::{Address, Device, Error, Group};
+use turnstile_sys::threads::Threads;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::wire::{self, Reply};
+use crate::arch::layout;
 use crate::memory::{Backing, Memory, prefault};
-use crate::x86::layout;
 
 pub(super) struct Stock {
     devices: Vec<(Address, Device)>,

@@ -5,8 +5,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use serde::{Deserialize, Serialize};
-use turnstile_devices::descriptors;
 use turnstile_init::protocol;
+use turnstile_sys::descriptors;
 
 /// It is sent first and alone, so that a pool of any version can read it.
 pub(super) const VERSION: u32 = 1;

@@ -1,0 +1,92 @@
+//! Where a user's control sockets are.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use rustix::process::geteuid;
+use turnstile_sys::socket::is_socket;
+
+const EXTENSION: &str = "sock";
+
+/// In order of preference. Root's VMs are in `/run` however it logged in.
+fn candidates() -> Vec<PathBuf> {
+    let user = geteuid();
+    let session =
+        env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|path| path.is_absolute());
+    let system = user.is_root().then(|| PathBuf::from("/run"));
+    let runtime = system.into_iter().chain(session).map(|path| path.join("turnstile"));
+    runtime.chain([PathBuf::from(format!("/tmp/turnstile-{}", user.as_raw()))]).collect()
+}
+
+/// The first directory that this user can have alone.
+pub fn create() -> io::Result<PathBuf> {
+    match choose(candidates()) {
+        Choice { directory: Some(directory), .. } => Ok(directory),
+        Choice { problems, .. } => Err(io::Error::other(problems.join("; "))),
+    }
+}
+
+/// Says why the sockets are not in their usual directory, if they are not.
+pub fn warning() -> Option<String> {
+    choose(candidates()).warning()
+}
+
+struct Choice {
+    directory: Option<PathBuf>,
+    /// What is wrong with each directory that would have been preferred.
+    problems: Vec<String>,
+}
+
+impl Choice {
+    fn warning(&self) -> Option<String> {
+        if self.problems.is_empty() {
+            return None;
+        }
+        let problems = self.problems.join("; ");
+        Some(match &self.directory {
+            Some(path) => format!("the control socket is in {}: {problems}", path.display()),
+            None => format!("the VM has no control socket: {problems}"),
+        })
+    }
+}
+
+fn choose(candidates: Vec<PathBuf>) -> Choice {
+    let mut problems = Vec::new();
+    for path in candidates {
+        match make_private(&path) {
+            Ok(()) => return Choice { directory: Some(path), problems },
+            Err(error) => problems.push(format!("cannot use {}: {error}", path.display())),
+        }
+    }
+    Choice { directory: None, problems }
+}
+
+fn make_private(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ if is_private(path) => Ok(()),
+        _ => Err(io::Error::other("it is not a directory of this user's with mode 700")),
+    }
+}
+
+pub fn socket_path(directory: &Path, id: &str) -> PathBuf {
+    directory.join(id).with_added_extension(EXTENSION)
+}
+
+/// The ID and the path of each socket.
+pub fn sockets() -> Vec<(String, PathBuf)> {
+    let entries =
+        candidates().into_iter().filter(|path| is_private(path)).flat_map(|path| path.read_dir());
+    let paths = entries.flatten().flatten().map(|entry| entry.path());
+    let sockets =
+        paths.filter(|path| path.extension() == Some(EXTENSION.as_ref()) && is_socket(path));
+    sockets.filter_map(|path| Some((path.file_stem()?.to_str()?.to_owned(), path))).collect()
+}
+
+fn is_private(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|metadata| {
+        metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0
+    })
+}

@@ -1,0 +1,32 @@
+//! What the control socket answers.
+
+use std::os::unix::net::UnixListener;
+
+use super::{StatsSource, prometheus};
+use crate::http::{Request, Response, Server};
+
+pub fn serve(listener: &UnixListener, id: &str, source: &StatsSource) {
+    let server = Server { longest_body: 0, keeps_alive: false, refusal: text };
+    server.serve(listener, |request| route(&request, id, source));
+}
+
+fn route(request: &Request, id: &str, source: &StatsSource) -> Response {
+    if !matches!(request.path.as_str(), "/stats" | "/metrics") {
+        return text("404 Not Found", "try /stats or /metrics");
+    }
+    if request.method != "GET" {
+        return text("405 Method Not Allowed", "try GET");
+    }
+    let Some(stats) = source() else {
+        return text("503 Service Unavailable", "the VM is not running");
+    };
+    let (content_type, body) = match request.path.as_str() {
+        "/metrics" => ("text/plain; version=0.0.4", prometheus::render(id, &stats)),
+        _ => ("application/json", serde_json::json!(stats).to_string() + "\n"),
+    };
+    Response { status: "200 OK", content_type, body }
+}
+
+fn text(status: &'static str, text: &str) -> Response {
+    Response { status, content_type: "text/plain", body: format!("{text}\n") }
+}

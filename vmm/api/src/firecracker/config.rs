@@ -1,0 +1,254 @@
+//! The JSON objects. An unknown key is refused.
+
+#![expect(
+    missing_docs,
+    reason = "Firecracker's OpenAPI file describes each key, and ours the rest"
+)]
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::log::Level;
+
+/// The file, and the answer to `GET /vm/config`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Config {
+    pub boot_source: Option<BootSource>,
+    pub machine_config: Option<Machine>,
+    pub drives: Option<Vec<Drive>>,
+    pub pmem: Option<Vec<Pmem>>,
+    pub network_interfaces: Option<Vec<Interface>>,
+    pub vsock: Option<Vsock>,
+    pub entropy: Option<Entropy>,
+    pub logger: Option<Logger>,
+    pub metrics: Option<Metrics>,
+    /// These must be null.
+    pub balloon: Value,
+    pub cpu_config: Value,
+    pub memory_hotplug: Value,
+    pub mmds_config: Value,
+    /// These are Turnstile's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub serial: Option<Serial>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shares: Option<Vec<Share>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub devices: Option<Vec<Device>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BootSource {
+    pub kernel_image_path: PathBuf,
+    pub initrd_path: Option<PathBuf>,
+    pub boot_args: Option<String>,
+}
+
+/// A `PUT` must have the first two. A `PATCH` changes those that it has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Machine {
+    pub vcpu_count: Option<u8>,
+    pub mem_size_mib: Option<u64>,
+    pub smt: Option<bool>,
+    pub track_dirty_pages: Option<bool>,
+    pub huge_pages: Option<HugePages>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_template: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum HugePages {
+    None,
+    #[serde(rename = "2M")]
+    Hugetlb,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Drive {
+    pub drive_id: String,
+    pub is_root_device: bool,
+    pub path_on_host: Option<PathBuf>,
+    pub partuuid: Option<String>,
+    pub is_read_only: Option<bool>,
+    #[serde(default)]
+    pub cache_type: Cache,
+    pub io_engine: Option<Engine>,
+    pub rate_limiter: Option<RateLimiter>,
+    pub socket: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Cache {
+    Unsafe,
+    /// Firecracker's default is `Unsafe`, with which a crash of the host loses what the guest synced.
+    #[default]
+    Writeback,
+}
+
+/// Turnstile chooses for each request, whichever is named.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Engine {
+    Sync,
+    Async,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DriveChange {
+    pub drive_id: String,
+    pub path_on_host: Option<PathBuf>,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pmem {
+    pub id: String,
+    pub path_on_host: PathBuf,
+    #[serde(default)]
+    pub root_device: bool,
+    #[serde(default)]
+    pub read_only: bool,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PmemChange {
+    pub id: String,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Interface {
+    pub iface_id: String,
+    pub host_dev_name: String,
+    pub guest_mac: Option<String>,
+    pub mtu: Option<u16>,
+    pub rx_rate_limiter: Option<RateLimiter>,
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InterfaceChange {
+    pub iface_id: String,
+    pub rx_rate_limiter: Option<RateLimiter>,
+    pub tx_rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Vsock {
+    pub guest_cid: u32,
+    pub uds_path: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vsock_id: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entropy {
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Serial {
+    pub serial_out_path: Option<PathBuf>,
+    pub rate_limiter: Option<TokenBucket>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Logger {
+    pub log_path: Option<PathBuf>,
+    pub level: Option<Level>,
+    pub show_level: Option<bool>,
+    pub show_log_origin: Option<bool>,
+    pub module: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Metrics {
+    pub metrics_path: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RateLimiter {
+    pub bandwidth: Option<TokenBucket>,
+    pub ops: Option<TokenBucket>,
+}
+
+/// With a size or a time of 0 it limits nothing.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct TokenBucket {
+    pub size: u64,
+    pub one_time_burst: Option<u64>,
+    pub refill_time: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Share {
+    pub tag: String,
+    pub path_on_host: Option<PathBuf>,
+    pub socket: Option<PathBuf>,
+    #[serde(default)]
+    pub read_only: bool,
+    #[serde(default)]
+    pub dax: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Device {
+    pub id: String,
+    pub address: String,
+}
+
+impl Machine {
+    /// Firecracker's defaults.
+    pub const USUAL: Self = Self {
+        vcpu_count: Some(1),
+        mem_size_mib: Some(128),
+        smt: Some(false),
+        track_dirty_pages: Some(false),
+        huge_pages: Some(HugePages::None),
+        cpu_template: None,
+    };
+
+    pub fn over(self, old: Self) -> Self {
+        Self {
+            vcpu_count: self.vcpu_count.or(old.vcpu_count),
+            mem_size_mib: self.mem_size_mib.or(old.mem_size_mib),
+            smt: self.smt.or(old.smt),
+            track_dirty_pages: self.track_dirty_pages.or(old.track_dirty_pages),
+            huge_pages: self.huge_pages.or(old.huge_pages),
+            cpu_template: self.cpu_template.or(old.cpu_template),
+        }
+    }
+}
+
+impl RateLimiter {
+    /// A bucket that `change` leaves out stays as it is.
+    pub fn update(old: &mut Option<Self>, change: Option<Self>) {
+        if let Some(Self { bandwidth, ops }) = change {
+            let was = old.unwrap_or_default();
+            *old = Some(Self { bandwidth: bandwidth.or(was.bandwidth), ops: ops.or(was.ops) });
+        }
+    }
+}
+
+/// Those of a list that may be null.
+pub fn each<T>(list: &Option<Vec<T>>) -> std::slice::Iter<'_, T> {
+    list.as_deref().unwrap_or_default().iter()
+}

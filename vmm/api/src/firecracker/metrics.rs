@@ -1,0 +1,89 @@
+//! Lines of metrics: those of Firecracker's keys that Turnstile counts, and all of its own.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use turnstile_vmm::Stats;
+use turnstile_vmm::stats::{Device, Traffic};
+
+use super::config::{Config, each};
+
+/// By group and key.
+type Counts = BTreeMap<String, BTreeMap<&'static str, u64>>;
+
+pub struct Sink {
+    file: File,
+    /// As in Firecracker, a line has what was added since the last.
+    told: Counts,
+}
+
+impl Sink {
+    pub fn new(file: File) -> Self {
+        Self { file, told: Counts::new() }
+    }
+
+    pub fn flush(&mut self, stats: &Stats, config: &Config, start_up: &Value) -> Result<()> {
+        let counts = count(stats, config);
+        let mut line = json!({
+            "utc_timestamp_ms": SystemTime::UNIX_EPOCH.elapsed().as_ref().map_or(0, Duration::as_millis),
+            "api_server": start_up,
+            "turnstile": stats,
+        });
+        for (group, keys) in &counts {
+            for (key, count) in keys {
+                let told = self.told.get(group).and_then(|it| it.get(key)).copied().unwrap_or(0);
+                line[group][key] = count.saturating_sub(told).into();
+            }
+        }
+        self.file.write_all(format!("{line}\n").as_bytes())?;
+        self.told = counts;
+        Ok(())
+    }
+}
+
+fn count(stats: &Stats, config: &Config) -> Counts {
+    let mut counts = Counts::new();
+    let mut add = |groups: &[&str], id: String, keys: fn(&Device) -> Vec<(&'static str, u64)>| {
+        for (key, count) in stats.devices.iter().filter(|it| it.id == id).flat_map(keys) {
+            groups.iter().for_each(|it| {
+                *counts.entry((*it).into()).or_default().entry(key).or_default() += count
+            });
+        }
+    };
+    for (index, drive) in each(&config.drives).enumerate() {
+        add(&["block", &format!("block_{}", drive.drive_id)], format!("disk{index}"), of_disk);
+    }
+    for (index, interface) in each(&config.network_interfaces).enumerate() {
+        add(&["net", &format!("net_{}", interface.iface_id)], format!("net{index}"), of_link);
+    }
+    add(&["vsock"], "vsock".into(), of_link);
+    add(&["entropy"], "rng".into(), |it| vec![("entropy_bytes", it.total.bytes_read)]);
+    counts
+}
+
+fn of_disk(Device { total, .. }: &Device) -> Vec<(&'static str, u64)> {
+    vec![
+        ("read_bytes", total.bytes_read),
+        ("write_bytes", total.bytes_written),
+        ("flush_count", total.flushes),
+        ("queue_event_count", total.notifications),
+        ("execute_fails", total.errors),
+        ("rate_limiter_throttled_events", total.throttled),
+    ]
+}
+
+/// Even queues receive, and odd ones transmit. A last one without its pair is for control.
+fn of_link(device: &Device) -> Vec<(&'static str, u64)> {
+    let pairs = device.queues.as_chunks::<2>().0;
+    let packets = |side: usize| pairs.iter().map(|pair: &[Traffic; 2]| pair[side].requests).sum();
+    vec![
+        ("rx_bytes_count", device.total.bytes_read),
+        ("tx_bytes_count", device.total.bytes_written),
+        ("rx_packets_count", packets(0)),
+        ("tx_packets_count", packets(1)),
+    ]
+}

@@ -1,0 +1,202 @@
+//! The threads of one VM, and the CPU time that they have used.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+use std::{fs, io, mem};
+
+pub use crate::sandbox::Role;
+use crate::sandbox::Sandbox;
+use rustix::thread::{Pid, gettid};
+
+use crate::launcher::{self, Launcher};
+
+/// The kernel's account of a thread. The total is exact, and its parts are in clock ticks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CpuTime {
+    /// All of it.
+    pub total: Duration,
+    /// In the monitor's own code.
+    pub user: Duration,
+    /// In the host's kernel.
+    pub system: Duration,
+    /// In the guest.
+    pub guest: Duration,
+}
+
+/// Is told why, when the host lacks the threads, descriptors or memory to start a device.
+///
+/// Linux ignores `DEVICE_NEEDS_RESET`, and would wait for such a device for ever.
+pub type StartFailureHandler = Box<dyn Fn(String) + Send>;
+
+/// Starts threads and keeps their accounts. Clones share them.
+#[derive(Clone, Debug, Default)]
+pub struct Threads {
+    accounts: Arc<Accounts>,
+    launcher: Option<Arc<Launcher>>,
+}
+
+type Accounts = Mutex<BTreeMap<String, Account>>;
+
+/// All the threads of one name, so that a guest that keeps resetting a device adds no entries.
+#[derive(Debug, Default)]
+struct Account {
+    running: Vec<Pid>,
+    ended: CpuTime,
+}
+
+/// Closes a thread's account however it ends.
+struct Entry {
+    threads: Threads,
+    name: String,
+    thread: Pid,
+}
+
+impl Threads {
+    /// Each of these will be in `sandbox` before it does its work.
+    pub fn confined(sandbox: Sandbox) -> io::Result<Self> {
+        Ok(Self { launcher: Some(Arc::new(Launcher::start(sandbox)?)), ..Self::default() })
+    }
+
+    /// Like [`crate::spawn`].
+    pub fn spawn(
+        &self,
+        name: String,
+        role: Role,
+        work: impl FnOnce() + Send + 'static,
+    ) -> io::Result<JoinHandle<()>> {
+        let Some(launcher) = &self.launcher else { return self.spawn_for_set_up(name, work) };
+        let (threads, sandbox) = (self.clone(), Arc::clone(&launcher.sandbox));
+        let (report, outcome) = mpsc::sync_channel(1);
+        let own_name = name.clone();
+        let confined = move || {
+            let _entry = threads.open_account(own_name);
+            let entered = sandbox.narrow(role);
+            let may_work = entered.is_ok();
+            if report.send(entered).is_ok() && may_work {
+                work();
+            }
+        };
+        let thread = launcher.ask(move || crate::spawn(name, confined))??;
+        outcome.recv().map_err(|_| launcher::refused())?.map(|()| thread)
+    }
+
+    /// One with the caller's own rights, for work that the guest has no say in.
+    pub fn spawn_for_set_up(
+        &self,
+        name: String,
+        work: impl FnOnce() + Send + 'static,
+    ) -> io::Result<JoinHandle<()>> {
+        let threads = self.clone();
+        crate::spawn(name.clone(), move || {
+            let _entry = threads.open_account(name);
+            work();
+        })
+    }
+
+    /// Does `work` on a thread that may read `/proc` and `/sys`. It must not call this in turn.
+    pub fn with_proc<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<T> {
+        match &self.launcher {
+            Some(launcher) => launcher.ask(work),
+            None => Ok(work()),
+        }
+    }
+
+    /// The time so far by thread name, that of ended threads included. It needs `/proc`.
+    pub fn times(&self) -> io::Result<Vec<(String, CpuTime)>> {
+        let total = |(name, account): (&String, &Account)| {
+            let add = |sum: CpuTime, thread: &Pid| CpuTime::of(*thread).map(|time| sum.plus(time));
+            Ok((name.clone(), account.running.iter().try_fold(account.ended, add)?))
+        };
+        crate::lock(&self.accounts).iter().map(total).collect()
+    }
+
+    fn open_account(self, name: String) -> Entry {
+        let thread = gettid();
+        crate::lock(&self.accounts).entry(name.clone()).or_default().running.push(thread);
+        Entry { threads: self, name, thread }
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let (accounts, name) = (Arc::clone(&self.threads.accounts), mem::take(&mut self.name));
+        let thread = self.thread;
+        let _ = self.threads.with_proc(move || {
+            if let Some(account) = crate::lock(&accounts).get_mut(&name) {
+                account.running.retain(|other| *other != thread);
+                account.ended = account.ended.plus(CpuTime::of(thread).unwrap_or_default());
+            }
+        });
+    }
+}
+
+impl CpuTime {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            total: self.total + other.total,
+            user: self.user + other.user,
+            system: self.system + other.system,
+            guest: self.guest + other.guest,
+        }
+    }
+
+    fn of(thread: Pid) -> io::Result<Self> {
+        let stat = fs::read_to_string(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero()))?;
+        let tick = Duration::from_nanos(1_000_000_000 / rustix::param::clock_ticks_per_second());
+        // proc_pid_stat(5) counts from 1, and the name in field 2 may hold spaces.
+        let field = |number: usize| {
+            let ticks = stat.rsplit(") ").next()?.split(' ').nth(number - 3)?.parse().ok()?;
+            tick.checked_mul(ticks)
+        };
+        let ((user_and_guest, system), guest) =
+            field(14).zip(field(15)).zip(field(43)).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self {
+            total: cpu_clock(thread)?,
+            user: user_and_guest.saturating_sub(guest),
+            system,
+            guest,
+        })
+    }
+}
+
+/// The scheduler's clock of one thread, as pthread_getcpuclockid(3) gives it.
+pub fn cpu_clock_id(thread: Pid) -> libc::clockid_t {
+    !thread.as_raw_nonzero().get() << 3 | 0b110
+}
+
+fn cpu_clock(thread: Pid) -> io::Result<Duration> {
+    let clock = cpu_clock_id(thread);
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes one `timespec`.
+    if unsafe { libc::clock_gettime(clock, &raw mut time) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(Duration::from_secs(time.tv_sec.unsigned_abs())
+        + Duration::from_nanos(time.tv_nsec.unsigned_abs()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_of_one_name_add_up_after_they_have_ended() {
+        const WORK: Duration = Duration::from_millis(30);
+        let threads = Threads::default();
+        for _ in 0..2 {
+            let spin = || while cpu_clock(gettid()).unwrap() < WORK {};
+            threads.spawn("a) b".into(), Role::Entropy, spin).unwrap().join().unwrap();
+        }
+        let [(name, time)] = &threads.times().unwrap()[..] else { panic!("expected one name") };
+        assert_eq!((name.as_str(), time.guest), ("a) b", Duration::ZERO));
+        assert!(
+            time.total >= 2 * WORK && (WORK / 2..=time.total).contains(&(time.user + time.system)),
+            "{time:?}"
+        );
+    }
+}
