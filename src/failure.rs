@@ -3,7 +3,6 @@
 use std::fmt::Display;
 
 pub const GUEST_CRASHED: u8 = 1;
-pub const TRIALS_FAILED: u8 = 1;
 pub const BAD_CONFIGURATION: u8 = 2;
 pub const HOST_FAILED: u8 = 125;
 pub const CANNOT_RUN: u8 = 126;

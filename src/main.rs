@@ -13,6 +13,7 @@ mod resident;
 mod run;
 mod sandbox;
 mod signals;
+#[cfg(feature = "study")]
 mod study;
 mod terminal;
 mod top;
@@ -38,7 +39,7 @@ pub(crate) use say;
 
 fn main() -> ExitCode {
     turnstile::serve_if_child();
-    turnstile_lab::serve_if_inside();
+    turnstile_emulator::serve_if_inside();
     resident::share_one_heap();
     let words: Vec<_> = std::env::args_os().collect();
     if firecracker::Flags::are_given(&words) {
@@ -63,6 +64,7 @@ fn main() -> ExitCode {
         Some(Command::Completions { shell }) => manual::print_completions(shell),
         Some(Command::Top(options)) => top::run(options),
         Some(Command::Pool(options)) => pool::run(options),
+        #[cfg(feature = "study")]
         Some(Command::Study(study)) => study::run(*study),
         None => run::run(&emulate::adapt_if_relocated(cli.vm.settled())?),
     })

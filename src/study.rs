@@ -10,9 +10,12 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use turnstile_study::{Ending, Other, Run, Runner, Study};
 
-use crate::failure::{Failure, TRIALS_FAILED};
+use crate::failure::Failure;
 use crate::say;
 use crate::signals::{Listener, Signals};
+
+/// The exit status of a study in which some trials failed.
+const TRIALS_FAILED: u8 = 1;
 
 pub fn run(study: Study) -> Result<u8, Failure> {
     let text = match study.other {

@@ -7,7 +7,7 @@
 //! ```no_run
 //! use turnstile_emulator::{Emulator, Installation, Remote};
 //!
-//! turnstile_emulator::supervise_if_first_process();
+//! turnstile_emulator::serve_if_inside();
 //!
 //! let mut emulator = Emulator::new(Installation::find()?);
 //! let greeting = emulator.input_file(b"hello".to_vec());
@@ -21,6 +21,7 @@ mod disk;
 mod emulator;
 mod error;
 mod executable;
+mod host;
 mod installation;
 mod job;
 mod link;
@@ -37,11 +38,15 @@ pub use confinement::Confinement;
 pub use disk::Disk;
 pub use emulator::Emulator;
 pub use error::Error;
+pub use host::{
+    Devices, Host, TestDevice, load_modules, load_pod_network_modules, serve_if_inside,
+    virtual_functions,
+};
 pub use installation::{Installation, find_kernel, find_program, find_qemu};
 pub use probe::Abilities;
 pub use session::{Remote, Urgency};
 pub use stdio::{Blocking, is_same_file};
-pub use supervisor::{is_supervised_program, open_side_channel, supervise_if_first_process};
+pub use supervisor::open_side_channel;
 
 /// The word on the emulated host's kernel command line by which programs know where they are.
 const EMULATED_MARK: &str = "turnstile.emulated=1";

@@ -23,9 +23,7 @@ const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 const SIGNAL_DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Returns at once, unless this process is the first of an emulated host.
-///
-/// An executable that uses [`Emulator`](crate::Emulator) must call this before anything else.
-pub fn supervise_if_first_process() {
+pub(crate) fn supervise_if_first_process() {
     if !getpid().is_init() || !Path::new(JOB).exists() {
         return;
     }
@@ -44,7 +42,7 @@ pub fn supervise_if_first_process() {
 }
 
 /// Whether this process is the program that an emulated host was started for.
-pub fn is_supervised_program() -> bool {
+pub(crate) fn is_supervised_program() -> bool {
     getppid().is_some_and(Pid::is_init) && Path::new(JOB).exists()
 }
 
@@ -190,7 +188,7 @@ fn wait_for_device(class: &str, is_it: impl Fn(&Path) -> bool) -> io::Result<Pat
     poll_for(DEVICE_TIMEOUT, find).ok_or_else(|| io::ErrorKind::TimedOut.into())
 }
 
-fn poll_for<T>(timeout: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
+pub(crate) fn poll_for<T>(timeout: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + timeout;
     loop {
         let found = attempt();

@@ -95,6 +95,7 @@ pub enum Command {
     /// Keep devices open and reset, and memory zeroed, for VMs that start with --pool
     Pool(crate::pool::Options),
     /// Run published comparisons of container runtimes on this machine, and write a report
+    #[cfg(feature = "study")]
     Study(Box<turnstile_study::Study>),
     /// Print the manual page, as roff
     Manual,

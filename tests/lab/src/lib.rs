@@ -18,18 +18,16 @@
 //! ```
 
 mod capture;
-mod devices;
-mod host;
 mod need;
 mod network;
 mod process;
 mod terminal;
 
-pub use devices::{Devices, TestDevice, virtual_functions};
-pub use host::{Host, serve_if_inside};
 pub use need::Need;
 pub use network::{enter_network_namespace, load_modules, load_pod_network_modules};
 pub use process::{Output, Process, eventually};
 pub use rustix::process::Signal;
 pub use terminal::Terminal;
-pub use turnstile_emulator::is_emulated_host;
+pub use turnstile_emulator::{
+    Devices, Host, TestDevice, is_emulated_host, serve_if_inside, virtual_functions,
+};

@@ -53,7 +53,7 @@ fn main() -> ExitCode {
     };
     ExitCode::from(host.run(command, io::stdin()).unwrap_or_else(|error| {
         eprintln!("turnstile-lab: {error}");
-        125
+        Host::FAILURE
     }))
 }
 

@@ -1,12 +1,9 @@
 //! Runs a test binary where its tests can run, so that none is ever skipped.
 
-use std::env;
 use std::fs::{self, File};
-use std::io;
+use std::{env, io, process};
 
-use turnstile_emulator::is_emulated_host;
-
-use crate::{Devices, Host, serve_if_inside};
+use turnstile_emulator::{Devices, Host, is_emulated_host, serve_if_inside};
 
 /// Set this to use the emulated host even where this machine would do.
 const FORCE_VARIABLE: &str = "TURNSTILE_LAB_EMULATE";
@@ -50,6 +47,7 @@ pub enum Need {
 impl Need {
     /// Returns if this machine meets the need. Otherwise runs this executable again on the emulated
     /// host, and exits as it does. [`needs!`] calls this; a `main` of one's own can too.
+    #[expect(clippy::exit, reason = "this runs before `main`, which must then not run")]
     pub fn satisfy(self) {
         serve_if_inside();
         // Test runners list tests often, and that needs no guest.
@@ -60,7 +58,11 @@ impl Need {
         if let Some(reason) = self.shortfall(Kvm::probe()).or(forced.then_some("it was asked for"))
         {
             eprintln!("turnstile-lab: running on the emulated host, because {reason}");
-            crate::host::exit_with(run_again(&self.host()));
+            let status = run_again(&self.host()).unwrap_or_else(|error| {
+                eprintln!("turnstile-lab: {error}");
+                Host::FAILURE
+            });
+            process::exit(status.into());
         }
     }
 

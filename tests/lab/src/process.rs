@@ -234,14 +234,10 @@ impl Output {
 /// Repeats `attempt` until it gives something. Panics, naming `what`, after three minutes.
 #[track_caller]
 pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
-    match poll_patiently(attempt) {
+    match poll_until(Instant::now() + DEFAULT_TIMEOUT, attempt) {
         Some(found) => found,
         None => panic!("timed out waiting until {what}"),
     }
-}
-
-pub(crate) fn poll_patiently<T>(attempt: impl FnMut() -> Option<T>) -> Option<T> {
-    poll_until(Instant::now() + DEFAULT_TIMEOUT, attempt)
 }
 
 fn poll_until<T>(deadline: Instant, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {

@@ -13,10 +13,10 @@ use std::process::{Command, Stdio};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use turnstile_emulator::{Emulator, find_program};
 use turnstile_sys::ChildGuard;
 
 use super::failed_to;
+use crate::{Emulator, find_program};
 
 /// Offers `dir` under the virtio-fs tag `tag`, for as long as the returned server lives.
 pub(super) fn export(

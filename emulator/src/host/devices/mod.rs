@@ -8,8 +8,8 @@ mod topology;
 use std::{env, io};
 
 use serde::{Deserialize, Serialize};
-use turnstile_emulator::Emulator;
 
+use crate::Emulator;
 pub use test_device::TestDevice;
 use topology::Topology;
 

@@ -4,16 +4,19 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::time::Duration;
 
 use super::sysfs;
 use super::topology::Topology;
 use crate::host::failed_to;
-use crate::process::poll_patiently;
+use crate::supervisor::poll_for;
 
 /// The functions of one slot, less the physical one.
 const MAX_VFS: u8 = 7;
 /// Queues for each virtual function, and as many interrupts: one for administration, two for I/O.
 const QUEUES: u8 = 3;
+/// Only a hang should reach this, even on a busy machine.
+const PROBE_TIMEOUT: Duration = Duration::from_mins(3);
 
 /// `_IOWR('N', 0x41, struct nvme_passthru_cmd)`, from `linux/nvme_ioctl.h`.
 const NVME_IOCTL_ADMIN_CMD: libc::Ioctl = 0xc048_4e41;
@@ -81,7 +84,7 @@ fn open_when_live(address: &str) -> io::Result<File> {
         let state = fs::read_to_string(entry.path().join("state")).ok()?;
         (state == "live\n").then(|| Path::new("/dev").join(entry.file_name()))
     };
-    let device = poll_patiently(live).ok_or(io::Error::from(io::ErrorKind::TimedOut));
+    let device = poll_for(PROBE_TIMEOUT, live).ok_or(io::Error::from(io::ErrorKind::TimedOut));
     device.and_then(File::open).map_err(failed_to(format!("open the NVMe controller {address}")))
 }
 

@@ -2,8 +2,7 @@
 
 use std::io;
 
-use turnstile_emulator::Emulator;
-
+use crate::Emulator;
 use crate::host::failed_to;
 
 /// Root ports fill slots from here, eight to a slot, clear of the disks.

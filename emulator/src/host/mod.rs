@@ -1,7 +1,9 @@
 //! The emulated host as a copy of this machine: the same files, with root and a working KVM.
 
+mod devices;
 mod export;
 mod inside;
+mod modules;
 
 use std::env;
 use std::ffi::OsString;
@@ -13,10 +15,12 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 
 use serde::{Deserialize, Serialize};
-use turnstile_emulator::{Disk, Emulator, Installation, Remote, find_program};
 
-use crate::Devices;
+use crate::{Disk, Emulator, Installation, Remote, find_program, supervisor};
 use export::export;
+
+pub use devices::{Devices, TestDevice, virtual_functions};
+pub use modules::{load_modules, load_pod_network_modules};
 
 /// The [`Plan`] on the emulated host. If it is there, the executable's task is to carry it out.
 const PLAN: &str = "/emulator/lab-plan";
@@ -24,8 +28,6 @@ const ROOT_TAG: &str = "root";
 const MODULES: [&str; 6] = ["virtiofs", "overlay", "crc32c_generic", "ext4", "loop", "tun"];
 /// Sparse: it takes only as much of this machine's disk as is written.
 const SCRATCH_BYTES: u64 = 32 << 30;
-/// The status with which `turnstile` too says that it failed, and not its command.
-const FAILURE: u8 = 125;
 
 /// An emulated host that sees this machine's files. What it writes is lost with it.
 #[derive(Clone, Debug)]
@@ -66,6 +68,9 @@ impl Default for Host {
 }
 
 impl Host {
+    /// The status that says that the emulated host failed, and not its command.
+    pub const FAILURE: u8 = 125;
+
     /// Runs `command` as root, in this working directory and environment, and returns its status
     /// as a shell would. The executable must call [`serve_if_inside`] first.
     pub fn run(&self, command: Vec<OsString>, stdin: impl AsFd + Send + 'static) -> io::Result<u8> {
@@ -105,25 +110,22 @@ impl Host {
             io::Error::other(format!("{error}\n{said}").trim_end().to_owned())
         })?;
         let code = status.code().or(status.signal().map(|signal| 128 + signal));
-        Ok(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(FAILURE))
+        Ok(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(Self::FAILURE))
     }
 }
 
-/// Returns at once, unless [`Host::run`] started this process on the emulated host.
+/// Returns at once, unless this process is the supervisor of an emulated host, or was started by
+/// [`Host::run`]. An executable that emulates a host must call this before anything else.
+#[expect(clippy::exit, reason = "in these two roles the executable's own `main` must not run")]
 pub fn serve_if_inside() {
-    turnstile_emulator::supervise_if_first_process();
-    if turnstile_emulator::is_supervised_program() && Path::new(PLAN).exists() {
-        exit_with(inside::enter(Path::new(PLAN)));
+    supervisor::supervise_if_first_process();
+    if supervisor::is_supervised_program() && Path::new(PLAN).exists() {
+        let status = inside::enter(Path::new(PLAN)).unwrap_or_else(|error| {
+            eprintln!("emulated host: {error}");
+            Host::FAILURE
+        });
+        process::exit(status.into());
     }
-}
-
-#[expect(clippy::exit, reason = "this runs before `main`, which must then not run")]
-pub(crate) fn exit_with(result: io::Result<u8>) -> ! {
-    let status = result.unwrap_or_else(|error| {
-        eprintln!("turnstile-lab: {error}");
-        FAILURE
-    });
-    process::exit(status.into())
 }
 
 fn writable_tag(index: usize) -> String {

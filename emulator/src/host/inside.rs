@@ -16,8 +16,8 @@ use rustix::thread::{
     CapabilitySet, CapabilitySets, UnshareFlags, capabilities, set_capabilities, unshare_unsafe,
 };
 
+use super::devices::VFS_VARIABLE;
 use super::{Plan, ROOT_TAG, failed_to, writable_tag};
-use crate::devices::VFS_VARIABLE;
 
 /// On ext4, where `O_DIRECT`, locks, hole punching and `fdatasync` do what they say.
 const TMPDIR: &str = "/run/scratch";
@@ -51,7 +51,7 @@ pub(super) fn enter(plan: &Path) -> io::Result<u8> {
     let (program, args) = plan.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let error =
         Command::new(program).args(args).env("TMPDIR", TMPDIR).env(VFS_VARIABLE, vfs).exec();
-    eprintln!("turnstile-lab: cannot run {}: {error}", program.display());
+    eprintln!("emulated host: cannot run {}: {error}", program.display());
     Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 
