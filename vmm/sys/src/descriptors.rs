@@ -1,6 +1,6 @@
 //! Passes descriptors over Unix sockets, and makes room for many.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -11,16 +11,18 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-/// SCM_MAX_FD
-const MOST: usize = 253;
+/// Linux's SCM_MAX_FD.
+const MAX_FDS: usize = 253;
 
 /// Sends `fds` with the first of `bytes`, of which there must be one.
 pub fn send(socket: &UnixStream, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
-        return Err(io::Error::other(format!("over {MOST} descriptors cannot be passed")));
+        return Err(io::Error::other(format!("over {MAX_FDS} descriptors cannot be passed")));
     }
     let send = || sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL);
     if retry_on_intr(send)? == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
@@ -28,8 +30,9 @@ pub fn send(socket: &UnixStream, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Re
 
 /// Receives one byte, and the descriptors that come with it.
 pub fn receive(socket: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];
-    let (mut control, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let mut byte = [0];
     let received = retry_on_intr(|| {
         recvmsg(socket, &mut [IoSliceMut::new(&mut byte)], &mut control, RecvFlags::CMSG_CLOEXEC)
     })?;
@@ -48,9 +51,27 @@ pub fn receive(socket: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
     }
 }
 
-/// Likewise, where the byte means nothing and the number is known.
+/// Receives `N` descriptors, with a byte that means nothing.
 pub fn receive_exactly<const N: usize>(socket: &UnixStream) -> io::Result<[OwnedFd; N]> {
     receive(socket)?.1.try_into().map_err(|_| io::Error::other("the descriptors did not arrive"))
+}
+
+/// Sends `message` as one [frame](turnstile_frame), and `fds` with it.
+pub fn send_message(
+    socket: &UnixStream,
+    message: &impl Serialize,
+    fds: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    send(socket, &turnstile_frame::encode(message)?, fds)
+}
+
+/// Receives what [`send_message`] sent, if the message has at most `limit` bytes.
+pub fn receive_message<T: DeserializeOwned>(
+    socket: &UnixStream,
+    limit: usize,
+) -> io::Result<(T, Vec<OwnedFd>)> {
+    let (first_byte, fds) = receive(socket)?;
+    Ok((turnstile_frame::receive([first_byte].chain(socket), limit)?, fds))
 }
 
 /// Raises the soft limits on descriptors and on threads to the hard ones.
@@ -83,12 +104,15 @@ mod tests {
     #[test]
     fn too_many_too_few_and_an_end_are_errors() {
         let (near, far) = UnixStream::pair().unwrap();
-        assert!(send(&near, &[0], &[near.as_fd(); 2 * MOST]).is_err());
+        assert!(send(&near, &[0], &[near.as_fd(); 2 * MAX_FDS]).is_err());
         for _ in 0..2 {
             send(&near, &[7], &[far.as_fd(); 2]).unwrap();
         }
         assert!(receive(&far).is_ok_and(|(byte, fds)| (byte, fds.len()) == (7, 2)));
         assert!(receive_exactly::<3>(&far).is_err());
+        send_message(&near, &"text", &[far.as_fd()]).unwrap();
+        let (text, fds) = receive_message::<String>(&far, 5).unwrap();
+        assert_eq!((text.as_str(), fds.len()), ("text", 1));
         drop(near);
         assert_eq!(receive(&far).unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
     }

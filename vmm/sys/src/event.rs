@@ -1,8 +1,9 @@
 //! Eventfds, by which threads and KVM wake each other.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
+use rustix::fs::{OFlags, fcntl_setfl};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 /// A non-blocking eventfd.
@@ -35,5 +36,16 @@ impl Event {
     /// The event as rust-vmm's crates take it.
     pub fn eventfd(&self) -> &EventFd {
         &self.0
+    }
+}
+
+/// Takes an eventfd that another process made, and makes it non-blocking.
+impl TryFrom<OwnedFd> for Event {
+    type Error = io::Error;
+
+    fn try_from(fd: OwnedFd) -> io::Result<Self> {
+        fcntl_setfl(&fd, OFlags::NONBLOCK)?;
+        // SAFETY: the descriptor is open, and has no other owner.
+        Ok(Self(unsafe { EventFd::from_raw_fd(fd.into_raw_fd()) }))
     }
 }

@@ -8,47 +8,56 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use crate::sandbox::{Role, Sandbox};
+use crate::spawn::spawn;
 
-type Errand = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce() + Send>;
 
 #[derive(Debug)]
 pub(crate) struct Launcher {
     pub(crate) sandbox: Arc<Sandbox>,
-    /// Dropping it ends the thread.
-    errands: Option<mpsc::Sender<Errand>>,
+    /// Dropping the sender ends the thread.
+    jobs: Option<mpsc::Sender<Job>>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Launcher {
-    /// It confines itself while the caller goes on.
+    /// The thread confines itself while the caller goes on.
     pub(crate) fn start(sandbox: Sandbox) -> io::Result<Self> {
-        let (sandbox, (errands, queue)) = (Arc::new(sandbox), mpsc::channel::<Errand>());
+        let sandbox = Arc::new(sandbox);
+        let (jobs, queue) = mpsc::channel::<Job>();
         let own = Arc::clone(&sandbox);
-        let thread = crate::spawn("launcher".into(), move || {
-            if own.enter(Role::Launcher).is_ok() {
-                queue.into_iter().for_each(|errand| errand());
+        let thread = spawn("launcher".into(), move || {
+            if let Err(error) = own.enter(Role::Launcher) {
+                log::debug!("the launcher cannot enter the sandbox: {error}");
+                return;
+            }
+            for job in queue {
+                job();
             }
         })?;
-        Ok(Self { sandbox, errands: Some(errands), thread: Some(thread) })
+        Ok(Self { sandbox, jobs: Some(jobs), thread: Some(thread) })
     }
 
-    /// Waits for it to do `work`, which must not ask it for anything in turn.
+    /// Waits for the thread to do `work`, which must not ask it for anything in turn.
     pub(crate) fn ask<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<T> {
         let (reply, answer) = mpsc::sync_channel(1);
-        let errand = Box::new(move || drop(reply.send(work())));
-        // If either fails, so does the wait.
-        let _ = self.errands.as_ref().map(|errands| errands.send(errand));
+        // The reply cannot be lost, because this function waits for it.
+        let job = Box::new(move || drop(reply.send(work())));
+        self.jobs.as_ref().ok_or_else(refused)?.send(job).map_err(|_| refused())?;
         answer.recv().map_err(|_| refused())
     }
 }
 
 impl Drop for Launcher {
     fn drop(&mut self) {
-        self.errands = None;
-        let _ = self.thread.take().map(JoinHandle::join);
+        self.jobs = None;
+        if let Some(thread) = self.thread.take() {
+            // The panic hook has reported a panic already.
+            let _ = thread.join();
+        }
     }
 }
 

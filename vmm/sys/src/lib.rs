@@ -3,9 +3,11 @@
 //! This crate is internal to Turnstile and makes no promise of stability.
 
 mod child;
+mod context;
 pub mod descriptors;
 mod event;
 mod launcher;
+mod poll;
 pub mod sandbox;
 pub mod socket;
 mod spawn;
@@ -13,6 +15,9 @@ mod sync;
 pub mod threads;
 
 pub use child::ChildGuard;
+pub use context::{ActionError, Context};
 pub use event::Event;
+pub use poll::{is_readable, wait_readable};
 pub use spawn::{catch_panic, spawn};
 pub use sync::{lock, read, write};
+pub use turnstile_frame as frame;

@@ -29,7 +29,7 @@ impl SocketFile {
     ///
     /// Of several processes that try at once, one succeeds and the others get `AddrInUse`.
     pub fn bind(path: &Path) -> io::Result<(UnixListener, Self)> {
-        // So that a later change of directory does not lead the removal astray.
+        // Absolute, so that a later change of directory does not make the removal miss.
         let absolute = std::path::absolute(path)?;
         let address = SocketAddrUnix::new(path)?;
         let socket =
@@ -83,6 +83,7 @@ pub fn remove_if_abandoned(path: &Path) -> io::Result<()> {
         let _lock = RemovalLock::take(path)?;
         // Another process may have replaced the socket while this one waited for the lock.
         if is_abandoned(path) {
+            log::debug!("removing the abandoned socket {}", path.display());
             fs::remove_file(path)?;
         }
     }
@@ -121,7 +122,7 @@ fn inode_at(path: &Path) -> io::Result<Inode> {
     Ok((status.st_dev, status.st_ino))
 }
 
-/// Makes checking and unlinking a socket one step. Its file lies beside the socket meanwhile.
+/// Makes checking and unlinking a socket one step. The lock file lies beside the socket meanwhile.
 struct RemovalLock {
     path: PathBuf,
     _file: File,

@@ -6,16 +6,16 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fs, io, mem};
 
-pub use crate::sandbox::Role;
-use crate::sandbox::Sandbox;
 use rustix::thread::{Pid, gettid};
 
 use crate::launcher::{self, Launcher};
+pub use crate::sandbox::Role;
+use crate::sandbox::Sandbox;
 
 /// The kernel's account of a thread. The total is exact, and its parts are in clock ticks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuTime {
-    /// All of it.
+    /// All the time that the thread has run.
     pub total: Duration,
     /// In the monitor's own code.
     pub user: Duration,
@@ -25,7 +25,7 @@ pub struct CpuTime {
     pub guest: Duration,
 }
 
-/// Is told why, when the host lacks the threads, descriptors or memory to start a device.
+/// A callback that gets the reason when the host lacks the threads, descriptors or memory to start a device.
 ///
 /// Linux ignores `DEVICE_NEEDS_RESET`, and would wait for such a device for ever.
 pub type StartFailureHandler = Box<dyn Fn(String) + Send>;
@@ -54,12 +54,12 @@ struct Entry {
 }
 
 impl Threads {
-    /// Each of these will be in `sandbox` before it does its work.
+    /// Each thread that [`Self::spawn`] starts will be in `sandbox` before it does its work.
     pub fn confined(sandbox: Sandbox) -> io::Result<Self> {
         Ok(Self { launcher: Some(Arc::new(Launcher::start(sandbox)?)), ..Self::default() })
     }
 
-    /// Like [`crate::spawn`].
+    /// Starts a thread that takes no signals, and is confined to `role` if there is a sandbox.
     pub fn spawn(
         &self,
         name: String,
@@ -67,7 +67,8 @@ impl Threads {
         work: impl FnOnce() + Send + 'static,
     ) -> io::Result<JoinHandle<()>> {
         let Some(launcher) = &self.launcher else { return self.spawn_for_set_up(name, work) };
-        let (threads, sandbox) = (self.clone(), Arc::clone(&launcher.sandbox));
+        let threads = self.clone();
+        let sandbox = Arc::clone(&launcher.sandbox);
         let (report, outcome) = mpsc::sync_channel(1);
         let own_name = name.clone();
         let confined = move || {
@@ -82,7 +83,7 @@ impl Threads {
         outcome.recv().map_err(|_| launcher::refused())?.map(|()| thread)
     }
 
-    /// One with the caller's own rights, for work that the guest has no say in.
+    /// Starts a thread with the caller's own rights, for work that the guest has no say in.
     pub fn spawn_for_set_up(
         &self,
         name: String,
@@ -95,7 +96,7 @@ impl Threads {
         })
     }
 
-    /// Does `work` on a thread that may read `/proc` and `/sys`. It must not call this in turn.
+    /// Does `work` on a thread that may read `/proc` and `/sys`. `work` must not call this in turn.
     pub fn with_proc<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> T + Send + 'static,
@@ -108,11 +109,15 @@ impl Threads {
 
     /// The time so far by thread name, that of ended threads included. It needs `/proc`.
     pub fn times(&self) -> io::Result<Vec<(String, CpuTime)>> {
-        let total = |(name, account): (&String, &Account)| {
-            let add = |sum: CpuTime, thread: &Pid| CpuTime::of(*thread).map(|time| sum.plus(time));
-            Ok((name.clone(), account.running.iter().try_fold(account.ended, add)?))
-        };
-        crate::lock(&self.accounts).iter().map(total).collect()
+        let mut times = Vec::new();
+        for (name, account) in crate::lock(&self.accounts).iter() {
+            let mut time = account.ended;
+            for &thread in &account.running {
+                time = time.plus(CpuTime::of(thread)?);
+            }
+            times.push((name.clone(), time));
+        }
+        Ok(times)
     }
 
     fn open_account(self, name: String) -> Entry {
@@ -124,8 +129,10 @@ impl Threads {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let (accounts, name) = (Arc::clone(&self.threads.accounts), mem::take(&mut self.name));
+        let accounts = Arc::clone(&self.threads.accounts);
+        let name = mem::take(&mut self.name);
         let thread = self.thread;
+        // This fails only if the launcher has gone, and then no one can read the accounts.
         let _ = self.threads.with_proc(move || {
             if let Some(account) = crate::lock(&accounts).get_mut(&name) {
                 account.running.retain(|other| *other != thread);
@@ -153,8 +160,9 @@ impl CpuTime {
             let ticks = stat.rsplit(") ").next()?.split(' ').nth(number - 3)?.parse().ok()?;
             tick.checked_mul(ticks)
         };
-        let ((user_and_guest, system), guest) =
-            field(14).zip(field(15)).zip(field(43)).ok_or(io::ErrorKind::InvalidData)?;
+        let [Some(user_and_guest), Some(system), Some(guest)] = [14, 15, 43].map(field) else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
         Ok(Self {
             total: cpu_clock(thread)?,
             user: user_and_guest.saturating_sub(guest),
