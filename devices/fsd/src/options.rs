@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags};
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
@@ -16,7 +17,8 @@ pub(crate) const MAX_QUEUES: u16 = 64;
 const ENCODED_NUMBERS: usize = 15;
 
 /// How long the guest may trust what it has read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum Cache {
     /// Not at all: every access goes to the host.
     Never,
@@ -37,7 +39,7 @@ pub fn parse_owner(text: &str) -> Result<(u32, u32), Error> {
 }
 
 /// One shared directory.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Options {
     /// The directory.

@@ -15,8 +15,8 @@ const INIT: &[u8] = include_bytes!(env!("TURNSTILE_INIT"));
 
 /// An uncompressed initramfs, built in memory around Turnstile's PID 1.
 ///
-/// If it holds a program named `/stage2`, PID 1 mounts `/dev`, `/proc` and `/sys`, loads the
-/// modules and executes that program. Otherwise it goes on to mount a root disk.
+/// If the archive holds a program named `/stage2`, PID 1 mounts `/dev`, `/proc` and `/sys`, loads the
+/// modules and executes that program. Otherwise PID 1 goes on to mount a root disk.
 ///
 /// Paths start at the archive's root, with or without a leading slash.
 pub struct Archive {
@@ -78,6 +78,10 @@ impl Archive {
             }
             lines.extend([&module.name, "\n"]);
         }
+        log::debug!(
+            "the initramfs's list `{list}` has the modules [{}]",
+            lines.trim().replace('\n', " ")
+        );
         self.file(layout::list(list), 0o644, lines.as_bytes());
         Ok(())
     }

@@ -13,7 +13,7 @@ pub struct CachedKernel {
 }
 
 impl CachedKernel {
-    /// The newest one in the cache, or else the directory that has none.
+    /// The newest kernel in the cache, or else the directory that has none.
     pub fn find() -> Result<Self, PathBuf> {
         let dir = cache_dir().unwrap_or_default().join("distribution");
         Self::newest_in(&dir).ok_or(dir)
@@ -24,7 +24,7 @@ impl CachedKernel {
         &self.image
     }
 
-    /// Its modules.
+    /// The kernel's modules.
     pub fn modules(&self) -> &Modules {
         &self.modules
     }

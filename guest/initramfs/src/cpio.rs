@@ -24,7 +24,8 @@ pub(crate) fn append(archive: &mut Vec<u8>, name: &[u8], permissions: u32, node:
     };
     let field = |len: usize| u32::try_from(len).expect("a cpio entry is smaller than 4 GiB");
     let mode = file_type | (permissions & 0o7777);
-    let (data_len, name_len) = (field(data.len()), field(name.len() + 1));
+    let data_len = field(data.len());
+    let name_len = field(name.len() + 1);
     // Inode numbers only serve to join hard links, and with one link each there are none.
     let links = 1;
 

@@ -8,7 +8,7 @@ use crate::Error;
 
 /// A loadable module.
 pub(crate) struct Module {
-    /// As the kernel spells it, with underscores for dashes.
+    /// The name as the kernel spells it, with underscores for dashes.
     pub name: String,
     pub path: PathBuf,
 }
@@ -51,7 +51,10 @@ impl<'a> Index<'a> {
         if !order.visited.insert(name.clone()) {
             return Ok(());
         }
-        let Some((file, needed)) = self.entry(&name) else { return Ok(()) };
+        let Some((file, needed)) = self.entry(&name) else {
+            log::trace!("modules.dep has no {name}: it is built in, or the kernel lacks it");
+            return Ok(());
+        };
         for dependency in needed.split_whitespace().rev() {
             self.visit(stem(dependency), order)?;
         }
@@ -102,8 +105,14 @@ pub(crate) fn drivers(dir: &Path, modaliases: &[&str]) -> Result<Vec<String>, Er
 /// The patterns of PCI and virtio drivers have no wildcard but `*`, and end in one.
 fn fits(pattern: &str, modalias: &str) -> bool {
     let mut pieces = pattern.split('*');
-    let rest = pieces.next().and_then(|first| modalias.strip_prefix(first));
-    pieces.fold(rest, |rest, piece| Some(rest?.split_once(piece)?.1)).is_some()
+    let Some(mut rest) = pieces.next().and_then(|first| modalias.strip_prefix(first)) else {
+        return false;
+    };
+    for piece in pieces {
+        let Some((_, after)) = rest.split_once(piece) else { return false };
+        rest = after;
+    }
+    true
 }
 
 /// What follows `keyword` and `name` on each line that starts with them.

@@ -20,7 +20,7 @@ impl Modules {
     /// Looks for `lib/modules/RELEASE` beside the kernel and in the directory above it, then in
     /// the distribution kernel in the cache, then among the host's own modules.
     ///
-    /// They run in the guest's kernel, so they must be root's, this user's or the kernel's owner's.
+    /// Modules run in the guest's kernel, so they must be root's, this user's or the kernel's owner's.
     pub fn find(kernel_path: &Path, release: &str) -> Option<Self> {
         // A link to a kernel may have the modules near either of its ends.
         let kernel_paths = [std::path::absolute(kernel_path), kernel_path.canonicalize()];
@@ -30,7 +30,7 @@ impl Modules {
         let trusted = [Some(0), owner("/proc/self".as_ref()), owner(kernel_path)];
         let host = Path::new("/");
         let cached = cache_dir().map(|cache| cache.join("distribution"));
-        near_kernel
+        let dir = near_kernel
             .filter(|prefix| *prefix != host)
             .chain(cached.as_deref())
             .chain([host])
@@ -38,8 +38,12 @@ impl Modules {
             .map(|lib| lib.join("modules").join(release))
             .find(|dir| {
                 owner(&dir.join("modules.dep")).is_some_and(|it| trusted.contains(&Some(it)))
-            })
-            .map(|dir| Self { dir })
+            });
+        match &dir {
+            Some(dir) => log::debug!("the modules of kernel {release} are in {}", dir.display()),
+            None => log::debug!("found no modules for kernel {release}"),
+        }
+        dir.map(|dir| Self { dir })
     }
 
     /// The modules in `dir`, such as `/lib/modules/6.12.0`.
@@ -52,8 +56,8 @@ impl Modules {
         &self.dir
     }
 
-    /// The name and the image of each module that drives such a device, after those that it depends
-    /// on. Those in `loaded` are left out.
+    /// The name and the image of each module that drives a device with `modalias`, after those that it depends
+    /// on. Modules in `loaded` are left out.
     pub fn read_drivers(
         &self,
         modalias: &str,
@@ -124,7 +128,8 @@ mod tests {
 
     #[test]
     fn a_link_to_a_kernel_is_followed() {
-        let (package, elsewhere) = (tempdir().unwrap(), tempdir().unwrap());
+        let package = tempdir().unwrap();
+        let elsewhere = tempdir().unwrap();
         let package = package.path().canonicalize().unwrap();
         let modules = install(&package.join("lib"));
         fs::write(package.join("vmlinuz"), "").unwrap();
