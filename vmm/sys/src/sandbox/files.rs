@@ -1,4 +1,4 @@
-//! Landlock.
+//! Restricts the paths that a thread can use, with Landlock.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -9,8 +9,8 @@ use landlock::{
     RulesetCreatedAttr, RulesetError,
 };
 
-/// An older kernel enforces the part of it that it knows. The next one scopes signals, which on
-/// some kernels keeps the threads of one process from each other.
+/// An older kernel enforces the part of this ABI that it knows. The next ABI scopes signals, which
+/// on some kernels keeps the threads of one process from signalling each other.
 const NEWEST: ABI = ABI::V5;
 
 /// What may be done at a path, and beneath it.
@@ -27,14 +27,14 @@ pub enum Access {
 }
 
 #[derive(Debug)]
-pub(crate) struct Files {
+pub(super) struct Files {
     ruleset: Option<OwnedFd>,
     /// A rule is tied to an inode, and /proc would make a new one for a path that nobody holds.
     _paths: Vec<PathFd>,
 }
 
 impl Files {
-    pub(crate) fn allow(paths: &[(PathBuf, Access)]) -> io::Result<Self> {
+    pub(super) fn allow(paths: &[(PathBuf, Access)]) -> io::Result<Self> {
         let open =
             |(path, access): &(PathBuf, Access)| Some((PathFd::new(path).ok()?, access.rights()));
         let opened: Vec<_> = paths.iter().filter_map(open).collect();
@@ -52,11 +52,11 @@ impl Files {
         Ok(Self { ruleset, _paths: opened.into_iter().map(|(path, _)| path).collect() })
     }
 
-    pub(crate) fn is_enforced(&self) -> bool {
+    pub(super) fn is_enforced(&self) -> bool {
         self.ruleset.is_some()
     }
 
-    pub(crate) fn enforce(&self) -> io::Result<()> {
+    pub(super) fn enforce(&self) -> io::Result<()> {
         let Some(ruleset) = &self.ruleset else { return Ok(()) };
         // SAFETY: the call takes no pointer.
         match unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) } {

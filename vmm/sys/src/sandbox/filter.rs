@@ -1,7 +1,8 @@
-//! Makes a seccomp filter of a list of calls.
+//! Compiles a list of calls into a seccomp filter.
 //!
-//! Linux runs each new filter on every call's number, to fill a cache. On the long row of tests that
-//! seccompiler makes, that is most of a millisecond for each thread. So this is a search tree.
+//! The `seccompiler` crate is not used, because of what it would add to a VM's start. Linux runs
+//! each new filter on every call's number, to fill a cache. On the long row of tests that
+//! `seccompiler` makes, that takes most of a millisecond for each thread. This makes a search tree.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,9 +10,29 @@ use std::io;
 use libc::{
     SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, sock_filter,
 };
+use syscalls::Sysno;
 
-use crate::sandbox::Role;
-use crate::sandbox::policy::{Argument, Calls, REFUSED};
+use super::calls::{Calls, Condition};
+use super::policy::Role;
+
+/// Libraries try these calls and can do without them, so where they are not allowed they only fail.
+const REFUSED: [(Sysno, libc::c_int); 11] = [
+    // malloc looks for tunables, and a backtrace for symbols.
+    (Sysno::openat, libc::EACCES),
+    (Sysno::readlink, libc::EACCES),
+    (Sysno::getcwd, libc::EACCES),
+    (Sysno::statx, libc::EACCES),
+    (Sysno::newfstatat, libc::EACCES),
+    // A debug build checks each descriptor that it closes.
+    (Sysno::fcntl, libc::EACCES),
+    (Sysno::mremap, libc::ENOSYS),
+    (Sysno::sched_getaffinity, libc::ENOSYS),
+    (Sysno::set_robust_list, libc::ENOSYS),
+    // The flags of this call are behind a pointer, which a filter cannot follow.
+    (Sysno::clone3, libc::ENOSYS),
+    // A new ring would have no restrictions. Threads then do its work.
+    (Sysno::io_uring_setup, libc::ENOSYS),
+];
 
 // From linux/bpf_common.h. Each takes a constant.
 const LOAD: u16 = 0x20;
@@ -28,30 +49,32 @@ const ARGUMENTS: u32 = 16;
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
-/// So many calls are tested in a row.
+/// A leaf of the tree tests up to this many calls in a row.
 const LEAF: usize = 6;
 
 type Code = Vec<sock_filter>;
 
 /// A compiled filter.
 #[derive(Debug)]
-pub(crate) struct Filter(Code);
+pub(super) struct Filter(Code);
 
 impl Filter {
-    pub(crate) fn for_role(role: Role, calls: &Calls) -> Self {
+    pub(super) fn for_role(role: Role, calls: &Calls) -> Self {
         // The file server has no stderr to name the call on. The kernel logs a kill.
-        let violation =
-            if role == Role::FileServer { SECCOMP_RET_KILL_PROCESS } else { SECCOMP_RET_TRAP };
+        let violation = match role {
+            Role::FileServer => SECCOMP_RET_KILL_PROCESS,
+            _ => SECCOMP_RET_TRAP,
+        };
         Self(compile(calls, violation))
     }
 
     /// A filter under which any call but `calls` fails as if the kernel did not have it.
-    pub(crate) fn refusing_all_but(calls: &Calls) -> Self {
+    pub(super) fn refusing_all_but(calls: &Calls) -> Self {
         Self(compile(calls, SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()))
     }
 
     /// Puts this thread under the filter. This does not allocate, so a forked child may call it.
-    pub(crate) fn install(&self) -> io::Result<()> {
+    pub(super) fn install(&self) -> io::Result<()> {
         let len = self.0.len().try_into().map_err(|_| io::ErrorKind::InvalidInput)?;
         let program = libc::sock_fprog { len, filter: self.0.as_ptr().cast_mut() };
         // SAFETY: the kernel only reads the program, and copies it.
@@ -64,7 +87,7 @@ impl Filter {
     }
 
     /// The instructions as the kernel takes them, for another process to install.
-    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+    pub(super) fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         for step in &self.0 {
             bytes.extend(step.code.to_ne_bytes());
@@ -76,12 +99,14 @@ impl Filter {
 }
 
 fn compile(calls: &Calls, violation: u32) -> Code {
-    let refused = REFUSED
-        .into_iter()
-        .map(|(call, errno)| (call, vec![step(RETURN, SECCOMP_RET_ERRNO | errno.cast_unsigned())]));
-    let allowed = calls.0.iter().map(|(call, it)| (*call, verdict(it.as_deref(), violation)));
-    let by_number: BTreeMap<_, _> =
-        refused.chain(allowed).map(|(call, code)| (call.id().cast_unsigned(), code)).collect();
+    let mut by_number = BTreeMap::new();
+    for (call, errno) in REFUSED {
+        let fail = step(RETURN, SECCOMP_RET_ERRNO | errno.cast_unsigned());
+        by_number.insert(call.id().cast_unsigned(), vec![fail]);
+    }
+    for (call, conditions) in &calls.allowed {
+        by_number.insert(call.id().cast_unsigned(), decide(conditions.as_deref(), violation));
+    }
     let mut native = vec![step(LOAD, NUMBER)];
     native.extend(search(&Vec::from_iter(by_number), violation));
     [
@@ -92,7 +117,7 @@ fn compile(calls: &Calls, violation: u32) -> Code {
     .concat()
 }
 
-/// Takes the calls in order, each with its verdict.
+/// Finds a call among `calls`, which are in order, and runs the code that decides on it.
 fn search(calls: &[(u32, Code)], violation: u32) -> Code {
     if calls.len() <= LEAF {
         let tests = calls.iter().flat_map(|(number, code)| only_if(JUMP_IF_EQUAL, *number, code));
@@ -103,18 +128,20 @@ fn search(calls: &[(u32, Code)], violation: u32) -> Code {
         .concat()
 }
 
-fn verdict(arguments: Option<&[Argument]>, violation: u32) -> Code {
+/// Allows a call if one of `conditions` holds.
+fn decide(conditions: Option<&[Condition]>, violation: u32) -> Code {
     let allow = [step(RETURN, SECCOMP_RET_ALLOW)];
-    let Some(arguments) = arguments else { return allow.into() };
-    let test = |&Argument { index, mask, value }| {
-        let load = [step(LOAD, ARGUMENTS + 8 * u32::from(index))].into_iter();
-        load.chain((mask != u32::MAX).then(|| step(AND, mask))).chain(only_if(
-            JUMP_IF_EQUAL,
-            value,
-            &allow,
-        ))
-    };
-    arguments.iter().flat_map(test).chain([step(RETURN, violation)]).collect()
+    let Some(conditions) = conditions else { return allow.into() };
+    let mut code = Code::new();
+    for &Condition { index, mask, value } in conditions {
+        code.push(step(LOAD, ARGUMENTS + 8 * u32::from(index)));
+        if mask != u32::MAX {
+            code.push(step(AND, mask));
+        }
+        code.extend(only_if(JUMP_IF_EQUAL, value, &allow));
+    }
+    code.push(step(RETURN, violation));
+    code
 }
 
 /// Skips `body` unless the test holds. A test itself cannot jump far.
@@ -136,15 +163,14 @@ fn step(code: u16, k: u32) -> sock_filter {
 
 #[cfg(test)]
 mod tests {
-    use syscalls::Sysno;
-
     use super::*;
-    use crate::sandbox::policy::{ALL_USES, calls};
+    use crate::sandbox::{Policy, vfio};
 
     const VIOLATION: u32 = 7;
 
     fn run(code: &[sock_filter], architecture: u32, number: u32, arguments: [u32; 3]) -> u32 {
-        let (mut next, mut value) = (0, 0);
+        let mut next = 0;
+        let mut value = 0;
         loop {
             let sock_filter { code, jt, jf, k } = code[next];
             next += 1;
@@ -163,8 +189,8 @@ mod tests {
 
     fn expected(calls: &Calls, number: u32, arguments: [u32; 3]) -> u32 {
         let call = Sysno::new(number as usize);
-        let fits = |it: &Argument| arguments[usize::from(it.index)] & it.mask == it.value;
-        match call.and_then(|it| calls.0.get(&it)) {
+        let fits = |it: &Condition| arguments[usize::from(it.index)] & it.mask == it.value;
+        match call.and_then(|it| calls.allowed.get(&it)) {
             Some(rules) if rules.as_ref().is_none_or(|it| it.iter().any(fits)) => SECCOMP_RET_ALLOW,
             Some(_) => VIOLATION,
             None => (REFUSED.iter().find(|(it, _)| Some(*it) == call))
@@ -175,16 +201,17 @@ mod tests {
     #[test]
     fn a_filter_says_what_its_list_says_of_every_call() {
         const X32: u32 = 1 << 30;
+        let policy = Policy { devices: vec![&vfio::POLICY, &vfio::POOL_POLICY], has_windows: true };
         for role in [Role::Vcpu, Role::Launcher, Role::Plug, Role::FileServer] {
-            let calls = calls(role, ALL_USES);
+            let calls = policy.calls(role);
             let code = compile(&calls, VIOLATION);
-            let values = calls.0.values().flatten().flatten().map(|it| it.value);
+            let values = calls.allowed.values().flatten().flatten().map(|it| it.value);
             for value in values.flat_map(|it| [it, !it]) {
                 for arguments in [[value, 0, 0], [0, value, 0], [0, 0, value]] {
                     for number in (0..512).chain([X32, X32 + 1, u32::MAX]) {
-                        let verdict = run(&code, AUDIT_ARCH_X86_64, number, arguments);
+                        let action = run(&code, AUDIT_ARCH_X86_64, number, arguments);
                         assert_eq!(
-                            verdict,
+                            action,
                             expected(&calls, number, arguments),
                             "{role:?} {number}"
                         );

@@ -1,63 +1,78 @@
 //! Confines each of Turnstile's threads to what its job takes. `SECURITY.md` says what that is worth.
 //!
 //! Linux keeps capabilities, Landlock domains and seccomp filters for each thread, and a new thread
-//! inherits all three. `policy.rs` lists the system calls of each [`Role`].
+//! inherits all three. `policy.rs` lists the system calls of each [`Role`], and each kind of device
+//! adds its own as a [`DevicePolicy`].
 
+mod calls;
 mod files;
 mod filter;
+mod interim;
 mod policy;
 mod qemu;
-mod requests;
+pub mod rules;
+pub mod vfio;
 mod violation;
 
 use std::io;
 use std::path::PathBuf;
 
+pub use calls::Rule;
 pub use files::Access;
 use files::Files;
 use filter::Filter;
-pub use policy::{Role, Uses};
+pub use interim::Uses;
+pub use policy::{DevicePolicy, Policy, Role};
 pub use qemu::QemuSandbox;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
+pub use syscalls::Sysno;
 pub use violation::report_violations;
 
-/// What threads can be put in.
+/// The restrictions that threads can be put under.
 #[derive(Debug)]
 pub struct Sandbox {
-    /// Nothing if there are to be no seccomp filters.
-    uses: Option<Uses>,
+    /// `None` if there are to be no seccomp filters.
+    policy: Option<Policy>,
     files: Files,
 }
 
 impl Sandbox {
-    /// One in which no path can be used but `paths`, of which any may be missing. Descriptors that
-    /// are open stay as they are. Without `uses`, it filters no system call.
+    /// INTERIM
     pub fn new(uses: Option<Uses>, paths: &[(PathBuf, Access)]) -> io::Result<Self> {
-        Ok(Self { uses, files: Files::allow(paths)? })
+        Self::with_policy(uses.map(Policy::from), paths)
     }
 
-    /// Whether this host's kernel has Landlock. Without it, only system calls are restricted.
+    /// A sandbox in which no path can be used but `paths`, of which any may be missing. Descriptors
+    /// that are open stay as they are. If `policy` is `None`, it filters no system call.
+    pub fn with_policy(policy: Option<Policy>, paths: &[(PathBuf, Access)]) -> io::Result<Self> {
+        Ok(Self { policy, files: Files::allow(paths)? })
+    }
+
+    /// Whether this host's kernel has Landlock. If not, only system calls are restricted.
     pub fn restricts_paths(&self) -> bool {
         self.files.is_enforced()
     }
 
-    /// Puts this thread in it for good, without any capability.
+    /// Puts this thread in the sandbox for good, without any capability.
     pub fn enter(&self, role: Role) -> io::Result<()> {
         drop_privileges()?;
         self.files.enforce()?;
         self.narrow(role)
     }
 
-    /// For a thread that a [`Role::Launcher`] has started.
+    /// Adds the filter of `role` to the restrictions that this thread has from a [`Role::Launcher`].
     pub fn narrow(&self, role: Role) -> io::Result<()> {
-        self.uses.map_or(Ok(()), |uses| filter_calls(role, uses))
+        match &self.policy {
+            Some(policy) => filter_calls(role, policy.clone()),
+            None => Ok(()),
+        }
     }
 }
 
-/// Only the seccomp filter, for a thread that has `no_new_privs` set.
-pub fn filter_calls(role: Role, uses: Uses) -> io::Result<()> {
+/// Installs only the seccomp filter, on a thread that has `no_new_privs` set.
+pub fn filter_calls(role: Role, policy: impl Into<Policy>) -> io::Result<()> {
     violation::watch_this_thread();
-    Filter::for_role(role, &policy::calls(role, uses)).install()
+    Filter::for_role(role, &policy.into().calls(role)).install()
 }
 
 /// Takes every capability from this thread, and the means to regain one by running a program.

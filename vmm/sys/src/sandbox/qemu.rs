@@ -3,9 +3,11 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::sandbox::files::Files;
-use crate::sandbox::filter::Filter;
-use crate::sandbox::{Access, drop_privileges, policy};
+use super::calls::Calls;
+use super::drop_privileges;
+use super::files::{Access, Files};
+use super::filter::Filter;
+use super::policy::qemu::{RUNNING, STARTING};
 
 /// Confines QEMU in two steps: one before it is run, and one that it takes once it has started.
 ///
@@ -21,7 +23,7 @@ impl QemuSandbox {
     pub fn new(paths: &[(PathBuf, Access)], filters_calls: bool) -> io::Result<Self> {
         let mut filter_while_starting = None;
         if filters_calls {
-            filter_while_starting = Some(Filter::refusing_all_but(&policy::qemu::starting()));
+            filter_while_starting = Some(Filter::refusing_all_but(&Calls::new(STARTING, false)));
         }
         Ok(Self { files: Files::allow(paths)?, filter_while_starting })
     }
@@ -44,6 +46,6 @@ impl QemuSandbox {
     /// The compiled filter of the second step, under which QEMU can open no file and run no program.
     pub fn filter_once_started(&self) -> Option<Vec<u8>> {
         self.filter_while_starting.as_ref()?;
-        Some(Filter::refusing_all_but(&policy::qemu::running()).to_bytes())
+        Some(Filter::refusing_all_but(&Calls::new(RUNNING, false)).to_bytes())
     }
 }

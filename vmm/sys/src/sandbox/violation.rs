@@ -14,7 +14,7 @@ const SI_SYSCALL: usize = 6;
 static STATUS: AtomicU8 = AtomicU8::new(0);
 
 thread_local! {
-    /// The handler may not ask the kernel.
+    /// The thread's name, which the handler may not ask the kernel for.
     static NAME: Cell<[u8; 16]> = const { Cell::new([0; 16]) };
 }
 
@@ -32,8 +32,8 @@ pub fn report_violations(status: u8) -> io::Result<()> {
     if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// The kernel passes over the handler if the signal is blocked.
-pub(crate) fn watch_this_thread() {
+/// Notes this thread's name, and unblocks SIGSYS: the kernel skips the handler of a blocked signal.
+pub(super) fn watch_this_thread() {
     let mut name = [0; 16];
     // SAFETY: the name has at most 16 bytes, and zeroes are an empty set.
     unsafe {
@@ -46,27 +46,25 @@ pub(crate) fn watch_this_thread() {
 }
 
 extern "C" fn report(_signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel passes both, and has left the call's arguments in their registers.
-    let (number, registers) = unsafe {
-        (
-            *info.cast::<c_int>().add(SI_SYSCALL),
-            (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs,
-        )
-    };
+    // SAFETY: the kernel passes the `siginfo_t` of a SIGSYS.
+    let number = unsafe { *info.cast::<c_int>().add(SI_SYSCALL) };
+    // SAFETY: the kernel passes the context, and has left the call's arguments in their registers.
+    let registers = unsafe { (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs };
     let call = usize::try_from(number).ok().and_then(Sysno::new).map_or("", |it| it.name());
     let [first, second] =
         [libc::REG_RDI, libc::REG_RSI].map(|it| registers[it.cast_unsigned() as usize]);
     let name = NAME.get();
     let name = CStr::from_bytes_until_nul(&name).ok().and_then(|it| it.to_str().ok());
-    // One that has inherited its filter has not left its name.
+    // A thread that has inherited its filter has not noted its name.
     let name = name.filter(|it| !it.is_empty()).unwrap_or("helper");
     let mut line = Cursor::new([0; 200]);
+    // A line that is cut short, or cannot be written, must not keep the process from ending.
     let _ = writeln!(
         line,
         "turnstile: the thread {name} made the forbidden system call {number}, {call}({first:#x}, {second:#x}, ...)"
     );
     let len = line.position().try_into().unwrap_or(0);
     let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..len]);
-    // SAFETY: it takes no pointer, and no lock.
+    // SAFETY: the call takes no pointer, and no lock.
     unsafe { libc::_exit(STATUS.load(Ordering::Relaxed).into()) }
 }
