@@ -1,0 +1,53 @@
+//! Cloud Hypervisor, which chooses io_uring by itself.
+
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use super::machine::{Device, DiskMode, GUEST_CID, Machine, mac_text};
+
+pub fn configure(command: &mut Command, machine: &Machine) -> Result<()> {
+    command.arg("--kernel").arg(&machine.kernel).args(["--cmdline", &machine.cmdline]);
+    command.args(["--cpus", &format!("boot={}", machine.cpus)]);
+    command.args(["--serial", "tty", "--console", "off"]);
+    if let Some(initrd) = &machine.initrd {
+        command.arg("--initramfs").arg(initrd);
+    }
+    let mut memory = format!("size={}M", machine.memory_mib);
+    let mut disks = Vec::new();
+    for device in &machine.devices {
+        let (flag, value) = match device {
+            Device::Disk { image, mode, .. } => {
+                let fields = match mode {
+                    DiskMode::ReadOnly => ",readonly=on",
+                    DiskMode::Direct => ",direct=on",
+                    DiskMode::Cached | DiskMode::WriteIops(_) => "",
+                };
+                // Writes to sector 0 are refused if the image's type had to be guessed.
+                disks.push(format!("path={},image_type=raw{fields}", image.display()));
+                continue;
+            }
+            Device::Pmem { image, read_only: true } => {
+                ("--pmem", format!("file={},discard_writes=on", image.display()))
+            }
+            Device::Fs { socket, dax: false } => {
+                memory += ",shared=on";
+                ("--fs", format!("tag=share,socket={socket}"))
+            }
+            Device::Net { tap, mac, .. } => ("--net", format!("tap={tap},mac={}", mac_text(mac))),
+            Device::Vsock(socket) => ("--vsock", format!("cid={GUEST_CID},socket={socket}")),
+            Device::Vfio { address, .. } => {
+                // As on Turnstile, BARs are not mapped for DMA. They may lie beyond the IOMMU.
+                command.args(["--platform", "vfio_p2p_dma=off"]);
+                ("--device", format!("path=/sys/bus/pci/devices/{address}"))
+            }
+            _ => bail!("Cloud Hypervisor cannot be given {device:?}"),
+        };
+        command.args([flag, &value]);
+    }
+    command.args(["--memory", &memory]);
+    if !disks.is_empty() {
+        command.arg("--disk").args(disks);
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! QEMU's q35 machine.
+
+use std::process::Command;
+
+use anyhow::{Result, bail};
+
+use super::machine::{Device, DiskMode, Machine, mac_text};
+
+pub fn configure(command: &mut Command, machine: &Machine, tuned: bool) -> Result<()> {
+    command.args(["-machine", "q35,accel=kvm", "-cpu", "host", "-serial", "stdio"]);
+    command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+    command.args(["-smp", &machine.cpus.to_string(), "-m", &format!("{}M", machine.memory_mib)]);
+    command.arg("-kernel").arg(&machine.kernel).args(["-append", &machine.cmdline]);
+    if let Some(initrd) = &machine.initrd {
+        command.arg("-initrd").arg(initrd);
+    }
+    if tuned {
+        // qboot is the smallest firmware. SeaBIOS takes seconds on a software hypervisor.
+        command.args(["-bios", "qboot.rom", "-object", "iothread,id=io"]);
+        command.args(["-name", "guest,debug-threads=on"]);
+    }
+    for (index, device) in machine.devices.iter().enumerate() {
+        match device {
+            Device::Disk { image, mode, .. } => {
+                let fields = match mode {
+                    DiskMode::Cached => String::new(),
+                    DiskMode::ReadOnly => ",readonly=on".into(),
+                    DiskMode::Direct => ",cache.direct=on".into(),
+                    DiskMode::WriteIops(iops) => format!(",throttling.iops-write={iops}"),
+                };
+                let drive = format!("file={},format=raw{fields}", image.display());
+                if tuned {
+                    command.args(["-drive", &format!("{drive},if=none,id=d{index},aio=io_uring")]);
+                    let disk =
+                        format!("virtio-blk-pci,drive=d{index},iothread=io,disable-legacy=on");
+                    command.args(["-device", &disk]);
+                } else {
+                    command.args(["-drive", &format!("{drive},if=virtio")]);
+                }
+            }
+            Device::Net { tap, mac, .. } => {
+                command
+                    .args(["-netdev", &format!("tap,id=net,ifname={tap},script=no,downscript=no")]);
+                let nic = format!("virtio-net-pci,netdev=net,mac={},romfile=", mac_text(mac));
+                command.args(["-device", &nic]);
+            }
+            _ => bail!("QEMU cannot be given {device:?}"),
+        }
+    }
+    Ok(())
+}
