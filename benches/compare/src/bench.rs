@@ -2,29 +2,28 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::{self, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::image::Image;
+use crate::kvm_statistics::KvmStatistics;
 use crate::linux::Linux;
 use crate::options::Options;
-use crate::probe::KvmStatistics;
-use crate::suite::Experiment;
 
-/// The image's name in the shared directory.
+/// The files of [`Bench::directory`]. VMMs run there, so that no comma in its name matters.
+pub const BARE_GUEST: &str = "guest.elf";
+pub const IMAGE: &str = "disk.img";
+/// A directory with nothing but a hard link to the image, which is called [`SHARED_FILE`].
+pub const SHARE: &str = "share";
 pub const SHARED_FILE: &str = "image";
 
 pub struct Bench {
-    pub kernel: PathBuf,
     pub image: Image,
-    /// A directory with nothing but a hard link to the image.
-    pub share: PathBuf,
     /// Whether any experiment uses the image, which otherwise stays empty.
     pub uses_image: bool,
-    /// With `--kernel`.
     pub linux: Option<Linux>,
     /// KVM's counters, or why they cannot be read.
     pub kvm: Result<KvmStatistics>,
@@ -36,7 +35,7 @@ pub struct Bench {
 }
 
 impl Bench {
-    pub fn new(options: &Options, experiments: &[Box<dyn Experiment>]) -> Result<Self> {
+    pub fn new(options: &Options, uses_image: bool) -> Result<Self> {
         // Not the usual temporary directory, which is often a tmpfs.
         let parent = options.dir.clone().map_or_else(own_directory, Ok)?;
         let directory =
@@ -44,39 +43,45 @@ impl Bench {
                 .prefix("turnstile-compare-")
                 .tempdir_in(&parent)
                 .with_context(|| format!("cannot write to {}; try `--dir`", parent.display()))?;
-        let kernel = directory.path().join("guest.elf");
-        fs::write(&kernel, turnstile_bare::ELF).context("cannot write the guest")?;
-        let image = Image::create(directory.path().join("disk.img"), options.folio_kib << 10)
+        let path = |name| directory.path().join(name);
+        fs::write(path(BARE_GUEST), turnstile_bare::ELF).context("cannot write the guest")?;
+        let image = Image::create(path(IMAGE), options.folio_kib << 10)
             .context("cannot create the image")?;
-        let uses_image = experiments.iter().any(|it| it.uses_image());
         if uses_image {
             image.populate().context("cannot write the image")?;
         }
-        let linux = Linux::prepare(options, directory.path())?;
-        let share = path::absolute(directory.path().join("share"))?;
-        fs::create_dir(&share)
-            .and_then(|()| fs::hard_link(&image.path, share.join(SHARED_FILE)))
-            .context("cannot create the shared directory")?;
-        let (kvm, tsc_khz) = (KvmStatistics::open(), turnstile_bare::tsc_khz());
-        let _awake = options.keep_awake.then(keep_awake).transpose()?;
-        let millis = options.millis;
+        fs::create_dir(path(SHARE)).context("cannot create the shared directory")?;
+        fs::hard_link(path(IMAGE), path(SHARE).join(SHARED_FILE))
+            .context("cannot share the image")?;
         Ok(Self {
-            _awake,
-            kernel,
             image,
-            share,
             uses_image,
-            linux,
-            kvm,
-            tsc_khz,
-            millis,
+            linux: Linux::prepare(options, directory.path())?,
+            kvm: KvmStatistics::open(),
+            tsc_khz: turnstile_bare::tsc_khz(),
+            millis: options.millis,
             directory,
+            _awake: if options.keep_awake { Some(keep_awake()?) } else { None },
         })
     }
 
-    /// Where VMMs run, and where their configuration files go.
     pub fn directory(&self) -> &Path {
         self.directory.path()
+    }
+
+    pub fn linux(&self) -> Result<&Linux> {
+        self.linux.as_ref().context("this needs a kernel")
+    }
+
+    /// The exits so far of the VM that process `pid` runs, if this host counts them.
+    pub fn exits(&self, pid: u32) -> Result<Option<u64>> {
+        let Ok(kvm) = &self.kvm else { return Ok(None) };
+        kvm.exits(pid).map(Some)
+    }
+
+    /// The rate of `amount` in so many cycles of the time-stamp counter.
+    pub fn per_second(&self, amount: f64, cycles: u64) -> f64 {
+        amount * 1e6 / self.micros(cycles)
     }
 
     /// Converts cycles of the time-stamp counter.

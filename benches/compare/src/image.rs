@@ -16,7 +16,7 @@ use rustix::param::page_size;
 use rustix::process::{FlockType, fcntl_getlk};
 use turnstile_bare::pattern::{self, SECTOR_BYTES};
 
-/// The part that timed requests go to. It is always cached.
+/// The part that timed requests go to, which is always cached.
 pub const HOT: Range<u64> = 0..256 << 20;
 /// The part for the requests beside them.
 pub const BESIDE: Range<u64> = HOT.end..2 * HOT.end;
@@ -26,18 +26,17 @@ const CHUNK_BYTES: u32 = 1 << 20;
 const ATTEMPTS: u32 = 5;
 
 pub struct Image {
-    pub path: PathBuf,
     pub file: File,
     /// A file system sizes a folio by the write that creates it, and a small write costs several
     /// times more in a large folio.
-    pub folio_bytes: u32,
+    folio_bytes: u32,
 }
 
 impl Image {
-    /// It is empty until it is [populated](Self::populate).
+    /// The image is empty until it is [populated](Self::populate).
     pub fn create(path: PathBuf, folio_bytes: u32) -> io::Result<Self> {
-        let file = File::options().read(true).write(true).create_new(true).open(&path)?;
-        Ok(Self { path, file, folio_bytes })
+        let file = File::options().read(true).write(true).create_new(true).open(path)?;
+        Ok(Self { file, folio_bytes })
     }
 
     pub fn populate(&self) -> io::Result<()> {
@@ -126,9 +125,10 @@ impl Image {
 
     fn fill(&self, range: Range<u64>, write_bytes: u32) -> io::Result<()> {
         let mut data = vec![0; write_bytes as usize];
-        range.step_by(data.len()).try_for_each(|offset| {
+        for offset in range.step_by(data.len()) {
             pattern::stamp(&mut data, offset / SECTOR, 0);
-            self.file.write_all_at(&data, offset)
-        })
+            self.file.write_all_at(&data, offset)?;
+        }
+        Ok(())
     }
 }

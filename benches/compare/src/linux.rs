@@ -4,21 +4,21 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path, PathBuf};
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use turnstile_harness::program::make_ext4;
 use turnstile_vmm::{Disk, Vm};
 
+use crate::boot_trace::MARK_LEAF;
 use crate::options::Options;
-use crate::probe::MARK_LEAF;
 
 const ROOT_FILE: &str = "root.ext4";
 const INITRD_FILE: &str = "initrd";
 
 pub struct Linux {
-    pub kernel: String,
-    /// The peers', within the bench's directory.
-    pub initrd: Option<&'static str>,
+    pub kernel: PathBuf,
+    /// The peers' initrd, within the bench's directory.
+    pub initrd: Option<PathBuf>,
     /// What `--rootfs` names.
     pub tree: Option<PathBuf>,
     root: Vec<u8>,
@@ -27,20 +27,19 @@ pub struct Linux {
 impl Linux {
     pub fn prepare(options: &Options, directory: &Path) -> Result<Option<Self>> {
         let Some(kernel) = &options.kernel else { return Ok(None) };
-        let kernel = path::absolute(kernel)?.to_string_lossy().into_owned();
+        let kernel = path::absolute(kernel)?;
         let image = directory.join(ROOT_FILE);
         make_root(&image, &directory.join("root")).context("cannot make a root image")?;
+        let mut initrd = None;
         if options.lend_initramfs {
             let vm = Vm::builder().kernel(&kernel).rootfs(Disk::new(&image)).prepare()?;
-            let initrd = vm.read_initrd()?.context("the kernel is not Linux")?;
-            fs::write(directory.join(INITRD_FILE), initrd)?;
+            let bytes = vm.read_initrd()?.context("the kernel is not Linux")?;
+            fs::write(directory.join(INITRD_FILE), bytes)?;
+            initrd = Some(INITRD_FILE.into());
         }
-        Ok(Some(Self {
-            kernel,
-            initrd: options.lend_initramfs.then_some(INITRD_FILE),
-            tree: options.rootfs.as_ref().map(path::absolute).transpose()?,
-            root: fs::read(image)?,
-        }))
+        let tree =
+            if let Some(tree) = &options.rootfs { Some(path::absolute(tree)?) } else { None };
+        Ok(Some(Self { kernel, initrd, tree, root: fs::read(image)? }))
     }
 
     /// Puts a root that was never mounted into `directory`, and returns its name.
@@ -59,11 +58,7 @@ fn make_root(image: &Path, tree: &Path) -> Result<()> {
     let init =
         File::options().write(true).create_new(true).mode(0o755).open(tree.join("sbin/init"));
     init?.write_all(&marking_init())?;
-    let mut mke2fs = Command::new("mke2fs");
-    mke2fs.args(["-q", "-t", "ext4", "-b", "4096", "-E", "lazy_itable_init=0", "-d"]);
-    let output = mke2fs.args([tree, image]).arg("8M").output().context("cannot run mke2fs")?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(())
+    make_ext4(tree, image, 8, &["-E", "lazy_itable_init=0"])
 }
 
 /// A static program of one segment, which sets the mark and then sleeps.

@@ -1,31 +1,31 @@
 //! Measures Turnstile beside other VMMs. `docs/benchmarks.md` describes the method.
 
 mod bench;
+mod boot_trace;
 mod contender;
-mod host;
+mod contenders;
+mod experiment;
 mod image;
+mod kvm_statistics;
 mod linux;
 mod metric;
 mod options;
-mod probe;
 mod report;
-mod results;
-mod roster;
 mod rounds;
 mod scripted;
 mod server;
 mod suite;
 mod target;
 mod vm;
-mod vmm;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
+use itertools::Itertools;
 
 use crate::bench::Bench;
-use crate::contender::Lineup;
+use crate::contenders::Contenders;
 use crate::options::Options;
 
 fn main() -> ExitCode {
@@ -37,26 +37,32 @@ fn main() -> ExitCode {
 
 fn compare(options: &Options) -> Result<ExitCode> {
     if options.list {
-        println!("{}", options::names());
+        println!("Loads:");
+        for load in suite::all() {
+            println!("  {:<18}{}", load.name, load.title);
+        }
+        let names = contenders::all().iter().map(|it| it.name).unique().join("\n  ");
+        println!("Contenders:\n  {names}");
         return Ok(ExitCode::SUCCESS);
     }
     let experiments = suite::select(options)?;
-    let lineup = Lineup::select(options, &experiments)?;
-    let bench = Bench::new(options, &experiments)?;
-    println!("{}", report::preamble(&bench, &lineup, options));
+    let groups: Vec<_> = experiments.iter().map(|it| it.group).collect();
+    let contenders = Contenders::select(options, &groups)?;
+    let bench = Bench::new(options, experiments.iter().any(|it| it.uses_image))?;
+    println!("{}", report::preamble(&bench, &contenders, options)?);
 
     let mut verdicts = Vec::new();
     let mut failed = false;
     for experiment in &experiments {
-        let results = rounds::measure(experiment.as_ref(), &bench, &lineup.present, options)?;
-        if !results.rows.is_empty() {
-            println!("{}", report::section(experiment.as_ref(), &results));
+        let rows = rounds::measure(experiment, &bench, &contenders.present, options)?;
+        if !rows.is_empty() {
+            println!("{}", report::section(experiment, &rows));
         }
-        verdicts.extend(
-            experiment.targets().iter().map(|target| (experiment.title(), target.judge(&results))),
-        );
-        failed |= results.rows.iter().any(|row| row.failure.is_some());
+        verdicts.extend(report::verdicts(experiment, &rows));
+        failed |= rows.iter().any(|row| row.failure.is_some());
     }
-    print!("{}", report::targets(&verdicts));
+    if !verdicts.is_empty() {
+        print!("{}", report::targets(verdicts));
+    }
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -1,53 +1,33 @@
 //! What trials measure.
 
+use turnstile_harness::rounds::Series;
+use turnstile_harness::stats::Spread;
+
+use crate::contender::Contender;
+
 /// A column of results, known by its heading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Metric {
     pub heading: &'static str,
-    pub better: Better,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Better {
-    Higher,
-    Lower,
-}
-
-impl Metric {
-    pub const fn gain(heading: &'static str) -> Self {
-        Self { heading, better: Better::Higher }
-    }
-
-    pub const fn cost(heading: &'static str) -> Self {
-        Self { heading, better: Better::Lower }
-    }
+    pub more_is_better: bool,
 }
 
 /// What one trial found. What it could not measure is left out.
 pub type Readings = Vec<(Metric, f64)>;
 
-/// Three significant digits or more, with thousands set apart.
-pub fn figure(value: f64) -> String {
-    let decimals = match value {
-        0.0 | 100.0.. => 0,
-        10.0.. => 1,
-        1.0.. => 2,
-        _ => 3,
-    };
-    let mut text = format!("{value:.decimals$}");
-    if decimals == 0 {
-        (1..text.len()).rev().skip(2).step_by(3).for_each(|place| text.insert(place, ','));
+/// One contender's trials of one experiment.
+pub type Row<'a> = Series<&'a Contender, Readings>;
+
+impl Metric {
+    pub const fn gain(heading: &'static str) -> Self {
+        Self { heading, more_is_better: true }
     }
-    text
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+    pub const fn cost(heading: &'static str) -> Self {
+        Self { heading, more_is_better: false }
+    }
 
-    #[test]
-    fn figures_are_short_and_grouped() {
-        let figures = [0.0, 0.0123, 1.234, 12.34, 123.4, 1234.0, 1_234_567.0].map(figure);
-        assert_eq!(figures, ["0", "0.012", "1.23", "12.3", "123", "1,234", "1,234,567"]);
+    pub fn of(self, row: &Row<'_>) -> Option<Spread> {
+        row.spread(|readings| readings.iter().find(|it| it.0 == self).map(|it| it.1))
     }
 }

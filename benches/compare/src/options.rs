@@ -1,12 +1,9 @@
 //! The command line.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::Parser;
-
-use crate::{roster, suite};
 
 /// Measures Turnstile beside other VMMs, and prints the results as Markdown.
 ///
@@ -92,16 +89,6 @@ fn positive<T: std::str::FromStr + Default + PartialEq>(text: &str) -> Result<T,
 fn folio_kib(text: &str) -> Result<u32, &'static str> {
     let valid = |kib: &u32| kib.is_power_of_two() && (4..=2048).contains(kib);
     text.parse().ok().filter(valid).ok_or("not a power of two from 4 to 2048")
-}
-
-/// What `--list` prints.
-pub fn names() -> String {
-    let loads =
-        suite::all().into_iter().map(|load| format!("  {:<18}{}\n", load.name(), load.title()));
-    let mut seen = HashSet::new();
-    let names = roster::all().into_iter().map(|entry| entry.name);
-    let contenders: Vec<_> = names.filter(|name| seen.insert(*name)).collect();
-    format!("Loads:\n{}Contenders:\n  {}", loads.collect::<String>(), contenders.join("\n  "))
 }
 
 /// The items that some pattern names, or all of them if there are no patterns.

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::thread;
 
 /// A server that runs apart from the VMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,18 +27,21 @@ impl Server {
         match self {
             Self::Fsd(switch) => {
                 command.args(["--socket", socket, "--cache", "auto", "--dir"]).arg(directory);
-                command.args(dax.then_some("--dax")).args(switch);
+                command.args(switch);
+                if dax {
+                    command.arg("--dax");
+                }
             }
             Self::C(threads) => {
                 command.args([format!("--socket-path={socket}"), threads.flag()]);
-                // It splits options at commas.
+                // This server splits options at commas.
                 let source = directory.to_string_lossy().replace('\\', r"\\").replace(',', r"\,");
                 command.args(["-o", &format!("source={source},cache=auto,log_level=warn")]);
             }
             Self::Rust(threads) => {
                 command.args([format!("--socket-path={socket}"), threads.flag()]);
                 command.args(["--cache=auto", "--log-level=error", "--shared-dir"]).arg(directory);
-                // By default it saves descriptors by opening a file anew for each request.
+                // By default this server saves descriptors by opening a file anew for each request.
                 command.arg("--inode-file-handles=never");
             }
         }
@@ -51,7 +53,7 @@ impl Threads {
     fn flag(self) -> String {
         let size = match self {
             Self::Queue => 0,
-            Self::Pool => thread::available_parallelism().map_or(1, usize::from),
+            Self::Pool => turnstile_harness::host::cpus(),
         };
         format!("--thread-pool-size={size}")
     }

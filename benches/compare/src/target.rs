@@ -1,37 +1,35 @@
 //! What Turnstile sets out to achieve.
 
-use crate::contender::{Contender, Role};
-use crate::metric::{Better, Metric, figure};
-use crate::results::{Results, Row};
-use crate::vmm::Vmm;
+use std::fmt;
+
+use turnstile_harness::stats::figure;
+use turnstile_harness::vmm::Vmm;
+
+use crate::contender::{Contender, Role, Runtime};
+use crate::metric::{Metric, Row};
 
 /// Medians of the same program differ by this much from run to run.
 pub const LEVEL: f64 = 0.95;
 
 /// A least value for a gain, or a greatest value for a cost.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Target {
-    pub metric: Metric,
+    metric: Metric,
     /// A multiple of the rival's figure, or the figure itself if there is no rival.
-    pub bound: f64,
-    pub rival: Option<Rival>,
-    pub subject: Role,
+    bound: f64,
+    rival: Option<Rival>,
+    subject: Role,
 }
 
 /// Whoever among these has the best median of the target's own metric.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub enum Rival {
     AnyPeer,
     Firecracker,
     Host,
 }
 
-pub struct Verdict {
-    pub wanted: String,
-    /// `None` if Turnstile or all of its rivals were not measured.
-    pub outcome: Option<Outcome>,
-}
-
+#[derive(Clone, Copy)]
 pub struct Outcome {
     pub own: f64,
     pub rival: Option<(&'static str, f64)>,
@@ -51,8 +49,23 @@ impl Target {
         Self { subject: Role::Mapped, ..self }
     }
 
-    pub fn judge(&self, results: &Results<'_>) -> Verdict {
-        let sign = if self.metric.better == Better::Higher { '≥' } else { '≤' };
+    /// Returns `None` if Turnstile or all of its rivals were not measured.
+    pub fn judge(&self, rows: &[Row<'_>]) -> Option<Outcome> {
+        let median = |row: &Row<'_>| Some((row.contender.name, self.metric.of(row)?.median));
+        let merit = |value: f64| if self.metric.more_is_better { value } else { -value };
+        let (_, own) = median(rows.iter().find(|row| row.contender.role == self.subject)?)?;
+        let Some(rival) = self.rival else {
+            return Some(Outcome { own, rival: None, met: merit(own) >= merit(self.bound) });
+        };
+        let rivals = rows.iter().filter(|row| rival.includes(row.contender)).filter_map(median);
+        let best = rivals.max_by(|a, b| merit(a.1).total_cmp(&merit(b.1)))?;
+        Some(Outcome { own, rival: Some(best), met: merit(own) >= merit(self.bound * best.1) })
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sign = if self.metric.more_is_better { '≥' } else { '≤' };
         let times = (self.bound * 100.0).round() / 100.0;
         let bound = match self.rival {
             Some(Rival::AnyPeer) => format!("{times}× the best peer"),
@@ -61,23 +74,7 @@ impl Target {
             None => figure(self.bound),
         };
         let engine = if self.subject == Role::Mapped { ", with mmap" } else { "" };
-        let wanted = format!("{} {sign} {bound}{engine}", self.metric.heading);
-        Verdict { wanted, outcome: self.outcome(&results.rows) }
-    }
-
-    fn outcome(&self, rows: &[Row<'_>]) -> Option<Outcome> {
-        let median = |row: &Row<'_>| Some((row.contender.name, row.summary(self.metric)?.median));
-        let merit = |value: f64| if self.metric.better == Better::Higher { value } else { -value };
-        let (_, own) = median(rows.iter().find(|row| row.contender.role == self.subject)?)?;
-        let rival = match self.rival {
-            None => None,
-            Some(rival) => {
-                let rivals = rows.iter().filter(|row| rival.includes(row.contender));
-                Some(rivals.filter_map(median).max_by(|a, b| merit(a.1).total_cmp(&merit(b.1)))?)
-            }
-        };
-        let limit = self.bound * rival.map_or(1.0, |(_, value)| value);
-        Some(Outcome { own, rival, met: merit(own) >= merit(limit) })
+        write!(formatter, "{} {sign} {bound}{engine}", self.metric.heading)
     }
 }
 
@@ -85,10 +82,8 @@ impl Rival {
     fn includes(self, contender: &Contender) -> bool {
         match self {
             Self::AnyPeer => contender.role == Role::Peer,
-            Self::Host => contender.program.is_none(),
-            Self::Firecracker => {
-                matches!(contender.program.as_ref().map(|it| it.vmm), Some(Vmm::Firecracker(..)))
-            }
+            Self::Host => contender.is_host(),
+            Self::Firecracker => matches!(contender.runtime, Runtime::Vm(Vmm::Firecracker { .. })),
         }
     }
 }
@@ -96,24 +91,25 @@ impl Rival {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::contender::Attachment;
 
     #[test]
     fn the_rival_is_the_best_peer_and_never_a_reference() {
-        let (speed, cost) = (Metric::gain("speed"), Metric::cost("cost"));
-        let field = [
-            ("own", Role::Subject, 10.0),
-            ("low", Role::Peer, 2.0),
-            ("high", Role::Peer, 5.0),
-            ("shown", Role::Reference, 50.0),
+        let speed = Metric::gain("speed");
+        let cost = Metric::cost("cost");
+        let contender = |name, role| Contender::new(name, role, Runtime::Host, Attachment::Disk);
+        let contenders = [
+            (contender("own", Role::Subject), 10.0),
+            (contender("low", Role::Peer), 2.0),
+            (contender("high", Role::Peer), 5.0),
+            (contender("shown", Role::Reference), 50.0),
         ];
-        let field =
-            field.map(|(name, role, value)| (Contender { name, role, program: None }, value));
-        let rows = field.each_ref().map(|(contender, value)| {
+        let rows = contenders.each_ref().map(|(contender, value)| {
             let mut row = Row::new(contender);
-            row.record(Ok(vec![(speed, *value), (cost, *value)]));
+            row.measure(|_| Ok(vec![(speed, *value), (cost, *value)]));
             row
         });
-        let judge = |target: Target| target.outcome(&rows).map(|it| (it.rival, it.met));
+        let judge = |target: Target| target.judge(&rows).map(|it| (it.rival, it.met));
 
         let peers = |metric, bound| judge(Target::relative(metric, bound, Rival::AnyPeer));
         assert_eq!(peers(speed, 2.0), Some((Some(("high", 5.0)), true)));

@@ -1,27 +1,38 @@
 //! A VMM that is running a guest, as a rule the bare-metal one.
 
-use std::fs::{self, File};
-use std::io::{Read, Seek};
-use std::path::Path;
-use std::process::{self, Child, ChildStdout, Stdio};
-use std::thread;
+use std::io::ErrorKind;
+use std::process::{self, Command, Stdio};
 use std::time::{Duration, Instant};
+use std::{fs, path};
 
 use anyhow::{Context, Result, anyhow, bail};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use turnstile_bare::step::{Connect, Mount, Open};
+use itertools::Itertools;
+use tempfile::NamedTempFile;
+use turnstile_bare::step::{Connect, Link, Mount, Open};
+use turnstile_bare::stream::GUEST_MAC;
+use turnstile_bare::tap::TAP;
 use turnstile_bare::{FIRST_BYTE, Line, Step, command_line};
+use turnstile_harness::process::{Limits, Process};
+use turnstile_harness::vmm::{Device, DiskMode, Machine};
+use turnstile_sys::ChildGuard;
 
-use crate::bench::Bench;
-use crate::contender::Program;
-use crate::roster::Storage;
-use crate::vmm::{Device, DiskMode, FREE_PCI_ADDRESS, MEMORY_MIB, Machine};
+use crate::bench::{BARE_GUEST, Bench, IMAGE, SHARE};
+use crate::contender::Attachment;
+use crate::experiment::Trial;
+
+pub const MEMORY_MIB: u64 = 256;
+
+/// The host's end of a vsock device.
+pub const VSOCK_SOCKET: &str = "vsock";
+
+/// Within q35's window for PCI memory. The guest puts the disk's BAR here, as qboot assigns none.
+const FREE_PCI_ADDRESS: u32 = 0xc000_0000;
 
 /// How long a guest may stay silent, beyond the length of its load.
-const PATIENCE: Duration = Duration::from_secs(30);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How long a server may take to notice that its VMM is gone.
-const SERVER_GRACE: Duration = Duration::from_secs(1);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What an experiment asks of the machine.
 #[derive(Clone, Copy, Default)]
@@ -33,102 +44,97 @@ pub struct Setup {
     pub connect: Connect,
 }
 
-/// Is killed when dropped, so that no VMM gets to sync the image on its way out.
+/// Dropping this kills the VMM, so that none gets to sync the image on its way out.
 pub struct Vm {
-    child: Child,
+    vmm: Process<'static>,
     server: Option<ServerProcess>,
-    console: ChildStdout,
-    unread: Vec<u8>,
-    last_line: String,
-    complaints: File,
+    /// What the VMM and the server have written there.
+    stderr: NamedTempFile,
     started: Instant,
-    timeout: Timespec,
 }
 
+struct ServerProcess(ChildGuard);
+
 impl Vm {
-    /// Boots a guest that opens its one device, takes `steps` and halts.
-    pub fn start(bench: &Bench, program: &Program, steps: &[Step], setup: Setup) -> Result<Self> {
+    /// Boots the bare-metal guest, which opens its one device, takes `steps` and halts.
+    pub fn start(trial: Trial<'_>, steps: &[Step], setup: Setup) -> Result<Self> {
+        let Trial { bench, contender, .. } = trial;
         let Setup { disk, dax, connect } = setup;
-        let complaints = tempfile::tempfile()?;
-        // The C virtiofsd locks a global file that it names after this.
-        let socket = &format!("compare-{}.sock", process::id());
+        let stderr = NamedTempFile::new()?;
         let mut server = None;
-        let device = match &program.storage {
-            Storage::Disk => Device::Disk { image: file_name(&bench.image.path), mode: disk },
-            &Storage::Bundled { lazy_dax } => {
-                Device::Share { directory: file_name(&bench.share), dax, lazy_dax }
+        let (device, open) = match contender.attachment {
+            Attachment::Disk => {
+                let open = Open { spare_bar: FREE_PCI_ADDRESS, ..Open::default() };
+                (Device::disk(IMAGE, disk), Step::Open(open))
             }
-            Storage::Served((kind, binary)) => {
-                let _ = fs::remove_file(bench.directory().join(socket));
-                let mut command = kind.command(&binary.path, socket, &bench.share, dax);
+            Attachment::Share { lazy_dax } => {
+                let window = match (dax, lazy_dax) {
+                    (false, _) => "",
+                    (true, false) => ",dax",
+                    (true, true) => ",dax=lazy",
+                };
+                (Device::Share(format!("share={SHARE}{window}")), Step::Mount(Mount::default()))
+            }
+            Attachment::Served(kind) => {
+                // The C virtiofsd locks a global file that it names after the socket.
+                let socket = format!("compare-{}.sock", process::id());
+                remove_socket(bench, &socket)?;
+                let share = path::absolute(bench.directory().join(SHARE))?;
+                let mut command = kind.command(&contender.server_program, &socket, &share, dax);
                 command.current_dir(bench.directory()).stdin(Stdio::null()).stdout(Stdio::null());
-                let child = command.stderr(complaints.try_clone()?).spawn();
-                server = Some(ServerProcess(child.context("cannot start its server")?));
-                Device::Socket { socket, dax }
+                let child = command.stderr(stderr.as_file().try_clone()?).spawn();
+                server = Some(ServerProcess(child.context("cannot start its server")?.into()));
+                (Device::Fs { socket, dax }, Step::Mount(Mount::default()))
             }
-            Storage::Stream => Device::Stream { over: connect.over },
-            Storage::RootDisk(_) | Storage::RootDirectory => bail!("that is for Linux"),
-        };
-        let open = match device {
-            Device::Disk { .. } => {
-                Step::Open(Open { spare_bar: FREE_PCI_ADDRESS, ..Open::default() })
-            }
-            Device::Stream { .. } => Step::Connect(connect),
-            _ => Step::Mount(Mount::default()),
+            Attachment::Stream => (stream_device(connect.over), Step::Connect(connect)),
+            Attachment::RootDisk(_) | Attachment::RootDirectory => bail!("that is for Linux"),
         };
         let machine = Machine {
-            directory: bench.directory(),
-            kernel: file_name(&bench.kernel),
+            kernel: BARE_GUEST.into(),
             initrd: None,
+            cmdline: command_line(&[&[open], steps, &[Step::Idle]].concat()),
+            cpus: 1,
             memory_mib: MEMORY_MIB,
-            device,
-            command_line: command_line(&[&[open], steps, &[Step::Idle]].concat()),
+            devices: vec![device],
         };
-        Self::spawn(bench, program, &machine, server, complaints)
+        Self::spawn_beside(bench, contender.command(bench.directory(), &machine)?, server, stderr)
     }
 
     /// Boots any other guest.
-    pub fn boot(bench: &Bench, program: &Program, machine: &Machine<'_>) -> Result<Self> {
-        Self::spawn(bench, program, machine, None, tempfile::tempfile()?)
+    pub fn spawn(bench: &Bench, command: Command) -> Result<Self> {
+        Self::spawn_beside(bench, command, None, NamedTempFile::new()?)
     }
 
-    fn spawn(
+    fn spawn_beside(
         bench: &Bench,
-        program: &Program,
-        machine: &Machine<'_>,
+        mut command: Command,
         server: Option<ServerProcess>,
-        complaints: File,
+        stderr: NamedTempFile,
     ) -> Result<Self> {
-        let mut command = program.vmm.command(&program.binary.path, machine)?;
-        // An input that stays open and silent, like a terminal's.
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(complaints.try_clone()?);
-        let timeout = (PATIENCE + 2 * Duration::from_millis(bench.millis)).try_into()?;
+        command.stderr(stderr.as_file().try_clone()?);
+        let timeout = SILENCE_TIMEOUT + 2 * Duration::from_millis(bench.millis);
         let started = Instant::now();
-        let mut child = command.spawn().context("cannot start it")?;
-        let console = child.stdout.take().expect("it is piped");
-        let (unread, last_line) = Default::default();
-        Ok(Self { child, server, console, unread, last_line, complaints, started, timeout })
+        let vmm = Process::start_without_fork(command, Limits { timeout, stop: None })?;
+        Ok(Self { vmm, server, stderr, started })
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.vmm.id()
     }
 
-    /// That of a server that the VMM did not start.
+    /// The ID of a server that the VMM did not start.
     pub fn server_pid(&self) -> Option<u32> {
         self.server.as_ref().map(|server| server.0.id())
     }
 
     /// Waits for the guest's first byte, and returns the time since the VMM was started.
     pub fn time_to_first_byte(&mut self) -> Result<Duration> {
-        while !self.unread.contains(&FIRST_BYTE) {
-            self.receive()?;
-        }
+        self.read_until(str::from_utf8(&[FIRST_BYTE])?)?;
         Ok(self.started.elapsed())
     }
 
     pub fn wait_for(&mut self, wanted: Line<'_>) -> Result<()> {
-        self.find(|line| (line == wanted).then_some(()))
+        self.find(|line| if line == wanted { Some(()) } else { None })
     }
 
     /// Skips the guest's lines until `pick` takes something from one.
@@ -143,58 +149,45 @@ impl Vm {
     }
 
     pub fn next_line(&mut self) -> Result<String> {
-        loop {
-            if let Some(end) = self.unread.iter().position(|&byte| byte == b'\n') {
-                let text: Vec<_> = self.unread.drain(..=end).collect();
-                self.last_line = String::from_utf8_lossy(&text).trim_end().into();
-                return Ok(self.last_line.clone());
-            }
-            self.receive()?;
-        }
+        Ok(self.read_until("\n")?.trim_end().into())
     }
 
-    fn receive(&mut self) -> Result<()> {
-        if poll(&mut [PollFd::new(&self.console, PollFlags::IN)], Some(&self.timeout))? == 0 {
-            return Err(self.failure(&format!("the guest fell silent after {:?}", self.last_line)));
-        }
-        let mut buffer = [0; 4096];
-        match self.console.read(&mut buffer)? {
-            0 => return Err(self.failure("it ended early")),
-            length => self.unread.extend(&buffer[..length]),
-        }
-        Ok(())
-    }
-
-    /// An error with what the VMM has said.
+    /// An error with the last that the guest and the VMM have said.
     pub fn failure(&mut self, what: &str) -> anyhow::Error {
-        let mut said = String::new();
-        let _ = self.complaints.rewind().and_then(|()| self.complaints.read_to_string(&mut said));
-        let words: Vec<_> = said.split_whitespace().collect();
-        if words.is_empty() { anyhow!("{what}") } else { anyhow!("{what}: {}", words.join(" ")) }
+        let explanation = self.vmm.explain(what);
+        self.with_stderr(&explanation)
+    }
+
+    fn read_until(&mut self, text: &str) -> Result<String> {
+        self.vmm.wait_for(text).map_err(|error| self.with_stderr(&format!("{error:#}")))
+    }
+
+    /// The error is one line, for the report.
+    fn with_stderr(&self, what: &str) -> anyhow::Error {
+        let stderr = fs::read_to_string(&self.stderr).unwrap_or_else(|error| error.to_string());
+        anyhow!(what.lines().chain(stderr.lines()).map(str::trim).join(" / "))
     }
 }
-
-impl Drop for Vm {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
-}
-
-struct ServerProcess(Child);
 
 impl Drop for ServerProcess {
-    /// Killing it at once would leave its own children to run into the next trial.
     fn drop(&mut self) {
-        let deadline = Instant::now() + SERVER_GRACE;
-        while matches!(self.0.try_wait(), Ok(None)) && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        // Killed at once, a server would leave its own children to run into the next trial. If
+        // this wait fails, the guard still kills it.
+        let _ = self.0.wait_timeout(SERVER_TIMEOUT);
     }
 }
 
-fn file_name(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).expect("the bench names its files plainly")
+pub fn stream_device(link: Link) -> Device {
+    match link {
+        Link::Net => Device::Net { tap: TAP.into(), mac: GUEST_MAC, ip: None },
+        Link::Vsock => Device::Vsock(VSOCK_SOCKET),
+    }
+}
+
+/// Removes what the last trial's process has left, if it was killed.
+pub fn remove_socket(bench: &Bench, name: &str) -> Result<()> {
+    match fs::remove_file(bench.directory().join(name)) {
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(error.into()),
+        _ => Ok(()),
+    }
 }

@@ -1,85 +1,63 @@
 //! A guest's first read of a shared file, where every page that it touches is new to it.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use turnstile_bare::Step;
 use turnstile_bare::pattern::SECTOR_BYTES;
 use turnstile_bare::step::Load;
 
-use super::{Experiment, load};
-use crate::bench::Bench;
-use crate::contender::Contender;
+use super::load::{self, BANDWIDTH, EXITS_PER_MIB};
+use crate::contender::{Group, Remedy};
+use crate::experiment::{Experiment, Trial};
 use crate::metric::{Metric, Readings};
-use crate::roster::{Field, Remedy};
-use crate::vm::Setup;
-use crate::vmm::MEMORY_MIB;
+use crate::vm::{MEMORY_MIB, Setup};
 
-const BANDWIDTH: Metric = Metric::gain("MiB/s");
 const CPU: Metric = Metric::cost("VMM and server CPU µs/MiB");
-const EXITS: Metric = Metric::cost("Exits/MiB");
 
 /// Without DAX it all has to fit in the guest.
 const TOTAL_MIB: u64 = MEMORY_MIB / 2;
 /// What Linux maps at a time.
 const PIECE_BYTES: u32 = 2 << 20;
 
-struct FirstRead {
-    name: &'static str,
-    title: &'static str,
-    dax: bool,
-    /// Whether the host has the file in its page cache.
-    cached: bool,
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Requests,
+    Dax,
+    /// DAX, with the file out of the host's page cache.
+    ColdDax,
 }
 
-pub fn suite() -> Vec<Box<dyn Experiment>> {
-    let read = |name, title, dax, cached| Box::new(FirstRead { name, title, dax, cached }) as _;
+pub fn suite() -> Vec<Experiment> {
+    let read = |label, source| Experiment {
+        admits: Box::new(move |contender| match contender.missing_remedy() {
+            None => source == Source::Requests || contender.has_dax(),
+            Some(Remedy::HugeDax | Remedy::EagerDax) => source != Source::Requests,
+            Some(_) => source == Source::Requests,
+        }),
+        ..Experiment::new(label, Group::Share, &[BANDWIDTH, CPU, EXITS_PER_MIB], move |trial| {
+            measure(trial, source)
+        })
+    };
     vec![
-        read("fs-first-read", "Share: first read, into fresh guest memory", false, true),
-        read("fs-dax", "Share: first read through DAX", true, true),
-        read("fs-dax-cold", "Share: first read through DAX, from the host's disk", true, false),
+        read(("fs-first-read", "Share: first read, into fresh guest memory"), Source::Requests),
+        read(("fs-dax", "Share: first read through DAX"), Source::Dax),
+        read(
+            ("fs-dax-cold", "Share: first read through DAX, from the host's disk"),
+            Source::ColdDax,
+        ),
     ]
 }
 
-impl Experiment for FirstRead {
-    fn name(&self) -> &'static str {
-        self.name
-    }
+fn measure(trial: Trial<'_>, source: Source) -> Result<Readings> {
+    let sectors = (TOTAL_MIB << 20) / u64::from(SECTOR_BYTES);
+    let load = Load { bytes: PIECE_BYTES, sectors, ..load::cached_reads(trial) };
+    let dax = source != Source::Requests;
+    let step = if dax { Step::WindowScan } else { Step::Scan };
+    let read = || load::in_guest(trial, step, load, Setup { dax, ..Setup::default() });
+    let image = &trial.bench.image;
+    let run =
+        if source == Source::ColdDax { image.while_cold(read) } else { image.while_cached(read) }?;
 
-    fn title(&self) -> &'static str {
-        self.title
-    }
-
-    fn metrics(&self) -> Vec<Metric> {
-        vec![BANDWIDTH, CPU, EXITS]
-    }
-
-    fn field(&self) -> Field {
-        Field::Share
-    }
-
-    fn admits(&self, contender: &Contender) -> bool {
-        match contender.lacks() {
-            None => !self.dax || contender.has_dax(),
-            Some(remedy) => self.dax == matches!(remedy, Remedy::HugeDax | Remedy::EagerDax),
-        }
-    }
-
-    fn trial(&self, bench: &Bench, contender: &Contender, seed: u64) -> Result<Readings> {
-        let program = contender.program.as_ref().context("this needs a VM")?;
-        let sectors = (TOTAL_MIB << 20) / u64::from(SECTOR_BYTES);
-        let load = Load { bytes: PIECE_BYTES, sectors, ..load::cached_reads(bench, seed) };
-        let step = if self.dax { Step::WindowScan } else { Step::Scan };
-        let setup = Setup { dax: self.dax, ..Setup::default() };
-        let read = || load::in_guest(bench, program, step, load, setup);
-        let run = if self.cached {
-            bench.image.while_cached(read)
-        } else {
-            bench.image.while_cold(read)
-        }?;
-
-        let mebibytes = TOTAL_MIB as f64;
-        let mut readings = vec![(BANDWIDTH, mebibytes * 1e6 / bench.micros(run.measured.cycles))];
-        readings.extend(run.cpu.map(|time| (CPU, time.as_secs_f64() * 1e6 / mebibytes)));
-        readings.extend(run.exits.map(|exits| (EXITS, exits as f64 / mebibytes)));
-        Ok(readings)
-    }
+    let mut readings = run.costs(CPU, EXITS_PER_MIB, TOTAL_MIB as f64);
+    readings.push((BANDWIDTH, trial.bench.per_second(TOTAL_MIB as f64, run.measured.cycles)));
+    Ok(readings)
 }

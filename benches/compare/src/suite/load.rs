@@ -1,5 +1,6 @@
 //! Runs one of the guest's loads in a VM, and meters the VMM meanwhile.
 
+use std::process;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -7,13 +8,13 @@ use turnstile_bare::line::Measured;
 use turnstile_bare::pattern::SECTOR_BYTES;
 use turnstile_bare::step::{Load, Lookup, OpenFile, Operation};
 use turnstile_bare::{Line, Name, PORT_ACCESSES_PER_BYTE, Step, tsc};
+use turnstile_harness::usage::{VmmMeter, cpu_time};
 
 use crate::bench::{Bench, SHARED_FILE};
-use crate::contender::Program;
+use crate::contender::Group;
+use crate::experiment::Trial;
 use crate::image;
 use crate::metric::{Metric, Readings};
-use crate::probe::{CpuMeter, own_time};
-use crate::roster::Storage;
 use crate::vm::{Setup, Vm};
 
 pub const SPEED: Metric = Metric::gain("Requests/s");
@@ -24,6 +25,9 @@ pub const CPU_WITH_SERVER: Metric = Metric::cost("VMM and server CPU µs");
 pub const DOORBELL: Metric = Metric::cost("Doorbell µs");
 pub const KICKS: Metric = Metric::cost("Doorbells");
 pub const EXITS: Metric = Metric::cost("Exits");
+pub const BANDWIDTH: Metric = Metric::gain("MiB/s");
+pub const EXITS_PER_MIB: Metric = Metric::cost("Exits/MiB");
+pub const MILLISECONDS: Metric = Metric::cost("Milliseconds");
 
 /// Long enough for every buffer to be faulted in, and for adaptive polling to adapt.
 const WARM_UP_MILLIS: u64 = 30;
@@ -37,31 +41,37 @@ pub struct Run {
     /// The CPU time of the VMM and any server, without the vCPU's thread. `None` if the meters were
     /// read too late.
     pub cpu: Option<Duration>,
-    /// That of this program, which is the host's end of a stream.
+    /// The CPU time of this program, which is the host's end of a stream.
     pub own_cpu: Option<Duration>,
     pub exits: Option<u64>,
 }
 
 impl Run {
     /// The figures for one request, where the guest sent each in so many `parts`.
-    pub fn readings(&self, bench: &Bench, cpu_metric: Metric, parts: u32) -> Readings {
-        let Self { measured, cpu, exits, .. } = self;
+    pub fn readings(&self, bench: &Bench, cpu: Metric, parts: u32) -> Readings {
+        let measured = &self.measured;
         let requests = measured.requests as f64 / f64::from(parts);
-        let mut readings = vec![
-            (SPEED, requests * 1e6 / bench.micros(measured.cycles)),
+        let mut readings = self.costs(cpu, EXITS, requests);
+        readings.extend([
+            (SPEED, bench.per_second(requests, measured.cycles)),
             (MEDIAN, bench.micros(measured.p50)),
             (TAIL, bench.micros(measured.p99)),
             (DOORBELL, bench.micros(measured.kick_cycles) / requests),
             (KICKS, measured.kicks as f64 / requests),
-        ];
-        readings.extend(cpu.map(|time| (cpu_metric, time.as_secs_f64() * 1e6 / requests)));
-        readings.extend(exits.map(|exits| (EXITS, exits as f64 / requests)));
+        ]);
         readings
+    }
+
+    /// The CPU time and the exits for each of so many `units`, as far as they were measured.
+    pub fn costs(&self, cpu: Metric, exits: Metric, units: f64) -> Readings {
+        let cpu = self.cpu.map(|time| (cpu, time.as_secs_f64() * 1e6 / units));
+        let exits = self.exits.map(|count| (exits, count as f64 / units));
+        cpu.into_iter().chain(exits).collect()
     }
 }
 
 /// Random 4 KiB reads of the cached part of the image, one at a time.
-pub fn cached_reads(bench: &Bench, seed: u64) -> Load {
+pub fn cached_reads(Trial { bench, seed, .. }: Trial<'_>) -> Load {
     Load {
         millis: bench.millis,
         warm_up_millis: WARM_UP_MILLIS,
@@ -74,8 +84,8 @@ pub fn cached_reads(bench: &Bench, seed: u64) -> Load {
 }
 
 /// A few reads, so that whatever a VMM allocates or starts on first use is there.
-pub fn first_use(bench: &Bench, seed: u64) -> Step {
-    let reads = cached_reads(bench, seed);
+pub fn first_use(trial: Trial<'_>) -> Step {
+    let reads = cached_reads(trial);
     Step::Load(Load { depth: 32, count: 1000, warm_up_millis: 0, settle_millis: 0, ..reads })
 }
 
@@ -84,59 +94,51 @@ pub fn measured(vm: &mut Vm) -> Result<Measured> {
     vm.find(|line| if let Line::Measured(it) = line { Some(it) } else { None })
 }
 
-pub fn in_guest(
-    bench: &Bench,
-    program: &Program,
-    step: fn(Load) -> Step,
-    load: Load,
-    setup: Setup,
-) -> Result<Run> {
-    let (mut vm, request_bytes) = if matches!(program.storage, Storage::Disk | Storage::Stream) {
-        let mut vm = Vm::start(bench, program, &[step(load)], setup)?;
-        vm.wait_for(Line::Started)?;
-        (vm, load.bytes)
+pub fn in_guest(trial: Trial<'_>, step: fn(Load) -> Step, load: Load, setup: Setup) -> Result<Run> {
+    let mut request_bytes = load.bytes;
+    let mut vm;
+    if trial.contender.group() == Group::Share {
+        let lookup = Step::Lookup(Lookup { name: Name::new(SHARED_FILE), descend: false });
+        let open = Step::OpenFile(OpenFile { writable: load.operation == Operation::Write });
+        vm = Vm::start(trial, &[lookup, open, step(load)], setup)?;
+        let mounted = vm.find(|line| if let Line::Mounted(it) = line { Some(it) } else { None })?;
+        let found = vm.find(|line| if let Line::Found(it) = line { Some(it) } else { None })?;
+        ensure!(found.error == 0, "the guest cannot find the image: error {}", found.error);
+        request_bytes = request_bytes.min(mounted.request_bytes);
     } else {
-        start_on_share(bench, program, step(load), load, setup)?
+        vm = Vm::start(trial, &[step(load)], setup)?;
+        vm.wait_for(Line::Started)?;
+    }
+    let meter = VmmMeter::attach(vm.pid(), vm.server_pid())?;
+    let mut read_meters_at = |line| {
+        vm.wait_for(line)?;
+        let cpu = meter.outside_vcpu()?;
+        let exits = trial.bench.exits(vm.pid())?;
+        anyhow::Ok(Meters { cpu, exits, tsc: tsc(), own_cpu: cpu_time(process::id())? })
     };
-    let pid = vm.pid();
-    let cpu = CpuMeter::attach(pid)?.with_servers(pid, vm.server_pid())?;
-    let exits = || bench.kvm.as_ref().ok().map(|kvm| kvm.exits(pid)).transpose();
-
-    vm.wait_for(Line::Timing)?;
-    let (cpu_before, exits_before, start) = (cpu.outside_vcpu()?, exits()?, tsc());
-    let own_before = own_time();
-    vm.wait_for(Line::Timed)?;
-    let (cpu_after, exits_after, end) = (cpu.outside_vcpu()?, exits()?, tsc());
-    let own_cpu = own_time() - own_before;
+    let before = read_meters_at(Line::Timing)?;
+    let after = read_meters_at(Line::Timed)?;
     let measured = measured(&mut vm)?;
 
     // The readings are one pause further apart than the load is long, unless either was late.
     let pause = load.settle_millis * load.tsc_khz;
-    let punctual = (end - start).abs_diff(measured.cycles + pause) < pause;
+    if (after.tsc - before.tsc).abs_diff(measured.cycles + pause) >= pause {
+        return Ok(Run { measured, request_bytes, cpu: None, own_cpu: None, exits: None });
+    }
     let console_exits = format!("{}\n", Line::Timed).len() as u64 * PORT_ACCESSES_PER_BYTE;
-    let exits = exits_after.zip(exits_before).map(|(after, before)| after - before);
+    let exits = after.exits.zip(before.exits).map(|(after, before)| after - before);
     Ok(Run {
         measured,
         request_bytes,
-        cpu: punctual.then(|| cpu_after.saturating_sub(cpu_before)),
-        own_cpu: punctual.then_some(own_cpu),
-        exits: exits.filter(|_| punctual).map(|exits| exits.saturating_sub(console_exits)),
+        cpu: Some(after.cpu.saturating_sub(before.cpu)),
+        own_cpu: Some(after.own_cpu - before.own_cpu),
+        exits: exits.map(|exits| exits.saturating_sub(console_exits)),
     })
 }
 
-/// Has the guest open the image before `step`. Also returns the size that its requests will have.
-fn start_on_share(
-    bench: &Bench,
-    program: &Program,
-    step: Step,
-    load: Load,
-    setup: Setup,
-) -> Result<(Vm, u32)> {
-    let lookup = Step::Lookup(Lookup { name: Name::new(SHARED_FILE), descend: false });
-    let open = Step::OpenFile(OpenFile { writable: load.operation == Operation::Write });
-    let mut vm = Vm::start(bench, program, &[lookup, open, step], setup)?;
-    let mounted = vm.find(|line| if let Line::Mounted(it) = line { Some(it) } else { None })?;
-    let found = vm.find(|line| if let Line::Found(it) = line { Some(it) } else { None })?;
-    ensure!(found.error == 0, "the guest cannot find the image: error {}", found.error);
-    Ok((vm, load.bytes.min(mounted.request_bytes)))
+struct Meters {
+    cpu: Duration,
+    own_cpu: Duration,
+    exits: Option<u64>,
+    tsc: u64,
 }

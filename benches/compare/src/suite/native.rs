@@ -5,6 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rustix::time::{ClockId, clock_gettime};
 use turnstile_bare::histogram::Histogram;
 use turnstile_bare::line::Measured;
 use turnstile_bare::pattern::{self, SECTOR_BYTES};
@@ -14,7 +15,6 @@ use turnstile_bare::tsc;
 
 use super::load::Run;
 use crate::image::Image;
-use crate::probe::own_thread_time;
 
 const PAGE_BYTES: usize = 4096;
 
@@ -39,15 +39,11 @@ pub fn run(image: &Image, load: Load) -> Result<Run> {
 
     let mut offsets = offsets(load);
     drive(image, Load { millis: load.warm_up_millis, ..load }, &mut offsets, buffers)?;
-    let before = own_thread_time();
+    let thread_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime));
+    let before = thread_time()?;
     let measured = drive(image, load, &mut offsets, buffers)?;
-    Ok(Run {
-        request_bytes: load.bytes,
-        measured,
-        cpu: Some(own_thread_time() - before),
-        own_cpu: None,
-        exits: None,
-    })
+    let cpu = Some(thread_time()? - before);
+    Ok(Run { measured, request_bytes: load.bytes, cpu, own_cpu: None, exits: None })
 }
 
 /// The offsets of a load's requests, in the order in which the guest sends them.
@@ -65,7 +61,8 @@ fn drive(
 ) -> Result<Measured> {
     let mut latencies = Histogram::default();
     let interval = Duration::from_secs(1).checked_div(load.per_second.try_into()?);
-    let (start, mut due) = (tsc(), Instant::now());
+    let start = tsc();
+    let mut due = Instant::now();
     for lane in (0..usize::from(load.depth)).cycle() {
         if let Some(interval) = interval {
             due += interval;
@@ -75,7 +72,7 @@ fn drive(
         if submitted - start >= load.millis * load.tsc_khz {
             break;
         }
-        let offset = offsets.next().expect("they never end");
+        let offset = offsets.next().expect("the offsets never end");
         let buffer = &mut buffers[lane * load.bytes as usize..][..load.bytes as usize];
         let sector = offset / u64::from(SECTOR_BYTES);
         if load.operation == Operation::Write {

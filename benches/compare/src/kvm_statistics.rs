@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
-const USUAL_MOUNT: &str = "/sys/kernel/debug";
+const DEFAULT_MOUNT: &str = "/sys/kernel/debug";
 
 pub struct KvmStatistics {
     debugfs: OwnedFd,
@@ -18,8 +18,8 @@ pub struct KvmStatistics {
 
 impl KvmStatistics {
     pub fn open() -> Result<Self> {
-        let usual = File::open(USUAL_MOUNT).map(|directory| Self { debugfs: directory.into() });
-        let statistics = match usual {
+        let mounted = File::open(DEFAULT_MOUNT).map(|directory| Self { debugfs: directory.into() });
+        let statistics = match mounted {
             Ok(statistics) if statistics.directory().is_dir() => statistics,
             _ => Self { debugfs: mount_privately().context("debugfs cannot be mounted")? },
         };

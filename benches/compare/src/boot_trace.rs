@@ -3,20 +3,17 @@
 //! The mark is a CPUID instruction. That needs no device, no driver and no privilege, so it is the
 //! same on every VMM, and the kernel stops the count at that very exit.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
-use std::process;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, clock_gettime};
+use turnstile_harness::tracefs::Instance;
 
 /// In the range for hypervisors, and not where Linux looks for one.
 pub const MARK_LEAF: u32 = 0x4fff_fff0;
-
-const INSTANCES: &str = "/sys/kernel/tracing/instances";
 
 /// Sees every VM of the host, so only one may run meanwhile.
 pub struct BootTrace {
@@ -40,15 +37,15 @@ impl BootTrace {
         marking.set("buffer_percent", "0")?;
         marking.set("events/kvm/kvm_cpuid/filter", &is_mark)?;
         marking.set("events/kvm/kvm_cpuid/enable", "1")?;
-        let marks = BufReader::new(File::open(marking.0.join("trace_pipe"))?);
+        let marks = BufReader::new(File::open(marking.dir.join("trace_pipe"))?);
         let started = clock_gettime(ClockId::Monotonic).try_into()?;
         Ok(Self { marks, _marking: marking, counting, started })
     }
 
-    /// The time from the start to the mark, or `None` if there is none within `patience`.
-    pub fn time_to_mark(&mut self, patience: Duration) -> Result<Option<Duration>> {
+    /// The time from the start to the mark, or `None` if there is none within `timeout`.
+    pub fn time_to_mark(&mut self, timeout: Duration) -> Result<Option<Duration>> {
         let mut pipe = [PollFd::new(self.marks.get_ref(), PollFlags::IN)];
-        if poll(&mut pipe, Some(&patience.try_into()?))? == 0 {
+        if poll(&mut pipe, Some(&timeout.try_into()?))? == 0 {
             return Ok(None);
         }
         let mut line = String::new();
@@ -59,42 +56,13 @@ impl BootTrace {
 
     /// The exits up to the mark, with those that the buffer had no room for.
     pub fn exits(&self) -> Result<u64> {
-        let mut total = 0;
-        for cpu in fs::read_dir(self.counting.0.join("per_cpu"))? {
-            for line in fs::read_to_string(cpu?.path().join("stats"))?.lines() {
-                if let Some(("entries" | "overrun", count)) = line.split_once(": ") {
-                    total += count.parse::<u64>()?;
-                }
-            }
-        }
-        Ok(total)
+        Ok(self.counting.count("entries")? + self.counting.count("overrun")?)
     }
 }
 
 fn timestamp(line: &str) -> Option<Duration> {
     let seconds = line.split_once(": kvm_cpuid:")?.0.rsplit(' ').next()?;
     Duration::try_from_secs_f64(seconds.parse().ok()?).ok()
-}
-
-/// A trace buffer with its own settings (Linux's Documentation/trace/ftrace.rst).
-struct Instance(PathBuf);
-
-impl Instance {
-    fn create(purpose: &str) -> Result<Self> {
-        let path = format!("{INSTANCES}/turnstile-compare-{}-{purpose}", process::id());
-        fs::create_dir(&path).context("cannot trace KVM, which takes root and tracefs")?;
-        Ok(Self(path.into()))
-    }
-
-    fn set(&self, file: &str, value: &str) -> Result<()> {
-        fs::write(self.0.join(file), value).with_context(|| format!("cannot set {file} in tracefs"))
-    }
-}
-
-impl Drop for Instance {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
-    }
 }
 
 #[cfg(test)]
