@@ -21,4 +21,4 @@ pub mod vfio;
 pub mod virtio;
 pub mod window;
 
-pub use ram::GuestRam;
+pub use ram::{GuestRam, RemoteMemory};

@@ -1,21 +1,33 @@
 //! A handle on the guest's memory.
 
+use std::any::Any;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use vm_memory::{GuestAddress, GuestMemoryMmap, MmapRegion};
 
 use crate::window::Window;
 
-/// The guest's RAM, and its windows. A clone keeps it mapped, which is how I/O in flight owns its buffers.
-#[derive(Clone, Debug)]
+/// The guest's RAM, and its windows. A clone keeps them mapped, which is how I/O in flight owns its
+/// buffers.
+#[derive(Clone)]
 pub struct GuestRam(Arc<Mapped>);
 
-#[derive(Debug)]
 struct Mapped {
     memory: GuestMemoryMmap,
     windows: Vec<Arc<Window>>,
-    _reservations: Vec<MmapRegion>,
+    remote: Option<Arc<dyn RemoteMemory>>,
+    _mappings: Box<dyn Any + Send + Sync>,
+}
+
+/// Guest memory that only another process has mapped: the VMM's windows, to a vhost-user server.
+pub trait RemoteMemory: Send + Sync {
+    /// Fills `out` from `address`.
+    fn read(&self, address: GuestAddress, out: &mut [u8]) -> io::Result<()>;
+
+    /// Stores `bytes` at `address`.
+    fn write(&self, address: GuestAddress, bytes: &[u8]) -> io::Result<()>;
 }
 
 impl GuestRam {
@@ -25,7 +37,26 @@ impl GuestRam {
         reservations: Vec<MmapRegion>,
         windows: Vec<Arc<Window>>,
     ) -> Self {
-        Self(Arc::new(Mapped { memory, windows, _reservations: reservations }))
+        Self(Arc::new(Mapped { memory, windows, remote: None, _mappings: Box::new(reservations) }))
+    }
+
+    /// Wraps a vhost-user server's `memory`, whose regions may borrow their addresses from
+    /// `mappings`. Buffers outside it are reached through `remote`.
+    pub fn with_remote(
+        memory: GuestMemoryMmap,
+        mappings: impl Any + Send + Sync,
+        remote: Option<Arc<dyn RemoteMemory>>,
+    ) -> Self {
+        Self(Arc::new(Mapped {
+            memory,
+            windows: Vec::new(),
+            remote,
+            _mappings: Box::new(mappings),
+        }))
+    }
+
+    pub(crate) fn remote(&self) -> Option<&dyn RemoteMemory> {
+        self.0.remote.as_deref()
     }
 
     /// Whether there is a [`Window`] beside the RAM.
@@ -44,5 +75,11 @@ impl Deref for GuestRam {
 
     fn deref(&self) -> &GuestMemoryMmap {
         &self.0.memory
+    }
+}
+
+impl fmt::Debug for GuestRam {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.memory.fmt(formatter)
     }
 }

@@ -1,24 +1,31 @@
 //! A descriptor chain, checked once and turned into host addresses that system calls take.
 
+use std::ops::Range;
+use std::ptr::without_provenance_mut;
+
 use libc::iovec;
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{GuestMemoryBackend, VolatileSlice};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
 
-use super::BrokenRing;
+use super::error::BrokenRing;
 use crate::{GuestRam, fault};
 
 /// The most buffers in one chain, which is also the most that `readv` takes.
 const MAX_BUFFERS: usize = 1024;
 
+/// Marks a part as the guest address of [`crate::RemoteMemory`]. No address of a process has this
+/// bit, so a system call refuses such a part with `EFAULT`.
+const REMOTE: usize = 1 << 63;
+
 /// Guest memory that is scattered over buffers, seen as one run of bytes: virtio assumes no
 /// framing (2.7.4).
 pub struct Buffers {
-    /// Each is non-empty, and lies within `memory`.
+    /// Each is non-empty, and lies within `memory` or is marked [`REMOTE`].
     parts: Vec<iovec>,
     /// How many of `parts` have been taken from the front.
     taken: usize,
     len: usize,
-    /// Whether any part lies in a window, and so may fault.
+    /// Whether any part lies outside RAM, and so may fault.
     has_window: bool,
     memory: GuestRam,
 }
@@ -41,8 +48,8 @@ impl Buffers {
         self.len == 0
     }
 
-    /// Whether no part lies in a window, where an access may fault.
-    pub(super) fn is_ram(&self) -> bool {
+    /// Whether every part lies in RAM, where no access can fault.
+    pub fn is_ram(&self) -> bool {
         !self.has_window
     }
 
@@ -53,19 +60,44 @@ impl Buffers {
         &self.parts[self.taken..]
     }
 
-    /// What is left, from `offset`, of the buffer in which that lies.
-    pub fn part_at(&self, offset: usize) -> Option<iovec> {
-        self.parts_from(offset).next()
+    /// The pieces of [`Self::iovecs`] that hold the bytes in `range`, as far as there are any.
+    #[inline]
+    pub fn parts_in(&self, range: Range<usize>) -> impl Iterator<Item = iovec> {
+        let mut skip = range.start;
+        let mut left = range.len();
+        let pieces = self.iovecs().iter().map_while(move |part| {
+            if left == 0 {
+                return None;
+            }
+            let skipped = skip.min(part.iov_len);
+            let iov_len = left.min(part.iov_len - skipped);
+            skip -= skipped;
+            left -= iov_len;
+            Some(iovec { iov_base: part.iov_base.wrapping_byte_add(skipped), iov_len })
+        });
+        pieces.filter(|piece| piece.iov_len > 0)
+    }
+
+    /// Appends [`Self::parts_in`] to `out`, and joins adjacent ones: guests describe even
+    /// contiguous memory page by page, and the host copies long parts faster.
+    pub fn append_iovecs(&self, range: Range<usize>, out: &mut Vec<iovec>) {
+        for part in self.parts_in(range) {
+            match out.last_mut() {
+                Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == part.iov_base => {
+                    last.iov_len += part.iov_len;
+                }
+                _ => out.push(part),
+            }
+        }
     }
 
     /// Copies from `offset` into `out`, and returns how many bytes there were to copy.
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> usize {
         let mut done = 0;
-        for part in self.parts_from(offset) {
-            let len = part.iov_len.min(out.len() - done);
-            let copied = self.read_part(part, &mut out[done..][..len]);
+        for part in self.parts_in(offset..offset.saturating_add(out.len())) {
+            let copied = self.read_part(part, &mut out[done..][..part.iov_len]);
             done += copied;
-            if copied < len || done == out.len() {
+            if copied < part.iov_len {
                 break;
             }
         }
@@ -75,11 +107,10 @@ impl Buffers {
     /// Copies `bytes` to `offset`, and returns how many there was room for.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> usize {
         let mut done = 0;
-        for part in self.parts_from(offset) {
-            let len = part.iov_len.min(bytes.len() - done);
-            let copied = self.write_part(part, &bytes[done..][..len]);
+        for part in self.parts_in(offset..offset.saturating_add(bytes.len())) {
+            let copied = self.write_part(part, &bytes[done..][..part.iov_len]);
             done += copied;
-            if copied < len || done == bytes.len() {
+            if copied < part.iov_len {
                 break;
             }
         }
@@ -88,7 +119,11 @@ impl Buffers {
 
     fn read_part(&self, part: iovec, out: &mut [u8]) -> usize {
         if self.has_window {
-            return fault::copy_from(part.iov_base.cast(), out);
+            match (self.memory.remote(), remote_address(part)) {
+                (None, _) => return fault::copy_from(part.iov_base.cast(), out),
+                (Some(remote), Some(at)) => return remote.read(at, out).map_or(0, |()| out.len()),
+                (Some(_), None) => {}
+            }
         }
         // SAFETY: the part lies in `self.memory`'s RAM, which is always there, and is only ever
         // accessed as volatile memory or by the kernel.
@@ -98,8 +133,14 @@ impl Buffers {
     /// `bytes` must be no longer than `part`.
     fn write_part(&self, part: iovec, bytes: &[u8]) -> usize {
         if self.has_window {
-            // SAFETY: the part lies within `self.memory`, and has room for `bytes`.
-            return unsafe { fault::copy_to(part.iov_base.cast(), bytes) };
+            match (self.memory.remote(), remote_address(part)) {
+                // SAFETY: the part lies within `self.memory`, and has room for `bytes`.
+                (None, _) => return unsafe { fault::copy_to(part.iov_base.cast(), bytes) },
+                (Some(remote), Some(at)) => {
+                    return remote.write(at, bytes).map_or(0, |()| bytes.len());
+                }
+                (Some(_), None) => {}
+            }
         }
         // SAFETY: as in `read_part`.
         unsafe { VolatileSlice::new(part.iov_base.cast(), part.iov_len) }.copy_from(bytes);
@@ -113,7 +154,9 @@ impl Buffers {
             return None;
         }
         let mut left = N;
-        while let Some(part) = self.parts.get_mut(self.taken).filter(|_| left > 0) {
+        while left > 0
+            && let Some(part) = self.parts.get_mut(self.taken)
+        {
             let step = left.min(part.iov_len);
             part.iov_base = part.iov_base.wrapping_byte_add(step);
             part.iov_len -= step;
@@ -132,7 +175,8 @@ impl Buffers {
         other
             .parts
             .push(iovec { iov_base: last.iov_base.wrapping_byte_add(last.iov_len), iov_len: 1 });
-        (other.len, other.has_window) = (1, self.has_window);
+        other.len = 1;
+        other.has_window = self.has_window;
         self.len -= 1;
         if last.iov_len == 0 {
             self.parts.pop();
@@ -140,42 +184,53 @@ impl Buffers {
         true
     }
 
-    fn parts_from(&self, mut offset: usize) -> impl Iterator<Item = iovec> {
-        self.iovecs().iter().filter_map(move |part| {
-            let skipped = offset.min(part.iov_len);
-            offset -= skipped;
-            let rest = iovec {
-                iov_base: part.iov_base.wrapping_byte_add(skipped),
-                iov_len: part.iov_len - skipped,
-            };
-            (rest.iov_len > 0).then_some(rest)
-        })
+    /// Appends a buffer, and returns whether that lies within the guest's memory.
+    fn push(&mut self, mut address: GuestAddress, mut len: usize) -> bool {
+        // A buffer may run from one region of RAM into the next.
+        while len > 0
+            && let Some(region) = self.memory.find_region(address)
+        {
+            #[expect(clippy::cast_possible_truncation, reason = "the region is mapped")]
+            let offset = (address.0 - region.start_addr().0) as usize;
+            let iov_len = len.min(region.size() - offset);
+            self.parts
+                .push(iovec { iov_base: region.as_ptr().wrapping_add(offset).cast(), iov_len });
+            self.len += iov_len;
+            address.0 += iov_len as u64;
+            len -= iov_len;
+        }
+        if len > 0 {
+            let Some(start) = self.locate_outside_ram(address, len) else { return false };
+            self.parts.push(iovec { iov_base: start.cast(), iov_len: len });
+            self.len += len;
+            self.has_window = true;
+        }
+        true
     }
 
-    /// Appends the descriptor's buffer, and returns whether that lies within the guest's memory.
-    fn push(&mut self, descriptor: &Descriptor) -> bool {
-        let len = descriptor.len() as usize;
-        if len == 0 {
-            return true;
+    #[cold]
+    fn locate_outside_ram(&self, address: GuestAddress, len: usize) -> Option<*mut u8> {
+        if self.memory.remote().is_none() {
+            return self.memory.in_window(address, len);
         }
-        let in_ram = self
-            .memory
-            .get_slice(descriptor.addr(), len)
-            .ok()
-            .map(|slice| slice.ptr_guard_mut().as_ptr());
-        let Some(start) = in_ram.or_else(|| self.memory.in_window(descriptor.addr(), len)) else {
-            return false;
-        };
-        self.has_window |= in_ram.is_none();
-        self.parts.push(iovec { iov_base: start.cast(), iov_len: len });
-        self.len += len;
-        true
+        let start = usize::try_from(address.0).ok()?;
+        if start.checked_add(len)? < REMOTE {
+            Some(without_provenance_mut(start | REMOTE))
+        } else {
+            None
+        }
     }
 
     fn clear(&mut self) {
         self.parts.clear();
-        (self.taken, self.len, self.has_window) = (0, 0, false);
+        self.taken = 0;
+        self.len = 0;
+        self.has_window = false;
     }
+}
+
+fn remote_address(part: iovec) -> Option<GuestAddress> {
+    Some(GuestAddress(part.iov_base.addr().checked_sub(REMOTE)? as u64))
 }
 
 /// One request's buffers. It is filled again and again, so that a request allocates nothing.
@@ -190,7 +245,8 @@ pub struct Chain {
 }
 
 impl Chain {
-    pub(super) fn new(memory: &GuestRam) -> Self {
+    /// An empty chain, whose buffers will lie in `memory`.
+    pub fn new(memory: &GuestRam) -> Self {
         let buffers = || Buffers::new(memory.clone());
         Self { head: 0, readable: buffers(), writable: buffers(), status: buffers(), stray: false }
     }
@@ -217,12 +273,14 @@ impl Chain {
         self.status.write_at(0, &[status]);
     }
 
-    pub(super) fn fill(
+    /// Takes the buffers of `descriptors`. [`Self::head`] is valid even after an error.
+    pub fn fill(
         &mut self,
         head: u16,
         descriptors: impl Iterator<Item = Descriptor>,
     ) -> Result<(), BrokenRing> {
-        (self.head, self.stray) = (head, false);
+        self.head = head;
+        self.stray = false;
         self.readable.clear();
         self.writable.clear();
         self.status.clear();
@@ -233,7 +291,7 @@ impl Chain {
             }
             writing = descriptor.is_write_only();
             let buffers = if writing { &mut self.writable } else { &mut self.readable };
-            if !buffers.push(&descriptor) {
+            if !buffers.push(descriptor.addr(), descriptor.len() as usize) {
                 buffers.clear();
                 self.stray = true;
             }
@@ -241,7 +299,7 @@ impl Chain {
                 return Ok(());
             }
         }
-        // virtio-queue ends a chain without a word at a loop, a bad index or a bad table.
+        // virtio-queue silently ends a chain at a loop, a bad index or a bad table.
         Err(BrokenRing::EndlessChain)
     }
 }

@@ -9,7 +9,8 @@ use turnstile_sys::{self as sys, Event};
 use virtio_bindings::virtio_mmio::*;
 use vm_memory::{Address, GuestAddress};
 
-use super::VirtioDevice;
+use super::device::VirtioDevice;
+use super::handle::VirtioHandle;
 use super::signals::{Delivery, USED_BUFFER};
 use super::state::{DeviceState, Half, Register};
 use crate::GuestRam;
@@ -23,7 +24,7 @@ const VENDOR: u32 = u32::from_le_bytes(*b"TRNS");
 
 /// A virtio device behind a page of registers and one interrupt line.
 pub struct MmioTransport {
-    state: Mutex<DeviceState>,
+    state: Arc<Mutex<DeviceState>>,
     base: GuestAddress,
     selected_region: AtomicU32,
 }
@@ -43,7 +44,14 @@ impl MmioTransport {
         let line = Event::new()?;
         hypervisor.attach_interrupt(gsi, &line)?;
         let state = DeviceState::new(device, memory, hypervisor, Delivery::Line(line))?;
-        Ok(Self { state: Mutex::new(state), base, selected_region: AtomicU32::new(0) })
+        let state = Arc::new(Mutex::new(state));
+        VirtioHandle::new(&state); // INTERIM
+        Ok(Self { state, base, selected_region: AtomicU32::new(0) })
+    }
+
+    /// The VMM's handle on the device.
+    pub fn handle(&self) -> VirtioHandle {
+        VirtioHandle::new(&self.state)
     }
 
     /// Has `handler` told if the host cannot start the device.
@@ -79,34 +87,34 @@ fn shared_register(offset: u32) -> Option<Register> {
 
 impl BusDevice for MmioTransport {
     fn read(&self, offset: u64, data: &mut [u8]) {
-        let state = sys::lock(&self.state);
+        let mut state = sys::lock(&self.state);
         state.counters.register_accesses.add(1);
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG.into()) {
             return state.read_config(offset, data);
         }
         // Registers take 32-bit accesses alone (4.2.2.2).
         let (Ok(offset), 4) = (u32::try_from(offset), data.len()) else { return };
-        let region = state
-            .device()
-            .shared_memory()
-            .filter(|_| self.selected_region.load(Ordering::Relaxed) == 0);
-        // All ones: there is no such region.
-        let (region_start, region_len) =
-            region.map_or((u64::MAX, u64::MAX), |range| (range.start, range.end - range.start));
+        let (region_start, region_len) = match state.device().shared_memory() {
+            Some(range) if self.selected_region.load(Ordering::Relaxed) == 0 => {
+                (range.start, range.end - range.start)
+            }
+            // All ones: there is no such region.
+            _ => (u64::MAX, u64::MAX),
+        };
         let value = match offset {
             VIRTIO_MMIO_MAGIC_VALUE => MAGIC,
             VIRTIO_MMIO_VERSION => VERSION,
-            VIRTIO_MMIO_DEVICE_ID => state.device().device_id().into(),
+            VIRTIO_MMIO_DEVICE_ID => state.device().device_id(),
             VIRTIO_MMIO_VENDOR_ID => VENDOR,
-            VIRTIO_MMIO_QUEUE_NUM_MAX => {
-                state.selected_queue().map_or(0, |_| state.device().max_queue_size().into())
+            VIRTIO_MMIO_QUEUE_NUM_MAX if state.selected_queue().is_some() => {
+                state.device().max_queue_size().into()
             }
             // A server raises the line without setting the bit. A driver may look in vain (2.7.7.1).
             VIRTIO_MMIO_INTERRUPT_STATUS if state.device().is_served_elsewhere() => {
                 (state.signals().status() | USED_BUFFER).into()
             }
             VIRTIO_MMIO_INTERRUPT_STATUS => state.signals().status().into(),
-            VIRTIO_MMIO_CONFIG_GENERATION => state.device().config_generation(),
+            VIRTIO_MMIO_CONFIG_GENERATION => state.config_generation(),
             VIRTIO_MMIO_SHM_LEN_LOW => Half::Low.of(region_len),
             VIRTIO_MMIO_SHM_LEN_HIGH => Half::High.of(region_len),
             VIRTIO_MMIO_SHM_BASE_LOW => Half::Low.of(region_start),
@@ -122,6 +130,9 @@ impl BusDevice for MmioTransport {
             return state.kick(value_of(data).into());
         }
         state.counters.register_accesses.add(1);
+        if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG.into()) {
+            return state.write_config(offset, data);
+        }
         let (Ok(offset), 4) = (u32::try_from(offset), data.len()) else { return };
         if offset == VIRTIO_MMIO_INTERRUPT_ACK {
             state.signals().acknowledge(data[0]);

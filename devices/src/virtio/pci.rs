@@ -2,13 +2,15 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
+use turnstile_sys as sys;
 use turnstile_sys::threads::StartFailureHandler;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 use vm_memory::GuestAddress;
 
-use super::VirtioDevice;
+use super::device::VirtioDevice;
+use super::handle::VirtioHandle;
 use super::signals::{Delivery, NO_VECTOR, Source};
 use super::state::{DeviceState, Half, Register};
 use crate::GuestRam;
@@ -79,7 +81,7 @@ fn shared_register(offset: u32) -> Option<Register> {
 
 /// A virtio device as a PCI function, with a vector for each queue and one for its configuration.
 pub struct PciTransport {
-    state: DeviceState,
+    state: Arc<Mutex<DeviceState>>,
     config: ConfigSpace,
     msix: Msix,
     queue_count: u16,
@@ -102,9 +104,9 @@ impl PciTransport {
         let config_size = u32::try_from(device.config().len()).map_err(io::Error::other)?;
         let mut config = ConfigSpace::new(Identity {
             vendor: VENDOR,
-            device: FIRST_MODERN_DEVICE + id,
+            device: FIRST_MODERN_DEVICE + u16::try_from(id).map_err(io::Error::other)?,
             revision: 1,
-            class: if u32::from(id) == VIRTIO_ID_BLOCK { CLASS_STORAGE } else { CLASS_OTHER },
+            class: if id == VIRTIO_ID_BLOCK { CLASS_STORAGE } else { CLASS_OTHER },
         });
         config.add_bar(0, bar.0..bar.0 + Self::BAR_SIZE);
         let vectors = queue_count + 1;
@@ -122,49 +124,56 @@ impl PciTransport {
         }
 
         let state = DeviceState::new(device, memory, hypervisor, Delivery::vectors(msix.events()))?;
+        let state = Arc::new(Mutex::new(state));
+        VirtioHandle::new(&state); // INTERIM
         Ok(Self { state, config, msix, queue_count, access_capability })
+    }
+
+    /// The VMM's handle on the device.
+    pub fn handle(&self) -> VirtioHandle {
+        VirtioHandle::new(&self.state)
     }
 
     /// Has `handler` told if the host cannot start the device.
     pub fn on_start_failure(&mut self, handler: StartFailureHandler) {
-        self.state.on_start_failure = Some(handler);
+        sys::lock(&self.state).on_start_failure = Some(handler);
     }
 
     /// The device's counters.
     pub fn counters(&self) -> Arc<DeviceCounters> {
-        Arc::clone(&self.state.counters)
+        Arc::clone(&sys::lock(&self.state).counters)
     }
 
-    fn read_common(&self, offset: u32) -> u32 {
-        let (signals, queue) = (self.state.signals(), self.state.selected_queue());
-        match offset {
-            CONFIG_VECTOR => signals.vector(Source::Config).into(),
-            QUEUE_COUNT => self.queue_count.into(),
-            CONFIG_GENERATION => self.state.device().config_generation() & 0xff,
-            QUEUE_VECTOR => queue.map_or(NO_VECTOR, |q| signals.vector(Source::Queue(q))).into(),
-            QUEUE_NOTIFY_OFFSET => queue.unwrap_or(0).into(),
-            _ => shared_register(offset).map_or(0, |register| self.state.read(register)),
+    fn read_common(&self, state: &mut DeviceState, offset: u32) -> u32 {
+        match (offset, state.selected_queue()) {
+            (CONFIG_VECTOR, _) => state.signals().vector(Source::Config).into(),
+            (QUEUE_COUNT, _) => self.queue_count.into(),
+            (CONFIG_GENERATION, _) => state.config_generation() & 0xff,
+            (QUEUE_VECTOR, Some(queue)) => state.signals().vector(Source::Queue(queue)).into(),
+            (QUEUE_VECTOR, None) => NO_VECTOR.into(),
+            (QUEUE_NOTIFY_OFFSET, queue) => queue.unwrap_or(0).into(),
+            _ => shared_register(offset).map_or(0, |register| state.read(register)),
         }
     }
 
-    fn write_common(&mut self, offset: u32, value: u32) {
+    fn write_common(&self, state: &mut DeviceState, offset: u32, value: u32) {
         let vector = u16::try_from(value).unwrap_or(NO_VECTOR);
-        match (offset, self.state.selected_queue(), shared_register(offset)) {
-            (CONFIG_VECTOR, ..) => self.state.signals().set_vector(Source::Config, vector),
+        match (offset, state.selected_queue(), shared_register(offset)) {
+            (CONFIG_VECTOR, ..) => state.signals().set_vector(Source::Config, vector),
             (QUEUE_VECTOR, Some(queue), _) => {
-                self.state.signals().set_vector(Source::Queue(queue), vector);
+                state.signals().set_vector(Source::Queue(queue), vector)
             }
             (.., Some(register)) => {
-                self.state.write(register, value);
-                self.place_doorbells();
+                state.write(register, value);
+                self.place_doorbells(state);
             }
             _ => {}
         }
     }
 
-    fn place_doorbells(&mut self) {
+    fn place_doorbells(&self, state: &mut DeviceState) {
         let bar = self.mapped_bars().pop();
-        self.state.place_doorbells(|queue| {
+        state.place_doorbells(|queue| {
             let address = bar.as_ref()?.range.start + u64::from(NOTIFY + queue * NOTIFY_STRIDE);
             // Any value will do, which lets KVM skip decoding the instruction on Intel.
             Some(Doorbell { address: GuestAddress(address), value: None })
@@ -178,14 +187,14 @@ impl PciTransport {
         let usable = offset == self.access_capability + CAP_DATA_FIELD
             && field(CAP_BAR_FIELD) == 0
             && matches!(length, 1 | 2 | 4);
-        usable.then(|| (field(CAP_OFFSET_FIELD).into(), length as usize))
+        if usable { Some((field(CAP_OFFSET_FIELD).into(), length as usize)) } else { None }
     }
+}
 
-    /// An interrupt that cannot be routed would leave the driver waiting for ever.
-    fn check_routing(&self, routed: io::Result<()>) {
-        if routed.is_err() {
-            self.state.signals().demand_reset();
-        }
+/// An interrupt that cannot be routed would leave the driver waiting for ever.
+fn check_routing(state: &DeviceState, routed: io::Result<()>) {
+    if let Err(error) = routed {
+        state.signals().demand_reset(format_args!("cannot route an interrupt: {error}"));
     }
 }
 
@@ -242,9 +251,9 @@ impl PciDevice for PciTransport {
         if let Some((bar_offset, length)) = self.access_window(offset) {
             self.write_bar(0, bar_offset, &self.config.get::<4>(offset)[..length]);
         }
-        let routed = self.msix.config_changed(&self.config);
-        self.check_routing(routed);
-        self.place_doorbells();
+        let mut state = sys::lock(&self.state);
+        check_routing(&state, self.msix.config_changed(&self.config));
+        self.place_doorbells(&mut state);
     }
 
     fn mapped_bars(&self) -> Vec<MappedBar> {
@@ -252,16 +261,17 @@ impl PciDevice for PciTransport {
     }
 
     fn read_bar(&mut self, _bar: u8, offset: u64, data: &mut [u8]) {
-        self.state.counters.register_accesses.add(1);
+        let mut state = sys::lock(&self.state);
+        state.counters.register_accesses.add(1);
         match locate(offset) {
             (COMMON, offset) => {
                 for (at, field) in (offset..).step_by(4).zip(data.chunks_mut(field_width(offset))) {
-                    read_from(&self.read_common(at).to_le_bytes(), 0, field);
+                    read_from(&self.read_common(&mut state, at).to_le_bytes(), 0, field);
                 }
             }
             // Reading the status clears it (4.1.4.5.1).
-            (ISR, 0) => read_from(&[self.state.signals().acknowledge(u8::MAX)], 0, data),
-            (DEVICE_CONFIG, offset) => self.state.read_config(offset.into(), data),
+            (ISR, 0) => read_from(&[state.signals().acknowledge(u8::MAX)], 0, data),
+            (DEVICE_CONFIG, offset) => state.read_config(offset.into(), data),
             (MSIX_TABLE, offset) => self.msix.read_table(offset.into(), data),
             (MSIX_PENDING, offset) => self.msix.read_pending(offset.into(), data),
             _ => {}
@@ -269,17 +279,18 @@ impl PciDevice for PciTransport {
     }
 
     fn write_bar(&mut self, _bar: u8, offset: u64, data: &[u8]) {
-        self.state.counters.register_accesses.add((locate(offset).0 != NOTIFY).into());
+        let mut state = sys::lock(&self.state);
+        state.counters.register_accesses.add((locate(offset).0 != NOTIFY).into());
         match locate(offset) {
             (COMMON, offset) => {
                 for (at, field) in (offset..).step_by(4).zip(data.chunks(field_width(offset))) {
-                    self.write_common(at, value_of(field));
+                    self.write_common(&mut state, at, value_of(field));
                 }
             }
-            (NOTIFY, offset) => self.state.kick((offset / NOTIFY_STRIDE).into()),
+            (DEVICE_CONFIG, offset) => state.write_config(offset.into(), data),
+            (NOTIFY, offset) => state.kick((offset / NOTIFY_STRIDE).into()),
             (MSIX_TABLE, offset) => {
-                let routed = self.msix.write_table(offset.into(), data);
-                self.check_routing(routed);
+                check_routing(&state, self.msix.write_table(offset.into(), data));
             }
             _ => {}
         }

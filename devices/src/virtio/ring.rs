@@ -9,7 +9,8 @@ use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::{Queue, QueueOwnedT, QueueState, QueueT};
 use vm_memory::{Bytes, GuestAddress};
 
-use super::Chain;
+use super::chain::Chain;
+use super::error::BrokenRing;
 use super::signals::{Signals, Source};
 use crate::GuestRam;
 use crate::counters::QueueCounters;
@@ -17,27 +18,14 @@ use crate::counters::QueueCounters;
 /// Both rings start with their flags and their index (2.7.6, 2.7.8).
 const ENTRIES_OFFSET: u64 = 4;
 
-/// The driver broke the rules so that no request can be answered. The device then needs a reset.
-#[derive(Debug, thiserror::Error)]
-pub enum BrokenRing {
-    /// The ring's size, alignment or indices are impossible.
-    #[error("the guest broke a virtqueue: {0}")]
-    Queue(#[from] virtio_queue::Error),
-    /// Part of the ring is not RAM.
-    #[error("the guest put a virtqueue outside its memory")]
-    OutsideMemory,
-    /// A chain loops, is too long, or leads to a descriptor that does not exist.
-    #[error("the guest made a descriptor chain that does not end")]
-    EndlessChain,
-    /// See 2.7.4.2.
-    #[error("the guest put a readable descriptor after a writable one")]
-    ReadableAfterWritable,
-    /// The driver offered a descriptor again before it came back.
-    #[error("the guest has more requests in flight than its queue has descriptors")]
-    Overcommitted,
-    /// There is nowhere to put the answer.
-    #[error("the guest made a request with no room for its status")]
-    NoStatusByte,
+/// The events that a vhost-user frontend gives its server for one queue.
+pub struct BackendEvents {
+    /// The driver's doorbell.
+    pub kick: Arc<Event>,
+    /// Interrupts the driver.
+    pub call: Option<Arc<Event>>,
+    /// Tells the frontend that the ring is broken.
+    pub error: Option<Arc<Event>>,
 }
 
 /// The device's end of one queue.
@@ -68,35 +56,69 @@ impl Ring {
         Ok(Self { index, queue, memory, kick, signals, counters, unannounced: 0 })
     }
 
+    /// The ring of a vhost-user server. It goes on from `setup`'s next available index, and from
+    /// the used index in the guest's memory.
+    pub fn for_backend(
+        index: u16,
+        setup: QueueState,
+        memory: GuestRam,
+        events: BackendEvents,
+    ) -> Result<Self, BrokenRing> {
+        let signals = Arc::new(Signals::for_backend(events.call, events.error));
+        let mut ring = Self::new(index, setup, memory, events.kick, signals, Arc::default())?;
+        ring.queue.set_next_used(ring.used_index()?);
+        Ok(ring)
+    }
+
     /// Which of the device's queues this is.
     pub fn index(&self) -> u16 {
         self.index
     }
 
-    /// Its number of descriptors.
+    /// The number of descriptors.
     pub fn size(&self) -> u16 {
         self.queue.size()
     }
 
-    /// Its descriptor table, available ring and used ring, for a server in another process.
-    pub fn areas(&self) -> [GuestAddress; 3] {
+    /// The position in the available ring of the next request.
+    pub fn next_available(&self) -> u16 {
+        self.queue.next_avail()
+    }
+
+    /// How many chains have been taken and not given back.
+    pub fn in_flight(&self) -> u16 {
+        self.queue.next_avail().wrapping_sub(self.queue.next_used())
+    }
+
+    /// The descriptor table, available ring and used ring, for a server in another process.
+    pub(super) fn areas(&self) -> [GuestAddress; 3] {
         [self.queue.desc_table(), self.queue.avail_ring(), self.queue.used_ring()].map(GuestAddress)
     }
 
-    /// What the driver's doorbell raises, for such a server.
-    pub fn kick_event(&self) -> &Event {
+    /// The event that the driver's doorbell raises, for a server in another process.
+    pub(super) fn kick_event(&self) -> &Event {
         &self.kick
     }
 
-    /// What interrupts the driver, for such a server.
-    pub fn interrupt_event(&self) -> &Event {
-        self.signals.event(Source::Queue(self.index)).unwrap_or(&self.signals.unheard)
+    /// The event that interrupts the driver, if the driver has set one up.
+    pub(super) fn interrupt_event(&self) -> Option<&Event> {
+        self.signals.event(Source::Queue(self.index))
     }
 
-    /// Does what [`Self::fail`] does, from another thread, when such a server reports a broken ring.
-    pub fn alarm(&self) -> Box<dyn Fn() + Send> {
-        let signals = Arc::clone(&self.signals);
-        Box::new(move || signals.demand_reset())
+    /// The device's signals, through which another thread can report a broken ring.
+    pub(super) fn signals(&self) -> &Arc<Signals> {
+        &self.signals
+    }
+
+    /// Moves to where a server in another process says that it has stopped.
+    pub(super) fn skip_to(&mut self, next_available: u16) -> Result<(), BrokenRing> {
+        self.queue.set_next_avail(next_available);
+        self.queue.set_next_used(self.used_index()?);
+        // The C virtiofsd reads its position before it stops its thread, which may answer more.
+        if self.in_flight() > self.size() {
+            self.queue.set_next_avail(self.queue.next_used());
+        }
+        Ok(())
     }
 
     /// This queue's counters. The ring counts notifications and interrupts itself.
@@ -109,7 +131,7 @@ impl Ring {
         Chain::new(&self.memory)
     }
 
-    /// Whether [`Self::pop`] has something to say. Cheap enough to spin on.
+    /// Whether [`Self::pop`] would return a request or an error. Cheap enough to spin on.
     #[inline]
     pub fn has_work(&self) -> bool {
         let available = self.queue.avail_idx(&*self.memory, Ordering::Relaxed);
@@ -119,11 +141,23 @@ impl Ring {
     /// Fills `chain` with the next request, and returns whether there was one.
     pub fn pop(&mut self, chain: &mut Chain) -> Result<bool, BrokenRing> {
         let Some(descriptors) = self.queue.iter(&*self.memory)?.next() else { return Ok(false) };
-        if self.queue.next_avail().wrapping_sub(self.queue.next_used()) > self.queue.size() {
+        if self.in_flight() > self.size() {
             return Err(BrokenRing::Overcommitted);
         }
         chain.fill(descriptors.head_index(), descriptors)?;
         Ok(true)
+    }
+
+    /// Undoes the [`Self::pop`] of an unused `chain`. Several go back from the newest to the
+    /// oldest. A chain behind which another has been answered can only be given back empty.
+    pub fn put_back(&mut self, chain: &Chain) -> Result<(), BrokenRing> {
+        let position = self.queue.next_avail().wrapping_sub(1);
+        let slot = u64::from(position % self.size());
+        if self.load_available(ENTRIES_OFFSET + 2 * slot)? != chain.head() {
+            return self.push(chain, 0);
+        }
+        self.queue.set_next_avail(position);
+        Ok(())
     }
 
     /// Gives `chain` back, with `written` bytes in it. A driver that polls sees it at once.
@@ -157,10 +191,7 @@ impl Ring {
     /// Interrupts once for all that was pushed since the last call, if the driver wants it (2.7.7).
     pub fn announce(&mut self) -> Result<(), BrokenRing> {
         let pushed = std::mem::take(&mut self.unannounced);
-        if pushed > 0
-            && self.wants_interrupt(pushed)?
-            && self.signals.event(Source::Queue(self.index)).is_some()
-        {
+        if pushed > 0 && self.wants_interrupt(pushed)? && self.interrupt_event().is_some() {
             // First, so that the count holds all that the guest has seen.
             self.counters.interrupts.add(1);
             self.signals.raise(Source::Queue(self.index));
@@ -187,15 +218,10 @@ impl Ring {
     /// Gives up on the queue until the driver resets the device.
     pub fn fail(&self, reason: &dyn std::fmt::Display) {
         self.counters.record_error(reason);
-        self.signals.demand_reset();
+        self.signals.demand_reset(format_args!("queue {}: {reason}", self.index));
     }
 
-    /// Tells the driver that the device's configuration has changed.
-    pub fn announce_config(&self) {
-        self.signals.raise(Source::Config);
-    }
-
-    /// Counts the driver's rings, and makes [`Self::doorbell`] unreadable again.
+    /// Counts the driver's notifications, and makes [`Self::doorbell`] unreadable again.
     pub fn take_kicks(&self) {
         self.counters.notifications.add(self.kick.take());
     }
@@ -203,18 +229,23 @@ impl Ring {
     /// Whether the driver asked to hear of the last `pushed` chains (2.7.7.2). virtio-queue would
     /// overlook both the flag and the chains that were pushed together.
     fn wants_interrupt(&self, pushed: u32) -> Result<bool, BrokenRing> {
-        // The driver writes its wish and then reads our index. We do the reverse.
+        // The driver writes its event index or flag and then reads our index. We do the reverse.
         fence(Ordering::SeqCst);
-        let available = |offset| {
-            let address = GuestAddress(self.queue.avail_ring() + offset);
-            let word = self.memory.load(address, Ordering::Relaxed);
-            word.map(u16::from_le).map_err(|_| BrokenRing::OutsideMemory)
-        };
         if !self.queue.event_idx_enabled() {
-            return Ok(u32::from(available(0)?) & VRING_AVAIL_F_NO_INTERRUPT == 0);
+            return Ok(u32::from(self.load_available(0)?) & VRING_AVAIL_F_NO_INTERRUPT == 0);
         }
-        let awaited = available(ENTRIES_OFFSET + 2 * u64::from(self.size()))?;
+        let awaited = self.load_available(ENTRIES_OFFSET + 2 * u64::from(self.size()))?;
         Ok(u32::from(self.queue.next_used().wrapping_sub(awaited).wrapping_sub(1)) < pushed)
+    }
+
+    fn load_available(&self, offset: u64) -> Result<u16, BrokenRing> {
+        let address = GuestAddress(self.queue.avail_ring() + offset);
+        let word = self.memory.load(address, Ordering::Relaxed);
+        word.map(u16::from_le).map_err(|_| BrokenRing::OutsideMemory)
+    }
+
+    fn used_index(&self) -> Result<u16, BrokenRing> {
+        Ok(self.queue.used_idx(&*self.memory, Ordering::Acquire)?.0)
     }
 }
 

@@ -1,8 +1,8 @@
-//! How a device's threads tell the driver of used buffers and of failure.
+//! How a device's threads tell the driver of used buffers and of failure, and the log too.
 
-use std::io;
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, Ordering};
 
 use turnstile_sys::Event;
 
@@ -12,6 +12,9 @@ pub(super) const NO_VECTOR: u16 = 0xffff;
 // The bits of MMIO's InterruptStatus and of PCI's ISR status are the same.
 pub(super) const USED_BUFFER: u8 = 1 << 0;
 const CONFIG_CHANGE: u8 = 1 << 1;
+
+/// A guest can restart or break its device without end, so each device logs only so many lines.
+const MAX_LOG_LINES: u32 = 32;
 
 /// What a notification is about.
 #[derive(Clone, Copy)]
@@ -26,14 +29,16 @@ pub(super) enum Delivery {
     Line(Event),
     /// The MSI-X vector that the driver chose for each source.
     Vectors { events: Vec<Arc<Event>>, chosen: Vec<AtomicU16> },
+    /// The events of a vhost-user server's queue, whose only news for the frontend is a failure.
+    Backend { call: Option<Arc<Event>>, error: Option<Arc<Event>> },
 }
 
 pub(super) struct Signals {
     delivery: Delivery,
     status: AtomicU8,
     needs_reset: AtomicBool,
-    /// Takes the interrupts that the driver has given no vector.
-    pub(super) unheard: Event,
+    device_name: String,
+    log_lines_left: AtomicU32,
 }
 
 impl Delivery {
@@ -45,13 +50,33 @@ impl Delivery {
 }
 
 impl Signals {
-    pub(super) fn new(delivery: Delivery) -> io::Result<Self> {
-        Ok(Self {
+    pub(super) fn new(device_name: &str, delivery: Delivery) -> Self {
+        Self {
             delivery,
             status: AtomicU8::new(0),
             needs_reset: AtomicBool::new(false),
-            unheard: Event::new()?,
-        })
+            device_name: device_name.into(),
+            log_lines_left: AtomicU32::new(MAX_LOG_LINES),
+        }
+    }
+
+    /// These log nothing, since a server makes new ones whenever the guest restarts a queue.
+    pub(super) fn for_backend(call: Option<Arc<Event>>, error: Option<Arc<Event>>) -> Self {
+        Self { log_lines_left: 0.into(), ..Self::new("", Delivery::Backend { call, error }) }
+    }
+
+    /// Logs an event that the guest can cause, unless the device has logged too many.
+    pub(super) fn log(&self, message: fmt::Arguments<'_>) {
+        if !log::log_enabled!(log::Level::Debug) {
+            return;
+        }
+        let name = &self.device_name;
+        let take_one = |left: u32| left.checked_sub(1);
+        match self.log_lines_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take_one) {
+            Ok(1) => log::debug!("{name}: {message}; no more of the guest's actions are logged"),
+            Ok(_) => log::debug!("{name}: {message}"),
+            Err(_) => {}
+        }
     }
 
     /// Notifies the driver, by an interrupt if it has set one up for that.
@@ -60,7 +85,7 @@ impl Signals {
             (Source::Config, _) => self.status.fetch_or(CONFIG_CHANGE, Ordering::SeqCst),
             (_, Delivery::Line(_)) => self.status.fetch_or(USED_BUFFER, Ordering::SeqCst),
             // The vector says it all, and the queues' threads share no cache line (4.1.5.3).
-            (_, Delivery::Vectors { .. }) => 0,
+            _ => 0,
         };
         if let Some(event) = self.event(source) {
             event.raise();
@@ -74,11 +99,16 @@ impl Signals {
             Delivery::Vectors { events, .. } => {
                 events.get(usize::from(self.vector(source))).map(|event| &**event)
             }
+            Delivery::Backend { call, error } => match source {
+                Source::Config => error.as_deref(),
+                Source::Queue(_) => call.as_deref(),
+            },
         }
     }
 
     /// Sets DEVICE_NEEDS_RESET, and tells the driver so (2.1.2).
-    pub(super) fn demand_reset(&self) {
+    pub(super) fn demand_reset(&self, reason: fmt::Arguments<'_>) {
+        self.log(format_args!("needs a reset: {reason}"));
         self.needs_reset.store(true, Ordering::SeqCst);
         self.raise(Source::Config);
     }
@@ -114,7 +144,9 @@ impl Signals {
         self.status.store(0, Ordering::SeqCst);
         self.needs_reset.store(false, Ordering::SeqCst);
         if let Delivery::Vectors { chosen, .. } = &self.delivery {
-            chosen.iter().for_each(|choice| choice.store(NO_VECTOR, Ordering::Relaxed));
+            for choice in chosen {
+                choice.store(NO_VECTOR, Ordering::Relaxed);
+            }
         }
     }
 

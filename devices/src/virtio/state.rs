@@ -1,4 +1,5 @@
-//! What both transports do: status, feature negotiation, queue set-up and activation (3.1).
+//! What both transports do: status, feature negotiation, queue set-up and activation (3.1),
+//! the configuration space (2.5), and suspension.
 
 use std::io;
 use std::sync::Arc;
@@ -13,8 +14,9 @@ use virtio_bindings::virtio_config::{
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
 
-use super::signals::{Delivery, Signals};
-use super::{Features, Ring, VirtioDevice};
+use super::device::{Features, VirtioDevice};
+use super::ring::Ring;
+use super::signals::{Delivery, Signals, Source};
 use crate::GuestRam;
 use crate::bus::read_from;
 use crate::counters::{Counter, DeviceCounters};
@@ -69,7 +71,7 @@ struct Registers {
 
 impl Registers {
     fn new(device: &dyn VirtioDevice) -> Self {
-        let (queues, size) = (device.queue_counters().len(), device.max_queue_size());
+        let size = device.max_queue_size();
         let queue = QueueState { max_size: size, size, ..QueueState::default() };
         Self {
             status: 0,
@@ -77,7 +79,7 @@ impl Registers {
             driver_features_select: 0,
             driver_features: Features::default(),
             queue_select: 0,
-            queues: vec![queue; queues],
+            queues: vec![queue; device.queue_counters().len()],
         }
     }
 }
@@ -94,6 +96,12 @@ pub(super) struct DeviceState {
     /// Where the hypervisor listens for each of the first queues' kicks.
     doorbells: Vec<Doorbell>,
     pub(super) on_start_failure: Option<StartFailureHandler>,
+    /// The configuration space as it was last seen, and how often it has been seen to change.
+    config: Vec<u8>,
+    config_generation: u32,
+    is_suspended: bool,
+    /// The rings with which a suspended device will be activated.
+    parked_rings: Option<Vec<Ring>>,
 }
 
 impl DeviceState {
@@ -111,10 +119,14 @@ impl DeviceState {
         Ok(Self {
             counters: Arc::new(counters),
             registers: Registers::new(&*device),
+            signals: Arc::new(Signals::new(device.name(), delivery)),
+            config: device.config().into_owned(),
+            config_generation: 0,
+            is_suspended: false,
+            parked_rings: None,
             device,
             memory,
             hypervisor,
-            signals: Arc::new(Signals::new(delivery)?),
             kicks: (0..queues).map(|_| Event::new().map(Arc::new)).collect::<Result<_, _>>()?,
             doorbells: Vec::new(),
             on_start_failure: None,
@@ -125,6 +137,10 @@ impl DeviceState {
         &*self.device
     }
 
+    pub(super) fn device_mut(&mut self) -> &mut dyn VirtioDevice {
+        &mut *self.device
+    }
+
     pub(super) fn signals(&self) -> &Signals {
         &self.signals
     }
@@ -132,11 +148,44 @@ impl DeviceState {
     /// The selected queue's index, if there is such a queue.
     pub(super) fn selected_queue(&self) -> Option<u16> {
         let index = u16::try_from(self.registers.queue_select).ok()?;
-        (usize::from(index) < self.kicks.len()).then_some(index)
+        if usize::from(index) < self.kicks.len() { Some(index) } else { None }
     }
 
-    pub(super) fn read_config(&self, offset: u64, data: &mut [u8]) {
-        read_from(&self.device.config(), offset, data);
+    pub(super) fn read_config(&mut self, offset: u64, data: &mut [u8]) {
+        self.refresh_config();
+        read_from(&self.config, offset, data);
+    }
+
+    pub(super) fn write_config(&mut self, offset: u64, data: &[u8]) {
+        if offset.saturating_add(data.len() as u64) <= self.config.len() as u64 {
+            self.device.write_config(offset, data);
+            self.refresh_config();
+        }
+    }
+
+    /// Differs between two reads if the configuration did, so that a driver can tell a torn read
+    /// (2.5.2).
+    pub(super) fn config_generation(&mut self) -> u32 {
+        self.refresh_config();
+        self.config_generation
+    }
+
+    /// Interrupts the driver if the configuration space has changed.
+    pub(super) fn announce_config_change(&mut self) {
+        if self.refresh_config() && self.is_live() {
+            self.signals.raise(Source::Config);
+        }
+    }
+
+    /// Returns whether the configuration space has changed since the last call.
+    fn refresh_config(&mut self) -> bool {
+        let config = self.device.config();
+        let has_changed = *config != self.config;
+        if has_changed {
+            self.config = config.into_owned();
+            self.config_generation = self.config_generation.wrapping_add(1);
+        }
+        has_changed
     }
 
     pub(super) fn read(&self, register: Register) -> u32 {
@@ -202,8 +251,7 @@ impl DeviceState {
     /// otherwise: a guest switches decoding off and on for each BAR that it sizes, and every
     /// change makes KVM wait for its readers.
     pub(super) fn place_doorbells(&mut self, doorbell: impl Fn(u32) -> Option<Doorbell>) {
-        let live = self.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0;
-        let queues = (0..).take(if live { self.kicks.len() } else { 0 });
+        let queues = (0..).take(if self.is_live() { self.kicks.len() } else { 0 });
         if queues.clone().map_while(&doorbell).eq(self.doorbells.iter().copied()) {
             return;
         }
@@ -218,6 +266,41 @@ impl DeviceState {
         }
     }
 
+    /// Takes the rings from the device, and keeps them until [`Self::resume`].
+    pub(super) fn suspend(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.is_suspended, true) || !self.is_live() {
+            return Ok(());
+        }
+        let mut rings = self.device.suspend().inspect_err(|error| self.fail(error))?;
+        rings.sort_by_key(Ring::index);
+        for ring in &mut rings {
+            // A thread that was polling has left its doorbell off.
+            if let Err(broken) = ring.announce().and_then(|()| ring.arm_doorbell()) {
+                ring.fail(&broken);
+            }
+        }
+        log::debug!("{}: suspended", self.device.name());
+        self.parked_rings = Some(rings);
+        Ok(())
+    }
+
+    /// A device that needs a reset stays stopped.
+    pub(super) fn resume(&mut self) -> io::Result<()> {
+        self.is_suspended = false;
+        if let Some(rings) = self.parked_rings.take()
+            && !self.signals.needs_reset()
+        {
+            let accepted = self.registers.driver_features;
+            self.device.activate(accepted, rings).inspect_err(|error| self.fail(error))?;
+            log::debug!("{}: resumed", self.device.name());
+        }
+        Ok(())
+    }
+
+    fn is_live(&self) -> bool {
+        self.registers.status & VIRTIO_CONFIG_S_DRIVER_OK != 0
+    }
+
     fn offered(&self) -> Features {
         Features(self.device.features().0 | self.device.ring_features().0).with(VIRTIO_F_VERSION_1)
     }
@@ -226,23 +309,21 @@ impl DeviceState {
     fn advance(&mut self, bits: u32) {
         let mut added = bits & 0xff & !self.registers.status & !VIRTIO_CONFIG_S_NEEDS_RESET;
         let accepted = self.registers.driver_features;
-        if accepted.0 & !self.offered().0 != 0 || !accepted.has(VIRTIO_F_VERSION_1) {
+        let offered = self.offered();
+        if added & VIRTIO_CONFIG_S_FEATURES_OK != 0
+            && (accepted.0 & !offered.0 != 0 || !accepted.has(VIRTIO_F_VERSION_1))
+        {
+            self.signals.log(format_args!(
+                "refused the driver's features {:#x}; it offers {:#x}, and demands virtio 1",
+                accepted.0, offered.0
+            ));
             added &= !VIRTIO_CONFIG_S_FEATURES_OK;
         }
         self.registers.status |= added;
         if added & VIRTIO_CONFIG_S_DRIVER_OK != 0
             && let Err(error) = self.activate()
         {
-            self.device.reset();
-            if let Some(counters) = self.device.queue_counters().first() {
-                counters.record_error(&error);
-            }
-            self.signals.demand_reset();
-            if let Some(limit) = exhausted_limit(&error)
-                && let Some(handler) = &self.on_start_failure
-            {
-                handler(format!("{error}; check {limit}"));
-            }
+            self.fail(&error);
         }
     }
 
@@ -262,12 +343,41 @@ impl DeviceState {
                 Arc::clone(&self.device.queue_counters()[usize::from(index)]),
             )
         });
-        let rings = rings.collect::<Result<_, _>>().map_err(io::Error::other)?;
+        let rings = rings.collect::<Result<Vec<_>, _>>()?;
+        self.signals.log(format_args!(
+            "the driver is ready, with {} of {} queues and the features {:#x} of {:#x}",
+            rings.len(),
+            self.kicks.len(),
+            accepted.0,
+            self.offered().0
+        ));
+        if self.is_suspended {
+            self.parked_rings = Some(rings);
+            return Ok(());
+        }
         self.device.activate(accepted, rings)
     }
 
-    fn reset(&mut self) {
+    /// Stops a device that could not be activated or suspended.
+    fn fail(&mut self, error: &io::Error) {
         self.device.reset();
+        if let Some(counters) = self.device.queue_counters().first() {
+            counters.record_error(error);
+        }
+        self.signals.demand_reset(format_args!("{error}"));
+        if let Some(limit) = exhausted_limit(error)
+            && let Some(handler) = &self.on_start_failure
+        {
+            handler(format!("{error}; check {limit}"));
+        }
+    }
+
+    fn reset(&mut self) {
+        if self.is_live() {
+            self.signals.log(format_args!("reset by the driver"));
+        }
+        self.device.reset();
+        self.parked_rings = None;
         self.signals.reset();
         self.registers = Registers::new(&*self.device);
     }

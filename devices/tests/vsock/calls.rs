@@ -1,4 +1,4 @@
-//! Making connections: from the host, from the guest, and through the switchboard.
+//! Making connections: from the host, from the guest, and through the local_listeners.
 
 use std::io::{ErrorKind, Write};
 use std::net::Shutdown;
@@ -66,8 +66,8 @@ fn the_guest_reaches_the_socket_of_its_port_if_one_listens() {
 #[test]
 fn an_expectation_keeps_its_data_through_a_reset_comes_first_and_serves_once() {
     let machine = Machine::new(Via::Pci);
-    let mut host = machine.switchboard.expect_on(52).unwrap();
-    assert_eq!(machine.switchboard.expect_on(52).unwrap_err().kind(), ErrorKind::AddrInUse);
+    let mut host = machine.local_listeners.expect_on(52).unwrap();
+    assert_eq!(machine.local_listeners.expect_on(52).unwrap_err().kind(), ErrorKind::AddrInUse);
     host.write_all(b"orders").unwrap();
     drop(host);
     let listener = machine.listen(52);
@@ -86,15 +86,15 @@ fn an_expectation_keeps_its_data_through_a_reset_comes_first_and_serves_once() {
 fn expectations_end_with_the_device() {
     let options = VsockOptions { name: "vsock".into(), guest_cid: 3, socket: None };
     let vsock = Vsock::new(options, &Threads::default()).unwrap();
-    let switchboard = vsock.switchboard();
-    let (port, mut host) = switchboard.expect().unwrap();
+    let local_listeners = vsock.local_listeners();
+    let (port, mut host) = local_listeners.expect().unwrap();
     assert!((0xc000_0000..0xffff_0000).contains(&port));
     host.write_all(b"unread").unwrap();
 
     let guest = Guest::new(vsock, Via::Mmio);
     drop((guest.start::<3>(), guest));
     assert_eq!(read_to_end(&patient(host)), b"");
-    assert_eq!(switchboard.expect().unwrap_err().kind(), ErrorKind::BrokenPipe);
+    assert_eq!(local_listeners.expect().unwrap_err().kind(), ErrorKind::BrokenPipe);
 }
 
 #[test]

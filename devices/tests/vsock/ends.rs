@@ -84,7 +84,7 @@ fn the_guest_closes_or_resets_and_a_slow_host_still_gets_its_data() {
         assert_eq!(host.write(b"late").unwrap_err().kind(), ErrorKind::BrokenPipe);
 
         // The ports are free at once, and the old connection's end does not take them along.
-        let next_host = rig.machine.switchboard.expect_on(link.host_port).unwrap();
+        let next_host = rig.machine.local_listeners.expect_on(link.host_port).unwrap();
         let mut next = rig.call(link.port, link.host_port).unwrap();
         assert!(read_to_end(&host) == sent);
         rig.write(&mut next, b"anew");

@@ -46,7 +46,7 @@ proptest! {
         let mut rig = Rig::new();
         let (mut bystander, host) = rig.pair();
         let _listener = rig.machine.listen(52);
-        let talker = rig.machine.switchboard.expect_on(53).unwrap();
+        let talker = rig.machine.local_listeners.expect_on(53).unwrap();
         std::io::Write::write_all(&mut &talker, &pattern(5000)).unwrap();
         for (packet, cut) in &packets {
             rig.offer(packet, TX_AREA, &[*cut]);

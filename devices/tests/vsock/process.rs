@@ -105,8 +105,8 @@ fn a_dropped_device_leaves_no_thread_or_descriptor() {
         let census = || (count("/proc/self/fd"), count("/proc/self/task"));
         let before = census();
         let mut rig = Machine::new(Via::Mmio).start();
-        let switchboard = rig.machine.switchboard.clone();
-        let streams = [rig.pair().1, rig.machine.dial("CONN"), switchboard.expect().unwrap().1];
+        let local_listeners = rig.machine.local_listeners.clone();
+        let streams = [rig.pair().1, rig.machine.dial("CONN"), local_listeners.expect().unwrap().1];
         rig.assert_quiet();
         assert_eq!(rig.machine.threads.times().unwrap()[0].0, "vsock");
         drop((rig, streams));

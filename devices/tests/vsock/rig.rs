@@ -147,7 +147,7 @@ impl Link {
 /// A device whose driver has not started.
 pub struct Machine {
     pub guest: Guest,
-    pub switchboard: LocalListeners,
+    pub local_listeners: LocalListeners,
     pub counters: Vec<Arc<QueueCounters>>,
     pub threads: Threads,
     pub directory: TempDir,
@@ -160,8 +160,9 @@ impl Machine {
         let socket = Some((UnixListener::bind(&path).unwrap(), path));
         let options = VsockOptions { name: "vsock".into(), guest_cid: GUEST_CID, socket };
         let vsock = Vsock::new(options, &threads).unwrap();
-        let (switchboard, counters) = (vsock.switchboard(), vsock.queue_counters().to_vec());
-        Self { guest: Guest::new(vsock, via), switchboard, counters, threads, directory }
+        let (local_listeners, counters) =
+            (vsock.local_listeners(), vsock.queue_counters().to_vec());
+        Self { guest: Guest::new(vsock, via), local_listeners, counters, threads, directory }
     }
 
     pub fn path(&self) -> PathBuf {
@@ -326,7 +327,7 @@ impl Rig {
 
     /// Both ends of a new connection.
     pub fn pair(&mut self) -> (Link, UnixStream) {
-        let (port, stream) = self.machine.switchboard.expect().unwrap();
+        let (port, stream) = self.machine.local_listeners.expect().unwrap();
         (self.call(1000, port).unwrap(), patient(stream))
     }
 

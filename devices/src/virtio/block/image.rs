@@ -12,6 +12,9 @@ use turnstile_sys as sys;
 use super::unaligned::{Bounce, Source};
 use crate::virtio::Buffers;
 
+/// The unit of the guest's offsets and of the capacity, whatever the disk's own sectors are.
+pub const SECTOR_SIZE: u64 = 512;
+
 /// What `O_DIRECT` demands, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct DirectAlignment {
@@ -174,7 +177,8 @@ impl Image {
         let mut done = self.vectored(call, offset, buffers.iovecs(), 0)?;
         while done < buffers.len() {
             // Rare, so one buffer at a time will do. The next call gives the reason for the stop.
-            match self.vectored(call, offset + done as u64, buffers.part_at(done).as_slice(), 0)? {
+            let part = buffers.parts_in(done..buffers.len()).next();
+            match self.vectored(call, offset + done as u64, part.as_slice(), 0)? {
                 0 => return Err(shrunk()),
                 len => done += len,
             }

@@ -91,14 +91,14 @@ impl Mapped {
     }
 
     /// Learns from the time of a read of its own.
-    pub(super) fn took(&mut self, time: Duration) {
+    pub(super) fn note_copy_time(&mut self, time: Duration) {
         if time > SUSPICIOUS && self.has_waited_for_a_page() {
             self.streak = 0;
         }
     }
 
     /// Learns from a read that went the usual way.
-    pub(super) fn saw(&mut self, was_cached: bool, image: &Image) {
+    pub(super) fn note_read(&mut self, was_cached: bool, image: &Image) {
         self.streak = if was_cached { self.streak.saturating_add(1) } else { 0 };
         if self.streak == WARM_STREAK {
             self.view = self.view.take().or_else(|| View::of(image));

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
 
 use super::alignment::direct_alignment;
 use super::format::{ForeignFormat, sniff_foreign_format};
@@ -20,7 +21,7 @@ const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 const DEFAULT_BLOCK: u32 = 512;
 
 /// How to open an image.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OpenOptions {
     /// Refuse the guest's writes, and share the image with other readers.
     pub read_only: bool,

@@ -7,7 +7,9 @@ use std::time::Instant;
 use virtio_bindings::virtio_blk::*;
 
 use super::config::{MAX_RANGE_SECTORS, MAX_REQUEST_BYTES};
-use super::{Cache, Disk, Image, SECTOR_SIZE, SERIAL_LEN};
+use super::disk::Disk;
+use super::image::{Image, SECTOR_SIZE};
+use super::options::SERIAL_LEN;
 use crate::counters::QueueCounters;
 use crate::virtio::{Buffers, Chain};
 
@@ -47,8 +49,8 @@ pub(super) struct Request {
     pub(super) chain: Chain,
     pub(super) operation: Operation,
     pub(super) arrived: Instant,
-    /// See [`Disk::obstacles`].
-    pub(super) obstacle: Option<Arc<()>>,
+    /// See [`Disk::write_blockers`].
+    pub(super) write_blocker: Option<Arc<()>>,
 }
 
 impl Operation {
@@ -58,8 +60,10 @@ impl Operation {
 
     /// Takes the header off `chain`, whose status byte is already set aside.
     pub(super) fn parse(chain: &mut Chain, image: &Image) -> Result<Self, Failure> {
-        let header =
-            chain.readable.take_front::<HEADER_LEN>().filter(|_| !chain.has_stray_buffer());
+        if chain.has_stray_buffer() {
+            return Err(Failure::Malformed);
+        }
+        let header = chain.readable.take_front::<HEADER_LEN>();
         let [t0, t1, t2, t3, _, _, _, _, sector @ ..] = header.ok_or(Failure::Malformed)?;
         let sector = u64::from_le_bytes(sector);
         let data = |data: &Buffers, opposite: &Buffers| {
@@ -102,10 +106,10 @@ fn locate(sector: u64, len: u64, image: &Image) -> Result<u64, Failure> {
 
 /// The offset, length and flags of the one range that a discard or write-zeroes may have.
 fn parse_range(data: &mut Buffers, image: &Image) -> Result<(u64, u64, u32), Failure> {
-    let range = data.take_front::<RANGE_LEN>().filter(|_| data.is_empty());
+    let range = data.take_front::<RANGE_LEN>();
     let [sector @ .., n0, n1, n2, n3, f0, f1, f2, f3] = range.ok_or(Failure::Malformed)?;
     let sectors = u32::from_le_bytes([n0, n1, n2, n3]);
-    if sectors > MAX_RANGE_SECTORS {
+    if sectors > MAX_RANGE_SECTORS || !data.is_empty() {
         return Err(Failure::Malformed);
     }
     let len = u64::from(sectors) * SECTOR_SIZE;
@@ -113,6 +117,11 @@ fn parse_range(data: &mut Buffers, image: &Image) -> Result<(u64, u64, u32), Fai
 }
 
 impl Request {
+    /// An empty request, for a ring to fill.
+    pub(super) fn new(chain: Chain, now: Instant) -> Box<Self> {
+        Box::new(Self { chain, operation: Operation::Identify, arrived: now, write_blocker: None })
+    }
+
     /// The bytes that move between the guest and the image.
     pub(super) fn data_len(&self) -> usize {
         match self.operation {
@@ -200,11 +209,5 @@ impl Request {
             _ => {}
         }
         counters.requests.add(1);
-    }
-}
-
-impl Disk {
-    pub(super) fn ignores_flush(&self) -> bool {
-        self.options.cache == Cache::Unsafe || self.image.is_read_only()
     }
 }

@@ -9,7 +9,8 @@ use io_uring::squeue::Flags;
 use io_uring::{IoUring, opcode, types};
 use turnstile_sys as sys;
 
-use super::Image;
+use super::image::Image;
+use super::options::{BlockOptions, Engine};
 use super::request::{Operation, Request};
 use crate::virtio::MAX_QUEUE_SIZE;
 
@@ -19,7 +20,8 @@ const IMAGE: types::Fixed = types::Fixed(0);
 /// IORING_UNREGISTER_FILES
 const UNREGISTER_FILES: u8 = 3;
 
-/// Fewer cost more calls. With many more, the storage and the queue's thread work by turns.
+/// How many requests are submitted together. Fewer cost more calls, and many more would make the
+/// storage and the queue's thread work by turns.
 const GROUP: usize = 4;
 
 pub(super) struct Uring {
@@ -30,38 +32,59 @@ pub(super) struct Uring {
     free_slots: Vec<usize>,
 }
 
-/// A queue's ring, while a worker has it. A sandboxed thread could make no other after a reset.
-pub(super) struct Loan {
-    pub(super) uring: Option<Uring>,
-    home: Arc<Mutex<Option<Uring>>>,
+/// Where a queue's io_uring waits between workers, since a sandboxed thread can make no other.
+/// Each worker has a clone, which takes the io_uring on first use and puts it back when dropped.
+pub(super) struct UringSlot {
+    idle: Arc<Mutex<Option<Uring>>>,
+    pub(super) taken: Option<Uring>,
 }
 
-impl Loan {
-    pub(super) fn new(home: Arc<Mutex<Option<Uring>>>) -> Self {
-        Self { uring: None, home }
+impl UringSlot {
+    /// One slot for each queue, which is empty if the queue must use threads.
+    pub(super) fn for_queues(options: &BlockOptions) -> Vec<Self> {
+        let new_slot = |queue| {
+            let name = &options.name;
+            let uring = match options.engine {
+                Engine::Threads => Err(io::Error::other("engine=threads forbids it")),
+                Engine::Auto | Engine::Mmap => Uring::new(),
+            };
+            match &uring {
+                Ok(_) => log::debug!("{name}-q{queue}: cold reads and direct I/O use io_uring"),
+                Err(error) => log::debug!("{name}-q{queue}: uses threads, not io_uring: {error}"),
+            }
+            Self { idle: Arc::new(Mutex::new(uring.ok())), taken: None }
+        };
+        (0..options.queues).map(new_slot).collect()
     }
 
-    /// Returns the ring if this call has fetched it.
-    pub(super) fn fetch(&mut self, image: &Image) -> Option<&Uring> {
-        let mut uring = sys::lock(&self.home).take()?;
-        uring.enable(image).ok().map(|()| &*self.uring.insert(uring))
+    /// Returns the io_uring if this call has taken it. One that cannot be enabled is closed.
+    pub(super) fn take(&mut self, image: &Image) -> Option<&Uring> {
+        let mut uring = sys::lock(&self.idle).take()?;
+        uring.enable(image).ok()?;
+        Some(self.taken.insert(uring))
     }
 }
 
-impl Drop for Loan {
+impl Clone for UringSlot {
+    fn clone(&self) -> Self {
+        Self { idle: Arc::clone(&self.idle), taken: None }
+    }
+}
+
+impl Drop for UringSlot {
     fn drop(&mut self) {
-        if let Some(mut uring) = self.uring.take()
-            && uring.settle()
+        if let Some(mut uring) = self.taken.take()
+            && uring.drain()
         {
-            *sys::lock(&self.home) = Some(uring);
+            *sys::lock(&self.idle) = Some(uring);
         }
     }
 }
 
 impl Uring {
-    /// One that can only ever read and write one file, since seccomp does not see its requests.
-    /// Fails where the host forbids io_uring, as containers do by default.
-    pub(super) fn new() -> io::Result<Self> {
+    /// Makes a ring that can only ever read and write one file, since seccomp does not see its
+    /// requests. Fails where the host forbids io_uring, as containers do by default.
+    fn new() -> io::Result<Self> {
         // A virtqueue never has more in flight, so neither of the kernel's queues can overflow.
         let ring = IoUring::builder().dontfork().setup_r_disabled().build(MAX_QUEUE_SIZE.into())?;
         ring.submitter().register_restrictions(&mut [
@@ -73,7 +96,8 @@ impl Uring {
         Ok(Self { ring, has_image: false, slots: Vec::new(), free_slots: Vec::new() })
     }
 
-    /// Left until it is needed: the kernel is slow to let go of the file of a process that is killed.
+    /// Registers the image. That is left until it is needed, because the kernel is slow to release
+    /// the registered file of a process that is killed.
     fn enable(&mut self, image: &Image) -> io::Result<()> {
         if !self.has_image {
             self.ring.submitter().register_files(&[image.file().as_raw_fd()])?;
@@ -99,7 +123,7 @@ impl Uring {
         };
         let slot = self.free_slots.last().copied().unwrap_or(self.slots.len());
         // SAFETY: the request owns the iovecs and the memory behind them, and stays untouched in
-        // its slot until its completion is seen. `settle` waits for that.
+        // its slot until its completion is seen. `drain` waits for that.
         if unsafe { self.ring.submission().push(&entry.user_data(slot as u64)) }.is_err() {
             return Err(request);
         }
@@ -121,7 +145,7 @@ impl Uring {
         }
     }
 
-    /// The storage can then be at work while the rest of a burst is parsed.
+    /// Submits a full group, so that the storage works while the rest of a burst is parsed.
     pub(super) fn submit_if_many(&mut self) -> io::Result<()> {
         if self.ring.submission().len() >= GROUP { self.submit() } else { Ok(()) }
     }
@@ -152,7 +176,7 @@ impl Uring {
 
     /// Waits for the kernel, which would otherwise write to the guest's memory after a reset.
     /// Returns whether the ring can be used again.
-    fn settle(&mut self) -> bool {
+    fn drain(&mut self) -> bool {
         while self.free_slots.len() < self.slots.len() {
             if self.take_finished().is_none()
                 && self.ring.submit_and_wait(1).is_err_and(|error| !is_transient(&error))
@@ -175,6 +199,7 @@ impl Drop for Uring {
     /// Closing the ring would keep the image locked for some time yet.
     fn drop(&mut self) {
         if self.has_image {
+            // After a failure the kernel releases the image later.
             let _ = self.ring.submitter().unregister_files();
         }
     }
@@ -198,7 +223,7 @@ mod tests {
             opcode::Fsync::new(IMAGE).build(),
         ];
         let results = entries.map(|entry| {
-            // SAFETY: it has no buffer.
+            // SAFETY: the entry has no buffer.
             unsafe { uring.ring.submission().push(&entry) }.unwrap();
             uring.ring.submit_and_wait(1).unwrap();
             uring.ring.completion().next().unwrap().result()

@@ -1,4 +1,4 @@
-//! The thread of one queue: from the doorbell to the used ring.
+//! The thread of one queue. Its functions follow a request from the doorbell to the used ring.
 //!
 //! What the host can do at once is done right here. What would block goes to io_uring or to the
 //! pool, so that cached reads never wait behind it.
@@ -6,48 +6,46 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
+use turnstile_sys as sys;
+use turnstile_sys::threads::Role;
 
-use super::Disk;
-use super::handle::Orders;
+use super::disk::Disk;
 use super::mapped::Mapped;
-use super::pool::{Finished, Pool};
 use super::request::{Operation, Outcome, Request};
 use super::stall::{SleepDetector, StallGuard};
-use super::uring::{self, Loan, Uring};
-use crate::virtio::poll::Poller;
-use crate::virtio::sleep::Sleeper;
-use crate::virtio::{BrokenRing, Ring};
+use super::uring::{self, Uring, UringSlot};
+use crate::virtio::{BrokenRing, IoPool, Poller, QueueThread, Ring, Sleeper, Spawner, StopSignal};
 
 /// Completions share an interrupt for this long at most.
 const BATCH: Duration = Duration::from_micros(50);
 
 /// A reset waits for all that io_uring holds, but only for the requests that the pool has begun.
-const LARGEST_FOR_URING: usize = 4 << 20;
+const MAX_URING_BYTES: usize = 4 << 20;
 
-// What ends a sleep.
-const WAKE: usize = 0;
-const DOORBELL: usize = 1;
-const URING: usize = 2;
+/// How soon a queue that drains offers io_uring again what the kernel had no memory for.
+const DRAIN_RETRY: Duration = Duration::from_millis(10);
+
+// The sources that end a sleep.
+const WAKER: u16 = 0;
+const DOORBELL: u16 = 1;
+const URING: u16 = 2;
 
 /// Why a queue stops before it is told to.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
+enum Fault {
     #[error(transparent)]
     Guest(#[from] BrokenRing),
     #[error("the host failed to serve a queue: {0}")]
     Host(#[from] io::Error),
 }
 
-pub(super) struct Worker {
+struct Worker<'a> {
     ring: Ring,
-    pool: Pool,
-    loan: Loan,
-    /// Taken from the ring, and not yet answered.
-    in_flight: usize,
+    pool: IoPool<Box<Request>, Finished>,
+    uring: UringSlot,
     /// Requests over a rate limit, by when they may start.
     throttled: VecDeque<(Instant, Box<Request>)>,
     #[expect(clippy::vec_box, reason = "requests travel as pointers")]
@@ -64,54 +62,71 @@ pub(super) struct Worker {
     size_expires: Instant,
     write_through: bool,
     disk: Arc<Disk>,
-    /// The latest reading of the clock. One a request serves every purpose.
+    /// The latest reading of the clock. One reading for each request serves every purpose.
     now: Instant,
-    orders: Arc<Orders>,
+    stop: &'a StopSignal,
 }
 
-impl Worker {
-    pub(super) fn new(
-        ring: Ring,
-        disk: Arc<Disk>,
-        write_through: bool,
-        orders: Arc<Orders>,
-    ) -> io::Result<Self> {
+/// A request that the pool has carried out.
+struct Finished {
+    request: Box<Request>,
+    outcome: Outcome,
+    /// How long the request took, if it stalled.
+    stall: Option<Duration>,
+}
+
+/// Starts the thread of `ring`, which returns the ring unless that is broken.
+pub(super) fn spawn(
+    ring: Ring,
+    disk: &Arc<Disk>,
+    uring: UringSlot,
+    write_through: bool,
+) -> io::Result<QueueThread<Option<Ring>>> {
+    let spawner = |suffix: &str| {
+        Spawner::new(&disk.threads, format!("{}-{suffix}", disk.options.name), Role::Storage)
+    };
+    let queue_spawner = spawner(&format!("q{}", ring.index()));
+    let pool_spawner = spawner("io");
+    let sleeper = Sleeper::new()?;
+    let disk = Arc::clone(disk);
+    QueueThread::spawn(&queue_spawner, move |stop| {
         let now = Instant::now();
-        Ok(Self {
-            pool: Pool::new(Arc::clone(&disk), write_through, Arc::clone(&orders.wake)),
-            loan: Loan::new(
-                disk.urings.get(usize::from(ring.index())).cloned().unwrap_or_default(),
-            ),
+        let mut worker = Worker {
             ring,
-            in_flight: 0,
+            pool: IoPool::new(pool_spawner, Arc::clone(stop.waker())),
+            uring,
             throttled: VecDeque::new(),
             spare: Vec::new(),
             can_ask_for_cached: true,
-            mapped: disk.may_map.then(Mapped::new),
+            mapped: if disk.may_map { Some(Mapped::new()) } else { None },
             reads: StallGuard::new(now),
             writes: StallGuard::new(now),
             sleeps: SleepDetector::default(),
+            sleeper,
             known_size: 0,
             size_expires: now,
-            sleeper: Sleeper::new()?,
             write_through,
             disk,
             now,
-            orders,
-        })
-    }
+            stop,
+        };
+        let outcome = sys::catch_panic(|| worker.run());
+        let ring = worker.into_ring();
+        if let Err(fault) = outcome {
+            ring.fail(&fault);
+            return None;
+        }
+        Some(ring)
+    })
+}
 
-    /// Waits for the I/O that it has begun.
-    pub(super) fn into_ring(self) -> Ring {
-        self.ring
-    }
-
-    pub(super) fn run(&mut self) -> Result<(), Fault> {
+impl Worker<'_> {
+    fn run(&mut self) -> Result<(), Fault> {
         let mut poller = Poller::default();
-        self.sleeper.watch(self.orders.wake.fd(), WAKE)?;
+        self.sleeper.watch(self.stop.waker().fd(), WAKER)?;
         self.sleeper.watch(self.ring.doorbell(), DOORBELL)?;
         self.ring.silence_doorbell()?;
-        while !self.orders.stop.load(Ordering::Acquire) {
+        while !self.stop.is_requested() {
             self.take_requests()?;
             self.release_throttled()?;
             self.collect_background()?;
@@ -123,73 +138,53 @@ impl Worker {
             {
                 self.now = now;
             } else {
-                self.sleep()?;
+                self.wait_for_doorbell()?;
                 poller.woke(self.now);
             }
         }
-        if self.orders.hand_over.load(Ordering::SeqCst) { self.answer_all() } else { Ok(()) }
-    }
-
-    fn answer_all(&mut self) -> Result<(), Fault> {
-        while let Some((_, request)) = self.throttled.pop_front() {
-            self.start(request)?;
-        }
-        while self.in_flight > 0 {
-            self.orders.wake.take();
-            self.ring.take_kicks();
-            self.collect_background()?;
-            self.sleeper.sleep(Some(BATCH))?;
-        }
-        Ok(self.ring.announce()?)
+        if self.stop.should_drain() { self.drain() } else { Ok(()) }
     }
 
     fn has_work(&mut self) -> bool {
+        let is_due = |uring: &mut Uring| uring.has_finished() || uring.has_unsubmitted();
         self.ring.has_work()
             || self.pool.has_finished()
-            || self
-                .loan
-                .uring
-                .as_mut()
-                .is_some_and(|uring| uring.has_finished() || uring.has_unsubmitted())
+            || self.uring.taken.as_mut().is_some_and(is_due)
     }
 
-    /// Waits for the doorbell, the background, a rate limit or a stop, and for no timer besides.
-    fn sleep(&mut self) -> Result<(), Fault> {
+    /// The background, a rate limit and a stop end the wait too, but no timer besides.
+    fn wait_for_doorbell(&mut self) -> Result<(), Fault> {
         if !self.ring.arm_doorbell()? {
-            let timeout = self
-                .throttled
-                .front()
-                .map(|(start, _)| start.saturating_duration_since(Instant::now()));
-            self.sleeps.expect_sleep();
-            let ready = self.sleeper.sleep(timeout)?;
-            if ready[WAKE] {
-                self.orders.wake.take();
-            }
-            if ready[DOORBELL] {
-                self.ring.take_kicks();
-            }
+            let next_start = self.throttled.front().map(|(start, _)| *start);
+            self.sleep(next_start.map(|start| start.saturating_duration_since(Instant::now())))?;
         }
         self.now = Instant::now();
         Ok(self.ring.silence_doorbell()?)
     }
 
+    fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.sleeps.expect_sleep();
+        let ready = self.sleeper.sleep(timeout)?;
+        if ready.has(WAKER) {
+            self.stop.waker().take();
+        }
+        if ready.has(DOORBELL) {
+            self.ring.take_kicks();
+        }
+        Ok(())
+    }
+
+    /// Takes requests off the ring and parses them, for one batch.
     fn take_requests(&mut self) -> Result<(), Fault> {
         let batch_end = self.now + BATCH;
         while self.now < batch_end && self.ring.has_work() {
-            let mut request = self.spare.pop().unwrap_or_else(|| {
-                let chain = self.ring.new_chain();
-                Box::new(Request {
-                    chain,
-                    operation: Operation::Identify,
-                    arrived: self.now,
-                    obstacle: None,
-                })
-            });
+            let spare = self.spare.pop();
+            let mut request =
+                spare.unwrap_or_else(|| Request::new(self.ring.new_chain(), self.now));
             if !self.ring.pop(&mut request.chain)? {
                 self.spare.push(request);
                 break;
             }
-            self.in_flight += 1;
             request.arrived = self.now;
             request.chain.reserve_status()?;
             match Operation::parse(&mut request.chain, &self.disk.image) {
@@ -227,13 +222,16 @@ impl Worker {
         Ok(())
     }
 
+    /// Carries the request out on this thread, unless it may block.
     fn start(&mut self, request: Box<Request>) -> Result<(), Fault> {
         if let (Operation::Read { offset }, Some(mapped)) = (request.operation, &mut self.mapped)
             && mapped.read(offset, &request.chain.writable)
         {
             let started = self.now;
             self.complete(request, &Ok(()))?;
-            self.mapped.iter_mut().for_each(|mapped| mapped.took(self.now - started));
+            if let Some(mapped) = &mut self.mapped {
+                mapped.note_copy_time(self.now - started);
+            }
             return Ok(());
         }
         let buffered = self.disk.image.geometry().direct.is_none();
@@ -252,7 +250,8 @@ impl Worker {
             }
             Operation::Read { .. } => buffered && self.reads.allows_inline(self.now),
             Operation::Write { .. } => {
-                let may_block = self.write_through || Arc::strong_count(&self.disk.obstacles) > 1;
+                let may_block =
+                    self.write_through || Arc::strong_count(&self.disk.write_blockers) > 1;
                 buffered && !may_block && self.writes.allows_inline(self.now)
             }
             Operation::Flush => self.disk.ignores_flush(),
@@ -264,9 +263,12 @@ impl Worker {
             return self.defer(request);
         }
         if self.now >= self.size_expires {
-            (self.known_size, self.size_expires) = (0, self.now + BATCH);
+            self.known_size = 0;
+            self.size_expires = self.now + BATCH;
         }
-        let (operation, bytes, started) = (request.operation, request.data_len(), self.now);
+        let operation = request.operation;
+        let bytes = request.data_len();
+        let started = self.now;
         let outcome = request.execute(&self.disk, self.write_through, &mut self.known_size);
         self.complete(request, &outcome)?;
         if self.sleeps.stalled(bytes, self.now - started) {
@@ -277,29 +279,29 @@ impl Worker {
 
     fn note_read(&mut self, operation: Operation, was_cached: bool) {
         if let (Operation::Read { .. }, Some(mapped)) = (operation, &mut self.mapped) {
-            mapped.saw(was_cached, &self.disk.image);
+            mapped.note_read(was_cached, &self.disk.image);
         }
     }
 
+    /// Hands a request that may block to io_uring, or else to the pool.
     fn defer(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
         self.ring.counters().deferred.add(1);
         self.now = Instant::now();
         if self.suits_uring(&request) {
-            if self.loan.uring.is_none()
-                && let Some(uring) = self.loan.fetch(&self.disk.image)
+            if self.uring.taken.is_none()
+                && let Some(uring) = self.uring.take(&self.disk.image)
             {
                 self.sleeper.watch(uring.fd(), URING)?;
             }
-            if let Some(uring) = &mut self.loan.uring {
+            if let Some(uring) = &mut self.uring.taken {
                 let Err(refused) = uring.push(request) else { return Ok(uring.submit_if_many()?) };
                 request = refused;
             }
         }
         if !matches!(request.operation, Operation::Read { .. } | Operation::Write { .. }) {
-            request.obstacle = Some(Arc::clone(&self.disk.obstacles));
+            request.write_blocker = Some(Arc::clone(&self.disk.write_blockers));
         }
-        self.pool.submit(request);
-        Ok(())
+        self.submit_to_pool(request)
     }
 
     /// Whether io_uring needs no thread for this. For a buffered write it would start one of its
@@ -307,7 +309,7 @@ impl Worker {
     fn suits_uring(&self, request: &Request) -> bool {
         let image = &self.disk.image;
         match request.operation {
-            _ if request.data_len() > LARGEST_FOR_URING => false,
+            _ if request.data_len() > MAX_URING_BYTES => false,
             Operation::Read { offset } => {
                 self.can_ask_for_cached && image.is_aligned(offset, &request.chain.writable)
             }
@@ -322,25 +324,47 @@ impl Worker {
         }
     }
 
+    fn submit_to_pool(&mut self, request: Box<Request>) -> Result<(), Fault> {
+        let write_through = self.write_through;
+        let new_runner = || {
+            let disk = Arc::clone(&self.disk);
+            Ok(move |request| execute_blocking(request, &disk, write_through))
+        };
+        match self.pool.submit(request, new_runner) {
+            Ok(()) => Ok(()),
+            // The host has no thread to give, so this one has to block.
+            Err(request) => self.finish(execute_blocking(request, &self.disk, write_through)),
+        }
+    }
+
+    /// Completes the requests that io_uring and the pool are done with.
     fn collect_background(&mut self) -> Result<(), Fault> {
-        self.loan.uring.as_mut().map(Uring::submit).transpose()?;
-        while let Some((request, moved)) = self.loan.uring.as_mut().and_then(Uring::take_finished) {
+        if let Some(uring) = &mut self.uring.taken {
+            uring.submit()?;
+        }
+        while let Some((request, moved)) = self.uring.taken.as_mut().and_then(Uring::take_finished)
+        {
             match moved {
                 Ok(len) if len == request.data_len() => self.complete(request, &Ok(()))?,
                 Err(error) if !uring::is_transient(&error) => {
                     self.complete(request, &Err(error.into()))?;
                 }
                 // Doing it again either finishes it or tells why it stopped short.
-                _ => self.pool.submit(request),
+                _ => self.submit_to_pool(request)?,
             }
         }
-        while let Some(Finished { mut request, outcome, stall }) = self.pool.take_finished() {
-            let operation = request.operation;
-            request.obstacle = None;
-            self.complete(request, &outcome)?;
-            if let Some(stall) = stall {
-                self.penalize(operation, stall);
-            }
+        while let Some(finished) = self.pool.take_finished() {
+            self.finish(finished)?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, Finished { mut request, outcome, stall }: Finished) -> Result<(), Fault> {
+        let operation = request.operation;
+        request.write_blocker = None;
+        self.complete(request, &outcome)?;
+        if let Some(stall) = stall {
+            self.penalize(operation, stall);
         }
         Ok(())
     }
@@ -353,6 +377,8 @@ impl Worker {
         }
     }
 
+    /// Writes the request's status, and puts it in the used ring. [`Self::run`] interrupts later.
+    ///
     /// Counts come before the answer, so that they hold all that the guest has seen. The clock is
     /// read afterwards, while the guest is already at work.
     fn complete(&mut self, request: Box<Request>, outcome: &Outcome) -> Result<(), Fault> {
@@ -361,7 +387,34 @@ impl Worker {
         self.now = Instant::now();
         self.ring.counters().latency.record(self.now - request.arrived);
         self.spare.push(request);
-        self.in_flight -= 1;
         Ok(())
     }
+
+    /// Answers every request that has been taken. Throttled ones start early, since a pause cannot
+    /// wait for a rate limit; their debt stays booked, and delays the requests after them.
+    fn drain(&mut self) -> Result<(), Fault> {
+        while let Some((_, request)) = self.throttled.pop_front() {
+            self.start(request)?;
+        }
+        self.collect_background()?;
+        while self.ring.in_flight() > 0 {
+            self.sleep(Some(DRAIN_RETRY))?;
+            self.collect_background()?;
+        }
+        Ok(self.ring.announce()?)
+    }
+
+    /// Drops the rest of the worker, which waits for the I/O that it has begun.
+    fn into_ring(self) -> Ring {
+        self.ring
+    }
+}
+
+fn execute_blocking(request: Box<Request>, disk: &Disk, write_through: bool) -> Finished {
+    let mut sleeps = SleepDetector::from_now();
+    let start = Instant::now();
+    let outcome = sys::catch_panic(|| request.execute(disk, write_through, &mut 0));
+    let took = start.elapsed();
+    let stall = if sleeps.stalled(request.data_len(), took) { Some(took) } else { None };
+    Finished { request, outcome, stall }
 }

@@ -17,26 +17,29 @@ use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
-use super::{Dax, QUEUE_SIZE};
+use super::dax::Dax;
 use crate::GuestRam;
 use crate::virtio::{Features, Ring};
 
+/// Linux needs more than 256 descriptors for a request of 1 MiB.
+pub(super) const QUEUE_SIZE: u16 = 1024;
+
 /// How long a server may take over one exchange. Stopping a queue waits for its requests.
-const PATIENCE: Duration = Duration::from_secs(30);
-const GREETING_PATIENCE: Duration = Duration::from_secs(10);
+const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
+const NEGOTIATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
 
-/// Why a server will not do.
+/// Why a server cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
-    /// It hung up, stalled, or said something else than the protocol demands.
+    /// The server hung up, stalled, or said something else than the protocol demands.
     #[error("is not a working vhost-user server: {0}")]
     Protocol(#[from] io::Error),
-    /// It lacks the messages for shared memory, or offers no window.
+    /// The server lacks the messages for shared memory, or offers no window.
     #[error("has no DAX; drop `,dax`, or use --share, whose server has it")]
     NoDax,
-    /// It has fewer request queues than were asked for.
+    /// The server has fewer request queues than were asked for.
     #[error("has {0} request queues at most; lower `queues=`")]
     TooFewQueues(u64),
 }
@@ -49,7 +52,9 @@ pub struct Connection {
     protocol: Protocol,
     request_queues: u16,
     window_len: Option<u64>,
-    /// The VM's, once there is one.
+    /// Takes the interrupts of a queue to which the driver has given no vector.
+    no_interrupt: sys::Event,
+    /// The VM's threads, once there is a VM.
     pub(super) threads: Threads,
 }
 
@@ -67,10 +72,11 @@ impl Connection {
             protocol: Protocol::empty(),
             request_queues: 0,
             window_len: None,
+            no_interrupt: sys::Event::new()?,
             threads: Threads::default(),
         };
         let offered_queues =
-            connection.exchange(GREETING_PATIENCE, |this| this.greet(dax))?.saturating_sub(1);
+            connection.exchange(NEGOTIATION_TIMEOUT, |this| this.negotiate(dax))?.saturating_sub(1);
         if !connection.features.has(VIRTIO_F_VERSION_1) {
             return Err(io::Error::other("it does not speak virtio 1").into());
         }
@@ -98,12 +104,12 @@ impl Connection {
         self.features
     }
 
-    pub(super) fn socket(&self) -> io::Result<UnixStream> {
-        self.socket.try_clone()
+    pub(super) fn socket(&self) -> Arc<UnixStream> {
+        Arc::clone(&self.socket)
     }
 
     /// Returns how many queues the server has.
-    fn greet(&mut self, dax: bool) -> vhost::Result<u64> {
+    fn negotiate(&mut self, dax: bool) -> vhost::Result<u64> {
         let frontend = &mut self.frontend;
         frontend.set_owner()?;
         self.features = Features(frontend.get_features()?);
@@ -125,7 +131,7 @@ impl Connection {
 
     /// Opens the channel on which the server asks for mappings.
     pub(super) fn accept_requests(&mut self, dax: Dax) -> io::Result<FrontendReqHandler<Dax>> {
-        self.exchange(PATIENCE, |this| {
+        self.exchange(EXCHANGE_TIMEOUT, |this| {
             let mut requests = FrontendReqHandler::new(Arc::new(dax))?;
             requests.set_reply_ack_flag(this.protocol.contains(Protocol::REPLY_ACK));
             this.frontend.set_backend_request_fd(&requests.get_tx_raw_fd())?;
@@ -134,7 +140,7 @@ impl Connection {
     }
 
     pub(super) fn share_memory(&mut self, memory: &GuestRam) -> io::Result<()> {
-        self.exchange(PATIENCE, |this| {
+        self.exchange(EXCHANGE_TIMEOUT, |this| {
             let regions = memory.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
             this.frontend.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?).map(drop)
         })
@@ -153,11 +159,11 @@ impl Connection {
         let host = |address: GuestAddress| {
             memory.get_host_address(address).map_or(0, |it| it.addr() as u64)
         };
-        self.exchange(PATIENCE, |Self { frontend, .. }| {
+        self.exchange(EXCHANGE_TIMEOUT, |Self { frontend, no_interrupt, .. }| {
             frontend.set_features(accepted.0 | has_protocol)?;
             for ring in rings {
-                let (index, [desc_table_addr, avail_ring_addr, used_ring_addr]) =
-                    (ring.index().into(), ring.areas().map(host));
+                let index = ring.index().into();
+                let [desc_table_addr, avail_ring_addr, used_ring_addr] = ring.areas().map(host);
                 let config = VringConfigData {
                     queue_max_size: QUEUE_SIZE,
                     queue_size: ring.size(),
@@ -167,56 +173,70 @@ impl Connection {
                     ..Default::default()
                 };
                 frontend.set_vring_num(index, ring.size())?;
-                frontend.set_vring_base(index, 0)?;
+                frontend.set_vring_base(index, ring.next_available())?;
                 frontend.set_vring_addr(index, &config)?;
-                frontend.set_vring_call(index, ring.interrupt_event().eventfd())?;
+                frontend.set_vring_call(
+                    index,
+                    ring.interrupt_event().unwrap_or(no_interrupt).eventfd(),
+                )?;
                 frontend.set_vring_err(index, broken.eventfd())?;
                 frontend.set_vring_kick(index, ring.kick_event().eventfd())?;
                 if has_protocol != 0 {
                     frontend.set_vring_enable(index, true)?;
+                }
+                // The server may have taken the doorbell of these requests just before it stopped.
+                if ring.has_work() {
+                    ring.kick_event().raise();
                 }
             }
             Ok(())
         })
     }
 
-    /// Takes `rings` back. If the server will not give them up, it is cut off.
-    pub(super) fn stop(&mut self, rings: &[Ring]) {
-        let stopped = self.exchange(PATIENCE, |this| {
-            rings
-                .iter()
-                .try_for_each(|ring| this.frontend.get_vring_base(ring.index().into()).map(drop))
+    /// Takes `rings` back, each at the position that the server has reached. A server that does not
+    /// give them up is cut off.
+    pub(super) fn stop(&mut self, rings: &mut [Ring]) -> io::Result<()> {
+        let stopped = self.exchange(EXCHANGE_TIMEOUT, |this| {
+            for ring in rings {
+                let base = this.frontend.get_vring_base(ring.index().into())?;
+                #[expect(clippy::cast_possible_truncation, reason = "a split ring has 16 bits")]
+                if let Err(broken) = ring.skip_to(base as u16) {
+                    ring.fail(&broken);
+                }
+            }
+            Ok(())
         });
-        if stopped.is_err() {
-            self.hang_up();
-        }
+        stopped.inspect_err(|_| self.hang_up())
     }
 
     /// The vhost crate waits for ever, whatever timeout the socket has, so a thread cuts it short.
     fn exchange<T>(
         &mut self,
-        patience: Duration,
+        timeout: Duration,
         talk: impl FnOnce(&mut Self) -> vhost::Result<T>,
     ) -> io::Result<T> {
-        let ((talking, done), socket) = (mpsc::channel::<()>(), Arc::clone(&self.socket));
+        let (talking, done) = mpsc::channel::<()>();
         let (report, timed_out) = mpsc::channel();
+        let socket = Arc::clone(&self.socket);
         let timer = self.threads.spawn("vhost-timer".into(), Role::Share, move || {
-            if done.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
+            if done.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
+                // The receiver outlives this thread, and the server may have hung up first.
                 let _ = report.send(socket.shutdown(Shutdown::Both));
             }
         })?;
         let result = talk(self);
         drop(talking);
-        match timer.join().map(|()| timed_out.try_recv().is_ok()) {
-            Ok(false) => result.map_err(io::Error::other),
-            _ => {
-                Err(io::Error::other(format!("it did not answer within {} s", patience.as_secs())))
-            }
+        if timer.join().is_err() || timed_out.try_recv().is_ok() {
+            return Err(io::Error::other(format!(
+                "it did not answer within {} s",
+                timeout.as_secs()
+            )));
         }
+        result.map_err(io::Error::other)
     }
 
     fn hang_up(&self) {
-        // It fails only if the server has hung up first.
+        // This fails only if the server has hung up first.
         let _ = self.socket.shutdown(Shutdown::Both);
     }
 }
@@ -226,6 +246,8 @@ impl std::fmt::Debug for Connection {
         formatter
             .debug_struct("Connection")
             .field("protocol", &self.protocol)
+            .field("request_queues", &self.request_queues)
+            .field("window_len", &self.window_len)
             .finish_non_exhaustive()
     }
 }

@@ -12,40 +12,38 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
+use connection::QUEUE_SIZE;
 pub use connection::{ConnectError, Connection};
 pub use dax::Dax;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use watch::Watch;
 
-use turnstile_sys as sys;
-use turnstile_sys::threads::Threads;
+use turnstile_sys::threads::{Role, Threads};
 
-use super::{Features, Ring, VirtioDevice};
+use super::{Features, Ring, Spawner, VirtioDevice};
 use crate::GuestRam;
 use crate::counters::QueueCounters;
 
 /// The longest tag.
 pub const TAG_LEN: usize = 36;
 
-/// Linux needs more than 256 descriptors for a request of 1 MiB.
-const QUEUE_SIZE: u16 = 1024;
-
 /// A shared directory.
 pub struct Fs {
-    /// First, so that it is quiet before the connection closes.
+    name: String,
+    /// Dropped before the connection, whose closing it would report as a failure.
     watch: Watch,
     connection: Connection,
     memory: GuestRam,
     config: Vec<u8>,
     window: Option<Range<u64>>,
     counters: Vec<Arc<QueueCounters>>,
-    /// Those that the server holds.
+    /// The rings that the server holds.
     rings: Vec<Ring>,
 }
 
 /// How a shared directory appears to the guest.
 pub struct FsOptions {
-    /// Names the thread.
+    /// Names the device and its thread.
     pub name: String,
     /// What the guest mounts, of up to [`TAG_LEN`] bytes.
     pub tag: String,
@@ -67,26 +65,29 @@ impl Fs {
         config.resize(TAG_LEN, 0);
         config.extend(u32::from(connection.request_queues()).to_le_bytes());
         let window = options.dax.as_ref().map(|dax| dax.window.guest_range());
-        let requests = options.dax.map(|dax| connection.accept_requests(dax)).transpose()?;
-        let watch = Watch::spawn(
-            options.name,
-            connection.socket()?,
-            requests,
-            options.on_failure,
-            threads,
-        )?;
+        let requests = match options.dax {
+            Some(dax) => Some(connection.accept_requests(dax)?),
+            None => None,
+        };
+        let name = options.name;
+        log::debug!("{name}: {connection:?}");
+        let spawner = Spawner::new(threads, name.clone(), Role::Share);
+        let watch = Watch::spawn(&spawner, connection.socket(), requests, options.on_failure)?;
         connection.share_memory(&memory)?;
         connection.threads = threads.clone();
         // The first queue is for requests that must not wait.
         let counters = (0..=connection.request_queues()).map(|_| Arc::default()).collect();
-        Ok(Self { watch, connection, memory, config, window, counters, rings: Vec::new() })
+        Ok(Self { name, watch, connection, memory, config, window, counters, rings: Vec::new() })
     }
 }
 
 impl VirtioDevice for Fs {
-    #[expect(clippy::cast_possible_truncation, reason = "device IDs are small")]
-    fn device_id(&self) -> u16 {
-        VIRTIO_ID_FS as u16
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn device_id(&self) -> u32 {
+        VIRTIO_ID_FS
     }
 
     fn features(&self) -> Features {
@@ -119,16 +120,22 @@ impl VirtioDevice for Fs {
 
     fn activate(&mut self, accepted: Features, rings: Vec<Ring>) -> io::Result<()> {
         self.rings = rings;
-        *sys::lock(&self.watch.breakage.alarm) = self.rings.first().map(Ring::alarm);
-        self.connection.start(accepted, &self.rings, &self.memory, &self.watch.breakage.reported)
+        self.watch.report_to(self.rings.first().map(|ring| Arc::clone(ring.signals())));
+        self.connection.start(accepted, &self.rings, &self.memory, self.watch.error_event())
+    }
+
+    /// The server keeps its open files, and the DAX window its mappings.
+    fn suspend(&mut self) -> io::Result<Vec<Ring>> {
+        let mut rings = std::mem::take(&mut self.rings);
+        if !rings.is_empty() {
+            self.connection.stop(&mut rings)?;
+        }
+        Ok(rings)
     }
 
     fn reset(&mut self) {
-        if !self.rings.is_empty() {
-            self.connection.stop(&self.rings);
-            self.rings.clear();
-            self.watch.breakage.reported.take();
-            *sys::lock(&self.watch.breakage.alarm) = None;
-        }
+        // A server that does not stop is cut off, which `watch` reports.
+        let _ = self.suspend();
+        self.watch.report_to(None);
     }
 }

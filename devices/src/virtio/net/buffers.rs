@@ -13,9 +13,10 @@ use super::{HEADER_LEN, LARGEST_FRAME};
 use crate::virtio::{BrokenRing, Chain, Ring};
 
 /// `readv` takes one more, which is for the overflow.
-const MOST_PARTS: usize = libc::UIO_MAXIOV as usize - 1;
+const MAX_PARTS: usize = libc::UIO_MAXIOV as usize - 1;
 
-/// Where the header says how many chains a frame fills (5.1.6).
+// Fields of a frame's header (5.1.6).
+const FLAGS_OFFSET: usize = 0;
 const NUM_BUFFERS_OFFSET: usize = 10;
 
 pub(super) struct ReceiveBuffers {
@@ -25,7 +26,7 @@ pub(super) struct ReceiveBuffers {
     chains: VecDeque<Box<Chain>>,
     /// The bytes in `chains`.
     room: usize,
-    /// Those that are to go back, with the bytes written to each.
+    /// The chains that are to go back, with the bytes written to each.
     filled: Vec<(Box<Chain>, u32)>,
     #[expect(clippy::vec_box, reason = "chains travel as pointers")]
     spare: Vec<Box<Chain>>,
@@ -91,7 +92,7 @@ impl ReceiveBuffers {
     /// Reads a frame over the last one. A length above [`LARGEST_FRAME`] may have been cut short.
     pub(super) fn read_frame(&mut self, tap: &TapQueue) -> io::Result<usize> {
         self.parts.clear();
-        for part in self.chains.iter().flat_map(|chain| chain.writable.iovecs()).take(MOST_PARTS) {
+        for part in self.chains.iter().flat_map(|chain| chain.writable.iovecs()).take(MAX_PARTS) {
             match self.parts.last_mut() {
                 // Linux cuts its buffers from 32 KiB pages, and the host copies long parts faster.
                 Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == part.iov_base => {
@@ -101,26 +102,22 @@ impl ReceiveBuffers {
             }
         }
         self.overflow_start = self.parts.iter().map(|part| part.iov_len).sum();
-        let (iov_base, iov_len) = (self.overflow.as_mut_ptr().cast(), self.overflow.len());
-        self.parts.push(iovec { iov_base, iov_len });
+        self.parts.push(iovec {
+            iov_base: self.overflow.as_mut_ptr().cast(),
+            iov_len: self.overflow.len(),
+        });
         // SAFETY: the parts are the guest's memory, which the chains keep mapped, and our own buffer.
         unsafe { tap.read(&self.parts) }
     }
 
-    /// Overwrites part of the frame's header.
-    pub(super) fn amend_header(&self, offset: usize, bytes: &[u8]) {
-        if let Some(first) = self.chains.front() {
-            first.writable.write_at(offset, bytes);
-        }
-    }
-
     /// Sets aside the chains of the frame that was read last, for whose `len` bytes there is room.
-    pub(super) fn deliver(&mut self, len: usize) {
+    pub(super) fn deliver(&mut self, len: usize, clear_flags: bool) {
         if len > self.overflow_start {
             self.copy_overflow(len);
         }
         // Every chain but the last is full (5.1.6.4.1).
-        let (first, mut left) = (self.filled.len(), len);
+        let first = self.filled.len();
+        let mut left = len;
         while left > 0
             && let Some(chain) = self.chains.pop_front()
         {
@@ -132,6 +129,9 @@ impl ReceiveBuffers {
         let count = u16::try_from(self.filled.len() - first).unwrap_or(0);
         if let Some((chain, _)) = self.filled.get(first) {
             chain.writable.write_at(NUM_BUFFERS_OFFSET, &count.to_le_bytes());
+            if clear_flags {
+                chain.writable.write_at(FLAGS_OFFSET, &[0]);
+            }
         }
     }
 
@@ -146,6 +146,24 @@ impl ReceiveBuffers {
         ring.push_together(self.filled.iter().map(|(chain, written)| (&**chain, *written)))?;
         self.spare.extend(self.filled.drain(..).map(|(chain, _)| chain));
         Ok(())
+    }
+
+    /// Moves the frame that was read last, of `len` bytes, out of the chains and into `overflow`.
+    pub(super) fn save_frame(&mut self, len: usize) {
+        // A longer frame will be dropped anyway.
+        let len = len.min(self.overflow.len());
+        let in_chains = std::mem::take(&mut self.overflow_start).min(len);
+        self.overflow.copy_within(..len - in_chains, in_chains);
+        let mut done = 0;
+        for chain in &self.chains {
+            done += chain.writable.read_at(0, &mut self.overflow[done..in_chains]);
+        }
+    }
+
+    /// Puts the unused chains back on the ring.
+    pub(super) fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
+        self.room = 0;
+        self.chains.drain(..).rev().try_for_each(|chain| ring.put_back(&chain))
     }
 
     fn copy_overflow(&self, frame_len: usize) {

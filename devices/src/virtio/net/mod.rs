@@ -6,6 +6,7 @@
 
 mod buffers;
 mod control;
+mod lane;
 mod link;
 mod offload;
 mod open;
@@ -15,6 +16,7 @@ mod transmit;
 mod worker;
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
@@ -22,16 +24,17 @@ use std::time::Instant;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
+use control::Control;
+use lane::Lane;
 use offload::Offloads;
 pub use open::{Pairs, TapError};
 use receive::Receiver;
 pub use tap::Tap;
 use transmit::Transmitter;
 use turnstile_sys::threads::{Role, Threads};
-use worker::{Lane, Worker};
+use worker::Pair;
 
-use super::sleep::QueueThread;
-use super::{Features, Ring, VirtioDevice};
+use super::{Features, QueueThread, Ring, Spawner, VirtioDevice, simple};
 use crate::counters::QueueCounters;
 use crate::rate_limit::{Limiter, Limits};
 
@@ -42,7 +45,7 @@ const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();
 const LARGEST_FRAME: usize = HEADER_LEN + 18 + 40 + 65_535;
 
 /// What a driver assumes unless it is told.
-const USUAL_MTU: u16 = 1500;
+const DEFAULT_MTU: u16 = 1500;
 
 /// How a network device behaves, apart from its tap.
 #[derive(Clone, Debug)]
@@ -67,16 +70,28 @@ pub struct Net {
     config: Vec<u8>,
     counters: Vec<Arc<QueueCounters>>,
     threads: Threads,
-    workers: Vec<QueueThread>,
+    /// The thread of each pair of queues, in order.
+    workers: Vec<QueueThread<Pair>>,
+    control: Option<QueueThread<Vec<Ring>>>,
+    /// The receivers of a suspended device, each of which may hold a frame.
+    suspended: VecDeque<Receiver>,
 }
 
 impl Net {
     /// Makes a device with a pair of queues for each of `tap`'s. No thread runs until the driver
     /// is ready.
     pub fn new(tap: Tap, options: NetOptions, threads: Threads) -> Self {
-        let (now, pairs) = (Instant::now(), tap.pairs());
+        let now = Instant::now();
+        let pairs = tap.pairs();
+        let mac = tap.required_mac().unwrap_or(options.mac);
+        log::debug!(
+            "{}: {pairs} queue pairs, MTU {}, {:x?}",
+            options.name,
+            tap.mtu(),
+            tap.offloads()
+        );
         // 5.1.4. The status means nothing without its feature.
-        let (mac, status) = (tap.required_mac().unwrap_or(options.mac), 0);
+        let status = 0;
         let words = [status, pairs, tap.mtu()].map(u16::to_le_bytes);
         Self {
             name: options.name,
@@ -87,34 +102,50 @@ impl Net {
             counters: (0..2 * pairs + u16::from(pairs > 1)).map(|_| Arc::default()).collect(),
             threads,
             workers: Vec::new(),
+            control: None,
+            suspended: VecDeque::new(),
         }
     }
 
-    fn serve_pair(&mut self, pair: u16, rings: (Ring, Ring), accepted: Features) -> io::Result<()> {
+    fn serve_pair(
+        &mut self,
+        index: u16,
+        rings: (Ring, Ring),
+        accepted: Features,
+    ) -> io::Result<()> {
         let (receive, transmit) = rings;
-        let receiver = Receiver::new(accepted, Arc::clone(&self.receive_limiter));
+        let new_receiver = || Receiver::new(accepted, Arc::clone(&self.receive_limiter));
+        let receiver = self.suspended.pop_front().unwrap_or_else(new_receiver);
         let transmitter = Transmitter::new(&transmit, Arc::clone(&self.transmit_limiter));
-        // In this order, what the host answers at once is received in the same round.
-        let lanes = [Lane::new(transmit, transmitter), Lane::new(receive, receiver)];
-        let (worker, name) =
-            (Worker::new(self.tap.queue(pair), lanes), format!("{}-q{pair}", self.name));
-        self.workers
-            .push(QueueThread::spawn(&self.threads, name, Role::Net, |stop| worker.run(stop))?);
+        let pair = Pair {
+            tap: self.tap.queue(index),
+            transmit: Lane::new(transmit, transmitter),
+            receive: Lane::new(receive, receiver),
+        };
+        let spawner = self.spawner(&format!("q{index}"));
+        self.workers.push(QueueThread::spawn(&spawner, |stop| pair.run(stop))?);
         Ok(())
+    }
+
+    fn spawner(&self, suffix: &str) -> Spawner {
+        Spawner::new(&self.threads, format!("{}-{suffix}", self.name), Role::Net)
     }
 }
 
 impl VirtioDevice for Net {
-    #[expect(clippy::cast_possible_truncation, reason = "device IDs are small")]
-    fn device_id(&self) -> u16 {
-        VIRTIO_ID_NET as u16
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn device_id(&self) -> u32 {
+        VIRTIO_ID_NET
     }
 
     fn features(&self) -> Features {
         (self.tap.offloads().features())
             .with(VIRTIO_NET_F_MAC)
             .with(VIRTIO_NET_F_MRG_RXBUF)
-            .with_if(VIRTIO_NET_F_MTU, self.tap.mtu() != USUAL_MTU)
+            .with_if(VIRTIO_NET_F_MTU, self.tap.mtu() != DEFAULT_MTU)
             .with_if(VIRTIO_NET_F_CTRL_VQ, self.tap.pairs() > 1)
             .with_if(VIRTIO_NET_F_MQ, self.tap.pairs() > 1)
     }
@@ -138,7 +169,8 @@ impl VirtioDevice for Net {
         let mut take = |index| rings.extract_if(.., |ring| ring.index() == index).next();
         // The control queue follows the pairs that the driver knows of (5.1.2).
         let known = if accepted.has(VIRTIO_NET_F_MQ) { self.tap.pairs() } else { 1 };
-        let control = take(2 * known).filter(|_| accepted.has(VIRTIO_NET_F_CTRL_VQ));
+        let control = if accepted.has(VIRTIO_NET_F_CTRL_VQ) { take(2 * known) } else { None };
+        let is_resuming = !self.suspended.is_empty();
         let mut served = 0;
         while served < known
             && let Some(pair) = take(2 * served).zip(take(2 * served + 1))
@@ -150,22 +182,28 @@ impl VirtioDevice for Net {
             return Err(io::Error::other("the driver did not enable the first pair of queues"));
         }
         if let Some(ring) = control {
-            let (tap, name) = (Arc::clone(&self.tap), format!("{}-ctl", self.name));
-            self.workers.push(QueueThread::answering(
-                &self.threads,
-                name,
-                Role::Net,
-                ring,
-                None,
-                move |chain, counters| control::answer(chain, &tap, served, counters),
-            )?);
+            let model = Arc::new(Control { tap: Arc::clone(&self.tap), pairs: served });
+            self.control =
+                Some(simple::spawn(&self.spawner("ctl"), model, Arc::default(), vec![ring])?);
         }
-        self.tap.set_offloads(Offloads::accepted_in(accepted))
+        if is_resuming { Ok(()) } else { self.tap.set_offloads(Offloads::accepted_in(accepted)) }
+    }
+
+    /// The tap keeps its offloads and queues, and holds the frames that come meanwhile.
+    fn suspend(&mut self) -> io::Result<Vec<Ring>> {
+        let mut rings = self.control.take().and_then(QueueThread::suspend).unwrap_or_default();
+        for pair in self.workers.drain(..).filter_map(QueueThread::suspend) {
+            rings.extend([pair.receive.ring, pair.transmit.ring]);
+            self.suspended.push_back(pair.receive.direction);
+        }
+        Ok(rings)
     }
 
     fn reset(&mut self) {
-        if !self.workers.is_empty() {
+        if !self.workers.is_empty() || !self.suspended.is_empty() {
             self.workers.clear();
+            self.control = None;
+            self.suspended.clear();
             // This fails if the tap has been deleted, which the next activation reports.
             let _ = self.tap.reset();
         }

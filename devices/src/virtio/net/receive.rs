@@ -12,21 +12,19 @@ use rustix::event::PollFlags;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MRG_RXBUF};
 
 use super::buffers::ReceiveBuffers;
+use super::lane::{Direction, Step, Wait};
 use super::tap::TapQueue;
-use super::worker::{Direction, Step, Wait};
 use super::{HEADER_LEN, LARGEST_FRAME};
 use crate::rate_limit::Limiter;
 use crate::virtio::{BrokenRing, Features, Ring};
 
 /// How long a frame waits for the rest of its buffers. A driver may have no more to give, and
 /// smaller frames are waiting behind it.
-const PATIENCE: Duration = Duration::from_secs(2);
+const BUFFER_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Room for a large frame makes each small one dearer to read, so it is given up over about this
+/// Room for a large frame makes each small one slower to read, so it is given up over about this
 /// many. A frame that comes longer than expected is partly copied twice.
-const MEMORY: usize = 256;
-
-const FLAGS_OFFSET: usize = 0;
+const DECAY_FRAMES: usize = 256;
 
 pub(super) struct Receiver {
     buffers: ReceiveBuffers,
@@ -57,20 +55,20 @@ impl Receiver {
     }
 
     fn admit(&mut self, ring: &Ring, len: usize, now: Instant) -> Held {
-        self.expected_len = len.max(self.expected_len - self.expected_len / MEMORY);
+        self.expected_len = len.max(self.expected_len - self.expected_len / DECAY_FRAMES);
         let due = self.limiter.book(wire_len(len), now);
         ring.counters().throttled.add((due > now).into());
         *self.held.insert(Held { len, since: now, due })
     }
 
-    fn explain(&mut self, ring: &Ring, error: &io::Error) -> Wait {
+    fn on_read_error(&mut self, ring: &Ring, error: &io::Error) -> Wait {
         match error.raw_os_error() {
             Some(libc::EAGAIN) => {}
             Some(libc::EBADFD) => {
                 ring.counters().record_error(&"the tap has been deleted");
                 return Wait::Reset;
             }
-            // Buffers with nothing behind them would swallow every frame.
+            // Buffers with nothing behind them would lose every frame.
             Some(libc::EFAULT) => {
                 count_dropped(ring, error);
                 self.buffers.give_up();
@@ -82,13 +80,10 @@ impl Receiver {
     }
 
     fn deliver(&mut self, ring: &Ring, len: usize) {
-        // A tap vouches for checksums whatever its offloads are (5.1.6.4.1).
-        if !self.knows_checksum_flags {
-            self.buffers.amend_header(FLAGS_OFFSET, &[0]);
-        }
         ring.counters().requests.add(1);
         ring.counters().bytes_read.add(wire_len(len));
-        self.buffers.deliver(len);
+        // A tap vouches for checksums whatever its offloads are (5.1.6.4.1).
+        self.buffers.deliver(len, !self.knows_checksum_flags);
     }
 }
 
@@ -100,7 +95,7 @@ impl Direction for Receiver {
             None if self.buffers.room() == 0 => return Ok(Step::Blocked(Wait::Driver(None))),
             None => match self.buffers.read_frame(tap) {
                 Ok(len) => self.admit(ring, len, now),
-                Err(error) => return Ok(Step::Blocked(self.explain(ring, &error))),
+                Err(error) => return Ok(Step::Blocked(self.on_read_error(ring, &error))),
             },
         };
         if due > now {
@@ -111,8 +106,8 @@ impl Direction for Receiver {
             count_dropped(ring, &"it is too long");
         } else if len <= self.buffers.room() {
             self.deliver(ring, len);
-        } else if self.buffers.can_grow(ring) && now < due + PATIENCE {
-            return Ok(Step::Blocked(Wait::Driver(Some(due + PATIENCE))));
+        } else if self.buffers.can_grow(ring) && now < due + BUFFER_TIMEOUT {
+            return Ok(Step::Blocked(Wait::Driver(Some(due + BUFFER_TIMEOUT))));
         } else {
             count_dropped(ring, &"it does not fit the guest's buffers");
         }
@@ -122,6 +117,13 @@ impl Direction for Receiver {
 
     fn give_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
         self.buffers.give_back(ring)
+    }
+
+    fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
+        if let Some(held) = self.held {
+            self.buffers.save_frame(held.len);
+        }
+        self.buffers.put_back(ring)
     }
 }
 

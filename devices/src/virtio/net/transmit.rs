@@ -6,13 +6,13 @@ use std::{io, mem};
 
 use rustix::event::PollFlags;
 
+use super::lane::{Direction, Step, Wait};
 use super::tap::TapQueue;
-use super::worker::{Direction, Step, Wait};
 use super::{HEADER_LEN, LARGEST_FRAME};
 use crate::rate_limit::Limiter;
 use crate::virtio::{BrokenRing, Chain, Ring};
 
-const SHORTEST_FRAME: usize = HEADER_LEN + libc::ETH_HLEN as usize;
+const MIN_FRAME: usize = HEADER_LEN + libc::ETH_HLEN as usize;
 
 pub(super) struct Transmitter {
     chain: Chain,
@@ -38,9 +38,8 @@ impl Transmitter {
     /// The frame's length on the wire, if it can be one.
     fn frame_len(&self) -> Option<u64> {
         let len = self.chain.readable.len();
-        let sound =
-            !self.chain.has_stray_buffer() && (SHORTEST_FRAME..=LARGEST_FRAME).contains(&len);
-        sound.then(|| (len - HEADER_LEN) as u64)
+        let is_valid = !self.chain.has_stray_buffer() && (MIN_FRAME..=LARGEST_FRAME).contains(&len);
+        if is_valid { Some((len - HEADER_LEN) as u64) } else { None }
     }
 
     fn admit(&self, ring: &Ring, now: Instant) -> Held {
@@ -91,5 +90,10 @@ impl Direction for Transmitter {
         ring.push_together(self.sent.iter().map(|chain| (chain, 0)))?;
         self.spare.append(&mut self.sent);
         Ok(())
+    }
+
+    /// A rate limit charges the held frame again when it is taken anew.
+    fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
+        if self.held.take().is_some() { ring.put_back(&self.chain) } else { Ok(()) }
     }
 }

@@ -8,8 +8,8 @@ use std::io::{self, ErrorKind};
 use rustix::event::epoll::EventFlags;
 use rustix::net::Shutdown;
 
-use super::Fault;
 use super::credit::Credit;
+use super::fault::Fault;
 use super::linger::Backlog;
 use super::packet::{Header, Op, Ports, STREAM, Shut};
 use super::rx::Rx;

@@ -16,7 +16,8 @@ use rustix::io::Errno;
 const BATCH: usize = 64;
 const INPUT: EventFlags = EventFlags::IN.union(EventFlags::RDHUP).union(EventFlags::ET);
 
-/// Names a descriptor. Tokens grow and are never used twice, so a late event finds no stranger.
+/// Names a descriptor. Tokens grow and are never used twice, so a late event is never
+/// taken for that of another descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Token(u64);
 
@@ -37,6 +38,11 @@ impl Events {
         self.tokens += 1;
         epoll::add(&self.epoll, fd, EventData::new_u64(self.tokens), INPUT)?;
         Ok(Token(self.tokens))
+    }
+
+    /// Undoes [`Self::watch`].
+    pub(super) fn unwatch(&self, fd: impl AsFd) -> io::Result<()> {
+        Ok(epoll::delete(&self.epoll, fd)?)
     }
 
     /// Reports room for output too, or stops. Left on, each read by the peer would be a wake-up.

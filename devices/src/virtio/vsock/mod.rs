@@ -6,13 +6,14 @@
 mod connection;
 mod credit;
 mod events;
+mod fault;
+mod handshakes;
 mod linger;
-mod lobby;
+mod listeners;
 mod packet;
 mod router;
 mod rx;
 mod socket;
-mod switchboard;
 mod tx;
 mod worker;
 
@@ -25,13 +26,13 @@ use std::sync::Arc;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 pub use linger::Linger;
+pub use listeners::LocalListeners;
 use packet::HOST_CID;
-pub use switchboard::LocalListeners;
-use worker::WorkerHandle;
-
+use router::{Host, Router};
 use turnstile_sys::threads::Threads;
+use worker::Suspended;
 
-use super::{BrokenRing, Features, Ring, VirtioDevice};
+use super::{Features, QueueThread, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
 
 /// How a vsock device is set up.
@@ -46,27 +47,6 @@ pub struct VsockOptions {
     pub socket: Option<(UnixListener, PathBuf)>,
 }
 
-/// What outlasts a reset of the device.
-struct Host {
-    guest_cid: u32,
-    socket: Option<(UnixListener, PathBuf)>,
-    switchboard: LocalListeners,
-    linger: Arc<Linger>,
-}
-
-/// Why the device stops before it is told to.
-#[derive(Debug, thiserror::Error)]
-enum Fault {
-    #[error(transparent)]
-    Rx(BrokenRing),
-    #[error(transparent)]
-    Tx(BrokenRing),
-    #[error("the guest offered a receive buffer that cannot hold a packet")]
-    UselessBuffer,
-    #[error("the host failed to serve a queue: {0}")]
-    Host(#[from] io::Error),
-}
-
 /// A virtio socket device.
 pub struct Vsock {
     name: String,
@@ -75,7 +55,9 @@ pub struct Vsock {
     /// For the receive, transmit and event queues (5.10.2).
     counters: [Arc<QueueCounters>; 3],
     threads: Threads,
-    worker: Option<WorkerHandle>,
+    worker: Option<QueueThread<Option<Suspended>>>,
+    /// The connections of a suspended device.
+    suspended: Option<Router>,
 }
 
 impl Vsock {
@@ -95,19 +77,25 @@ impl Vsock {
             host: Arc::new(Host {
                 guest_cid,
                 socket,
-                switchboard: LocalListeners::open(),
+                local_listeners: LocalListeners::open(),
                 linger: Arc::default(),
             }),
             config: u64::from(guest_cid).to_le_bytes(),
             counters: Default::default(),
             threads: threads.clone(),
             worker: None,
+            suspended: None,
         })
     }
 
     /// Where this process waits for connections from the guest.
+    pub fn local_listeners(&self) -> LocalListeners {
+        self.host.local_listeners.clone()
+    }
+
+    /// INTERIM
     pub fn switchboard(&self) -> LocalListeners {
-        self.host.switchboard.clone()
+        self.local_listeners()
     }
 
     /// What holds the guest's last data for slow readers, once the device is reset or gone.
@@ -117,9 +105,12 @@ impl Vsock {
 }
 
 impl VirtioDevice for Vsock {
-    #[expect(clippy::cast_possible_truncation, reason = "device IDs are small")]
-    fn device_id(&self) -> u16 {
-        VIRTIO_ID_VSOCK as u16
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn device_id(&self) -> u32 {
+        VIRTIO_ID_VSOCK
     }
 
     /// None, which means stream sockets alone (5.10.3).
@@ -141,19 +132,33 @@ impl VirtioDevice for Vsock {
         let (Some(rx), Some(tx)) = (rings.next(), rings.next()) else {
             return Err(io::Error::other("the driver left out the receive or transmit queue"));
         };
-        let (name, host) = (self.name.clone(), Arc::clone(&self.host));
-        self.worker = Some(WorkerHandle::spawn(name, &self.threads, host, rx, tx)?);
+        let router = match self.suspended.take() {
+            Some(router) => router,
+            None => Router::new(Arc::clone(&self.host))?,
+        };
+        self.worker = Some(worker::spawn(self.name.clone(), &self.threads, router, rx, tx)?);
         Ok(())
+    }
+
+    fn suspend(&mut self) -> io::Result<Vec<Ring>> {
+        let Some(Some(suspended)) = self.worker.take().and_then(QueueThread::suspend) else {
+            return Ok(Vec::new());
+        };
+        self.suspended = Some(suspended.router);
+        Ok(suspended.rings)
     }
 
     fn reset(&mut self) {
         self.worker = None;
+        if let Some(router) = self.suspended.take() {
+            router.close(&self.threads);
+        }
     }
 }
 
 impl Drop for Vsock {
     fn drop(&mut self) {
         self.reset();
-        self.host.switchboard.close();
+        self.host.local_listeners.close();
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -12,15 +13,17 @@ use turnstile_sys::threads::Threads;
 
 use super::connection::{Connection, Violation};
 use super::events::{Events, Token};
-use super::lobby::{Lobby, PATIENCE};
+use super::fault::Fault;
+use super::handshakes::{HANDSHAKE_TIMEOUT, PendingHandshakes};
+use super::linger::Linger;
+use super::listeners::LocalListeners;
 use super::packet::{Header, Op, Ports, Space};
 use super::rx::Rx;
 use super::socket::Socket;
 use super::tx::Packet;
-use super::{Fault, Host};
 use crate::counters::QueueCounters;
 
-/// Those that the switchboard expects are let in regardless: the guest cannot make more of them.
+/// Connections that a local listener expects are exempt: the guest cannot make more of them.
 const MAX_CONNECTIONS: usize = 1024;
 
 /// With this many resets unsent, the guest's packets wait until it takes some (5.10.6.1).
@@ -28,6 +31,14 @@ const MAX_RESETS: usize = 1024;
 
 /// The host's ports for its calls to the guest.
 const CALLER_PORTS: Range<u32> = 0x4000_0000..0x8000_0000;
+
+/// What outlasts a reset of the device.
+pub(super) struct Host {
+    pub guest_cid: u32,
+    pub socket: Option<(UnixListener, PathBuf)>,
+    pub local_listeners: LocalListeners,
+    pub linger: Arc<Linger>,
+}
 
 struct Slot {
     connection: Connection,
@@ -37,9 +48,9 @@ struct Slot {
 
 pub(super) struct Router {
     pub events: Events,
-    host: Arc<Host>,
+    pub host: Arc<Host>,
     listener: Option<Token>,
-    lobby: Lobby,
+    handshakes: PendingHandshakes,
     slots: HashMap<Token, Slot>,
     /// The connections that are not detached.
     routes: HashMap<Ports, Token>,
@@ -54,12 +65,15 @@ pub(super) struct Router {
 impl Router {
     pub(super) fn new(host: Arc<Host>) -> io::Result<Self> {
         let mut events = Events::new()?;
-        let listener = host.socket.as_ref().map(|(listener, _)| events.watch(listener));
+        let listener = match &host.socket {
+            Some((listener, _)) => Some(events.watch(listener)?),
+            None => None,
+        };
         Ok(Self {
-            listener: listener.transpose()?,
+            listener,
             events,
             host,
-            lobby: Lobby::default(),
+            handshakes: PendingHandshakes::default(),
             slots: HashMap::new(),
             routes: HashMap::new(),
             unanswered: BTreeMap::new(),
@@ -77,9 +91,9 @@ impl Router {
         !self.resets.is_empty() || !self.turns.is_empty()
     }
 
-    /// When [`Self::keep_house`] must run, if nothing happens before.
+    /// When [`Self::expire_and_accept`] must run, if nothing happens before.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.unanswered.values().copied().take(1).chain(self.lobby.deadline()).min()
+        self.unanswered.values().copied().take(1).chain(self.handshakes.deadline()).min()
     }
 
     /// Takes one control packet, or a run of data for one connection.
@@ -116,11 +130,11 @@ impl Router {
         now: Instant,
     ) -> io::Result<()> {
         if Some(token) == self.listener {
-            self.lobby.knock();
-        } else if let Some((socket, guest_port)) = self.lobby.hear(token, flags) {
+            self.handshakes.on_readable();
+        } else if let Some((socket, guest_port)) = self.handshakes.read_connect(token, flags) {
             let ports = self.unused_ports(guest_port);
             self.insert(token, Connection::from_host(socket, ports));
-            self.unanswered.insert(token, now + PATIENCE);
+            self.unanswered.insert(token, now + HANDSHAKE_TIMEOUT);
         }
         if let Some(slot) = self.slots.get_mut(&token) {
             slot.connection.on_socket_event(flags);
@@ -154,21 +168,29 @@ impl Router {
     }
 
     /// Ends the handshakes that are late, and lets callers in while there is room.
-    pub(super) fn keep_house(&mut self, now: Instant) -> io::Result<()> {
-        self.lobby.expire(now);
+    pub(super) fn expire_and_accept(&mut self, now: Instant) -> io::Result<()> {
+        self.handshakes.expire(now);
         while let Some(late) = self.unanswered.first_entry().filter(|call| *call.get() <= now) {
             if let Some(slot) = self.slots.get(&late.remove_entry().0) {
                 self.reset(slot.connection.ports)?;
             }
         }
         while let Some((listener, _)) = &self.host.socket
-            && self.lobby.wants_to_accept()
+            && self.handshakes.wants_to_accept()
             && self.has_room()
             && self.takes_packets()
         {
-            self.lobby.accept(listener, &mut self.events, now);
+            self.handshakes.accept(listener, &mut self.events, now);
         }
         Ok(())
+    }
+
+    /// Gives every handshake its full time again, since none could go on during a pause.
+    pub(super) fn restart_deadlines(&mut self, now: Instant) {
+        self.handshakes.restart_deadlines(now);
+        for deadline in self.unanswered.values_mut() {
+            *deadline = now + HANDSHAKE_TIMEOUT;
+        }
     }
 
     /// Ends every connection. Their backlogs linger.
@@ -180,13 +202,16 @@ impl Router {
 
     /// Lingering connections count, or a guest could pile up backlogs by resetting the device.
     fn has_room(&self) -> bool {
-        self.slots.len() + self.lobby.len() + self.host.linger.connections() < MAX_CONNECTIONS
+        self.slots.len() + self.handshakes.len() + self.host.linger.connections() < MAX_CONNECTIONS
     }
 
     fn call_host(&mut self, request: &Header) -> io::Result<()> {
         let port = request.ports.host;
-        let socket = self.host.switchboard.claim(port).or_else(|| {
-            let (_, path) = self.host.socket.as_ref().filter(|_| self.has_room())?;
+        let socket = self.host.local_listeners.claim(port).or_else(|| {
+            let (_, path) = self.host.socket.as_ref()?;
+            if !self.has_room() {
+                return None;
+            }
             let mut path = path.clone().into_os_string();
             path.push(format!("_{port}"));
             Socket::connect(Path::new(&path)).ok()
@@ -260,10 +285,9 @@ impl Router {
 #[cfg(test)]
 mod tests {
     use std::io::{Read, Write};
-    use std::os::unix::net::{UnixListener, UnixStream};
+    use std::os::unix::net::UnixStream;
 
     use super::*;
-    use crate::virtio::vsock::LocalListeners;
 
     #[test]
     fn a_call_that_the_guest_ignores_ends_at_its_deadline_and_leaves_no_timer() {
@@ -273,18 +297,22 @@ mod tests {
         listener.set_nonblocking(true).unwrap();
         let mut caller = UnixStream::connect(&path).unwrap();
         caller.write_all(b"CONNECT 52\n").unwrap();
-        let (socket, switchboard) = (Some((listener, path)), LocalListeners::open());
-        let host = Host { guest_cid: 3, socket, switchboard, linger: Arc::default() };
+        let socket = Some((listener, path));
+        let local_listeners = LocalListeners::open();
+        let host = Host { guest_cid: 3, socket, local_listeners, linger: Arc::default() };
         let mut router = Router::new(Arc::new(host)).unwrap();
         let now = Instant::now();
         while !router.has_output() {
             router.events.wait(None).unwrap();
             let (token, flags) = router.events.take().unwrap();
-            router.on_event(token, flags, now).and_then(|()| router.keep_house(now)).unwrap();
+            router
+                .on_event(token, flags, now)
+                .and_then(|()| router.expire_and_accept(now))
+                .unwrap();
         }
 
-        assert_eq!(router.deadline(), Some(now + PATIENCE));
-        router.keep_house(now + PATIENCE).unwrap();
+        assert_eq!(router.deadline(), Some(now + HANDSHAKE_TIMEOUT));
+        router.expire_and_accept(now + HANDSHAKE_TIMEOUT).unwrap();
         assert_eq!((router.deadline(), caller.read(&mut [0]).unwrap()), (None, 0));
     }
 }

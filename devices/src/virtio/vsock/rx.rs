@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use super::Fault;
+use super::fault::Fault;
 use super::packet::Header;
 use super::socket::Payloads;
 use crate::virtio::{Chain, Ring};
 
 /// Linux drops a packet with more.
-const LARGEST_PAYLOAD: usize = 64 << 10;
+const MAX_PAYLOAD: usize = 64 << 10;
 
 pub(super) struct Rx {
     pub ring: Ring,
@@ -68,6 +68,15 @@ impl Rx {
         Ok(())
     }
 
+    /// Puts the unused buffers back on the ring, for a suspension.
+    pub(super) fn put_back(&mut self) -> Result<(), Fault> {
+        self.stock
+            .drain(..)
+            .rev()
+            .try_for_each(|chain| self.ring.put_back(&chain))
+            .map_err(Fault::Rx)
+    }
+
     fn restock(&mut self) -> Result<bool, Fault> {
         let mut chain = self.spare.pop().unwrap_or_else(|| self.ring.new_chain());
         if !self.ring.pop(&mut chain).map_err(Fault::Rx)? {
@@ -84,5 +93,5 @@ impl Rx {
 
 /// How much payload a buffer takes.
 fn room(chain: &Chain) -> usize {
-    chain.writable.len().saturating_sub(Header::LEN).min(LARGEST_PAYLOAD)
+    chain.writable.len().saturating_sub(Header::LEN).min(MAX_PAYLOAD)
 }

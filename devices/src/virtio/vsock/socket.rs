@@ -31,16 +31,8 @@ pub(super) struct Payloads<'a> {
 impl<'a> Payloads<'a> {
     /// Appends `range` of `buffers`. What one call cannot take is left off, as by a short transfer.
     pub(super) fn add(&mut self, buffers: &'a Buffers, range: Range<usize>) {
-        let (mut skip, mut left) = (range.start, range.len());
-        for part in buffers.iovecs() {
-            let skipped = skip.min(part.iov_len);
-            let iov_len = left.min(part.iov_len - skipped);
-            (skip, left) = (skip - skipped, left - iov_len);
-            if iov_len > 0 && self.pieces.len() < MAX_PIECES {
-                let iov_base = part.iov_base.wrapping_byte_add(skipped);
-                self.pieces.push(iovec { iov_base, iov_len });
-            }
-        }
+        let room = MAX_PIECES - self.pieces.len();
+        self.pieces.extend(buffers.parts_in(range).take(room));
     }
 
     fn message(&self) -> libc::msghdr {

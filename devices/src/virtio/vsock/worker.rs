@@ -1,77 +1,67 @@
-//! The device's thread, from when the driver is ready until it resets the device.
+//! The device's thread, from when the driver is ready until the device is suspended or reset.
 
 use std::io;
-use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use turnstile_sys as sys;
 use turnstile_sys::threads::{Role, Threads};
-use turnstile_sys::{self as sys, Event};
 
-use super::events::Token;
+use super::fault::Fault;
 use super::router::Router;
 use super::rx::Rx;
 use super::tx::Tx;
-use super::{Fault, Host};
-use crate::virtio::{Poller, Ring};
+use crate::virtio::{Poller, QueueThread, Ring, Spawner, StopSignal};
 
-/// Stops the thread when dropped, which closes every connection.
-pub(super) struct WorkerHandle {
-    stop: Event,
-    thread: Option<JoinHandle<()>>,
+/// What the thread leaves when it is suspended.
+pub(super) struct Suspended {
+    pub router: Router,
+    pub rings: Vec<Ring>,
 }
 
-impl WorkerHandle {
-    pub(super) fn spawn(
-        name: String,
-        threads: &Threads,
-        host: Arc<Host>,
-        rx: Ring,
-        tx: Ring,
-    ) -> io::Result<Self> {
-        let (stop, guest_cid, mut router) = (Event::new()?, host.guest_cid, Router::new(host)?);
-        let mut worker = Worker {
-            stop: router.events.watch(stop.fd())?,
-            rx_doorbell: router.events.watch(rx.doorbell())?,
-            tx_doorbell: router.events.watch(tx.doorbell())?,
-            rx: Rx::new(rx, guest_cid),
-            tx: Tx::new(tx, guest_cid),
-            router,
-        };
-        let own_threads = threads.clone();
-        let thread = threads.spawn(name, Role::Vsock, move || {
-            if let Err(fault) = sys::catch_panic(|| worker.run()) {
-                match fault {
-                    Fault::Rx(_) | Fault::UselessBuffer => worker.rx.ring.fail(&fault),
-                    Fault::Tx(_) | Fault::Host(_) => worker.tx.ring.fail(&fault),
-                }
+/// Starts the thread. Any stop but a suspension closes every connection.
+pub(super) fn spawn(
+    name: String,
+    threads: &Threads,
+    router: Router,
+    rx: Ring,
+    tx: Ring,
+) -> io::Result<QueueThread<Option<Suspended>>> {
+    let guest_cid = router.host.guest_cid;
+    let mut worker = Worker { rx: Rx::new(rx, guest_cid), tx: Tx::new(tx, guest_cid), router };
+    let spawner = Spawner::new(threads, name, Role::Vsock);
+    let threads = threads.clone();
+    QueueThread::spawn(&spawner, move |stop| {
+        let outcome = sys::catch_panic(|| worker.run(stop));
+        let Worker { rx, tx, router } = worker;
+        match outcome {
+            Ok(()) if stop.should_drain() => {
+                return Some(Suspended { router, rings: vec![rx.ring, tx.ring] });
             }
-            worker.router.close(&own_threads);
-        })?;
-        Ok(Self { stop, thread: Some(thread) })
-    }
-}
-
-impl Drop for WorkerHandle {
-    fn drop(&mut self) {
-        self.stop.raise();
-        // A panic there has been reported already, and the device is going away.
-        let _ = self.thread.take().map(JoinHandle::join);
-    }
+            Ok(()) => {}
+            Err(fault @ (Fault::Rx(_) | Fault::UselessBuffer)) => rx.ring.fail(&fault),
+            Err(fault @ (Fault::Tx(_) | Fault::Host(_))) => tx.ring.fail(&fault),
+        }
+        router.close(&threads);
+        None
+    })
 }
 
 struct Worker {
     rx: Rx,
     tx: Tx,
     router: Router,
-    stop: Token,
-    rx_doorbell: Token,
-    tx_doorbell: Token,
 }
 
 impl Worker {
-    fn run(&mut self) -> Result<(), Fault> {
+    fn run(&mut self, stop: &StopSignal) -> Result<(), Fault> {
+        // The router ignores the token of this event, which only has to end a sleep.
+        self.router.events.watch(stop.waker().fd())?;
+        let rx_doorbell = self.router.events.watch(self.rx.ring.doorbell())?;
+        let tx_doorbell = self.router.events.watch(self.tx.ring.doorbell())?;
         let mut poller = Poller::default();
+        self.router.restart_deadlines(Instant::now());
+        // A suspension may have come between a caller's arrival and its acceptance.
+        self.router.expire_and_accept(Instant::now())?;
         self.silence_doorbells()?;
         loop {
             let mut now = Instant::now();
@@ -82,17 +72,19 @@ impl Worker {
             }
             while let Some((token, flags)) = self.router.events.take() {
                 match token {
-                    _ if token == self.stop => return self.take_last_packets(),
-                    _ if token == self.rx_doorbell => self.rx.ring.take_kicks(),
-                    _ if token == self.tx_doorbell => self.tx.ring.take_kicks(),
+                    _ if token == rx_doorbell => self.rx.ring.take_kicks(),
+                    _ if token == tx_doorbell => self.tx.ring.take_kicks(),
                     _ => self.router.on_event(token, flags, now)?,
                 }
+            }
+            if stop.is_requested() {
+                return self.finish(stop);
             }
             self.take_packets(now)?;
             self.router.send_round(&mut self.rx)?;
             self.rx.ring.announce().map_err(Fault::Rx)?;
             self.tx.ring.announce().map_err(Fault::Tx)?;
-            self.router.keep_house(now)?;
+            self.router.expire_and_accept(now)?;
         }
     }
 
@@ -132,8 +124,18 @@ impl Worker {
         Ok(())
     }
 
-    /// A guest that writes and powers off at once leaves its last words on the ring.
-    fn take_last_packets(&mut self) -> Result<(), Fault> {
-        (0..self.tx.ring.size()).try_for_each(|_| self.take_packets(Instant::now()))
+    fn finish(&mut self, stop: &StopSignal) -> Result<(), Fault> {
+        // A guest that writes and powers off at once leaves its last packets on the ring.
+        for _ in 0..self.tx.ring.size() {
+            self.take_packets(Instant::now())?;
+        }
+        if stop.should_drain() {
+            self.rx.put_back()?;
+            // The next thread watches these anew.
+            for fd in [stop.waker().fd(), self.rx.ring.doorbell(), self.tx.ring.doorbell()] {
+                self.router.events.unwatch(fd)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,0 +1,56 @@
+//! What the queues of one disk share.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use turnstile_sys::threads::Threads;
+
+use super::image::Image;
+use super::mapped::Mapped;
+use super::options::{BlockOptions, Cache, Engine};
+use crate::rate_limit::Limiter;
+
+pub(super) struct Disk {
+    pub(super) image: Image,
+    /// Whether reads may be copied from a mapping of the image.
+    pub(super) may_map: bool,
+    pub(super) options: BlockOptions,
+    pub(super) limiter: Arc<Limiter>,
+    pub(super) write_limiter: Limiter,
+    pub(super) threads: Threads,
+    /// Cloned by each flush, discard and write of zeroes in flight, any of which holds up writes.
+    pub(super) write_blockers: Arc<()>,
+}
+
+impl Disk {
+    pub(super) fn new(
+        image: Image,
+        options: BlockOptions,
+        limiter: Arc<Limiter>,
+        threads: Threads,
+    ) -> Arc<Self> {
+        let name = &options.name;
+        log::debug!("{name}: {:?}, cache {:?}", image.geometry(), options.cache);
+        let may_map = options.engine == Engine::Mmap && Mapped::prepare(&image);
+        if may_map {
+            log::debug!("{name}: cached reads are copied from a mapping, as engine=mmap asks");
+        } else if options.engine == Engine::Mmap {
+            log::debug!(
+                "{name}: the image is not mapped, as it may be on tmpfs, where holes would fill"
+            );
+        }
+        Arc::new(Self {
+            image,
+            may_map,
+            limiter,
+            write_limiter: Limiter::new(options.write_limits, Instant::now()),
+            options,
+            threads,
+            write_blockers: Arc::default(),
+        })
+    }
+
+    pub(super) fn ignores_flush(&self) -> bool {
+        self.options.cache == Cache::Unsafe || self.image.is_read_only()
+    }
+}
