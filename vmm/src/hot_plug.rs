@@ -21,7 +21,7 @@ use turnstile_sys::threads::Threads;
 use vm_memory::GuestAddress;
 
 use crate::agent::Agent;
-use crate::disk::OpenDisk;
+use crate::config::disk::OpenDisk;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::kvm::KvmVm;

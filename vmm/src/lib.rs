@@ -22,12 +22,11 @@
 mod agent;
 mod arch;
 mod brake;
-mod builder;
 mod clock;
 mod cmdline;
+mod config;
 mod console;
 mod control;
-mod disk;
 mod end;
 mod error;
 mod host;
@@ -39,45 +38,41 @@ mod loader;
 mod machine;
 mod memory;
 mod meter;
-mod net;
 mod passthrough;
 mod plug;
-mod pmem;
 mod prepare;
 mod root;
 mod sandbox;
-mod share;
 mod start;
 pub mod stats;
 mod vcpu;
 mod vm;
-mod vsock;
 
 pub use agent::{Command, Output, Process, Usage};
-pub use builder::{Counting, HugePages, Transport, VmBuilder};
 #[doc(hidden)]
 pub use cmdline::usual as usual_cmdline;
-pub use disk::Disk;
+pub use config::disk::Disk;
+pub use config::net::Net;
+#[doc(hidden)]
+pub use config::net::parse_mac;
+pub use config::pmem::Pmem;
+pub use config::share::{Dax, Share, ShareCache};
+pub use config::vsock::Vsock;
+pub use config::{Counting, HugePages, Transport, VmBuilder};
 pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};
 #[doc(hidden)]
 pub use loader::kaslr_of;
-pub use net::Net;
-#[doc(hidden)]
-pub use net::parse_mac;
 #[doc(hidden)]
 pub use passthrough::pool;
 pub use passthrough::{DmaMap, FastStart, PciDevice};
-pub use pmem::Pmem;
 pub use prepare::Prepared;
 pub use sandbox::Sandbox;
-pub use share::{Dax, Share, ShareCache};
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{Cache as DiskCache, Engine as DiskEngine};
 pub use turnstile_fsd::serve_if_child;
 pub use vm::Vm;
-pub use vsock::Vsock;
 
 const MIB: u64 = 1 << 20;

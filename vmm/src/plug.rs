@@ -17,14 +17,14 @@ use turnstile_sys::socket::SocketFile;
 use turnstile_sys::threads::Threads;
 use vm_memory::{GuestAddress, VolatileSlice};
 
+use crate::config::share::OpenShare;
+use crate::config::vsock::OpenVsock;
 use crate::end::EndLatch;
 use crate::machine::Machine;
 use crate::memory::Windows;
 use crate::memory::prefault::SpareVcpu;
 use crate::meter::{DeviceProbe, ShareProbe};
 use crate::prepare::Devices;
-use crate::share::OpenShare;
-use crate::vsock::OpenVsock;
 use crate::{Dax, End};
 
 /// What devices need of their VM.

@@ -239,7 +239,7 @@ impl Terms {
             } else if device.needs_reset && !host.can_reset {
                 return Err(refuse(address, vfio::Error::NoReset));
             }
-            crate::net::check_prefixes(&device.addresses)
+            crate::config::net::check_prefixes(&device.addresses)
                 .map_err(|problem| refuse(address, problem))?;
             hosts.push(host);
         }

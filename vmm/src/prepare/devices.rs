@@ -3,12 +3,12 @@
 use turnstile_devices::virtio::block::Image;
 
 use crate::arch::layout;
-use crate::disk::OpenDisk;
-use crate::net::OpenNet;
+use crate::config::disk::OpenDisk;
+use crate::config::net::OpenNet;
+use crate::config::share::OpenShare;
+use crate::config::vsock::OpenVsock;
 use crate::passthrough::Claim;
 use crate::root::RootDevice;
-use crate::share::OpenShare;
-use crate::vsock::OpenVsock;
 use crate::{Disk, Error, Pmem, Share, VmBuilder, Vsock, loader};
 
 /// Each kind in the guest's order, with the root first.

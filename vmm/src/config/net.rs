@@ -7,7 +7,7 @@ use turnstile_devices::rate_limit::Limits;
 use turnstile_devices::virtio::net::{NetOptions, Pairs, Tap};
 use turnstile_init::setup::Interface;
 
-use crate::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
+use crate::config::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
 use crate::{Error, Rate};
 
 /// A virtio-net device on a tap device of the host's.

@@ -10,7 +10,7 @@ use turnstile_fsd::{Options, Server};
 use turnstile_init::setup::Mount;
 use turnstile_sys::socket;
 
-use crate::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
+use crate::config::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
 use crate::{Error, MIB};
 
 /// How long a server that is started beside the VM may take to listen.

@@ -1,5 +1,11 @@
 //! What a VM is to be.
 
+pub(crate) mod disk;
+pub(crate) mod net;
+pub(crate) mod pmem;
+pub(crate) mod share;
+pub(crate) mod vsock;
+
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
