@@ -59,6 +59,8 @@ pub use config::pmem::Pmem;
 pub use config::share::{Dax, Share, ShareCache};
 pub use config::vsock::Vsock;
 pub use config::{Counting, HugePages, Transport, VmBuilder};
+#[doc(hidden)]
+pub use config::{HostResource, Root, VirtioDevices, VmConfig};
 pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};

@@ -5,14 +5,7 @@ use std::fs::File;
 use turnstile_devices::virtio::block::Image;
 
 use crate::prepare::Devices;
-use crate::{Disk, Share};
-
-/// What `--rootfs` names.
-#[derive(Debug)]
-pub(crate) enum RootDevice {
-    Disk(Disk),
-    Share(Share),
-}
+use crate::{Share, VmConfig, config};
 
 pub(crate) enum Root<'a> {
     Disk(&'a Image),
@@ -23,13 +16,15 @@ pub(crate) enum Root<'a> {
 impl<'a> Root<'a> {
     /// Without a root of another kind, and without an initrd to do as it likes, it is the first pmem.
     pub(crate) fn find(
-        given: Option<&'a RootDevice>,
+        config: &'a VmConfig,
         has_initrd: bool,
         devices: &'a Devices,
     ) -> Option<Self> {
-        match given {
-            Some(RootDevice::Disk(_)) => devices.disks.first().map(|disk| Self::Disk(&disk.image)),
-            Some(RootDevice::Share(share)) => Some(Self::Share(share)),
+        match config.root {
+            Some(config::Root::FirstDisk) => {
+                devices.disks.first().map(|disk| Self::Disk(&disk.image))
+            }
+            Some(config::Root::FirstShare) => config.virtio.shares.first().map(Self::Share),
             None => devices.pmem.first().filter(|_| !has_initrd).map(Self::Pmem),
         }
     }

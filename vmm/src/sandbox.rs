@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
 use turnstile_sys::sandbox::{Access, Uses};
 
 use crate::prepare::Devices;
@@ -10,7 +11,8 @@ use crate::prepare::Devices;
 /// Whether a VM's threads are confined. `SECURITY.md` says what that is worth.
 ///
 /// The embedder's own threads keep their rights, and share memory with these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Sandbox {
     /// They have the rights of the thread that starts the VM.

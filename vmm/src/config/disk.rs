@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use turnstile_devices::rate_limit::Limits;
 use turnstile_devices::virtio::block::{BlockOptions, Image, OpenOptions, SERIAL_LEN};
 
+use super::device::{DeviceConfig, HostResource};
 use crate::{DiskCache, DiskEngine, Error, Rate};
 
 pub(crate) const MAX_QUEUES: u16 = 64;
@@ -14,7 +16,7 @@ pub(crate) const MAX_QUEUES: u16 = 64;
 pub(crate) const MAX_DEFAULT_QUEUES: u8 = 8;
 
 /// A virtio-blk disk on a raw image or a block device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Disk {
     path: PathBuf,
@@ -125,6 +127,7 @@ impl Disk {
     }
 
     /// The same disk on another image, for the command's emulated host.
+    // INTERIM
     #[doc(hidden)]
     pub fn moved_to(self, path: PathBuf) -> Self {
         Self { path, ..self }
@@ -164,5 +167,19 @@ impl Disk {
         let options =
             BlockOptions { name, serial, queues, cache, engine, poll, limits, write_limits };
         Ok(OpenDisk { image, options })
+    }
+}
+
+impl DeviceConfig for Disk {
+    fn id(&self, index: usize) -> String {
+        format!("disk{index}")
+    }
+
+    fn setting(&self) -> &'static str {
+        "--disk"
+    }
+
+    fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        Some(HostResource::Image { path: &mut self.path, options: &mut self.open })
     }
 }

@@ -1,8 +1,14 @@
-//! What a VM is to be.
+//! What a VM is to be: [`VmConfig`], and [`VmBuilder`] on top of it.
+//!
+//! Each kind of virtio device has a file here that implements [`DeviceConfig`]. This file is the
+//! only other one that names the kind: in a field, a builder's method and
+//! [`VirtioDevices::list`].
 
+mod device;
 pub(crate) mod disk;
 pub(crate) mod net;
 pub(crate) mod pmem;
+mod rng;
 pub(crate) mod share;
 pub(crate) mod vsock;
 
@@ -10,15 +16,20 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::memory::Backing;
+use device::DeviceConfig;
+#[doc(hidden)]
+pub use device::HostResource;
+use rng::Rng;
+use serde::{Deserialize, Serialize};
+
 use crate::passthrough;
-use crate::root::RootDevice;
 use crate::{
     Disk, DmaMap, Error, FastStart, MIB, Net, PciDevice, Pmem, Prepared, Sandbox, Share, Vm, Vsock,
 };
 
 /// How the guest finds its virtio devices.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Transport {
     /// On a PCI bus, with an MSI-X vector for each queue. A request takes fewer exits.
@@ -29,7 +40,8 @@ pub enum Transport {
 }
 
 /// The pages behind the guest's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum HugePages {
     /// Transparent huge pages, as far as the host has them.
@@ -42,7 +54,8 @@ pub enum HugePages {
 }
 
 /// How much of KVM's exits is counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Counting {
     /// What KVM and the devices count anyway. The tracepoints stay off.
@@ -54,127 +67,220 @@ pub enum Counting {
     Timed,
 }
 
-/// The configuration of a VM. [`Vm::builder`] makes one.
+/// The device that was given as the guest's root.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Root {
+    FirstDisk,
+    FirstShare,
+}
+
+impl Root {
+    pub(crate) fn id(self) -> &'static str {
+        match self {
+            Self::FirstDisk => "disk0",
+            Self::FirstShare => "fs0",
+        }
+    }
+}
+
+/// A VM's configuration as plain data, with no open descriptor. The methods of [`VmBuilder`]
+/// describe the fields.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VmConfig {
+    pub kernel: Option<PathBuf>,
+    pub initrd: Option<PathBuf>,
+    pub initrd_is_ours: bool,
+    pub cmdline: String,
+    pub boots_plainly: bool,
+    pub agent: bool,
+    pub ephemeral: bool,
+    pub stop_timeout: Option<Duration>,
+    pub cpus: u32,
+    pub memory_mib: u64,
+    pub huge_pages: HugePages,
+    pub prefault: bool,
+    pub shared_memory: bool,
+    pub counting: Counting,
+    pub sandbox: Sandbox,
+    pub hot_plug: bool,
+    pub transport: Transport,
+    pub root: Option<Root>,
+    pub virtio: VirtioDevices,
+    pub passthrough: passthrough::Settings,
+}
+
+/// A VM's virtio devices, by kind.
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VirtioDevices {
+    pub disks: Vec<Disk>,
+    pub pmem: Vec<Pmem>,
+    pub shares: Vec<Share>,
+    pub nets: Vec<Net>,
+    pub vsock: Option<Vsock>,
+    pub rng: Option<Rng>,
+}
+
+impl VirtioDevices {
+    /// Every device in the guest's order, each with its index among those of its kind.
+    pub(crate) fn list(&mut self) -> Vec<(usize, &mut dyn DeviceConfig)> {
+        let kinds = [
+            numbered(&mut self.disks),
+            numbered(&mut self.pmem),
+            numbered(&mut self.shares),
+            numbered(&mut self.nets),
+            numbered(self.vsock.as_mut_slice()),
+            numbered(self.rng.as_mut_slice()),
+        ];
+        kinds.into_iter().flatten().collect()
+    }
+}
+
+impl VmConfig {
+    /// Everything on the host that the configuration names, for a caller that moves the VM
+    /// elsewhere. Each comes with the flag that sets it, and devices come in the guest's order.
+    pub fn host_resources(&mut self) -> Vec<(&'static str, HostResource<'_>)> {
+        let root_id = self.root.map(Root::id);
+        let mut resources = Vec::new();
+        if let Some(path) = &mut self.kernel {
+            resources.push(("--kernel", HostResource::Kernel(path)));
+        }
+        if let Some(path) = &mut self.initrd {
+            resources.push(("--initrd", HostResource::Initrd(path)));
+        }
+        for (index, device) in self.virtio.list() {
+            let is_root = root_id == Some(&device.id(index));
+            let setting = if is_root { "--rootfs" } else { device.setting() };
+            if let Some(resource) = device.host_resource() {
+                resources.push((setting, resource));
+            }
+        }
+        for device in &mut self.passthrough.devices {
+            resources.push(("--device", HostResource::PciFunction(&mut device.address)));
+        }
+        if let Some(path) = &mut self.passthrough.pool {
+            resources.push(("--pool", HostResource::Socket(path)));
+        }
+        resources
+    }
+
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        self.memory_mib.saturating_mul(MIB)
+    }
+
+    /// Drops the device that was the root. The caller puts the new one first in its list.
+    fn replace_root(&mut self, root: Root) {
+        let VirtioDevices { disks, shares, .. } = &mut self.virtio;
+        match self.root.replace(root) {
+            Some(Root::FirstDisk) if !disks.is_empty() => drop(disks.remove(0)),
+            Some(Root::FirstShare) if !shares.is_empty() => drop(shares.remove(0)),
+            _ => {}
+        }
+    }
+}
+
+fn numbered(devices: &mut [impl DeviceConfig]) -> Vec<(usize, &mut dyn DeviceConfig)> {
+    devices.iter_mut().map(|device| device as _).enumerate().collect()
+}
+
+/// The configuration of a VM. [`Vm::builder`](crate::Vm::builder) makes one.
 #[derive(Debug)]
 #[must_use]
 pub struct VmBuilder {
-    pub(crate) kernel: Option<PathBuf>,
-    pub(crate) initrd: Option<PathBuf>,
-    pub(crate) initrd_is_ours: bool,
-    pub(crate) agent: bool,
-    pub(crate) ephemeral: bool,
-    pub(crate) stop_timeout: Option<Duration>,
-    pub(crate) cmdline: String,
-    pub(crate) cpus: u32,
-    pub(crate) memory_bytes: u64,
-    pub(crate) backing: Backing,
-    pub(crate) counting: Counting,
-    pub(crate) transport: Transport,
-    pub(crate) root: Option<RootDevice>,
-    pub(crate) pmem: Vec<Pmem>,
-    pub(crate) shares: Vec<Share>,
-    pub(crate) disks: Vec<Disk>,
-    pub(crate) nets: Vec<Net>,
-    pub(crate) vsock: Option<Vsock>,
-    pub(crate) rng: bool,
-    pub(crate) passthrough: passthrough::Settings,
-    pub(crate) sandbox: Sandbox,
-    pub(crate) hot_plug: bool,
-    pub(crate) boots_plainly: bool,
+    pub(crate) config: VmConfig,
     pub(crate) console_input: Option<OwnedFd>,
     pub(crate) console_output: Option<OwnedFd>,
 }
 
+#[doc(hidden)]
+impl From<VmConfig> for VmBuilder {
+    fn from(config: VmConfig) -> Self {
+        Self { config, console_input: None, console_output: None }
+    }
+}
+
 impl VmBuilder {
     pub(crate) fn new() -> Self {
-        Self {
-            kernel: None,
-            initrd: None,
-            initrd_is_ours: false,
-            agent: false,
-            ephemeral: false,
-            stop_timeout: None,
-            cmdline: String::new(),
-            cpus: 1,
-            memory_bytes: 512 * MIB,
-            backing: Backing::default(),
-            counting: Counting::default(),
-            transport: Transport::default(),
-            root: None,
-            pmem: Vec::new(),
-            shares: Vec::new(),
-            disks: Vec::new(),
-            nets: Vec::new(),
-            vsock: None,
-            rng: false,
-            passthrough: passthrough::Settings::default(),
-            sandbox: Sandbox::default(),
-            hot_plug: false,
-            boots_plainly: false,
-            console_input: None,
-            console_output: None,
-        }
+        Self::from(VmConfig { cpus: 1, memory_mib: 512, ..VmConfig::default() })
+    }
+
+    /// All that has been set, but for the console's descriptors.
+    #[doc(hidden)]
+    pub fn config(&self) -> &VmConfig {
+        &self.config
     }
 
     /// The kernel: an ELF with a PVH note, a Linux `vmlinux` or a `bzImage`. For a VM with a root
     /// or an initrd, the default is the distribution's kernel that `turnstile kernel` cached.
-    pub fn kernel(self, path: impl Into<PathBuf>) -> Self {
-        Self { kernel: Some(path.into()), ..self }
+    pub fn kernel(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.kernel = Some(path.into());
+        self
     }
 
     /// An initial RAM disk, in place of the one that Turnstile supplies to mount the root.
-    pub fn initrd(self, path: impl Into<PathBuf>) -> Self {
-        Self { initrd: Some(path.into()), ..self }
+    pub fn initrd(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.initrd = Some(path.into());
+        self
     }
 
     /// Says that the initrd is one that Turnstile supplied elsewhere, for this same configuration.
     #[doc(hidden)]
-    pub fn initrd_is_ours(self, initrd_is_ours: bool) -> Self {
-        Self { initrd_is_ours, ..self }
+    pub fn initrd_is_ours(mut self, initrd_is_ours: bool) -> Self {
+        self.config.initrd_is_ours = initrd_is_ours;
+        self
     }
 
     /// Has Turnstile's PID 1 serve [`Vm::run`] and [`Vm::spawn`], in place of starting the root's
     /// init or a shell. It mounts every share, and leaves the root as it found it.
-    pub fn agent(self, agent: bool) -> Self {
-        Self { agent, ..self }
+    pub fn agent(mut self, agent: bool) -> Self {
+        self.config.agent = agent;
+        self
     }
 
     /// Makes the root read-only on the host, and keeps the guest's changes to it in the guest's
     /// memory. Any number of VMs can then use one root.
-    pub fn ephemeral(self, ephemeral: bool) -> Self {
-        Self { ephemeral, ..self }
+    pub fn ephemeral(mut self, ephemeral: bool) -> Self {
+        self.config.ephemeral = ephemeral;
+        self
     }
 
     /// How long a shutdown may take, 30 seconds by default. Turnstile's PID 1 kills the processes
     /// that are left after two thirds of it. The library itself never cuts the power.
-    pub fn stop_timeout(self, timeout: Duration) -> Self {
-        Self { stop_timeout: Some(timeout), ..self }
+    pub fn stop_timeout(mut self, timeout: Duration) -> Self {
+        self.config.stop_timeout = Some(timeout);
+        self
     }
 
     /// Text for the kernel's command line. It follows the defaults, and replaces those that it sets.
-    pub fn cmdline(self, text: impl Into<String>) -> Self {
-        Self { cmdline: text.into(), ..self }
+    pub fn cmdline(mut self, text: impl Into<String>) -> Self {
+        self.config.cmdline = text.into();
+        self
     }
 
     /// The number of vCPUs, from 1, the default, to 64. They are the cores of one socket.
-    pub fn cpus(self, cpus: u32) -> Self {
-        Self { cpus, ..self }
+    pub fn cpus(mut self, cpus: u32) -> Self {
+        self.config.cpus = cpus;
+        self
     }
 
     /// The guest's memory in MiB. The default is 512.
-    pub fn memory_mib(self, mib: u64) -> Self {
-        Self { memory_bytes: mib.saturating_mul(MIB), ..self }
+    pub fn memory_mib(mut self, mib: u64) -> Self {
+        self.config.memory_mib = mib;
+        self
     }
 
     /// The pages behind the guest's memory.
     pub fn huge_pages(mut self, huge_pages: HugePages) -> Self {
-        self.backing.pages = huge_pages;
+        self.config.huge_pages = huge_pages;
         self
     }
 
     /// Allocates and maps all of the guest's memory before it starts, so that it never faults on it.
     pub fn prefault(mut self, prefault: bool) -> Self {
-        self.backing.prefault = prefault;
+        self.config.prefault = prefault;
         self
     }
 
@@ -182,125 +288,201 @@ impl VmBuilder {
     /// implies this.
     #[doc(hidden)]
     pub fn shared_memory(mut self, shared: bool) -> Self {
-        self.backing.shared = shared;
+        self.config.shared_memory = shared;
         self
     }
 
     /// How much of KVM's exits is counted.
-    pub fn counting(self, counting: Counting) -> Self {
-        Self { counting, ..self }
+    pub fn counting(mut self, counting: Counting) -> Self {
+        self.config.counting = counting;
+        self
     }
 
     /// How the guest finds its virtio devices.
-    pub fn transport(self, transport: Transport) -> Self {
-        Self { transport, ..self }
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.config.transport = transport;
+        self
     }
 
     /// The first disk, which a Linux guest mounts as its root.
-    pub fn rootfs(self, disk: Disk) -> Self {
-        Self { root: Some(RootDevice::Disk(disk)), ..self }
+    pub fn rootfs(mut self, disk: Disk) -> Self {
+        self.config.replace_root(Root::FirstDisk);
+        self.config.virtio.disks.insert(0, disk);
+        self
     }
 
     /// A share that a Linux guest mounts as its root, in place of a disk.
-    pub fn root_share(self, share: Share) -> Self {
-        Self { root: Some(RootDevice::Share(share)), ..self }
+    pub fn root_share(mut self, share: Share) -> Self {
+        self.config.replace_root(Root::FirstShare);
+        self.config.virtio.shares.insert(0, share);
+        self
     }
 
     /// Adds a shared directory. The guest's memory is then shared with its server.
     pub fn share(mut self, share: Share) -> Self {
-        self.shares.push(share);
+        self.config.virtio.shares.push(share);
         self
     }
 
     /// Adds a persistent memory device. With no other root and no initrd, the first is the root.
     pub fn pmem(mut self, pmem: Pmem) -> Self {
-        self.pmem.push(pmem);
+        self.config.virtio.pmem.push(pmem);
         self
     }
 
     /// Adds a disk, after the root and those added before.
     pub fn disk(mut self, disk: Disk) -> Self {
-        self.disks.push(disk);
+        self.config.virtio.disks.push(disk);
         self
     }
 
     /// Adds a network interface.
     pub fn net(mut self, net: Net) -> Self {
-        self.nets.push(net);
+        self.config.virtio.nets.push(net);
         self
     }
 
     /// Lets programs on the host and in the guest connect to each other.
-    pub fn vsock(self, vsock: Vsock) -> Self {
-        Self { vsock: Some(vsock), ..self }
+    pub fn vsock(mut self, vsock: Vsock) -> Self {
+        self.config.virtio.vsock = Some(vsock);
+        self
     }
 
     /// Gives the guest a source of random bytes, virtio-rng.
-    pub fn rng(self, rng: bool) -> Self {
-        Self { rng, ..self }
+    pub fn rng(mut self, rng: bool) -> Self {
+        self.config.virtio.rng = if rng { Some(Rng {}) } else { None };
+        self
     }
 
     /// Passes a device of the host's through. All of the guest's memory is then pinned.
     pub fn device(mut self, device: PciDevice) -> Self {
-        self.passthrough.devices.push(device);
+        self.config.passthrough.devices.push(device);
         self
     }
 
     /// Borrows the [devices](Self::device) from the `turnstile pool` at this socket. Where it cannot
     /// help, they are opened as usual, with a [warning](Prepared::warnings).
     pub fn pool(mut self, socket: impl Into<PathBuf>) -> Self {
-        self.passthrough.pool = Some(socket.into());
+        self.config.passthrough.pool = Some(socket.into());
         self
     }
 
     /// Allows [devices](Self::device) beside DAX or pmem, which are otherwise refused together.
     pub fn dma_map(mut self, dma_map: DmaMap) -> Self {
-        self.passthrough.dma_map = Some(dma_map);
+        self.config.passthrough.dma_map = Some(dma_map);
         self
     }
 
     /// Which of the work of passthrough is done beside the guest's boot.
     pub fn fast_start(mut self, fast_start: FastStart) -> Self {
-        self.passthrough.fast_start = fast_start;
+        self.config.passthrough.fast_start = fast_start;
         self
     }
 
     /// Confines the VM's threads before the guest starts.
-    pub fn sandbox(self, sandbox: Sandbox) -> Self {
-        Self { sandbox, ..self }
+    pub fn sandbox(mut self, sandbox: Sandbox) -> Self {
+        self.config.sandbox = sandbox;
+        self
     }
 
     /// Leaves room in the [sandbox](Self::sandbox) for [`Vm::add_disk`] and [`Vm::add_device`].
-    pub fn hot_plug(self, hot_plug: bool) -> Self {
-        Self { hot_plug, ..self }
+    pub fn hot_plug(mut self, hot_plug: bool) -> Self {
+        self.config.hot_plug = hot_plug;
+        self
     }
 
-    /// As Firecracker does: with no PID 1 of Turnstile's, no defaults on the command line, and a
+    /// Boots as Firecracker does: with no PID 1 of Turnstile's, no defaults on the command line, and a
     /// console that drops what finds no room.
     #[doc(hidden)]
-    pub fn boot_plainly(self) -> Self {
-        Self { boots_plainly: true, ..self }
+    pub fn boot_plainly(mut self) -> Self {
+        self.config.boots_plainly = true;
+        self
     }
 
     /// What the guest reads on its serial console. By default there is nothing to read.
-    pub fn console_input(self, input: impl Into<OwnedFd>) -> Self {
-        Self { console_input: Some(input.into()), ..self }
+    pub fn console_input(mut self, input: impl Into<OwnedFd>) -> Self {
+        self.console_input = Some(input.into());
+        self
     }
 
     /// Where the serial console's output goes. By default it is dropped. The guest waits while
     /// `output` is full.
-    pub fn console_output(self, output: impl Into<OwnedFd>) -> Self {
-        Self { console_output: Some(output.into()), ..self }
+    pub fn console_output(mut self, output: impl Into<OwnedFd>) -> Self {
+        self.console_output = Some(output.into());
+        self
     }
 
     /// Checks the configuration, opens its files, locks its images and greets its servers.
     /// This needs no KVM.
     pub fn prepare(self) -> Result<Prepared, Error> {
-        Prepared::new(self)
+        Prepared::new(self.config, self.console_input, self.console_output)
     }
 
     /// Prepares the VM and starts it.
     pub fn start(self) -> Result<Vm, Error> {
         self.prepare()?.start()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::num::NonZeroU64;
+
+    use super::*;
+    use crate::{Dax, DiskEngine, Rate};
+
+    fn with_every_device() -> VmConfig {
+        let rate = Rate::per_second(NonZeroU64::MAX).one_time_burst(7);
+        let builder = VmBuilder::new()
+            .kernel("kernel")
+            .initrd("initrd")
+            .stop_timeout(Duration::from_millis(1500))
+            .disk(Disk::new("data").engine(DiskEngine::Mmap).write_request_limit(rate))
+            .root_share(Share::directory("replaced", "replaced"))
+            .rootfs(Disk::new("root").read_only(true))
+            .pmem(Pmem::new("pmem"))
+            .share(Share::directory("work", "directory").dax(Dax::Lazy).owner(1, 2).at("/work"))
+            .share(Share::socket("foreign", "server"))
+            .net(Net::tap("tap").mac([2; 6]).address([10, 0, 0, 2], 24))
+            .vsock(Vsock::new("vsock").cid(9))
+            .rng(true)
+            .device(PciDevice::new("01:00.0").needs_reset(false))
+            .pool("pool");
+        builder.config().clone()
+    }
+
+    #[test]
+    fn a_configuration_comes_back_from_json_and_from_a_builder_unchanged() {
+        let config = with_every_device();
+        let json = serde_json::to_string(&config).unwrap();
+        let read: VmConfig = serde_json::from_str(&json).unwrap();
+        assert_eq!(VmBuilder::from(read).config(), &config);
+    }
+
+    #[test]
+    fn every_name_on_the_host_can_be_replaced() {
+        let mut config = with_every_device();
+        let mut seen = Vec::new();
+        for (setting, resource) in config.host_resources() {
+            let name = match resource {
+                HostResource::Kernel(path)
+                | HostResource::Initrd(path)
+                | HostResource::Image { path, .. }
+                | HostResource::Socket(path)
+                | HostResource::Directory(turnstile_fsd::Options { dir: path, .. }) => {
+                    std::mem::replace(path, "moved".into()).display().to_string()
+                }
+                HostResource::Tap { name, .. } | HostResource::PciFunction(name) => {
+                    std::mem::replace(name, "moved".into())
+                }
+            };
+            seen.push(format!("{setting} {name}"));
+        }
+        assert_eq!(
+            seen.join(", "),
+            "--kernel kernel, --initrd initrd, --rootfs root, --disk data, --pmem pmem, \
+             --share directory, --fs server, --net tap, --vsock vsock, --device 01:00.0, --pool pool"
+        );
+        assert_eq!(serde_json::to_string(&config).unwrap().matches("moved").count(), seen.len());
     }
 }

@@ -3,15 +3,17 @@
 use std::fs;
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
 use turnstile_devices::rate_limit::Limits;
 use turnstile_devices::virtio::net::{NetOptions, Pairs, Tap};
 use turnstile_init::setup::Interface;
 
+use super::device::{DeviceConfig, HostResource};
 use crate::config::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
 use crate::{Error, Rate};
 
 /// A virtio-net device on a tap device of the host's.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Net {
     tap: String,
@@ -103,6 +105,7 @@ impl Net {
     }
 
     /// The same interface on a macvtap that is called `tap`.
+    // INTERIM
     #[doc(hidden)]
     pub fn moved_to(self, tap: String) -> Self {
         Self { tap, mac: None, ..self }
@@ -204,6 +207,20 @@ fn mac_for(host: &[u8], tap: &str) -> [u8; 6] {
     let hash = host.iter().chain(tap.as_bytes()).fold(0xcbf2_9ce4_8422_2325, fnv_1a);
     let [a, b, c, d, e, ..] = hash.to_le_bytes();
     [LOCAL_UNICAST, a, b, c, d, e]
+}
+
+impl DeviceConfig for Net {
+    fn id(&self, index: usize) -> String {
+        format!("net{index}")
+    }
+
+    fn setting(&self) -> &'static str {
+        "--net"
+    }
+
+    fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        Some(HostResource::Tap { name: &mut self.tap, mac: &mut self.mac })
+    }
 }
 
 #[cfg(test)]

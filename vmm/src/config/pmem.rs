@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use turnstile_devices::virtio::block::{Image, OpenOptions};
 
+use super::device::{DeviceConfig, HostResource};
 use crate::Error;
 
 /// A virtio-pmem device: a raw image that the guest maps, so that its pages are the host's own.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Pmem {
     path: PathBuf,
@@ -38,13 +40,14 @@ impl Pmem {
     }
 
     /// The same device on an image that is now at `path`.
+    // INTERIM
     #[doc(hidden)]
     pub fn moved_to(self, path: PathBuf) -> Self {
         Self { path, ..self }
     }
 
     pub(crate) fn open(&self) -> Result<Image, Error> {
-        let image = Image::open(&self.path, self.open)
+        let image = Image::open(&self.path, OpenOptions { direct: false, ..self.open })
             .map_err(|error| Error::file("--pmem", &self.path, error))?;
         // What the guest wrote to the padding would be lost.
         if !image.is_read_only()
@@ -55,5 +58,19 @@ impl Pmem {
             return Err(Error::file("--pmem", &self.path, problem));
         }
         Ok(image)
+    }
+}
+
+impl DeviceConfig for Pmem {
+    fn id(&self, index: usize) -> String {
+        format!("pmem{index}")
+    }
+
+    fn setting(&self) -> &'static str {
+        "--pmem"
+    }
+
+    fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        Some(HostResource::Image { path: &mut self.path, options: &mut self.open })
     }
 }

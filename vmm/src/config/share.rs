@@ -5,11 +5,13 @@ use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
+use serde::{Deserialize, Serialize};
 use turnstile_devices::virtio::fs::{self, Connection, TAG_LEN};
 use turnstile_fsd::{Options, Server};
 use turnstile_init::setup::Mount;
 use turnstile_sys::socket;
 
+use super::device::{DeviceConfig, HostResource};
 use crate::config::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
 use crate::{Error, MIB};
 
@@ -17,7 +19,8 @@ use crate::{Error, MIB};
 const SOCKET_WAIT: Duration = Duration::from_secs(5);
 
 /// How long a guest may trust what it has read from a share.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ShareCache {
     /// Not at all: every access goes to the host.
@@ -30,7 +33,8 @@ pub enum ShareCache {
 }
 
 /// Whether a guest maps a share's files, with the host's pages as its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Dax {
     /// It reads and writes by requests.
@@ -44,7 +48,7 @@ pub enum Dax {
 
 /// A virtio-fs device. A guest can mount it with `mount -t virtiofs TAG DIR`; see also
 /// [`at`](Self::at).
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Share {
     tag: String,
@@ -53,7 +57,8 @@ pub struct Share {
     dax: Dax,
     queues: Option<u16>,
     target: Option<String>,
-    owner: Option<(u32, u32)>,
+    /// Whether the user chose `options.owner`.
+    has_owner: bool,
 }
 
 /// A share whose server has been greeted.
@@ -76,7 +81,7 @@ impl Share {
             dax: Dax::Off,
             queues: None,
             target: None,
-            owner: None,
+            has_owner: false,
         }
     }
 
@@ -128,14 +133,16 @@ impl Share {
 
     /// In an ordinary user's share, whom the guest sees as the owner of that user's files, unless it
     /// has given them one itself. The default is root. Root's shares show the host's own owners.
-    pub fn owner(self, uid: u32, gid: u32) -> Self {
-        Self { owner: Some((uid, gid)), ..self }
+    pub fn owner(mut self, uid: u32, gid: u32) -> Self {
+        self.options.owner = (uid, gid);
+        self.has_owner = true;
+        self
     }
 
     /// Like [`owner`](Self::owner), unless that has been called.
     #[doc(hidden)]
     pub fn default_owner(self, uid: u32, gid: u32) -> Self {
-        Self { owner: self.owner.or(Some((uid, gid))), ..self }
+        if self.has_owner { self } else { self.owner(uid, gid) }
     }
 
     /// Offers the guest a window to map files in, which it takes up with `mount -o dax`.
@@ -181,6 +188,7 @@ impl Share {
     /// The same share of a directory that is now at `dir`, where a server with
     /// [`server_options`](Self::server_options) provides it. That server guards the host, so this
     /// share's own passes everything on.
+    // INTERIM
     #[doc(hidden)]
     pub fn moved_to(mut self, dir: PathBuf) -> Self {
         self.options.dir = dir;
@@ -201,9 +209,7 @@ impl Share {
     /// What its server is told, apart from the device's queues and DAX.
     #[doc(hidden)]
     pub fn server_options(&self) -> Options {
-        let mut options = self.options.clone();
-        options.owner = self.owner.unwrap_or(options.owner);
-        options
+        self.options.clone()
     }
 
     #[doc(hidden)]
@@ -317,6 +323,23 @@ fn connect(path: &Path) -> io::Result<UnixStream> {
             result => {
                 return result.and_then(|socket| socket.set_nonblocking(false).map(|()| socket));
             }
+        }
+    }
+}
+
+impl DeviceConfig for Share {
+    fn id(&self, index: usize) -> String {
+        format!("fs{index}")
+    }
+
+    fn setting(&self) -> &'static str {
+        Share::setting(self)
+    }
+
+    fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        match &mut self.socket {
+            Some(path) => Some(HostResource::Socket(path)),
+            None => Some(HostResource::Directory(&mut self.options)),
         }
     }
 }

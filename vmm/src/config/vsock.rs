@@ -4,8 +4,10 @@ use std::io::ErrorKind;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use turnstile_sys::socket::SocketFile;
 
+use super::device::{DeviceConfig, HostResource};
 use crate::Error;
 
 /// The first that is not reserved.
@@ -15,7 +17,7 @@ const DEFAULT_CID: u32 = 3;
 ///
 /// To reach the guest's port 52, connect to the socket, send `CONNECT 52\n` and read a line that
 /// starts with `OK`. A guest that connects to the host's port 52 reaches the socket `PATH_52`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Vsock {
     path: PathBuf,
@@ -69,5 +71,19 @@ impl Vsock {
 impl OpenVsock {
     pub(crate) fn for_the_agent() -> Self {
         Self { cid: DEFAULT_CID, socket: None, file: None }
+    }
+}
+
+impl DeviceConfig for Vsock {
+    fn id(&self, _index: usize) -> String {
+        "vsock".into()
+    }
+
+    fn setting(&self) -> &'static str {
+        "--vsock"
+    }
+
+    fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        Some(HostResource::Socket(&mut self.path))
     }
 }

@@ -13,7 +13,7 @@ use super::pool::{self, Loan};
 use super::{DmaMap, FastStart, PciDevice, memlock, reach};
 use crate::arch::layout;
 use crate::prepare::Devices;
-use crate::{Error, HugePages, MIB, Transport, VmBuilder};
+use crate::{Error, HugePages, MIB, Transport, VmConfig};
 
 #[derive(Debug, Default)]
 pub(crate) struct Claim {
@@ -57,7 +57,7 @@ pub(super) struct Holdings {
 
 impl Claim {
     pub(crate) fn new(
-        config: &VmBuilder,
+        config: &VmConfig,
         others: &Devices,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
@@ -74,9 +74,9 @@ impl Claim {
         let hosts = claim.terms.inspect(&settings.devices)?;
         // The pool's files cannot be sealed against a server that is not ours.
         let takes_ram = settings.fast_start.memory
-            && config.backing.pages == HugePages::Transparent
-            && !config.backing.sealed;
-        let ram_bytes = takes_ram.then_some(config.memory_bytes);
+            && config.huge_pages == HugePages::Transparent
+            && others.shares.iter().all(|share| share.server.is_some());
+        let ram_bytes = takes_ram.then_some(config.memory_bytes());
 
         let mut lent = Vec::new();
         for (device, host) in settings.devices.iter().zip(hosts) {
@@ -91,7 +91,7 @@ impl Claim {
         }
         for device in &claim.devices {
             let holes =
-                reach::reserved_ram(device.group.container(), layout::ram(config.memory_bytes));
+                reach::reserved_ram(device.group.container(), layout::ram(config.memory_bytes()));
             claim
                 .reserved_ram
                 .extend(holes.map_err(|problem| refuse(device.host.address, problem))?);
@@ -197,11 +197,12 @@ impl Claim {
         Group::open(host.group, shared.as_ref())
     }
 
-    fn check_locked_memory(&self, config: &VmBuilder, others: &Devices) -> Result<(), Error> {
+    fn check_locked_memory(&self, config: &VmConfig, others: &Devices) -> Result<(), Error> {
         let pmem = others.pmem.iter().filter(|_| self.terms.maps_pmem).map(|image| image.size());
         let pmem = pmem.sum::<u64>();
-        let each =
-            |container| pmem + if self.has_ram_mapped(container) { 0 } else { config.memory_bytes };
+        let each = |container| {
+            pmem + if self.has_ram_mapped(container) { 0 } else { config.memory_bytes() }
+        };
         let needed = self.containers().iter().map(each).fold(0, u64::saturating_add);
         memlock::check(needed).map_err(|problem| Error::setting("--device", problem))
     }
@@ -211,7 +212,7 @@ pub(super) fn refuse(address: impl std::fmt::Display, problem: impl std::fmt::Di
     Error::setting("--device", format!("{address}: {problem}"))
 }
 
-fn objection(config: &VmBuilder, others: &Devices) -> Option<&'static str> {
+fn objection(config: &VmConfig, others: &Devices) -> Option<&'static str> {
     let has_dax = others.shares.iter().any(|share| share.connection.window_len().is_some());
     if config.transport != Transport::Pci {
         Some("it needs --transport pci")

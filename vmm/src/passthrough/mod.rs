@@ -19,13 +19,14 @@ use std::time::Duration;
 pub(crate) use attach::{Attached, Socket};
 pub(crate) use claim::Claim;
 pub(crate) use late::{Late, Opened, Tenure};
+use serde::{Deserialize, Serialize};
 use turnstile_init::setup;
 
 /// A PCI function that is bound to vfio-pci, for the guest's own driver.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct PciDevice {
-    address: String,
+    pub(crate) address: String,
     addresses: Vec<(IpAddr, u8)>,
     gateways: Vec<IpAddr>,
     timeout: Duration,
@@ -34,7 +35,8 @@ pub struct PciDevice {
 
 /// What a guest's devices can reach by DMA, if it has DAX or pmem. DMA to anything else is dropped
 /// without a word, so a direct read from such a device into a mapped file would lose data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum DmaMap {
     /// Its RAM.
@@ -44,7 +46,7 @@ pub enum DmaMap {
 }
 
 /// Which of the work of passthrough is kept off the path of a VM's start. By default all is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct FastStart {
     open: bool,
@@ -53,12 +55,13 @@ pub struct FastStart {
 }
 
 /// All that a VM's configuration says of passthrough.
-#[derive(Debug, Default)]
-pub(crate) struct Settings {
-    pub(crate) devices: Vec<PciDevice>,
-    pub(crate) dma_map: Option<DmaMap>,
-    pub(crate) fast_start: FastStart,
-    pub(crate) pool: Option<PathBuf>,
+#[doc(hidden)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub devices: Vec<PciDevice>,
+    pub dma_map: Option<DmaMap>,
+    pub fast_start: FastStart,
+    pub pool: Option<PathBuf>,
 }
 
 impl PciDevice {

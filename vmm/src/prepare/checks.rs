@@ -7,7 +7,7 @@ use crate::arch::layout::{self, MmioSlot};
 use crate::loader::Kernel;
 use crate::memory::HUGE_PAGE;
 use crate::root::Root;
-use crate::{Error, HugePages, MIB, Transport, VmBuilder, cmdline};
+use crate::{Error, HugePages, MIB, Transport, VmConfig, cmdline};
 
 const MAX_CPUS: u8 = 64;
 
@@ -18,12 +18,12 @@ pub(super) fn check_cpus(cpus: u32) -> Result<u8, Error> {
 
 /// Returns the address up to which the kernel may reach.
 pub(super) fn check_memory(
-    config: &VmBuilder,
+    config: &VmConfig,
     reserved: &[Range<u64>],
     kernel: &Kernel,
     initrd: Option<&Initrd>,
 ) -> Result<u64, Error> {
-    let (given, given_mib) = (config.memory_bytes, config.memory_bytes / MIB);
+    let (given, given_mib) = (config.memory_bytes(), config.memory_bytes() / MIB);
     let initrd_len = initrd.map_or(0, Initrd::len).next_multiple_of(layout::PAGE);
     let needed = kernel.headers.end.saturating_add(initrd_len);
     let what = if initrd.is_some() { "the kernel and the initrd need" } else { "the kernel needs" };
@@ -39,8 +39,7 @@ pub(super) fn check_memory(
         format!("{given_mib} MiB is over the limit of {} MiB", layout::MAX_MEMORY / MIB)
     } else if layout::above_ram(given) > layout::address_limit() {
         format!("{given_mib} MiB is more than this processor can address")
-    } else if config.backing.pages == HugePages::Hugetlb && !given.is_multiple_of(HUGE_PAGE as u64)
-    {
+    } else if config.huge_pages == HugePages::Hugetlb && !given.is_multiple_of(HUGE_PAGE as u64) {
         format!("{given_mib} MiB is not a whole number of 2 MiB huge pages")
     } else {
         return Ok(top - initrd_len);
@@ -49,7 +48,7 @@ pub(super) fn check_memory(
 }
 
 pub(super) fn compose_cmdline(
-    config: &VmBuilder,
+    config: &VmConfig,
     root: Option<&Root>,
     device_count: usize,
     limit: usize,

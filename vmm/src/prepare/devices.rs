@@ -3,13 +3,13 @@
 use turnstile_devices::virtio::block::Image;
 
 use crate::arch::layout;
+use crate::config::Root;
 use crate::config::disk::OpenDisk;
 use crate::config::net::OpenNet;
 use crate::config::share::OpenShare;
 use crate::config::vsock::OpenVsock;
 use crate::passthrough::Claim;
-use crate::root::RootDevice;
-use crate::{Disk, Error, Pmem, Share, VmBuilder, Vsock, loader};
+use crate::{Disk, Error, Pmem, Share, VmConfig, Vsock, loader};
 
 /// Each kind in the guest's order, with the root first.
 #[derive(Debug, Default)]
@@ -26,23 +26,24 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub(super) fn open(
-        config: &VmBuilder,
+        config: &VmConfig,
         cpus: u8,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
-        let mut disks: Vec<_> = config.disks.iter().map(|disk| ("--disk", disk)).collect();
+        let mut disks: Vec<_> = config.virtio.disks.iter().map(|disk| ("--disk", disk)).collect();
         let mut shares: Vec<_> =
-            config.shares.iter().map(|share| (share.setting(), share)).collect();
-        match &config.root {
-            Some(RootDevice::Disk(disk)) => disks.insert(0, ("--rootfs", disk)),
-            Some(RootDevice::Share(share)) => shares.insert(0, ("--rootfs", share)),
+            config.virtio.shares.iter().map(|share| (share.setting(), share)).collect();
+        match config.root {
+            Some(Root::FirstDisk) => disks[0].0 = "--rootfs",
+            Some(Root::FirstShare) => shares[0].0 = "--rootfs",
             None => {}
         }
-        let singles = usize::from(config.agent || config.vsock.is_some()) + usize::from(config.rng);
+        let singles = usize::from(config.agent || config.virtio.vsock.is_some())
+            + usize::from(config.virtio.rng.is_some());
         let count = disks.len()
-            + config.pmem.len()
+            + config.virtio.pmem.len()
             + shares.len()
-            + config.nets.len()
+            + config.virtio.nets.len()
             + singles
             + config.passthrough.devices.len();
         let capacity = layout::device_capacity(config.transport);
@@ -58,19 +59,19 @@ impl Devices {
             .into_iter()
             .enumerate()
             .map(|(index, (setting, disk))| open_disk(setting, disk, index, cpus, warnings));
-        let nets = config.nets.iter().enumerate();
-        let nets = nets.map(|(index, net)| net.open(&config.nets[..index], cpus));
-        let vsock = config.vsock.as_ref().map(Vsock::open).transpose()?;
+        let nets = config.virtio.nets.iter().enumerate();
+        let nets = nets.map(|(index, net)| net.open(&config.virtio.nets[..index], cpus));
+        let vsock = config.virtio.vsock.as_ref().map(Vsock::open).transpose()?;
         Ok(Self {
             disks: disks.collect::<Result<_, _>>()?,
-            pmem: config.pmem.iter().map(Pmem::open).collect::<Result<_, _>>()?,
+            pmem: config.virtio.pmem.iter().map(Pmem::open).collect::<Result<_, _>>()?,
             shares: shares
                 .iter()
                 .map(|(setting, share)| share.open(setting, cpus))
                 .collect::<Result<_, _>>()?,
             nets: nets.collect::<Result<_, _>>()?,
             vsock: vsock.or_else(|| config.agent.then(OpenVsock::for_the_agent)),
-            rng: config.rng,
+            rng: config.virtio.rng.is_some(),
             passthrough: Claim::default(),
         })
     }

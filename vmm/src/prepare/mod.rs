@@ -22,7 +22,7 @@ use crate::memory::Backing;
 use crate::meter::Timeline;
 use crate::passthrough::Claim;
 use crate::root::Root;
-use crate::{Counting, Error, Sandbox, Transport, Vm, VmBuilder, cmdline, sandbox};
+use crate::{Counting, Error, Sandbox, Transport, Vm, VmConfig, cmdline, sandbox};
 
 /// A VM that is ready to start: its configuration is checked and its images are locked.
 #[derive(Debug)]
@@ -48,12 +48,19 @@ pub struct Prepared {
     pub(crate) sandbox: Option<turnstile_sys::sandbox::Sandbox>,
     pub(crate) may_get_more: bool,
     warnings: Vec<String>,
+    config: VmConfig,
 }
 
 impl Prepared {
     /// Whether the kernel is Linux, which needs a host that [runs Linux](crate::Host::runs_linux).
     pub fn is_linux(&self) -> bool {
         self.kernel.headers.release.is_some()
+    }
+
+    /// The configuration that was prepared.
+    #[doc(hidden)]
+    pub fn config(&self) -> &VmConfig {
+        &self.config
     }
 
     /// What works, but perhaps not as the user meant.
@@ -71,7 +78,12 @@ impl Prepared {
         crate::start::start(self, true)
     }
 
-    pub(crate) fn new(mut config: VmBuilder) -> Result<Self, Error> {
+    pub(crate) fn new(
+        mut config: VmConfig,
+        console_input: Option<OwnedFd>,
+        console_output: Option<OwnedFd>,
+    ) -> Result<Self, Error> {
+        let given = config.clone();
         let timeline = Arc::new(Timeline::start());
         let cpus = check_cpus(config.cpus)?;
         let path = config.kernel.take().map_or_else(|| default_kernel(&config), Ok)?;
@@ -83,19 +95,23 @@ impl Prepared {
         for (interface, net) in setup.interfaces.iter_mut().zip(&devices.nets) {
             interface.mac = net.options.mac;
         }
-        config.backing.sealed = devices.shares.iter().any(|share| share.server.is_none());
-        config.backing.shared |= !devices.shares.is_empty();
+        let backing = Backing {
+            pages: config.huge_pages,
+            prefault: config.prefault,
+            sealed: devices.shares.iter().any(|share| share.server.is_none()),
+            shared: config.shared_memory || !devices.shares.is_empty(),
+        };
         devices.passthrough = Claim::new(&config, &devices, &mut warnings)?;
         setup.passthrough = devices.passthrough.for_pid_1(1 + devices.count());
 
         let has_own_initrd =
             config.boots_plainly || config.initrd.is_some() && !config.initrd_is_ours;
-        let has_root = Root::find(config.root.as_ref(), has_own_initrd, &devices).is_some();
+        let has_root = Root::find(&config, has_own_initrd, &devices).is_some();
         if let Some(reason) = setup::why_no_pid_1(has_own_initrd, has_root, &kernel) {
             setup::refuse(&setup, reason)?;
             devices.passthrough.do_without_pid_1();
         }
-        let root = Root::find(config.root.as_ref(), has_own_initrd, &devices);
+        let root = Root::find(&config, has_own_initrd, &devices);
         let release = kernel.headers.release.as_ref();
         let modules = release.and_then(|release| Modules::find(&path, release));
         let initrd = match (&config.initrd, release, &root) {
@@ -129,15 +145,16 @@ impl Prepared {
             modules,
             has_agent: setup.agent,
             cpus,
-            memory_bytes: config.memory_bytes,
+            memory_bytes: config.memory_bytes(),
             reserved_ram,
-            backing: config.backing,
+            backing,
             counting: config.counting,
             timeline,
             transport: config.transport,
             devices,
-            console_input: config.console_input,
-            console_output: config.console_output,
+            console_input,
+            console_output,
+            config: given,
             drops_output: config.boots_plainly,
             sandbox,
             may_get_more,
@@ -146,8 +163,8 @@ impl Prepared {
     }
 }
 
-fn default_kernel(config: &VmBuilder) -> Result<PathBuf, Error> {
-    if config.root.is_none() && config.initrd.is_none() && config.pmem.is_empty() {
+fn default_kernel(config: &VmConfig) -> Result<PathBuf, Error> {
+    if config.root.is_none() && config.initrd.is_none() && config.virtio.pmem.is_empty() {
         return Err(Error::setting("--rootfs", "no root is given, nor a --kernel that needs none"));
     }
     CachedKernel::find().map(|kernel| kernel.image().into()).map_err(|dir| {

@@ -2,19 +2,24 @@
 
 use turnstile_init::setup::Setup;
 
+use crate::config::Root;
 use crate::loader::Kernel;
-use crate::root::RootDevice;
-use crate::{Error, Net, VmBuilder};
+use crate::{Error, Net, VmConfig};
 
 /// Also fits the root to what is asked.
-pub(super) fn plan(config: &mut VmBuilder) -> Result<Setup, Error> {
-    let mounts = config.shares.iter().filter_map(|share| share.mount(config.agent).transpose());
+pub(super) fn plan(config: &mut VmConfig) -> Result<Setup, Error> {
+    let mounts = config
+        .virtio
+        .shares
+        .iter()
+        .skip(usize::from(config.root == Some(Root::FirstShare)))
+        .filter_map(|share| share.mount(config.agent).transpose());
     let setup = Setup {
         agent: config.agent,
         ephemeral: config.ephemeral,
         stop_timeout: config.stop_timeout,
         mounts: mounts.collect::<Result<_, _>>()?,
-        interfaces: config.nets.iter().map(Net::guest).collect(),
+        interfaces: config.virtio.nets.iter().map(Net::guest).collect(),
         ..Setup::default()
     };
     for (index, mount) in setup.mounts.iter().enumerate() {
@@ -26,21 +31,23 @@ pub(super) fn plan(config: &mut VmBuilder) -> Result<Setup, Error> {
             return Err(Error::setting("--share", problem));
         }
     }
-    config.root = match config.root.take() {
-        Some(RootDevice::Disk(disk)) if setup.ephemeral => {
-            Some(RootDevice::Disk(disk.read_only(true)))
+    let virtio = &mut config.virtio;
+    match config.root {
+        Some(Root::FirstDisk) if setup.ephemeral => {
+            virtio.disks[0] = virtio.disks[0].clone().read_only(true)
         }
-        Some(RootDevice::Share(share)) => Some(RootDevice::Share(if setup.ephemeral {
-            share.for_root(true)
-        } else {
-            share.for_root(false).with_stand_ins(&setup.mount_points())
-        })),
-        None if setup.ephemeral && !config.pmem.is_empty() => {
-            config.pmem[0] = config.pmem[0].clone().read_only(true);
-            None
+        Some(Root::FirstShare) if setup.ephemeral => {
+            virtio.shares[0] = virtio.shares[0].clone().for_root(true)
         }
-        root => root,
-    };
+        Some(Root::FirstShare) => {
+            virtio.shares[0] =
+                virtio.shares[0].clone().for_root(false).with_stand_ins(&setup.mount_points())
+        }
+        None if setup.ephemeral && !virtio.pmem.is_empty() => {
+            virtio.pmem[0] = virtio.pmem[0].clone().read_only(true)
+        }
+        _ => {}
+    }
     Ok(setup)
 }
 
