@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 
 use turnstile::{Host, Virtualization};
-use turnstile_emulator::{Abilities, Installation, find_kernel, find_qemu};
+use turnstile_emulator::{Installation, QemuInfo, find_kernel, find_qemu};
 use turnstile_sys::sandbox::{Role, Sandbox, Uses};
 
 use crate::emulate::{Emulate, kvm_access_fix};
@@ -120,7 +120,7 @@ fn qemu() -> Finding {
             "install the package qemu-system-x86",
         );
     };
-    let abilities = Abilities::of(&path);
+    let abilities = QemuInfo::of(&path);
     let version = abilities.version.as_deref().unwrap_or("of an unknown version");
     let found = format!("{} {version}", path.display());
     if abilities.loads_plugin {

@@ -5,6 +5,7 @@ mod doctor;
 mod emulate;
 mod failure;
 mod firecracker;
+mod helper;
 mod kernel;
 mod manual;
 mod pool;

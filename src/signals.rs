@@ -27,14 +27,14 @@ const ENDING: [c_int; 8] = [
 ];
 
 /// How long after a signal the process may go without listening.
-const PATIENCE_SECONDS: u32 = 5;
+const STUCK_SECONDS: u32 = 5;
 
-type Chores = Mutex<Vec<Box<dyn FnOnce() + Send>>>;
+type Cleanups = Mutex<Vec<Box<dyn FnOnce() + Send>>>;
 
 pub struct Signals {
     numbers: Arc<PipeReader>,
     listening: Arc<AtomicBool>,
-    chores: Arc<Chores>,
+    cleanups: Arc<Cleanups>,
 }
 
 /// Readable while a signal waits. A clone is for another thread.
@@ -43,9 +43,9 @@ pub struct Listener(Arc<PipeReader>);
 
 /// Tells a user who wants the run to end from one whose signals are meant for the command.
 #[derive(Default)]
-pub struct Insistence(Vec<Instant>);
+pub struct RepeatedSignals(Vec<Instant>);
 
-impl Insistence {
+impl RepeatedSignals {
     const TIMES: usize = 3;
     const WITHIN: Duration = Duration::from_secs(3);
 
@@ -65,12 +65,15 @@ impl Signals {
     /// Blocks the signals for good, in this thread and those that it starts from now on.
     pub fn take_over() -> io::Result<Self> {
         let (source, (numbers, sink)) = (block()?, io::pipe()?);
-        let signals =
-            Self { numbers: Arc::new(numbers), listening: Arc::default(), chores: Arc::default() };
-        let (listening, chores) = (Arc::clone(&signals.listening), Arc::clone(&signals.chores));
+        let signals = Self {
+            numbers: Arc::new(numbers),
+            listening: Arc::default(),
+            cleanups: Arc::default(),
+        };
+        let (listening, cleanups) = (Arc::clone(&signals.listening), Arc::clone(&signals.cleanups));
         crate::sandbox::spawn("signals", move || {
             if let Ok(first) = forward(&source, sink, &listening) {
-                force_exit(&chores, 128 + first);
+                force_exit(&cleanups, 128 + first);
             }
         })?;
         Ok(signals)
@@ -91,17 +94,17 @@ impl Signals {
 
     /// Ends the process with `status`, unless it has ended by itself in a few seconds.
     pub fn exit_if_stuck(&self, status: u8) {
-        let chores = Arc::clone(&self.chores);
+        let cleanups = Arc::clone(&self.cleanups);
         // Without the thread, a signal still does it.
         let _ = thread::Builder::new().spawn(move || {
-            thread::sleep(Duration::from_secs(PATIENCE_SECONDS.into()));
-            force_exit(&chores, status)
+            thread::sleep(Duration::from_secs(STUCK_SECONDS.into()));
+            force_exit(&cleanups, status)
         });
     }
 
-    /// Has `chore` done if the process must be ended without its destructors.
-    pub fn before_forced_exit(&self, chore: impl FnOnce() + Send + 'static) {
-        self.chores.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(chore));
+    /// Has `cleanup` done if the process must be ended without its destructors.
+    pub fn before_forced_exit(&self, cleanup: impl FnOnce() + Send + 'static) {
+        self.cleanups.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(cleanup));
     }
 }
 
@@ -136,8 +139,8 @@ fn ignore(signal: c_int) {
     unsafe { libc::signal(signal, libc::SIG_IGN) };
 }
 
-fn force_exit(chores: &Chores, status: u8) -> ! {
-    chores.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|chore| chore());
+fn force_exit(cleanups: &Cleanups, status: u8) -> ! {
+    cleanups.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|cleanup| cleanup());
     // SAFETY: it takes no pointer. Unlike `exit`, it needs no lock of a stuck thread's.
     unsafe { libc::_exit(status.into()) }
 }
@@ -175,7 +178,7 @@ fn forward(source: &OwnedFd, mut sink: PipeWriter, listening: &AtomicBool) -> io
             let _ = sink.write_all(&info[..1]);
         }
         unheard_seconds = if listening.load(Ordering::Relaxed) { 0 } else { unheard_seconds + 1 };
-        if let Some(first) = first.filter(|_| unheard_seconds > PATIENCE_SECONDS) {
+        if let Some(first) = first.filter(|_| unheard_seconds > STUCK_SECONDS) {
             return Ok(first);
         }
     }

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use rustix::fs::{Access, access};
 use turnstile_initramfs::CachedKernel;
 
-use crate::{Abilities, Error};
+use crate::{Error, QemuInfo};
 
 /// What this machine must have to emulate a host.
 #[derive(Clone, Debug)]
 pub struct Installation {
     pub(crate) qemu: PathBuf,
-    pub(crate) abilities: Abilities,
+    pub(crate) abilities: QemuInfo,
     pub(crate) kernel: CachedKernel,
 }
 
@@ -21,11 +21,11 @@ impl Installation {
     pub fn find() -> Result<Self, Error> {
         let qemu = find_qemu()?;
         let kernel = find_kernel()?;
-        Ok(Self { abilities: Abilities::of(&qemu), qemu, kernel })
+        Ok(Self { abilities: QemuInfo::of(&qemu), qemu, kernel })
     }
 
     /// What the QEMU that was found gets right.
-    pub fn abilities(&self) -> &Abilities {
+    pub fn abilities(&self) -> &QemuInfo {
         &self.abilities
     }
 }

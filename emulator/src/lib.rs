@@ -24,8 +24,8 @@ mod executable;
 mod host;
 mod installation;
 mod job;
-mod link;
 mod message;
+mod mux;
 mod plugin;
 mod probe;
 mod qemu;
@@ -43,8 +43,8 @@ pub use host::{
     virtual_functions,
 };
 pub use installation::{Installation, find_kernel, find_program, find_qemu};
-pub use probe::Abilities;
-pub use session::{Remote, Urgency};
+pub use probe::QemuInfo;
+pub use session::{Remote, SignalKind};
 pub use stdio::{Blocking, is_same_file};
 pub use supervisor::open_side_channel;
 

@@ -23,14 +23,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What a QEMU gets right.
 #[derive(Clone, Debug)]
-pub struct Abilities {
+pub struct QemuInfo {
     /// Its version, such as `7.2.22`, if it says one.
     pub version: Option<String>,
     /// Whether it loads Turnstile's plug-in. Without that, a guest can get an interrupt twice.
     pub loads_plugin: bool,
 }
 
-impl Abilities {
+impl QemuInfo {
     /// Asks the program `qemu`. One that does not answer is taken for an old one.
     pub fn of(qemu: &Path) -> Self {
         Self { version: version(qemu), loads_plugin: try_plugin(qemu).is_ok() }
@@ -95,11 +95,11 @@ mod tests {
     fn only_a_qemu_that_is_known_to_be_recent_offers_cmpxchg16b() {
         let offers = |version| {
             let version = version_in(&format!("QEMU emulator version {version}\nCopyright"));
-            !Abilities { version, loads_plugin: true }.processor().contains("-cx16")
+            !QemuInfo { version, loads_plugin: true }.processor().contains("-cx16")
         };
         let versions = ["6.2.0", "7.2.22 (Debian 1:7.2+dfsg-7)", "8.0.0", "10.0.2", "unknown"];
         assert_eq!(versions.map(offers), [false, false, true, true, false]);
-        assert!(Abilities::of(Path::new("/no/such/qemu")).processor().contains("-cx16"));
+        assert!(QemuInfo::of(Path::new("/no/such/qemu")).processor().contains("-cx16"));
     }
 
     #[test]

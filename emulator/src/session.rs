@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use turnstile_init::clock::now_ns;
 
-use crate::link::Link;
 use crate::message::{Control, Stream};
+use crate::mux::Mux;
 use crate::stdio::Blocking;
 
 /// Far beyond the seconds that it takes, so that only a hang runs into it.
@@ -25,13 +25,13 @@ const NUDGE_INTERVAL: Duration = Duration::from_millis(250);
 
 /// What a signal means for the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Urgency {
+pub enum SignalKind {
     /// It is the program's business.
-    Routine,
+    Ordinary,
     /// It should end the program, after which output that nobody reads is given up.
-    Ending,
+    Stop,
     /// Earlier ones have not worked. It cuts the emulated host's power, which is an error.
-    Final,
+    PowerOff,
 }
 
 /// Carries signals from other threads to the program of one run.
@@ -56,7 +56,7 @@ impl Remote {
     /// A function that sends the program the signal with the given number.
     ///
     /// Before the program has started, any signal ends the run as if it had killed the program.
-    pub fn signaller(&self) -> impl Fn(i32, Urgency) + Clone + Send + use<> {
+    pub fn signaller(&self) -> impl Fn(i32, SignalKind) + Clone + Send + use<> {
         let sender = self.sender.clone();
         move |number, urgency| drop(sender.send(Event::Signal(number, urgency)))
     }
@@ -76,7 +76,7 @@ impl Default for Remote {
 }
 
 enum Event {
-    Signal(i32, Urgency),
+    Signal(i32, SignalKind),
     Supervisor(Control),
     SinkFinished(Stream),
     Disconnected(io::Error),
@@ -96,10 +96,10 @@ pub(crate) fn relay(
     remote: Remote,
 ) -> Result<ExitStatus, String> {
     let Remote { sender, events, stop_timeout } = remote;
-    let link = Link::new(port.try_clone().map_err(|error| error.to_string())?);
-    let open_sinks = add_sinks(&link, streams.side_out, &sender);
+    let mux = Mux::new(port.try_clone().map_err(|error| error.to_string())?);
+    let open_sinks = add_sinks(&mux, streams.side_out, &sender);
 
-    let receiver = link.clone();
+    let receiver = mux.clone();
     thread::spawn(move || {
         let cause = receiver.receive(port, |control| match control {
             // If the port has gone, that is the next event.
@@ -113,20 +113,20 @@ pub(crate) fn relay(
 
     match events.recv_timeout(START_TIMEOUT) {
         Ok(Event::Supervisor(Control::Started)) => {
-            link.add_source(Stream::STDIN, streams.stdin);
-            link.add_source(Stream::SIDE_IN, streams.side_in);
+            mux.add_source(Stream::STDIN, streams.stdin);
+            mux.add_source(Stream::SIDE_IN, streams.side_in);
         }
         Ok(Event::Supervisor(Control::Failed(reason))) => return Err(reason),
         Ok(Event::Signal(number, _)) => return Ok(ExitStatus::from_raw(number)),
         Ok(_) => return Err("it stopped while starting".into()),
         Err(_) => return Err(format!("it did not start in {} s", START_TIMEOUT.as_secs())),
     }
-    follow(&link, &events, open_sinks, stop_timeout)
+    follow(&mux, &events, open_sinks, stop_timeout)
 }
 
 /// Returns the streams for which to expect a `SinkFinished`.
 fn add_sinks(
-    link: &Link,
+    mux: &Mux,
     side_out: Box<dyn Write + Send>,
     events: &Sender<Event>,
 ) -> HashSet<Stream> {
@@ -136,14 +136,14 @@ fn add_sinks(
     let add = |(stream, sink): (Stream, Box<dyn Write + Send>)| {
         let events = events.clone();
         // On an error the program gets a broken pipe in turn, and decides what that means.
-        link.add_sink(stream, sink, move |_| drop(events.send(Event::SinkFinished(stream))));
+        mux.add_sink(stream, sink, move |_| drop(events.send(Event::SinkFinished(stream))));
         stream
     };
     standard.chain([(Stream::SIDE_OUT, side_out)]).map(add).collect()
 }
 
 fn follow(
-    link: &Link,
+    mux: &Mux,
     events: &Receiver<Event>,
     mut open_sinks: HashSet<Stream>,
     stop_timeout: Duration,
@@ -168,22 +168,24 @@ fn follow(
             _ => match events.recv_timeout(NUDGE_INTERVAL) {
                 Err(RecvTimeoutError::Timeout) => {
                     // If the port has gone, that is the next event.
-                    let _ = link.nudge();
+                    let _ = mux.nudge();
                     continue;
                 }
                 event => event.map_err(|error| error.to_string())?,
             },
         };
         match event {
-            Event::Signal(_, Urgency::Final) => return Err("one more signal cut its power".into()),
+            Event::Signal(_, SignalKind::PowerOff) => {
+                return Err("one more signal cut its power".into());
+            }
             Event::Signal(number, urgency) => {
                 if ending_signal.is_some() {
                     output_timeout = LAST_OUTPUT_TIMEOUT;
-                } else if urgency == Urgency::Ending || status.is_some() {
+                } else if urgency == SignalKind::Stop || status.is_some() {
                     ending_signal = Some(number);
                 }
                 // If the port has gone, that is the next event.
-                let _ = link.control(Control::Signal(number));
+                let _ = mux.control(Control::Signal(number));
             }
             Event::SinkFinished(stream) => drop(open_sinks.remove(&stream)),
             Event::Supervisor(Control::Exited(raw)) => status = Some(ExitStatus::from_raw(raw)),

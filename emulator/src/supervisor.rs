@@ -16,8 +16,8 @@ use turnstile_init::clock::Follower;
 
 use crate::error::{Context, Error};
 use crate::job::{JOB, Job, PROGRAM, SIDE_IN, SIDE_OUT, disk_name, disk_path};
-use crate::link::Link;
 use crate::message::{Control, Stream};
+use crate::mux::Mux;
 
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 const SIGNAL_DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,13 +27,13 @@ pub(crate) fn supervise_if_first_process() {
     if !getpid().is_init() || !Path::new(JOB).exists() {
         return;
     }
-    let (link, port) = match connect() {
+    let (mux, port) = match connect() {
         Ok(connection) => connection,
         // This reaches the kernel's log, and the death of PID 1 ends the emulated host.
         Err(error) => panic!("{error}"),
     };
-    if let Err(error) = supervise(&link, port) {
-        let _ = link.control(Control::Failed(error.to_string()));
+    if let Err(error) = supervise(&mux, port) {
+        let _ = mux.control(Control::Failed(error.to_string()));
     }
     // The other end stops QEMU when it has all of the output.
     loop {
@@ -61,13 +61,13 @@ fn make_side_channel() -> io::Result<((PipeReader, PipeWriter), (PipeWriter, Pip
     Ok(((input, output), (to_input, from_output)))
 }
 
-fn connect() -> Result<(Link, File), Error> {
+fn connect() -> Result<(Mux, File), Error> {
     let path = wait_for_device("virtio-ports", |_| true).context("find the serial port")?;
     let port = File::options().read(true).write(true).open(path).context("open the serial port")?;
-    Ok((Link::new(port.try_clone().context("duplicate the serial port")?), port))
+    Ok((Mux::new(port.try_clone().context("duplicate the serial port")?), port))
 }
 
-fn supervise(link: &Link, port: File) -> Result<(), Error> {
+fn supervise(mux: &Mux, port: File) -> Result<(), Error> {
     let job = fs::read(JOB).context("read the job")?;
     let job: Job = serde_json::from_slice(&job).context("parse the job")?;
     (0..job.disks).try_for_each(attach_disk)?;
@@ -77,10 +77,10 @@ fn supervise(link: &Link, port: File) -> Result<(), Error> {
 
     let (side_channel, (to_side_in, from_side_out)) =
         make_side_channel().context("make the side channel")?;
-    let program = start(&job, link)?;
-    link.add_sink(Stream::SIDE_IN, to_side_in, drop);
-    link.add_source(Stream::SIDE_OUT, from_side_out);
-    let receiver = link.clone();
+    let program = start(&job, mux)?;
+    mux.add_sink(Stream::SIDE_IN, to_side_in, drop);
+    mux.add_source(Stream::SIDE_OUT, from_side_out);
+    let receiver = mux.clone();
     let (time_sender, times) = mpsc::channel();
     thread::spawn(move || {
         receiver.receive(port, |control| match control {
@@ -89,11 +89,11 @@ fn supervise(link: &Link, port: File) -> Result<(), Error> {
             _ => {}
         })
     });
-    let clock_link = link.clone();
+    let clock_mux = mux.clone();
     thread::spawn(move || {
-        if let Err(error) = follow_real_clock(&clock_link, &times) {
+        if let Err(error) = follow_real_clock(&clock_mux, &times) {
             // It fails only if the port has gone, which ends the run too.
-            let _ = clock_link.control(Control::Failed(format!("cannot set its clock: {error}")));
+            let _ = clock_mux.control(Control::Failed(format!("cannot set its clock: {error}")));
         }
     });
     let status = reap_until(program).context("wait for the program")?;
@@ -104,13 +104,13 @@ fn supervise(link: &Link, port: File) -> Result<(), Error> {
     drop(side_channel);
     // What it stored through a mapping of a share or a disk is still in this host's page cache.
     rustix::fs::sync();
-    link.control(Control::Exited(status)).context("report the exit status")
+    mux.control(Control::Exited(status)).context("report the exit status")
 }
 
 /// The emulated real-time clock has whole seconds, and the emulated processor's clock drifts.
-fn follow_real_clock(link: &Link, times: &Receiver<i64>) -> io::Result<()> {
+fn follow_real_clock(mux: &Mux, times: &Receiver<i64>) -> io::Result<()> {
     let ask = || {
-        link.control(Control::AskTime)?;
+        mux.control(Control::AskTime)?;
         times.recv().map_err(io::Error::other)
     };
     Follower::start(ask)?.run()
@@ -125,7 +125,7 @@ fn attach_disk(index: usize) -> Result<(), Error> {
 }
 
 /// Starts the program with its standard streams on the link.
-fn start(job: &Job, link: &Link) -> Result<Pid, Error> {
+fn start(job: &Job, mux: &Mux) -> Result<Pid, Error> {
     let pipe = || io::pipe().context("create a pipe");
     let ((stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)) =
         (pipe()?, pipe()?, pipe()?);
@@ -142,10 +142,10 @@ fn start(job: &Job, link: &Link) -> Result<Pid, Error> {
         .context("start the program")?;
 
     // Writing comes first: it waits for QEMU to connect the port, where a read would see its end.
-    link.control(Control::Started).context("write to the serial port")?;
-    link.add_sink(Stream::STDIN, to_stdin, drop);
-    link.add_source(Stream::STDOUT, from_stdout);
-    link.add_source(Stream::STDERR, from_stderr);
+    mux.control(Control::Started).context("write to the serial port")?;
+    mux.add_sink(Stream::STDIN, to_stdin, drop);
+    mux.add_source(Stream::STDOUT, from_stdout);
+    mux.add_source(Stream::STDERR, from_stderr);
     Ok(Pid::from_child(&program))
 }
 

@@ -15,14 +15,14 @@ use std::process::ExitStatus;
 use std::thread;
 
 use turnstile::{Prepared, Sandbox};
-use turnstile_emulator::{Confinement, Emulator, Installation, Remote, Urgency};
+use turnstile_emulator::{Confinement, Emulator, Installation, Remote, SignalKind};
 
 use crate::args::VmArgs;
 use crate::failure::{self, Failure};
 use crate::report::StatsSource;
 use crate::run::Input;
 use crate::say;
-use crate::signals::{Insistence, Listener, Signals};
+use crate::signals::{Listener, RepeatedSignals, Signals};
 
 pub use choice::{Cause, Emulate, is_due, kvm_access_fix};
 pub use relocation::{adapt_if_relocated, refuse_sockets, root_is_directory};
@@ -74,15 +74,15 @@ fn relay(signals: Listener, has_command: bool) -> Result<Remote, Failure> {
     let remote = Remote::new();
     let send = remote.signaller();
     let forward = move || {
-        let (mut insistence, mut requests_to_end) = (Insistence::default(), 0);
+        let (mut repeated_signals, mut requests_to_end) = (RepeatedSignals::default(), 0);
         while let Ok(signal) = signals.next() {
-            let is_request = !has_command || insistence.is_shown_by(signal);
+            let is_request = !has_command || repeated_signals.is_shown_by(signal);
             requests_to_end += u32::from(is_request);
             let urgency = match requests_to_end {
-                0 => Urgency::Routine,
+                0 => SignalKind::Ordinary,
                 // The copy acts on two. The next is the way out of an emulated host that hangs.
-                1 | 2 => Urgency::Ending,
-                _ => Urgency::Final,
+                1 | 2 => SignalKind::Stop,
+                _ => SignalKind::PowerOff,
             };
             send(signal.into(), urgency);
         }

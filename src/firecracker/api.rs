@@ -14,10 +14,10 @@ use turnstile_sys::Event;
 use turnstile_sys::socket::SocketFile;
 
 /// With where its outcome goes.
-type Errand = (Action, SyncSender<Result<Option<Value>>>);
+type ApiRequest = (Action, SyncSender<Result<Option<Value>>>);
 
 pub struct Api {
-    pub errands: Receiver<Errand>,
+    pub requests: Receiver<ApiRequest>,
     arrival: Arc<Event>,
     _file: SocketFile,
 }
@@ -25,7 +25,7 @@ pub struct Api {
 impl Api {
     pub fn serve(path: &Path, longest_body: usize) -> io::Result<Self> {
         let (listener, _file) = SocketFile::bind(path)?;
-        let ((queue, errands), arrival) = (mpsc::channel(), Arc::new(Event::new()?));
+        let ((queue, requests), arrival) = (mpsc::channel(), Arc::new(Event::new()?));
         let bell = Arc::clone(&arrival);
         let relay = move |request: Request| {
             let (reply, outcome) = mpsc::sync_channel(1);
@@ -36,10 +36,10 @@ impl Api {
         };
         let server = Server { longest_body, ..SERVER };
         crate::sandbox::spawn("api", move || server.serve(&listener, |it| respond(relay(it))))?;
-        Ok(Self { errands, arrival, _file })
+        Ok(Self { requests, arrival, _file })
     }
 
-    /// Readable once there are errands, until [`take_note`](Self::take_note).
+    /// Readable once there are requests, until [`take_note`](Self::take_note).
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.arrival.fd()
     }

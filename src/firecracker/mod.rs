@@ -153,7 +153,7 @@ impl Process<'_> {
                 return Ok(None);
             }
             for (action, reply) in
-                api.inspect(|it| it.take_note()).iter().flat_map(|it| it.errands.try_iter())
+                api.inspect(|it| it.take_note()).iter().flat_map(|it| it.requests.try_iter())
             {
                 let outcome = instance.perform(action, self);
                 if let Err(error) = &outcome {

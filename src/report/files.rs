@@ -15,7 +15,7 @@ use turnstile::Stats;
 
 use crate::args::VmArgs;
 use crate::failure::Failure;
-use crate::run::Helper;
+use crate::helper::Helper;
 
 const JSON_FLAG: &str = "--stats-json";
 

@@ -12,7 +12,7 @@ use super::Input;
 use super::console::undelivered_message;
 use super::outcome::{Cause, CommandOutcome, CommandRecord, KILLED};
 use super::streams::{self, Streams};
-use super::watch::{Cut, Watch};
+use super::watch::{AbortReason, Watch};
 use crate::args::{CommandArgs, VmArgs};
 use crate::failure::{self, Failure};
 use crate::say;
@@ -20,8 +20,8 @@ use crate::signals::Signals;
 use crate::terminal::Size;
 
 /// Why the command has no status of its own to give.
-enum Mishap {
-    Cut(Cut),
+enum RunError {
+    Aborted(AbortReason),
     Guest(Error),
     Host(Failure),
 }
@@ -47,8 +47,8 @@ pub fn run(
         let watch = Watch::new(signals, input.sizes, args.stop_timeout).map_err(thread_failed)?;
         let mut run = Run { vm, watch, record, has_started: false };
         let outcome = run.execute(&args.command, size, input.bytes);
-        if let Err(mishap) = &outcome {
-            record_mishap(mishap, record);
+        if let Err(error) = &outcome {
+            record_error(error, record);
         }
         let shut_down = run.shut_down(&outcome);
         Ok::<_, Failure>((run, outcome, shut_down))
@@ -68,8 +68,8 @@ pub fn run(
             say!("{}", undelivered_message(undelivered));
         }
     }
-    let mishap = match (outcome, shut_down, end) {
-        (Err(mishap), ..) => mishap,
+    let error = match (outcome, shut_down, end) {
+        (Err(error), ..) => error,
         (Ok(outcome), _, End::PowerOff) if undelivered == 0 => {
             // Such as a disk that could not be left clean.
             for line in vm.console_tail().lines() {
@@ -80,11 +80,11 @@ pub fn run(
             return Ok(outcome.exit_status());
         }
         // What the command wrote may not have reached the disks, or its readers.
-        (Ok(_), Err(cut), _) => Mishap::Cut(cut),
+        (Ok(_), Err(cut), _) => RunError::Aborted(cut),
         (Ok(_), Ok(()), End::PowerOff) => return Ok(failure::HOST_FAILED),
-        (Ok(_), Ok(()), end) => Mishap::Guest(Error::Ended(end)),
+        (Ok(_), Ok(()), end) => RunError::Guest(Error::Ended(end)),
     };
-    Ok(explain(mishap, run.has_started, vm))
+    Ok(explain(error, run.has_started, vm))
 }
 
 impl Run<'_> {
@@ -93,7 +93,7 @@ impl Run<'_> {
         args: &CommandArgs,
         size: Option<Size>,
         input: OwnedFd,
-    ) -> Result<CommandOutcome, Mishap> {
+    ) -> Result<CommandOutcome, RunError> {
         let mut command = args.command().merge_output(streams::are_merged());
         if let Some(Size { rows, columns }) = size {
             command = command.terminal(rows, columns);
@@ -123,8 +123,8 @@ impl Run<'_> {
         Ok(outcome?)
     }
 
-    fn shut_down(&mut self, outcome: &Result<CommandOutcome, Mishap>) -> Result<(), Cut> {
-        let was_cut = matches!(outcome, Err(Mishap::Cut(_)));
+    fn shut_down(&mut self, outcome: &Result<CommandOutcome, RunError>) -> Result<(), AbortReason> {
+        let was_cut = matches!(outcome, Err(RunError::Aborted(_)));
         // Before the start, the order to run the command is on its way, and must not be carried out.
         if self.watch.must_stop_now() || was_cut && !self.has_started {
             self.vm.stop();
@@ -143,12 +143,12 @@ impl Run<'_> {
     }
 }
 
-fn record_mishap(mishap: &Mishap, record: &CommandRecord) {
-    match mishap {
-        Mishap::Guest(error @ (Error::Exec { .. } | Error::Refused { .. })) => {
+fn record_error(error: &RunError, record: &CommandRecord) {
+    match error {
+        RunError::Guest(error @ (Error::Exec { .. } | Error::Refused { .. })) => {
             record.set(Cause::NotStarted.to_stats(), error.to_string());
         }
-        Mishap::Cut(Cut::Timeout) => {
+        RunError::Aborted(AbortReason::Timeout) => {
             record.set(Cause::Timeout.to_stats(), "the --timeout ran out".into());
         }
         _ => {}
@@ -161,38 +161,42 @@ fn boot_timeout() -> Duration {
 }
 
 /// Says what happened, and returns the exit status.
-fn explain(mishap: Mishap, has_started: bool, vm: &Vm) -> u8 {
+fn explain(error: RunError, has_started: bool, vm: &Vm) -> u8 {
     let with_console = |what: String| match vm.console_tail().trim() {
         "" => format!("{what}; the guest printed nothing"),
         tail => format!("{what}; the guest's last messages:\n{tail}"),
     };
     let when = if has_started { "before the run was over" } else { "before the command started" };
-    let (status, message) = match mishap {
-        Mishap::Guest(Error::Exec { program, cause, .. }) => {
+    let (status, message) = match error {
+        RunError::Guest(Error::Exec { program, cause, .. }) => {
             let is_missing = cause.kind() == io::ErrorKind::NotFound;
             let status = if is_missing { failure::NOT_FOUND } else { failure::CANNOT_RUN };
             (status, format!("cannot run {}: {cause}", program.display()))
         }
-        Mishap::Guest(Error::Ended(End::Failed { reason, .. })) => (failure::HOST_FAILED, reason),
-        Mishap::Guest(Error::Ended(end)) => {
+        RunError::Guest(Error::Ended(End::Failed { reason, .. })) => (failure::HOST_FAILED, reason),
+        RunError::Guest(Error::Ended(end)) => {
             (failure::HOST_FAILED, with_console(format!("{end} {when}")))
         }
-        Mishap::Guest(error @ Error::Agent { .. }) => {
+        RunError::Guest(error @ Error::Agent { .. }) => {
             (failure::HOST_FAILED, with_console(error.to_string()))
         }
-        Mishap::Guest(error) => (failure::HOST_FAILED, error.to_string()),
-        Mishap::Host(failure) => (failure.status, failure.message),
-        Mishap::Cut(Cut::SlowBoot) => {
+        RunError::Guest(error) => (failure::HOST_FAILED, error.to_string()),
+        RunError::Host(failure) => (failure.status, failure.message),
+        RunError::Aborted(AbortReason::SlowBoot) => {
             let seconds = boot_timeout().as_secs();
             (failure::HOST_FAILED, with_console(format!("the guest did not boot in {seconds} s")))
         }
-        Mishap::Cut(Cut::Timeout) => (KILLED, format!("the --timeout ran out {when}")),
-        Mishap::Cut(Cut::Signal(signal)) => {
+        RunError::Aborted(AbortReason::Timeout) => {
+            (KILLED, format!("the --timeout ran out {when}"))
+        }
+        RunError::Aborted(AbortReason::Signal(signal)) => {
             let stopped = format!("the VM was stopped {when}");
             // Whoever gives up on a boot wants to know how far it came.
             (128 + signal, if has_started { stopped } else { with_console(stopped) })
         }
-        Mishap::Cut(Cut::NoThread) => (failure::HOST_FAILED, "cannot start a thread".into()),
+        RunError::Aborted(AbortReason::NoThread) => {
+            (failure::HOST_FAILED, "cannot start a thread".into())
+        }
     };
     say!("{message}");
     status
@@ -202,19 +206,19 @@ fn thread_failed(error: io::Error) -> Failure {
     Failure::host("start a thread", error)
 }
 
-impl From<Cut> for Mishap {
-    fn from(cut: Cut) -> Self {
-        Self::Cut(cut)
+impl From<AbortReason> for RunError {
+    fn from(cut: AbortReason) -> Self {
+        Self::Aborted(cut)
     }
 }
 
-impl From<Error> for Mishap {
+impl From<Error> for RunError {
     fn from(error: Error) -> Self {
         Self::Guest(error)
     }
 }
 
-impl From<Failure> for Mishap {
+impl From<Failure> for RunError {
     fn from(failure: Failure) -> Self {
         Self::Host(failure)
     }

@@ -2,7 +2,6 @@
 
 mod command;
 mod console;
-mod helper;
 mod outcome;
 mod socket_cleaner;
 mod streams;
@@ -13,7 +12,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 pub use console::Shutdown;
-pub use helper::Helper;
 use outcome::CommandRecord;
 use socket_cleaner::SocketCleaner;
 use turnstile::{Prepared, Vm};

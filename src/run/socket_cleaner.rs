@@ -9,7 +9,7 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags};
 use turnstile_sys::socket::remove_if_same;
 
-use super::Helper;
+use crate::helper::Helper;
 
 /// Dropping this waits until the socket is gone.
 pub struct SocketCleaner(Helper);

@@ -11,12 +11,12 @@ use std::{io, iter, panic, thread};
 use turnstile::Process;
 
 use super::streams;
-use crate::signals::{Insistence, Listener};
+use crate::signals::{Listener, RepeatedSignals};
 use crate::terminal::{Size, Sizes};
 
 /// Why a wait was given up.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cut {
+pub enum AbortReason {
     SlowBoot,
     Timeout,
     Signal(u8),
@@ -48,8 +48,8 @@ pub struct Watch {
     deadline: Option<Instant>,
     stop_timeout: Duration,
     /// Why the guest has been told to hurry, if it has.
-    hurry: Option<Cut>,
-    insistence: Insistence,
+    hurry: Option<AbortReason>,
+    repeated_signals: RepeatedSignals,
     /// The signals that have been passed on to the command.
     forwarded: BTreeSet<i32>,
     /// Whether a signal has come while the guest was hurrying already.
@@ -78,7 +78,7 @@ impl Watch {
             stop_timeout,
             forwarded: BTreeSet::new(),
             hurry: None,
-            insistence: Insistence::default(),
+            repeated_signals: RepeatedSignals::default(),
             must_stop_now: false,
             size: None,
         })
@@ -107,7 +107,7 @@ impl Watch {
             && self.has_forwarded(request)
             && let Ok(signal) = u8::try_from(request)
         {
-            self.hurry = Some(Cut::Signal(signal));
+            self.hurry = Some(AbortReason::Signal(signal));
             self.allow_stop_timeout();
         }
         self.stage = Stage::Draining { is_in_time: self.hurry.is_none() };
@@ -131,7 +131,7 @@ impl Watch {
     }
 
     pub fn has_timed_out(&self) -> bool {
-        self.hurry == Some(Cut::Timeout)
+        self.hurry == Some(AbortReason::Timeout)
     }
 
     /// Returns what `wait` does, unless the run is cut short first.
@@ -139,11 +139,11 @@ impl Watch {
         &mut self,
         subject: Arc<S>,
         wait: impl FnOnce(&S) -> T + Send + 'static,
-    ) -> Result<T, Cut> {
+    ) -> Result<T, AbortReason> {
         self.waits += 1;
-        let done = Farewell(self.sender.clone(), self.waits);
+        let done = DoneGuard(self.sender.clone(), self.waits);
         let work = move || (wait(&subject), done).0;
-        let thread = thread::Builder::new().spawn(work).map_err(|_| Cut::NoThread)?;
+        let thread = thread::Builder::new().spawn(work).map_err(|_| AbortReason::NoThread)?;
         loop {
             let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
             match self.events.recv_timeout(left.unwrap_or(Duration::MAX)) {
@@ -158,23 +158,23 @@ impl Watch {
         }
     }
 
-    fn expire(&mut self) -> Result<(), Cut> {
+    fn expire(&mut self) -> Result<(), AbortReason> {
         match (&self.stage, self.hurry) {
-            (Stage::Booting, _) => Err(Cut::SlowBoot),
-            (Stage::Draining { is_in_time: true }, None | Some(Cut::Timeout))
+            (Stage::Booting, _) => Err(AbortReason::SlowBoot),
+            (Stage::Draining { is_in_time: true }, None | Some(AbortReason::Timeout))
                 if streams::wait_for_reader() =>
             {
                 self.allow_stop_timeout();
                 Ok(())
             }
-            _ => self.hasten(Cut::Timeout),
+            _ => self.hasten(AbortReason::Timeout),
         }
     }
 
-    fn take(&mut self, signal: u8) -> Result<(), Cut> {
+    fn take(&mut self, signal: u8) -> Result<(), AbortReason> {
         match &self.stage {
-            Stage::Booting => Err(Cut::Signal(signal)),
-            Stage::Running(process) if !self.insistence.is_shown_by(signal) => {
+            Stage::Booting => Err(AbortReason::Signal(signal)),
+            Stage::Running(process) if !self.repeated_signals.is_shown_by(signal) => {
                 self.forwarded.insert(signal.into());
                 // If the VM has ended, the wait says so.
                 let _ = match signal.into() {
@@ -183,16 +183,16 @@ impl Watch {
                 };
                 Ok(())
             }
-            _ => self.hasten(Cut::Signal(signal)),
+            _ => self.hasten(AbortReason::Signal(signal)),
         }
     }
 
     /// Kills the command, and leaves `--stop-timeout` for the rest. A second call gives up.
-    fn hasten(&mut self, cause: Cut) -> Result<(), Cut> {
+    fn hasten(&mut self, cause: AbortReason) -> Result<(), AbortReason> {
         if let Some(first) = self.hurry.replace(cause) {
-            self.must_stop_now |= matches!(cause, Cut::Signal(_));
+            self.must_stop_now |= matches!(cause, AbortReason::Signal(_));
             // A signal outranks a deadline that follows from it.
-            let cause = if let Cut::Signal(_) = first { first } else { cause };
+            let cause = if let AbortReason::Signal(_) = first { first } else { cause };
             return Err(*self.hurry.insert(cause));
         }
         if let Stage::Running(process) = &self.stage {
@@ -215,9 +215,9 @@ impl Watch {
 }
 
 /// Ends a wait, also if its thread panics.
-struct Farewell(Sender<Event>, u32);
+struct DoneGuard(Sender<Event>, u32);
 
-impl Drop for Farewell {
+impl Drop for DoneGuard {
     fn drop(&mut self) {
         let _ = self.0.send(Event::Done(self.1));
     }

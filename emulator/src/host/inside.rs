@@ -39,7 +39,7 @@ const KERNEL_FILE_SYSTEMS: [(&str, &str); 9] = [
 pub(super) fn enter(plan: &Path) -> io::Result<u8> {
     let plan: Plan = serde_json::from_slice(&fs::read(plan)?)?;
     switch_root(&plan)?;
-    furnish()?;
+    mount_api_fs()?;
     let vfs = plan.devices.set_up()?.join(" ");
     for (index, dir) in plan.writable.iter().enumerate() {
         mount(writable_tag(index), dir, "virtiofs", MountFlags::empty(), c"")?;
@@ -91,7 +91,7 @@ fn mount_overlay(served_by_root: bool) -> io::Result<()> {
 }
 
 /// Provides what an init system would.
-fn furnish() -> io::Result<()> {
+fn mount_api_fs() -> io::Result<()> {
     for (kind, target) in KERNEL_FILE_SYSTEMS {
         mount(kind, target, kind, MountFlags::empty(), c"")?;
     }

@@ -144,8 +144,8 @@ fn scratch_image() -> io::Result<File> {
         .stdin(image.try_clone()?)
         .output()?;
     if !output.status.success() {
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        return Err(io::Error::other(format!("cannot format the scratch disk: {complaint}")));
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        return Err(io::Error::other(format!("cannot format the scratch disk: {stderr}")));
     }
     Ok(image)
 }

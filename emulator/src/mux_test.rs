@@ -5,26 +5,26 @@ use std::time::Duration;
 
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// One end of a socket pair, and the control messages that reach it.
-fn end(socket: UnixStream) -> (Link, Receiver<Control>) {
-    let link = Link::new(socket.try_clone().unwrap());
+fn end(socket: UnixStream) -> (Mux, Receiver<Control>) {
+    let mux = Mux::new(socket.try_clone().unwrap());
     let (arrived, controls) = mpsc::channel();
-    let receiver = link.clone();
+    let receiver = mux.clone();
     thread::spawn(move || receiver.receive(socket, |control| drop(arrived.send(control))));
-    (link, controls)
+    (mux, controls)
 }
 
-fn connected() -> (Link, Link, Receiver<Control>) {
+fn connected() -> (Mux, Mux, Receiver<Control>) {
     let (near, far) = UnixStream::pair().unwrap();
     let (far, controls) = end(far);
     (end(near).0, far, controls)
 }
 
-fn piped_sink(link: &Link, stream: Stream) -> PipeReader {
+fn piped_sink(mux: &Mux, stream: Stream) -> PipeReader {
     let (reader, writer) = pipe().unwrap();
-    link.add_sink(stream, writer, drop);
+    mux.add_sink(stream, writer, drop);
     reader
 }
 
@@ -69,7 +69,7 @@ fn a_blocked_sink_holds_up_only_its_own_source() {
     near.add_source(Stream::STDERR, Cursor::new(pattern(1 << 20)));
     assert!(read_all(errors) == pattern(1 << 20));
     near.control(Control::Signal(2)).unwrap();
-    assert_eq!(controls.recv_timeout(PATIENCE), Ok(Control::Signal(2)));
+    assert_eq!(controls.recv_timeout(TIMEOUT), Ok(Control::Signal(2)));
 
     let pipe_bytes = rustix::pipe::fcntl_getpipe_size(&unread).unwrap();
     assert!(taken.load(Ordering::Relaxed) <= pipe_bytes + WINDOW * MAX_PAYLOAD);
@@ -87,8 +87,8 @@ fn a_closed_sink_breaks_the_pipe_that_feeds_the_source() {
 
 #[test]
 fn a_peer_that_ignores_the_window_is_cut_off() {
-    let link = Link::new(io::sink());
-    let _unread = piped_sink(&link, Stream::STDOUT);
+    let mux = Mux::new(io::sink());
+    let _unread = piped_sink(&mux, Stream::STDOUT);
     let flood = Message::Data(Stream::STDOUT, vec![0; MAX_PAYLOAD]).encode().repeat(200);
-    assert_eq!(link.receive(&flood[..], drop).kind(), io::ErrorKind::InvalidData);
+    assert_eq!(mux.receive(&flood[..], drop).kind(), io::ErrorKind::InvalidData);
 }

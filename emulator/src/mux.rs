@@ -16,7 +16,7 @@ const WINDOW: usize = 4;
 
 /// One end of the port.
 #[derive(Clone)]
-pub(crate) struct Link {
+pub(crate) struct Mux {
     port: Arc<Mutex<dyn Write + Send>>,
     routes: Arc<Mutex<Routes>>,
 }
@@ -30,7 +30,7 @@ struct Routes {
     frames: HashMap<Stream, SyncSender<Vec<u8>>>,
 }
 
-impl Link {
+impl Mux {
     pub fn new(port: impl Write + Send + 'static) -> Self {
         Self { port: Arc::new(Mutex::new(port)), routes: Arc::default() }
     }
@@ -50,9 +50,9 @@ impl Link {
         let (grant, credits) = mpsc::sync_channel(WINDOW);
         while grant.try_send(()).is_ok() {}
         lock(&self.routes).credits.insert(stream, grant);
-        let link = self.clone();
+        let mux = self.clone();
         // An error means that the port is gone, which `receive` reports.
-        thread::spawn(move || link.pump(stream, source, &credits));
+        thread::spawn(move || mux.pump(stream, source, &credits));
     }
 
     /// Writes a stream to `sink` in the background, then drops it and calls `finished`.
@@ -64,8 +64,8 @@ impl Link {
     ) {
         let (queue, frames) = mpsc::sync_channel(WINDOW);
         lock(&self.routes).frames.insert(stream, queue);
-        let link = self.clone();
-        thread::spawn(move || finished(link.drain(stream, sink, &frames)));
+        let mux = self.clone();
+        thread::spawn(move || finished(mux.drain(stream, sink, &frames)));
     }
 
     /// Routes what arrives until the port fails or closes, and returns the cause.
@@ -155,5 +155,5 @@ fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 #[cfg(test)]
-#[path = "link_test.rs"]
+#[path = "mux_test.rs"]
 mod tests;
