@@ -1,6 +1,5 @@
 //! Starts QEMU with no more than it needs. `SECURITY.md` says what is left to it.
 
-use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -8,6 +7,7 @@ use std::{env, io, ptr};
 
 use turnstile_sys::ChildGuard;
 use turnstile_sys::sandbox::{Access, QemuSandbox};
+use vmm_sys_util::signal::create_sigset;
 
 use crate::Error;
 
@@ -24,7 +24,7 @@ const SYSTEM_DIRS: [&str; 10] = [
     "/nix/store",
     "/gnu/store",
 ];
-/// The same for a QEMU that is installed elsewhere, below the directory that holds its `bin`.
+/// Where a QEMU that is installed elsewhere keeps them, below the directory that holds its `bin`.
 const PREFIX_DIRS: [&str; 4] = ["lib", "lib64", "libexec", "share/qemu"];
 /// The loader's index, and the setting that QEMU checks before it maps memory without reserving it.
 const SYSTEM_FILES: [&str; 2] = ["/etc/ld.so.cache", "/proc/sys/vm/overcommit_memory"];
@@ -32,12 +32,17 @@ const SYSTEM_FILES: [&str; 2] = ["/etc/ld.so.cache", "/proc/sys/vm/overcommit_me
 /// The variables that tell QEMU where its parts are. Any other may hold a secret.
 const VARIABLES: [&str; 3] = ["PATH", "LD_LIBRARY_PATH", "QEMU_MODULE_DIR"];
 
+/// QEMU must outlive the guest's shutdown when a service manager signals every process at once.
+/// Blocking SIGXFSZ makes a write past `ulimit -f` fail, so that the guest sees an I/O error.
+const BLOCKED_SIGNALS: [libc::c_int; 5] =
+    [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGXFSZ];
+
 /// How much of the sandbox QEMU is put in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Confinement {
     /// No capabilities, no files but its own parts and those handed in, and a system call filter.
     Full,
-    /// The same without the filter.
+    /// No capabilities and no other files, but every system call.
     WithoutSeccomp,
     /// QEMU has the user's rights.
     None,
@@ -87,8 +92,10 @@ pub(crate) fn spawn(
             command.env(name, value);
         }
     }
+    let blocked = create_sigset(&BLOCKED_SIGNALS)?;
     let confine = move || {
-        block_ending_signals();
+        // SAFETY: the call only reads the set.
+        unsafe { libc::sigprocmask(libc::SIG_BLOCK, &raw const blocked, ptr::null_mut()) };
         match &sandbox {
             Some(sandbox) => sandbox.enter(),
             None => Ok(()),
@@ -96,22 +103,6 @@ pub(crate) fn spawn(
     };
     // SAFETY: both steps only make system calls.
     unsafe { ChildGuard::spawn_after(command, shared, confine) }
-}
-
-/// QEMU must outlive the guest's shutdown when a service manager signals every process at once.
-/// With SIGXFSZ blocked, a write past `ulimit -f` fails, and the guest sees an I/O error.
-fn block_ending_signals() {
-    const SIGNALS: [libc::c_int; 5] =
-        [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGXFSZ];
-    let mut set = MaybeUninit::uninit();
-    // SAFETY: `sigemptyset` initialises the set. With valid signals, none of these calls can fail.
-    unsafe {
-        libc::sigemptyset(set.as_mut_ptr());
-        for signal in SIGNALS {
-            libc::sigaddset(set.as_mut_ptr(), signal);
-        }
-        libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), ptr::null_mut());
-    }
 }
 
 #[cfg(test)]

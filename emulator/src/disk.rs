@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 
 use rustix::fs::{OFlags, fcntl_getfl, ioctl_blkpbszget, ioctl_blksszget};
 
-use crate::qemu::descriptor_set_path;
+use crate::descriptors::descriptor_set_path;
 
 const SECTOR_BYTES: u32 = 512;
 
@@ -76,7 +76,8 @@ impl Disk {
 
     /// The value of QEMU's `-device` option that shows the node `name`, with that serial number.
     pub(crate) fn frontend(&self, name: &str) -> String {
-        let (logical, physical) = (self.sector_bytes, self.physical_sector_bytes);
+        let logical = self.sector_bytes;
+        let physical = self.physical_sector_bytes;
         // By default QEMU would pause the whole machine when the file system is full.
         format!(
             "virtio-blk-pci,drive={name},serial={name},werror=report,rerror=report,\

@@ -3,24 +3,27 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use turnstile_initramfs::Archive;
+use turnstile_sys::Context;
 
-use crate::error::{Context, Error};
+use crate::descriptors::{descriptor_set_path, memory_file};
+use crate::error::Error;
 use crate::job::{JOB, Job, disk_path, input_path};
-use crate::qemu::{Machine, descriptor_set_path, memory_file};
-use crate::session::{self, Streams};
+use crate::qemu::Machine;
+use crate::session::Session;
 use crate::size_watch::SizeWatch;
 use crate::stdio::{Blocking, is_same_file};
-use crate::{Confinement, Disk, Installation, Remote, executable};
+use crate::{Confinement, Disk, Installation, RunHandle, executable};
 
-/// Loaded with their dependencies, where the kernel does not have them built in.
+/// The modules that every run needs. They are loaded with their dependencies, where the kernel does not have them built in.
 const MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "virtio_blk", "kvm_amd"];
 
-/// For the emulated host's kernel, its page cache and the program's own code.
+/// The memory for the emulated host's kernel, its page cache and the program's own code.
 const BASE_MEMORY_BYTES: u64 = 384 << 20;
 
 /// QEMU puts the initramfs in the first 2 GiB of memory, beside the kernel.
@@ -32,7 +35,7 @@ const MAX_INPUT_MIB: usize = 1536;
 pub struct Emulator {
     machine: Machine,
     job: Job,
-    streams: Streams,
+    session: Session,
     modules: Vec<&'static str>,
     input_files: Vec<(String, Vec<u8>)>,
 }
@@ -41,6 +44,7 @@ impl Emulator {
     /// A run on one processor, with no arguments, no environment and no input.
     pub fn new(installation: Installation) -> Self {
         Self {
+            session: Session::new(!installation.qemu.loads_plugin),
             machine: Machine {
                 installation,
                 confinement: Confinement::Full,
@@ -54,11 +58,6 @@ impl Emulator {
                 extra_images: Vec::new(),
             },
             job: Job { joins_output: is_same_file(io::stdout(), io::stderr()), ..Job::default() },
-            streams: Streams {
-                stdin: Box::new(io::empty()),
-                side_in: Box::new(io::empty()),
-                side_out: Box::new(io::sink()),
-            },
             modules: MODULES.to_vec(),
             input_files: Vec::new(),
         }
@@ -78,7 +77,7 @@ impl Emulator {
 
     /// Sets the program's standard input. It is not read until the program has started.
     pub fn stdin(&mut self, stdin: impl AsFd + Send + 'static) -> &mut Self {
-        self.streams.stdin = Box::new(Blocking(stdin));
+        self.session.stdin = Box::new(Blocking(stdin));
         self
     }
 
@@ -97,12 +96,6 @@ impl Emulator {
     /// Sets how much memory the program may use. What the host itself needs is added to it.
     pub fn memory(&mut self, bytes: u64) -> &mut Self {
         self.machine.memory_bytes = bytes;
-        self
-    }
-
-    /// Lets vhost-user servers map the emulated host's memory.
-    pub fn share_memory(&mut self) -> &mut Self {
-        self.machine.shared_memory = true;
         self
     }
 
@@ -157,30 +150,52 @@ impl Emulator {
         input: impl Read + Send + 'static,
         output: impl Write + Send + 'static,
     ) -> &mut Self {
-        (self.streams.side_in, self.streams.side_out) = (Box::new(input), Box::new(output));
+        self.session.side_in = Box::new(input);
+        self.session.side_out = Box::new(output);
         self
     }
 
     /// Attaches a disk, and returns the path of its block device on the emulated host.
     ///
-    /// That host's page cache vanishes with it, so writes that must last need `O_DIRECT` or a flush.
+    /// The emulated host's page cache is lost at the end, so writes that must last need `O_DIRECT` or a flush.
     pub fn disk(&mut self, disk: Disk) -> PathBuf {
         self.machine.disks.push(disk);
         self.job.disks += 1;
         disk_path(self.job.disks - 1).into()
     }
 
+    /// Offers what the vhost-user server at `socket` serves, under the virtio-fs tag `tag`.
+    pub fn virtiofs(&mut self, tag: &str, socket: OwnedFd) -> &mut Self {
+        // The server maps the emulated host's memory.
+        self.machine.shared_memory = true;
+        let chardev = format!("socket,id={tag},fd={}", socket.as_raw_fd());
+        let device = format!("vhost-user-fs-pci,chardev={tag},tag={tag},queue-size=1024");
+        self.qemu_args(["-chardev", &chardev, "-device", &device]);
+        self.qemu_descriptor(socket).modules(&["virtiofs"])
+    }
+
+    /// Sets how long output may wait for a reader once the program has ended and a signal has come.
+    pub fn stop_timeout(&mut self, timeout: Duration) -> &mut Self {
+        self.session.stop_timeout = timeout;
+        self
+    }
+
+    /// A handle by which other threads signal or abort the run.
+    pub fn handle(&self) -> RunHandle {
+        self.session.handle.clone()
+    }
+
     /// Boots the emulated host, runs the program and returns how it ended.
     ///
-    /// By then its output is delivered and QEMU is gone. Only after a signal is output that nobody
-    /// reads given up.
-    pub fn run(mut self, remote: Remote) -> Result<ExitStatus, Error> {
+    /// On return the program's output is delivered and QEMU is gone. Output that nobody reads is
+    /// given up only after a signal.
+    pub fn run(mut self) -> Result<ExitStatus, Error> {
         let (initramfs, initramfs_bytes) = self.take_initramfs()?;
         self.machine.memory_bytes = host_memory(self.machine.memory_bytes, initramfs_bytes);
-        let sizes = SizeWatch::start(&self.machine.disks, remote.aborter())
+        let sizes = SizeWatch::start(&self.machine.disks, self.handle())
             .context("watch the sizes of the disks")?;
         let (qemu, port) = self.machine.start(initramfs)?;
-        let status = session::relay(port, self.streams, remote);
+        let status = self.session.relay(port);
         sizes.finish()?;
         status.map_err(|reason| Error::Failed { reason, log: qemu.into_log() })
     }

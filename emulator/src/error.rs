@@ -1,7 +1,10 @@
 //! Why a program could not be run to its end on the emulated host.
 
+use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
+
+use turnstile_sys::ActionError;
 
 /// A failure of the emulated host, as opposed to one of the program that it runs.
 #[derive(Debug, thiserror::Error)]
@@ -34,13 +37,8 @@ pub enum Error {
     #[error("{} was truncated under the guest, which may have read zeroes in place of its end", .0.display())]
     Truncated(PathBuf),
     /// A system call failed on this machine.
-    #[error("cannot {action}: {source}")]
-    Io {
-        /// What was being done, with the path if there is one.
-        action: String,
-        /// What the system answered.
-        source: io::Error,
-    },
+    #[error(transparent)]
+    Io(io::Error),
     /// The emulated host crashed, hung while starting, or could not do its job.
     #[error("the emulated host failed: {reason}{}{log}", if log.is_empty() { "" } else { "\n" })]
     Failed {
@@ -51,13 +49,8 @@ pub enum Error {
     },
 }
 
-/// Says what was being done when a system call failed.
-pub(crate) trait Context<T> {
-    fn context(self, action: impl Into<String>) -> Result<T, Error>;
-}
-
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn context(self, action: impl Into<String>) -> Result<T, Error> {
-        self.map_err(|source| Error::Io { action: action.into(), source: source.into() })
+impl<A: Display> From<ActionError<A>> for Error {
+    fn from(error: ActionError<A>) -> Self {
+        Self::Io(error.into())
     }
 }

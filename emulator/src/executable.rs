@@ -4,8 +4,9 @@ use std::ffi::{CStr, c_int, c_void};
 use std::fs;
 
 use turnstile_initramfs::Archive;
+use turnstile_sys::Context;
 
-use crate::error::{Context, Error};
+use crate::error::Error;
 use crate::job::{PROGRAM, SUPERVISOR};
 
 struct SharedObject {
@@ -34,15 +35,14 @@ pub(crate) fn pack(archive: &mut Archive) -> Result<(), Error> {
 
 fn shared_objects() -> Vec<SharedObject> {
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
-        // SAFETY: the C library passes a valid description, whose name is a C string, and `out` is
-        // the vector below, which nothing else uses meanwhile. `getauxval` has no preconditions.
-        let (name, is_loader, objects) = unsafe {
-            (
-                CStr::from_ptr((*info).dlpi_name),
-                (*info).dlpi_addr == libc::getauxval(libc::AT_BASE),
-                &mut *out.cast::<Vec<SharedObject>>(),
-            )
-        };
+        // SAFETY: the C library passes a valid description.
+        let info = unsafe { &*info };
+        // SAFETY: the description's name is a C string.
+        let name = unsafe { CStr::from_ptr(info.dlpi_name) };
+        // SAFETY: `getauxval` has no preconditions.
+        let is_loader = info.dlpi_addr == unsafe { libc::getauxval(libc::AT_BASE) };
+        // SAFETY: `out` is the vector below, which nothing else uses meanwhile.
+        let objects = unsafe { &mut *out.cast::<Vec<SharedObject>>() };
         let path = name.to_string_lossy().into_owned();
         // The executable itself and the vDSO have no path.
         if path.contains('/') {

@@ -11,22 +11,15 @@ use crate::{Error, QemuInfo};
 /// What this machine must have to emulate a host.
 #[derive(Clone, Debug)]
 pub struct Installation {
-    pub(crate) qemu: PathBuf,
-    pub(crate) abilities: QemuInfo,
+    /// The QEMU that was found.
+    pub qemu: QemuInfo,
     pub(crate) kernel: CachedKernel,
 }
 
 impl Installation {
     /// Finds both parts, or says how to get the first that is missing.
     pub fn find() -> Result<Self, Error> {
-        let qemu = find_qemu()?;
-        let kernel = find_kernel()?;
-        Ok(Self { abilities: QemuInfo::of(&qemu), qemu, kernel })
-    }
-
-    /// What the QEMU that was found gets right.
-    pub fn abilities(&self) -> &QemuInfo {
-        &self.abilities
+        Ok(Self { qemu: find_qemu()?, kernel: find_kernel()? })
     }
 }
 
@@ -35,9 +28,9 @@ pub fn find_kernel() -> Result<CachedKernel, Error> {
     CachedKernel::find().map_err(Error::NoKernel)
 }
 
-/// Where QEMU is.
-pub fn find_qemu() -> Result<PathBuf, Error> {
-    find_program("qemu-system-x86_64", &[]).ok_or(Error::NoQemu)
+/// Finds QEMU, and runs it twice to learn what it can do.
+pub fn find_qemu() -> Result<QemuInfo, Error> {
+    find_program("qemu-system-x86_64", &[]).map(QemuInfo::probe).ok_or(Error::NoQemu)
 }
 
 /// Looks for a program on the `PATH`, and then in `other_dirs`.

@@ -4,19 +4,23 @@
 //! `/dev/kvm` works inside. The one program that runs there is the calling executable. It needs no
 //! root, and sees only the files and disks that it is given.
 //!
+//! [`Emulator`] describes and makes such a run. [`Host`] builds on it, for studies and tests: it runs
+//! any command there, among all of this machine's files.
+//!
 //! ```no_run
-//! use turnstile_emulator::{Emulator, Installation, Remote};
+//! use turnstile_emulator::{Emulator, Installation};
 //!
 //! turnstile_emulator::serve_if_inside();
 //!
 //! let mut emulator = Emulator::new(Installation::find()?);
 //! let greeting = emulator.input_file(b"hello".to_vec());
 //! emulator.args(["--print".into(), greeting.into_os_string()]);
-//! let status = emulator.run(Remote::new())?;
+//! let status = emulator.run()?;
 //! # Ok::<(), turnstile_emulator::Error>(())
 //! ```
 
 mod confinement;
+mod descriptors;
 mod disk;
 mod emulator;
 mod error;
@@ -44,8 +48,8 @@ pub use host::{
 };
 pub use installation::{Installation, find_kernel, find_program, find_qemu};
 pub use probe::QemuInfo;
-pub use session::{Remote, SignalKind};
-pub use stdio::{Blocking, is_same_file};
+pub use session::{RunHandle, SignalKind};
+pub use stdio::{Blocking, is_full, is_same_file};
 pub use supervisor::open_side_channel;
 
 /// The word on the emulated host's kernel command line by which programs know where they are.

@@ -7,41 +7,39 @@
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
-use crate::message::{Control, MAX_PAYLOAD, Message, Stream, malformed};
+use turnstile_sys::frame::{self, malformed};
+use turnstile_sys::lock;
+
+use crate::message::{Control, MAX_MESSAGE, MAX_PAYLOAD, Message, Stream};
 
 const WINDOW: usize = 4;
 
-/// One end of the port.
+/// One end of the port, shared by its clones.
 #[derive(Clone)]
 pub(crate) struct Mux {
-    port: Arc<Mutex<dyn Write + Send>>,
+    port: Arc<Mutex<Box<dyn Write + Send>>>,
     routes: Arc<Mutex<Routes>>,
 }
 
 /// Where incoming messages go. Dropping a route ends the thread behind it.
 #[derive(Default)]
 struct Routes {
-    /// To each source, a token for every frame that it may send.
+    /// Each source gets a token for every frame that it may send.
     credits: HashMap<Stream, SyncSender<()>>,
-    /// To each sink, the frames that it has yet to write.
+    /// Each sink gets the frames that it has yet to write.
     frames: HashMap<Stream, SyncSender<Vec<u8>>>,
 }
 
 impl Mux {
     pub fn new(port: impl Write + Send + 'static) -> Self {
-        Self { port: Arc::new(Mutex::new(port)), routes: Arc::default() }
+        Self { port: Arc::new(Mutex::new(Box::new(port))), routes: Arc::default() }
     }
 
     pub fn control(&self, control: Control) -> io::Result<()> {
         self.send(&Message::Control(control))
-    }
-
-    /// Sends a message that means nothing, for the sake of the interrupt that announces it.
-    pub fn nudge(&self) -> io::Result<()> {
-        self.send(&Message::Taken(Stream::NONE))
     }
 
     /// Sends all of `source` in the background. It is dropped early if the sink refuses it, so
@@ -72,7 +70,7 @@ impl Mux {
     pub fn receive(&self, port: impl Read, mut on_control: impl FnMut(Control)) -> io::Error {
         let mut port = BufReader::with_capacity(2 * MAX_PAYLOAD, port);
         loop {
-            match Message::read(&mut port).and_then(|message| self.route(message)) {
+            match frame::receive(&mut port, MAX_MESSAGE).and_then(|message| self.route(message)) {
                 Ok(Some(control)) => on_control(control),
                 Ok(None) => {}
                 Err(error) => return error,
@@ -89,15 +87,18 @@ impl Mux {
         let mut routes = lock(&self.routes);
         match message {
             Message::Data(stream, bytes) => {
-                let queue = routes.frames.get(&stream).ok_or_else(malformed)?;
+                let queue =
+                    routes.frames.get(&stream).ok_or_else(|| malformed("its stream is closed"))?;
                 if let Err(TrySendError::Full(_)) = queue.try_send(bytes) {
-                    return Err(malformed());
+                    return Err(malformed("it exceeds the window"));
                 }
             }
             Message::End(stream) => drop(routes.frames.remove(&stream)),
             Message::Taken(stream) => {
-                // The source may have finished already.
-                let _ = routes.credits.get(&stream).map(|grant| grant.try_send(()));
+                if let Some(grant) = routes.credits.get(&stream) {
+                    // The source may have finished already.
+                    let _ = grant.try_send(());
+                }
             }
             Message::Refused(stream) => drop(routes.credits.remove(&stream)),
             Message::Control(control) => return Ok(Some(control)),
@@ -135,8 +136,8 @@ impl Mux {
         frames: &Receiver<Vec<u8>>,
     ) -> io::Result<()> {
         // What has arrived is written even if the port has gone, so failed answers do not matter.
-        for frame in frames {
-            if let Err(error) = sink.write_all(&frame).and_then(|()| sink.flush()) {
+        for bytes in frames {
+            if let Err(error) = sink.write_all(&bytes).and_then(|()| sink.flush()) {
                 let _ = self.send(&Message::Refused(stream));
                 return Err(error);
             }
@@ -146,12 +147,8 @@ impl Mux {
     }
 
     fn send(&self, message: &Message) -> io::Result<()> {
-        lock(&self.port).write_all(&message.encode())
+        frame::send(&mut *lock(&self.port), message)
     }
-}
-
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -51,9 +51,10 @@ impl Read for Counted {
 #[test]
 fn streams_arrive_whole_in_both_directions() {
     let (near, far, _) = connected();
-    let (there, here) = (piped_sink(&far, Stream::STDIN), piped_sink(&near, Stream::STDOUT));
-    near.add_source(Stream::STDIN, Cursor::new(pattern(300_000)));
-    far.add_source(Stream::STDOUT, Cursor::new(pattern(200_001)));
+    let there = piped_sink(&far, Stream::Stdin);
+    let here = piped_sink(&near, Stream::Stdout);
+    near.add_source(Stream::Stdin, Cursor::new(pattern(300_000)));
+    far.add_source(Stream::Stdout, Cursor::new(pattern(200_001)));
     assert!(read_all(there) == pattern(300_000));
     assert!(read_all(here) == pattern(200_001));
 }
@@ -61,12 +62,12 @@ fn streams_arrive_whole_in_both_directions() {
 #[test]
 fn a_blocked_sink_holds_up_only_its_own_source() {
     let (near, far, controls) = connected();
-    let unread = piped_sink(&far, Stream::STDOUT);
+    let unread = piped_sink(&far, Stream::Stdout);
     let taken = Arc::new(AtomicUsize::new(0));
-    near.add_source(Stream::STDOUT, Counted(taken.clone()));
+    near.add_source(Stream::Stdout, Counted(taken.clone()));
 
-    let errors = piped_sink(&far, Stream::STDERR);
-    near.add_source(Stream::STDERR, Cursor::new(pattern(1 << 20)));
+    let errors = piped_sink(&far, Stream::Stderr);
+    near.add_source(Stream::Stderr, Cursor::new(pattern(1 << 20)));
     assert!(read_all(errors) == pattern(1 << 20));
     near.control(Control::Signal(2)).unwrap();
     assert_eq!(controls.recv_timeout(TIMEOUT), Ok(Control::Signal(2)));
@@ -78,9 +79,9 @@ fn a_blocked_sink_holds_up_only_its_own_source() {
 #[test]
 fn a_closed_sink_breaks_the_pipe_that_feeds_the_source() {
     let (near, far, _) = connected();
-    drop(piped_sink(&far, Stream::STDOUT));
+    drop(piped_sink(&far, Stream::Stdout));
     let (reader, mut writer) = pipe().unwrap();
-    near.add_source(Stream::STDOUT, reader);
+    near.add_source(Stream::Stdout, reader);
     let error = io::copy(&mut io::repeat(0), &mut writer).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::BrokenPipe);
 }
@@ -88,7 +89,32 @@ fn a_closed_sink_breaks_the_pipe_that_feeds_the_source() {
 #[test]
 fn a_peer_that_ignores_the_window_is_cut_off() {
     let mux = Mux::new(io::sink());
-    let _unread = piped_sink(&mux, Stream::STDOUT);
-    let flood = Message::Data(Stream::STDOUT, vec![0; MAX_PAYLOAD]).encode().repeat(200);
+    let _unread = piped_sink(&mux, Stream::Stdout);
+    let flood =
+        frame::encode(&Message::Data(Stream::Stdout, vec![0; MAX_PAYLOAD])).unwrap().repeat(200);
     assert_eq!(mux.receive(&flood[..], drop).kind(), io::ErrorKind::InvalidData);
+}
+
+#[test]
+fn every_control_message_survives_the_wire() {
+    let messages = || {
+        let failed = Control::Failed("no disk".into());
+        let time = Control::Time(i64::MAX);
+        [Control::Started, Control::Exited(125 << 8), failed, Control::AskTime, time, Control::Wake]
+    };
+    let (near, _far, controls) = connected();
+    for (sent, expected) in messages().into_iter().zip(messages()) {
+        near.control(sent).unwrap();
+        assert_eq!(controls.recv_timeout(TIMEOUT), Ok(expected));
+    }
+}
+
+#[test]
+fn malformed_frames_are_errors() {
+    let unknown_kind = &[1, 0, 0, 0, 99][..];
+    let huge_payload = &[0xff; 4];
+    let signal_without_number = &[2, 0, 0, 0, 4, 1];
+    for wire in [unknown_kind, huge_payload, signal_without_number] {
+        assert_eq!(Mux::new(io::sink()).receive(wire, drop).kind(), io::ErrorKind::InvalidData);
+    }
 }

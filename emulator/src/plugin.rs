@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::qemu::{descriptor_path, memory_file};
+use crate::descriptors::{descriptor_path, memory_file};
 
 const SHARED_OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
 

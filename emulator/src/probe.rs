@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use turnstile_sys::ChildGuard;
 
 use crate::plugin::Plugin;
 
-/// With `-cpu max` programs in nested guests abort; this model runs them.
+/// The emulated processor. Under `-cpu max`, programs in nested guests abort.
 const MODEL: &str = "EPYC,+svm,+npt,check=off";
 
 /// Before this release `CMPXCHG16B` can leave an earlier instruction's operand in the flags, where
@@ -21,19 +21,25 @@ const FIRST_WITH_SOUND_CMPXCHG16B: u32 = 8;
 /// How long QEMU may take to answer. Signals wait meanwhile.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What a QEMU gets right.
+/// An installed QEMU, and what it gets right.
 #[derive(Clone, Debug)]
 pub struct QemuInfo {
-    /// Its version, such as `7.2.22`, if it says one.
+    /// The program.
+    pub path: PathBuf,
+    /// The version, such as `7.2.22`, if the program prints one.
     pub version: Option<String>,
     /// Whether it loads Turnstile's plug-in. Without that, a guest can get an interrupt twice.
     pub loads_plugin: bool,
 }
 
 impl QemuInfo {
-    /// Asks the program `qemu`. One that does not answer is taken for an old one.
-    pub fn of(qemu: &Path) -> Self {
-        Self { version: version(qemu), loads_plugin: try_plugin(qemu).is_ok() }
+    /// Asks the program at `path`. A QEMU that does not answer is taken for an old one.
+    pub(crate) fn probe(path: PathBuf) -> Self {
+        let plugin = try_plugin(&path);
+        if let Err(error) = &plugin {
+            log::debug!("{} does not load the plug-in: {error}", path.display());
+        }
+        Self { version: version(&path), loads_plugin: plugin.is_ok(), path }
     }
 
     /// The value for `-cpu`.
@@ -95,11 +101,13 @@ mod tests {
     fn only_a_qemu_that_is_known_to_be_recent_offers_cmpxchg16b() {
         let offers = |version| {
             let version = version_in(&format!("QEMU emulator version {version}\nCopyright"));
-            !QemuInfo { version, loads_plugin: true }.processor().contains("-cx16")
+            !QemuInfo { path: PathBuf::new(), version, loads_plugin: true }
+                .processor()
+                .contains("-cx16")
         };
         let versions = ["6.2.0", "7.2.22 (Debian 1:7.2+dfsg-7)", "8.0.0", "10.0.2", "unknown"];
         assert_eq!(versions.map(offers), [false, false, true, true, false]);
-        assert!(QemuInfo::of(Path::new("/no/such/qemu")).processor().contains("-cx16"));
+        assert!(QemuInfo::probe("/no/such/qemu".into()).processor().contains("-cx16"));
     }
 
     #[test]

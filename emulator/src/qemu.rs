@@ -2,17 +2,17 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, PipeReader, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::thread::{self, JoinHandle};
 
-use rustix::fs::{MemfdFlags, memfd_create};
-use turnstile_sys::ChildGuard;
 use turnstile_sys::sandbox::QemuSandbox;
+use turnstile_sys::{ChildGuard, Context};
 
-use crate::error::{Context, Error};
+use crate::descriptors::descriptor_path;
+use crate::error::Error;
 use crate::job::disk_name;
 use crate::plugin::Plugin;
 use crate::{Confinement, Disk, EMULATED_MARK, Installation, confinement};
@@ -21,7 +21,7 @@ const KERNEL_PARAMETERS: &[&str] = &[
     EMULATED_MARK,
     "console=ttyS0",
     "quiet",
-    // With `-no-reboot`, these end QEMU instead of leaving it hung.
+    // These two and `-no-reboot` make a crash end QEMU instead of leaving it hung.
     "oops=panic",
     "panic=-1",
     // The rest saves time. QEMU is the boundary here, so the kernel's own defences add nothing.
@@ -64,14 +64,13 @@ impl Machine {
     pub fn start(self, initramfs: File) -> Result<(Qemu, UnixStream), Error> {
         let (port, far_end) = UnixStream::pair().context("create a socket pair")?;
         let (log, log_writer) = io::pipe().context("create a pipe")?;
+        let qemu = &self.installation.qemu;
         let kernel_path = self.installation.kernel.image();
         let kernel = File::open(kernel_path).context(format!("open {}", kernel_path.display()))?;
-        let sandbox = self
-            .confinement
-            .sandbox(&self.installation.qemu, kernel_path)
-            .context("make QEMU's sandbox")?;
+        let sandbox =
+            self.confinement.sandbox(&qemu.path, kernel_path).context("make QEMU's sandbox")?;
         let has_landlock = sandbox.as_ref().is_some_and(QemuSandbox::restricts_paths);
-        self.confinement.check(has_landlock, self.installation.abilities.loads_plugin)?;
+        self.confinement.check(has_landlock, qemu.loads_plugin)?;
 
         let mut command = self.command(&kernel, &initramfs, &far_end);
         command.stdin(Stdio::null());
@@ -81,14 +80,15 @@ impl Machine {
         shared.extend(self.images());
         shared.extend(self.extra_descriptors.iter().map(AsFd::as_fd));
         let plugin;
-        if self.installation.abilities.loads_plugin {
+        if qemu.loads_plugin {
             let filter = sandbox.as_ref().and_then(QemuSandbox::filter_once_started);
             plugin = Plugin::new(filter).context("write QEMU's plug-in")?;
             command.args(plugin.args());
             shared.extend(plugin.descriptors());
         }
+        log::debug!("starting {command:?} with confinement {:?}", self.confinement);
         let process = confinement::spawn(command, &shared, sandbox)
-            .context(format!("start {}", self.installation.qemu.display()))?;
+            .context(format!("start {}", qemu.path.display()))?;
         Ok((Qemu { process, log: thread::spawn(|| keep_tail(log)) }, port))
     }
 
@@ -97,11 +97,11 @@ impl Machine {
     }
 
     fn command(&self, kernel: &File, initramfs: &File, port: &UnixStream) -> Command {
-        let mut qemu = Command::new(&self.installation.qemu);
+        let mut qemu = Command::new(&self.installation.qemu.path);
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
         qemu.args(["-machine", "q35,memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off"]);
         qemu.args(["-accel", "tcg", "-smp", &self.cpus.to_string()]);
-        qemu.args(["-cpu", &self.installation.abilities.processor()]);
+        qemu.args(["-cpu", &self.installation.qemu.processor()]);
         for image in self.images() {
             qemu.args(["-add-fd", &format!("fd={0},set={0}", image.as_raw_fd())]);
         }
@@ -121,7 +121,7 @@ impl Machine {
         qemu.args(["-initrd", &descriptor_path(initramfs), "-append", &cmdline.join(" ")]);
 
         qemu.args(["-serial", "stdio"]);
-        // Before the other PCI devices, since an IOMMU has to be.
+        // These may include an IOMMU, which must come before the other PCI devices.
         qemu.args(&self.extra_args);
         qemu.args(["-chardev", &format!("socket,id=link,fd={}", port.as_raw_fd())]);
         qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);
@@ -144,23 +144,6 @@ impl Qemu {
         let log = self.log.join().unwrap_or_default();
         String::from_utf8_lossy(&log).replace('\r', "").trim().to_owned()
     }
-}
-
-/// A path by which QEMU reopens a descriptor that it inherits, whatever the file is called.
-pub(crate) fn descriptor_path(file: &File) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
-}
-
-/// A path by which QEMU's block layer uses an image's inherited descriptor, and opens nothing.
-pub(crate) fn descriptor_set_path(image: &File) -> String {
-    format!("/dev/fdset/{}", image.as_raw_fd())
-}
-
-/// A file that has no name, and holds `contents`.
-pub(crate) fn memory_file(label: &str, contents: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create(label, MemfdFlags::CLOEXEC)?);
-    file.write_all(contents)?;
-    Ok(file)
 }
 
 fn keep_tail(mut log: PipeReader) -> Vec<u8> {

@@ -11,8 +11,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::qemu::descriptor_path;
-use crate::{Disk, Error};
+use crate::descriptors::descriptor_path;
+use crate::{Disk, Error, RunHandle};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 
@@ -29,8 +29,8 @@ struct Image {
 }
 
 impl SizeWatch {
-    /// Starts to watch `disks`, and calls `abort` when one has shrunk.
-    pub fn start(disks: &[Disk], abort: impl FnOnce(String) + Send + 'static) -> io::Result<Self> {
+    /// Starts to watch `disks`, and aborts the run when one has shrunk.
+    pub fn start(disks: &[Disk], run: RunHandle) -> io::Result<Self> {
         let mut images = Vec::new();
         for disk in disks {
             let file = File::from(disk.as_fd().try_clone_to_owned()?);
@@ -42,7 +42,7 @@ impl SizeWatch {
             let is_last_check = end.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout);
             if let Some(image) = images.iter().find(|image| image.has_shrunk()) {
                 let error = Error::Truncated(image.path.clone());
-                abort(error.to_string());
+                run.abort(error.to_string());
                 return Err(error);
             }
             if is_last_check {

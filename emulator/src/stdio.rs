@@ -7,27 +7,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::fstat;
 use rustix::io::Errno;
 
-use crate::message::Stream;
-
 /// Reads and writes without a buffer or a lock, and waits even if another process that shares the
 /// descriptor has made it non-blocking.
 pub struct Blocking<Fd>(pub Fd);
-
-impl Blocking<BorrowedFd<'static>> {
-    /// Where `stream` goes, if it is standard output or error.
-    pub(crate) fn sink_of(stream: Stream) -> Option<Self> {
-        match stream {
-            Stream::STDOUT => Some(Self(rustix::stdio::stdout())),
-            Stream::STDERR => Some(Self(rustix::stdio::stderr())),
-            _ => None,
-        }
-    }
-
-    /// Whether a write would have to wait for the reader.
-    pub fn is_full(&self) -> bool {
-        poll(&mut [PollFd::new(&self.0, PollFlags::OUT)], Some(&Timespec::default())) == Ok(0)
-    }
-}
 
 impl<Fd: AsFd> Blocking<Fd> {
     fn retry(
@@ -58,6 +40,11 @@ impl<Fd: AsFd> Write for Blocking<Fd> {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
+}
+
+/// Whether a write to `sink` would have to wait for the reader.
+pub fn is_full(sink: impl AsFd) -> bool {
+    poll(&mut [PollFd::new(&sink, PollFlags::OUT)], Some(&Timespec::default())) == Ok(0)
 }
 
 /// Whether two descriptors lead to one file, pipe or terminal.

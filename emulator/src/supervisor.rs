@@ -1,7 +1,7 @@
 //! PID 1 of the emulated host: starts the program and connects it to the machine outside.
 
 use std::fs::{self, File};
-use std::io::{self, PipeReader, PipeWriter};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, wait};
 use turnstile_init::clock::Follower;
+use turnstile_sys::Context;
 
-use crate::error::{Context, Error};
 use crate::job::{JOB, Job, PROGRAM, SIDE_IN, SIDE_OUT, disk_name, disk_path};
 use crate::message::{Control, Stream};
 use crate::mux::Mux;
@@ -33,7 +33,7 @@ pub(crate) fn supervise_if_first_process() {
         Err(error) => panic!("{error}"),
     };
     if let Err(error) = supervise(&mux, port) {
-        let _ = mux.control(Control::Failed(error.to_string()));
+        report_failure(&mux, &error);
     }
     // The other end stops QEMU when it has all of the output.
     loop {
@@ -52,48 +52,45 @@ pub fn open_side_channel() -> io::Result<(File, File)> {
     Ok((File::open(SIDE_IN)?, File::options().write(true).open(SIDE_OUT)?))
 }
 
-/// The program's ends, which stay open here for it to open by name, and then the supervisor's.
-fn make_side_channel() -> io::Result<((PipeReader, PipeWriter), (PipeWriter, PipeReader))> {
-    let ((input, to_input), (from_output, output)) = (io::pipe()?, io::pipe()?);
-    for (name, fd) in [(SIDE_IN, input.as_raw_fd()), (SIDE_OUT, output.as_raw_fd())] {
-        symlink(format!("/proc/1/fd/{fd}"), name)?;
-    }
-    Ok(((input, output), (to_input, from_output)))
-}
-
-fn connect() -> Result<(Mux, File), Error> {
+fn connect() -> io::Result<(Mux, File)> {
     let path = wait_for_device("virtio-ports", |_| true).context("find the serial port")?;
     let port = File::options().read(true).write(true).open(path).context("open the serial port")?;
     Ok((Mux::new(port.try_clone().context("duplicate the serial port")?), port))
 }
 
-fn supervise(mux: &Mux, port: File) -> Result<(), Error> {
+fn supervise(mux: &Mux, port: File) -> io::Result<()> {
     let job = fs::read(JOB).context("read the job")?;
     let job: Job = serde_json::from_slice(&job).context("parse the job")?;
-    (0..job.disks).try_for_each(attach_disk)?;
+    for index in 0..job.disks {
+        attach_disk(index)?;
+    }
 
-    // Without it the program can still run, and says what it cannot count.
+    // A program that has no tracefs can still run, and says what it cannot count.
     let _ = mount("tracefs", "/sys/kernel/tracing", "tracefs", MountFlags::empty(), c"");
 
-    let (side_channel, (to_side_in, from_side_out)) =
-        make_side_channel().context("make the side channel")?;
+    // The program's ends stay open here, for it to open by name.
+    let (side_in, to_side_in) = io::pipe().context("create a pipe")?;
+    let (from_side_out, side_out) = io::pipe().context("create a pipe")?;
+    for (path, fd) in [(SIDE_IN, side_in.as_raw_fd()), (SIDE_OUT, side_out.as_raw_fd())] {
+        symlink(format!("/proc/1/fd/{fd}"), path).context("make the side channel")?;
+    }
     let program = start(&job, mux)?;
-    mux.add_sink(Stream::SIDE_IN, to_side_in, drop);
-    mux.add_source(Stream::SIDE_OUT, from_side_out);
+    mux.add_sink(Stream::SideIn, to_side_in, drop);
+    mux.add_source(Stream::SideOut, from_side_out);
     let receiver = mux.clone();
     let (time_sender, times) = mpsc::channel();
     thread::spawn(move || {
         receiver.receive(port, |control| match control {
             Control::Signal(number) => deliver(program, number),
+            // The clock's thread has reported why, if it has gone.
             Control::Time(nanoseconds) => drop(time_sender.send(nanoseconds)),
             _ => {}
         })
     });
     let clock_mux = mux.clone();
     thread::spawn(move || {
-        if let Err(error) = follow_real_clock(&clock_mux, &times) {
-            // It fails only if the port has gone, which ends the run too.
-            let _ = clock_mux.control(Control::Failed(format!("cannot set its clock: {error}")));
+        if let Err(error) = follow_real_clock(&clock_mux, &times).context("set its clock") {
+            report_failure(&clock_mux, &error.into());
         }
     });
     let status = reap_until(program).context("wait for the program")?;
@@ -101,10 +98,16 @@ fn supervise(mux: &Mux, port: File) -> Result<(), Error> {
     // What the program left running would keep its output open.
     // SAFETY: `kill` takes no pointers, and -1 reaches only the emulated host's processes.
     unsafe { libc::kill(-1, libc::SIGKILL) };
-    drop(side_channel);
+    drop(side_in);
+    drop(side_out);
     // What it stored through a mapping of a share or a disk is still in this host's page cache.
     rustix::fs::sync();
-    mux.control(Control::Exited(status)).context("report the exit status")
+    Ok(mux.control(Control::Exited(status)).context("report the exit status")?)
+}
+
+fn report_failure(mux: &Mux, error: &io::Error) {
+    // Sending fails only if the port has gone, which ends the run too.
+    let _ = mux.control(Control::Failed(error.to_string()));
 }
 
 /// The emulated real-time clock has whole seconds, and the emulated processor's clock drifts.
@@ -117,18 +120,20 @@ fn follow_real_clock(mux: &Mux, times: &Receiver<i64>) -> io::Result<()> {
 }
 
 /// Gives a disk the path that the program was told.
-fn attach_disk(index: usize) -> Result<(), Error> {
+fn attach_disk(index: usize) -> io::Result<()> {
     let name = disk_name(index);
-    let is_it = |sysfs: &Path| fs::read_to_string(sysfs.join("serial")).is_ok_and(|s| s == name);
-    let device = wait_for_device("block", is_it).context(format!("find {name}"))?;
-    symlink(device, disk_path(index)).context(format!("link {name}"))
+    let is_wanted =
+        |sysfs: &Path| fs::read_to_string(sysfs.join("serial")).is_ok_and(|s| s == name);
+    let device = wait_for_device("block", is_wanted).context(format!("find {name}"))?;
+    Ok(symlink(device, disk_path(index)).context(format!("link {name}"))?)
 }
 
-/// Starts the program with its standard streams on the link.
-fn start(job: &Job, mux: &Mux) -> Result<Pid, Error> {
+/// Starts the program with its standard streams on `mux`.
+fn start(job: &Job, mux: &Mux) -> io::Result<Pid> {
     let pipe = || io::pipe().context("create a pipe");
-    let ((stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr)) =
-        (pipe()?, pipe()?, pipe()?);
+    let (stdin, to_stdin) = pipe()?;
+    let (from_stdout, stdout) = pipe()?;
+    let (from_stderr, stderr) = pipe()?;
     let stderr =
         if job.joins_output { stdout.try_clone().context("duplicate a pipe")? } else { stderr };
     let program = Command::new(PROGRAM)
@@ -143,9 +148,9 @@ fn start(job: &Job, mux: &Mux) -> Result<Pid, Error> {
 
     // Writing comes first: it waits for QEMU to connect the port, where a read would see its end.
     mux.control(Control::Started).context("write to the serial port")?;
-    mux.add_sink(Stream::STDIN, to_stdin, drop);
-    mux.add_source(Stream::STDOUT, from_stdout);
-    mux.add_source(Stream::STDERR, from_stderr);
+    mux.add_sink(Stream::Stdin, to_stdin, drop);
+    mux.add_source(Stream::Stdout, from_stdout);
+    mux.add_source(Stream::Stderr, from_stderr);
     Ok(Pid::from_child(&program))
 }
 
@@ -164,8 +169,9 @@ fn deliver(program: Pid, number: i32) {
     let Some(signal) = Signal::from_named_raw(number) else { return };
     if kill_process(program, signal).is_ok() {
         let status = format!("/proc/{}/status", program.as_raw_nonzero());
-        poll_for(SIGNAL_DELIVERY_TIMEOUT, || {
-            (!fs::read_to_string(&status).is_ok_and(|text| is_pending(&text, number))).then_some(())
+        poll_for(SIGNAL_DELIVERY_TIMEOUT, || match fs::read_to_string(&status) {
+            Ok(text) if is_pending(&text, number) => None,
+            _ => Some(()),
         });
     }
 }
@@ -179,15 +185,16 @@ fn is_pending(status: &str, number: i32) -> bool {
 }
 
 /// The node of a device in a sysfs class. Drivers announce devices some time after they load.
-fn wait_for_device(class: &str, is_it: impl Fn(&Path) -> bool) -> io::Result<PathBuf> {
+fn wait_for_device(class: &str, is_wanted: impl Fn(&Path) -> bool) -> io::Result<PathBuf> {
     let find = || {
         let devices = fs::read_dir(Path::new("/sys/class").join(class)).ok()?;
-        let device = devices.flatten().find(|device| is_it(&device.path()))?;
+        let device = devices.flatten().find(|device| is_wanted(&device.path()))?;
         Some(Path::new("/dev").join(device.file_name())).filter(|node| node.exists())
     };
     poll_for(DEVICE_TIMEOUT, find).ok_or_else(|| io::ErrorKind::TimedOut.into())
 }
 
+/// Repeats `attempt` until it finds something, or for `timeout`.
 pub(crate) fn poll_for<T>(timeout: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + timeout;
     loop {

@@ -9,7 +9,7 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::os::unix::net::UnixListener;
 
-use turnstile_emulator::{Confinement, Emulator, Installation, Remote};
+use turnstile_emulator::{Confinement, Emulator, Installation};
 
 /// QEMU creates devices last, so it reports this one only if all else has worked.
 const LAST_STEP: &str = "no-such-device";
@@ -17,7 +17,7 @@ const LAST_STEP: &str = "no-such-device";
 fn error_of(confinement: Confinement, args: [&str; 2]) -> String {
     let mut emulator = Emulator::new(Installation::find().unwrap());
     emulator.confinement(confinement).qemu_args(args).qemu_args(["-device", LAST_STEP]);
-    emulator.run(Remote::new()).unwrap_err().to_string()
+    emulator.run().unwrap_err().to_string()
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The plug-in that Turnstile loads into the emulated host's QEMU.
 //!
-//! It repairs two faults of QEMU's `VMRUN` (`helper_vmrun` in `target/i386/tcg`):
+//! The plug-in repairs two faults of QEMU's `VMRUN` (`helper_vmrun` in `target/i386/tcg`):
 //!
 //! - After it has injected an interrupt, the vector stays in `exception_index`. If another thread
 //!   then makes the processor leave its loop, the vector is delivered again, even to a guest that

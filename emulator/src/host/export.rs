@@ -1,6 +1,5 @@
 //! Serves a directory of this machine to the emulated host, with virtiofsd.
 
-use std::ffi::CStr;
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -13,9 +12,8 @@ use std::process::{Command, Stdio};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
-use turnstile_sys::ChildGuard;
+use turnstile_sys::{ChildGuard, Context};
 
-use super::failed_to;
 use crate::{Emulator, find_program};
 
 /// Offers `dir` under the virtio-fs tag `tag`, for as long as the returned server lives.
@@ -25,15 +23,9 @@ pub(super) fn export(
     dir: &Path,
     log: &File,
 ) -> io::Result<ChildGuard> {
-    let (listener, client) = connected_listener().map_err(failed_to("create a socket"))?;
+    let (listener, client) = connected_listener().context("create a socket")?;
     let server = start_server(dir, &listener, log.try_clone()?)?;
-    emulator.qemu_args([
-        "-chardev".to_owned(),
-        format!("socket,id={tag},fd={}", client.as_raw_fd()),
-        "-device".to_owned(),
-        format!("vhost-user-fs-pci,chardev={tag},tag={tag}"),
-    ]);
-    emulator.qemu_descriptor(client.into());
+    emulator.virtiofs(tag, client.into());
     Ok(server)
 }
 
@@ -61,50 +53,39 @@ fn start_server(dir: &Path, listener: &UnixListener, log: File) -> io::Result<Ch
     let mut command = Command::new(virtiofsd);
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     command.args([&format!("--fd={}", listener.as_raw_fd()), "--rlimit-nofile=0"]);
-    // By descriptor, since a path may hold commas. A relative one would be taken from the root.
-    let dir = File::open(dir).map_err(failed_to(format!("share {}", dir.display())))?;
+    // The directory goes by descriptor: a path may hold commas, or be relative.
+    let dir = File::open(dir).context(format!("share {}", dir.display()))?;
     command.args(["-o", &format!("source=/proc/self/fd/{}/.", dir.as_raw_fd())]);
     command.args(["-o", "cache=always,sandbox=chroot,log_level=err"]);
 
-    let namespace = (!geteuid().is_root()).then(UserNamespace::for_this_user);
-    let action = match namespace {
-        None => "start virtiofsd",
-        Some(_) => {
-            "start virtiofsd in a user namespace (if this machine forbids those, run as root)"
-        }
+    let is_root = geteuid().is_root();
+    let action = if is_root {
+        "start virtiofsd"
+    } else {
+        "start virtiofsd in a user namespace (if this machine forbids those, run as root)"
     };
+    let uid_map = format!("0 {} 1", geteuid().as_raw());
+    let gid_map = format!("0 {} 1", getegid().as_raw());
     let prepare = move || {
         setrlimit(Resource::Nofile, open_files)?;
-        namespace.as_ref().map_or(Ok(()), UserNamespace::enter)
+        if is_root { Ok(()) } else { enter_user_namespace(&uid_map, &gid_map) }
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(prepare) };
-    ChildGuard::spawn(command, &[listener.as_fd(), dir.as_fd()]).map_err(failed_to(action))
+    Ok(ChildGuard::spawn(command, &[listener.as_fd(), dir.as_fd()]).context(action)?)
 }
 
-/// A namespace in which this user is root, as virtiofsd insists, and has no more rights than before.
-struct UserNamespace {
-    uid_map: String,
-    gid_map: String,
-}
-
-impl UserNamespace {
-    fn for_this_user() -> Self {
-        Self {
-            uid_map: format!("0 {} 1", geteuid().as_raw()),
-            gid_map: format!("0 {} 1", getegid().as_raw()),
-        }
+/// Makes this user root, as virtiofsd insists, with no more rights than before.
+fn enter_user_namespace(uid_map: &str, gid_map: &str) -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
+    unsafe { unshare_unsafe(UnshareFlags::NEWUSER) }?;
+    for (path, text) in [
+        (c"/proc/self/setgroups", "deny"),
+        (c"/proc/self/uid_map", uid_map),
+        (c"/proc/self/gid_map", gid_map),
+    ] {
+        let file = open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+        rustix::io::write(file, text.as_bytes())?;
     }
-
-    fn enter(&self) -> io::Result<()> {
-        let write = |path: &CStr, text: &str| {
-            let file = open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-            rustix::io::write(file, text.as_bytes()).map(drop)
-        };
-        // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
-        unsafe { unshare_unsafe(UnshareFlags::NEWUSER) }?;
-        write(c"/proc/self/setgroups", "deny")?;
-        write(c"/proc/self/uid_map", &self.uid_map)?;
-        Ok(write(c"/proc/self/gid_map", &self.gid_map)?)
-    }
+    Ok(())
 }

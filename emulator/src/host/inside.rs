@@ -4,23 +4,25 @@ use std::env;
 use std::ffi::{CStr, OsStr};
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use rustix::mount::{MountFlags, mount_bind, mount_move};
-use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, UnshareFlags, capabilities, set_capabilities, unshare_unsafe,
 };
+use turnstile_init::netlink::Netlink;
+use turnstile_sys::Context;
 
 use super::devices::VFS_VARIABLE;
-use super::{Plan, ROOT_TAG, failed_to, writable_tag};
+use super::{HostJob, ROOT_TAG, writable_tag};
 
-/// On ext4, where `O_DIRECT`, locks, hole punching and `fdatasync` do what they say.
+/// The command's `$TMPDIR`. It is on ext4, where `O_DIRECT`, locks, hole punching and `fdatasync` do what they say.
 const TMPDIR: &str = "/run/scratch";
+
+const LOOPBACK_INDEX: u32 = 1;
 
 /// File system types and their places, parents first.
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 9] = [
@@ -36,44 +38,43 @@ const KERNEL_FILE_SYSTEMS: [(&str, &str); 9] = [
 ];
 
 /// Returns only if the command could not be run, with the status that a shell gives for that.
-pub(super) fn enter(plan: &Path) -> io::Result<u8> {
-    let plan: Plan = serde_json::from_slice(&fs::read(plan)?)?;
-    switch_root(&plan)?;
+pub(super) fn enter(job: &Path) -> io::Result<u8> {
+    let job: HostJob = serde_json::from_slice(&fs::read(job)?)?;
+    switch_root(&job)?;
     mount_api_fs()?;
-    let vfs = plan.devices.set_up()?.join(" ");
-    for (index, dir) in plan.writable.iter().enumerate() {
+    let vfs = job.devices.set_up()?.join(" ");
+    for (index, dir) in job.writable.iter().enumerate() {
         mount(writable_tag(index), dir, "virtiofs", MountFlags::empty(), c"")?;
     }
-    let working_dir = &plan.working_dir;
-    env::set_current_dir(working_dir)
-        .map_err(failed_to(format!("enter {}", working_dir.display())))?;
+    let working_dir = &job.working_dir;
+    env::set_current_dir(working_dir).context(format!("enter {}", working_dir.display()))?;
 
-    let (program, args) = plan.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let (program, args) = job.command.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let error =
         Command::new(program).args(args).env("TMPDIR", TMPDIR).env(VFS_VARIABLE, vfs).exec();
     eprintln!("emulated host: cannot run {}: {error}", program.display());
     Ok(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 
-fn switch_root(plan: &Plan) -> io::Result<()> {
+fn switch_root(job: &HostJob) -> io::Result<()> {
     // The supervisor keeps the initramfs as its root.
     // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
     mount(ROOT_TAG, "/lower", "virtiofs", MountFlags::RDONLY, c"")?;
-    mount(&plan.scratch_disk, "/scratch", "ext4", MountFlags::empty(), c"noinit_itable")?;
+    mount(&job.scratch_disk, "/scratch", "ext4", MountFlags::empty(), c"noinit_itable")?;
     for dir in ["/scratch/upper", "/scratch/work", "/scratch/tmp"] {
         fs::create_dir(dir)?;
     }
     fs::set_permissions("/scratch/tmp", Permissions::from_mode(0o1777))?;
 
-    mount_overlay(plan.served_by_root)?;
+    mount_overlay(job.served_by_root)?;
     let tmpdir = format!("/new{TMPDIR}");
     fs::create_dir_all(&tmpdir)?;
-    mount_bind("/scratch/tmp", tmpdir).map_err(failed_to("mount the scratch directory"))?;
+    mount_bind("/scratch/tmp", tmpdir).context("mount the scratch directory")?;
 
     // After a bare `chroot` the kernel would refuse user namespaces and `pivot_root`.
     env::set_current_dir("/new")?;
-    mount_move(".", "/").map_err(failed_to("move the root"))?;
+    mount_move(".", "/").context("move the root")?;
     chroot(".")
 }
 
@@ -103,23 +104,10 @@ fn mount_api_fs() -> io::Result<()> {
     for (number, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         symlink(format!("/proc/self/fd/{number}"), format!("/dev/{name}"))?;
     }
-    // So that tests can drop their privileges and still start guests.
-    fs::set_permissions("/dev/kvm", Permissions::from_mode(0o666))
-        .map_err(failed_to("open up /dev/kvm"))?;
-    raise_loopback().map_err(failed_to("bring up the loopback interface"))
-}
-
-fn raise_loopback() -> io::Result<()> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    let ifru_flags = libc::IFF_UP.try_into().map_err(io::Error::other)?;
-    let request = libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags } };
-    // SAFETY: this request reads one `ifreq`, and `request` is one.
-    match unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    // Tests that drop their privileges must still be able to start guests.
+    fs::set_permissions("/dev/kvm", Permissions::from_mode(0o666)).context("open up /dev/kvm")?;
+    Netlink::open()?.bring_up(LOOPBACK_INDEX).context("bring up the loopback interface")?;
+    Ok(())
 }
 
 fn mount(
@@ -132,5 +120,6 @@ fn mount(
     let target = target.as_ref();
     fs::create_dir_all(target)
         .and_then(|()| Ok(rustix::mount::mount(source.as_ref(), target, kind, flags, options)?))
-        .map_err(failed_to(format!("mount {kind} on {}", target.display())))
+        .context(format!("mount {kind} on {}", target.display()))?;
+    Ok(())
 }

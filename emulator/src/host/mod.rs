@@ -15,18 +15,19 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
-use crate::{Disk, Emulator, Installation, Remote, find_program, supervisor};
+use crate::{Disk, Emulator, Installation, find_program, supervisor};
 use export::export;
 
 pub use devices::{Devices, TestDevice, virtual_functions};
 pub use modules::{load_modules, load_pod_network_modules};
 
-/// The [`Plan`] on the emulated host. If it is there, the executable's task is to carry it out.
-const PLAN: &str = "/emulator/lab-plan";
+/// The [`HostJob`] on the emulated host. If it is there, the executable's task is to carry it out.
+const HOST_JOB: &str = "/emulator/host-job";
 const ROOT_TAG: &str = "root";
-const MODULES: [&str; 6] = ["virtiofs", "overlay", "crc32c_generic", "ext4", "loop", "tun"];
-/// Sparse: it takes only as much of this machine's disk as is written.
+const MODULES: [&str; 5] = ["overlay", "crc32c_generic", "ext4", "loop", "tun"];
+/// The scratch disk is sparse, so it takes only as much of this machine's disk as is written.
 const SCRATCH_BYTES: u64 = 32 << 30;
 
 /// An emulated host that sees this machine's files. What it writes is lost with it.
@@ -38,7 +39,7 @@ pub struct Host {
     pub memory_bytes: u64,
     /// Directories in which writes do reach this machine.
     pub writable: Vec<PathBuf>,
-    /// What it has to pass through to guests.
+    /// The devices that it can pass through to guests.
     pub devices: Devices,
     /// Whether its clock advances one nanosecond for each instruction, instead of in real time.
     pub instruction_clock: bool,
@@ -46,7 +47,7 @@ pub struct Host {
 
 /// What the executable does once it is inside. Paths are `OsString`s, since those need not be UTF-8.
 #[derive(Serialize, Deserialize)]
-struct Plan {
+struct HostJob {
     served_by_root: bool,
     scratch_disk: OsString,
     writable: Vec<OsString>,
@@ -75,27 +76,27 @@ impl Host {
     /// as a shell would. The executable must call [`serve_if_inside`] first.
     pub fn run(&self, command: Vec<OsString>, stdin: impl AsFd + Send + 'static) -> io::Result<u8> {
         let mut emulator = Emulator::new(Installation::find().map_err(io::Error::other)?);
-        emulator.cpus(self.cpus).memory(self.memory_bytes).share_memory().modules(&MODULES);
+        emulator.cpus(self.cpus).memory(self.memory_bytes).modules(&MODULES);
         // QEMU translates a program again for each address at which it is loaded.
         emulator.kernel_parameter("norandmaps");
         if self.instruction_clock {
             emulator.qemu_args(["-icount", "shift=0"]);
         }
-        // First, since the IOMMU has to come before every PCI device.
+        // These come first, since the IOMMU must precede every PCI device.
         self.devices.attach(&mut emulator)?;
 
-        // The servers complain whenever QEMU goes, so they are heard only after a failure.
-        let mut log = tempfile::tempfile().map_err(failed_to("create a log"))?;
+        // The servers print errors whenever QEMU goes, so their log is shown only after a failure.
+        let mut log = tempfile::tempfile().context("create a log")?;
         let mut servers = vec![export(&mut emulator, ROOT_TAG, Path::new("/"), &log)?];
         let mut writable = Vec::new();
         for (index, dir) in self.writable.iter().enumerate() {
-            let dir = dir.canonicalize().map_err(failed_to(format!("share {}", dir.display())))?;
+            let dir = dir.canonicalize().context(format!("share {}", dir.display()))?;
             servers.push(export(&mut emulator, &writable_tag(index), &dir, &log)?);
             writable.push(dir.into());
         }
 
         let scratch_disk = emulator.disk(Disk::new(scratch_image()?)?.ignore_flushes()).into();
-        let plan = Plan {
+        let job = HostJob {
             served_by_root: rustix::process::geteuid().is_root(),
             scratch_disk,
             writable,
@@ -103,11 +104,15 @@ impl Host {
             working_dir: env::current_dir()?.into(),
             command,
         };
-        emulator.input_file_at(PLAN, serde_json::to_vec(&plan)?).envs(env::vars_os()).stdin(stdin);
+        emulator
+            .input_file_at(HOST_JOB, serde_json::to_vec(&job)?)
+            .envs(env::vars_os())
+            .stdin(stdin);
 
-        let status = emulator.run(Remote::new()).map_err(|error| {
-            let said = log.rewind().and_then(|()| io::read_to_string(&log)).unwrap_or_default();
-            io::Error::other(format!("{error}\n{said}").trim_end().to_owned())
+        let status = emulator.run().map_err(|error| {
+            let server_log =
+                log.rewind().and_then(|()| io::read_to_string(&log)).unwrap_or_default();
+            io::Error::other(format!("{error}\n{server_log}").trim_end().to_owned())
         })?;
         let code = status.code().or(status.signal().map(|signal| 128 + signal));
         Ok(code.and_then(|code| u8::try_from(code).ok()).unwrap_or(Self::FAILURE))
@@ -119,8 +124,8 @@ impl Host {
 #[expect(clippy::exit, reason = "in these two roles the executable's own `main` must not run")]
 pub fn serve_if_inside() {
     supervisor::supervise_if_first_process();
-    if supervisor::is_supervised_program() && Path::new(PLAN).exists() {
-        let status = inside::enter(Path::new(PLAN)).unwrap_or_else(|error| {
+    if supervisor::is_supervised_program() && Path::new(HOST_JOB).exists() {
+        let status = inside::enter(Path::new(HOST_JOB)).unwrap_or_else(|error| {
             eprintln!("emulated host: {error}");
             Host::FAILURE
         });
@@ -136,7 +141,7 @@ fn writable_tag(index: usize) -> String {
 fn scratch_image() -> io::Result<File> {
     let mkfs = find_program("mkfs.ext4", &["/usr/sbin", "/sbin"])
         .ok_or_else(|| io::Error::other("mkfs.ext4 is missing; it is in the package e2fsprogs"))?;
-    let image = tempfile::tempfile().map_err(failed_to("create the scratch disk"))?;
+    let image = tempfile::tempfile().context("create the scratch disk")?;
     image.set_len(SCRATCH_BYTES)?;
     let output = Command::new(mkfs)
         .args(["-q", "-F", "-m", "0", "-E", "lazy_itable_init,lazy_journal_init,nodiscard"])
@@ -148,13 +153,4 @@ fn scratch_image() -> io::Result<File> {
         return Err(io::Error::other(format!("cannot format the scratch disk: {stderr}")));
     }
     Ok(image)
-}
-
-pub(crate) fn failed_to<E: Into<io::Error>>(
-    action: impl Into<String>,
-) -> impl FnOnce(E) -> io::Error {
-    move |error| {
-        let error = error.into();
-        io::Error::new(error.kind(), format!("cannot {}: {error}", action.into()))
-    }
 }

@@ -21,7 +21,8 @@ fn redirected(command: &Command, redirections: &str) -> Command {
 
 #[test]
 fn a_terminal_is_raw_has_its_escape_key_and_is_restored() {
-    let (dir, terminal) = (Dir::new(), Terminal::open());
+    let dir = Dir::new();
+    let terminal = Terminal::open();
     let before = terminal.settings();
     let mut vm = Process::spawn_on(&terminal, &mut dir.emulated(&[Step::Echo]));
     vm.wait_for("waiting");
@@ -39,7 +40,8 @@ fn every_byte_of_a_file_reaches_the_guest_and_comes_back() {
     let dir = Dir::new();
     let sent: Vec<u8> = (0..=255).filter(|&byte| byte != END_OF_ECHO).cycle().take(2000).collect();
     fs::write(dir.path("in"), [&sent[..], &[END_OF_ECHO]].concat()).unwrap();
-    let (stdin, stdout) = (File::open(dir.path("in")), File::create(dir.path("out")));
+    let stdin = File::open(dir.path("in"));
+    let stdout = File::create(dir.path("out"));
     let vm = Process::spawn_with(&mut dir.emulated(&[Step::Echo]), stdin.unwrap(), stdout.unwrap());
     assert_eq!(vm.finish().assert_code(0).stderr, "");
     assert!(fs::read(dir.path("out")).unwrap().ends_with(&sent));

@@ -11,7 +11,8 @@ use crate::support::{Dir, TURNSTILE};
 
 #[test]
 fn top_and_json_lines_see_the_exits_inside() {
-    let (dir, id) = (Dir::new(), format!("emulated-{}", std::process::id()));
+    let dir = Dir::new();
+    let id = format!("emulated-{}", std::process::id());
     let cpuid = Step::Provoke(Provoke { by: Provocation::Cpuid, count: 77, ..Provoke::default() });
     let mut vm = Process::spawn(dir.emulated(&[cpuid, Step::Wait]).args([
         "--id",

@@ -51,7 +51,8 @@ fn disks_keep_their_order_sizes_options_and_writes() {
     command.arg("--rootfs").arg(OsStr::from_bytes(b"a b=c,,d\xff"));
     let output = Process::run(&mut command).assert_code(0);
 
-    let (ok, failed) = (Completed::OK, Completed::IOERR);
+    let ok = Completed::OK;
+    let failed = Completed::IOERR;
     assert_eq!(statuses(&output.stdout), [ok, ok, failed, failed, ok, ok]);
     let size = |line| if let Line::Disk(disk) = line { Some(disk.sectors) } else { None };
     assert_eq!(lines(&output.stdout).filter_map(size).collect::<Vec<_>>(), [4096, 2, 8]);
@@ -69,8 +70,8 @@ fn disks_keep_their_order_sizes_options_and_writes() {
 #[test]
 fn a_write_arrives_at_once_and_only_an_honoured_flush_reaches_fdatasync() {
     let dir = Dir::new();
-    let (write, flush) =
-        (Step::Request(Request::write(0, 512, 9)), Step::Request(Request::flush()));
+    let write = Step::Request(Request::write(0, 512, 9));
+    let flush = Step::Request(Request::flush());
     let mut turnstile =
         dir.emulated(&[write, flush, open(1), write, Step::Wait, flush, Step::Wait]);
     for (name, options) in [("unsafe.img", ",cache=unsafe"), ("safe.img", "")] {

@@ -76,7 +76,8 @@ fn a_signal_ends_an_emulated_host_that_has_yet_to_start() {
 
 #[test]
 fn the_death_of_qemu_is_a_failure_of_the_host() {
-    let (dir, terminal) = (Dir::new(), Terminal::open());
+    let dir = Dir::new();
+    let terminal = Terminal::open();
     let before = terminal.settings();
     let mut vm = Process::spawn_on(&terminal, &mut dir.emulated(&[Step::Idle]));
     vm.wait_for("idle");

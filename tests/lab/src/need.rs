@@ -47,23 +47,19 @@ pub enum Need {
 impl Need {
     /// Returns if this machine meets the need. Otherwise runs this executable again on the emulated
     /// host, and exits as it does. [`needs!`] calls this; a `main` of one's own can too.
-    #[expect(clippy::exit, reason = "this runs before `main`, which must then not run")]
     pub fn satisfy(self) {
         serve_if_inside();
         // Test runners list tests often, and that needs no guest.
         if is_emulated_host() || env::args_os().any(|arg| arg == "--list") {
             return;
         }
-        let forced = env::var_os(FORCE_VARIABLE).is_some();
-        if let Some(reason) = self.shortfall(Kvm::probe()).or(forced.then_some("it was asked for"))
-        {
-            eprintln!("turnstile-lab: running on the emulated host, because {reason}");
-            let status = run_again(&self.host()).unwrap_or_else(|error| {
-                eprintln!("turnstile-lab: {error}");
-                Host::FAILURE
-            });
-            process::exit(status.into());
-        }
+        let reason = match self.shortfall(Kvm::probe()) {
+            Some(reason) => reason,
+            None if env::var_os(FORCE_VARIABLE).is_some() => "it was asked for",
+            None => return,
+        };
+        eprintln!("turnstile-lab: running on the emulated host, because {reason}");
+        exit_with(run_again(&self.host()));
     }
 
     fn host(self) -> Host {
@@ -104,6 +100,15 @@ impl Kvm {
             Self::Software
         }
     }
+}
+
+#[expect(clippy::exit, reason = "this runs before `main`, which must then not run")]
+fn exit_with(result: io::Result<u8>) -> ! {
+    let status = result.unwrap_or_else(|error| {
+        eprintln!("turnstile-lab: {error}");
+        Host::FAILURE
+    });
+    process::exit(status.into())
 }
 
 fn run_again(host: &Host) -> io::Result<u8> {

@@ -2,22 +2,23 @@
 
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
+use turnstile_sys::ChildGuard;
 
 use crate::Terminal;
 use crate::capture::Capture;
 
-/// For each wait. Only a hang should reach it, even under emulation on a busy machine.
+/// The limit of each wait. Only a hang should reach it, even under emulation on a busy machine.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(180);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// A running command, which is killed when dropped.
 pub struct Process {
-    child: Child,
+    child: ChildGuard,
     description: String,
     stdin: Option<Box<dyn Write + Send>>,
     stdout: Capture,
@@ -28,11 +29,11 @@ pub struct Process {
 /// How a command ended, and all that it printed.
 #[derive(Debug)]
 pub struct Output {
-    /// Its exit status.
+    /// The exit status.
     pub status: ExitStatus,
-    /// Its standard output, with bytes that are not UTF-8 replaced.
+    /// The standard output, with bytes that are not UTF-8 replaced.
     pub stdout: String,
-    /// Its standard error, likewise.
+    /// The standard error, with bytes that are not UTF-8 replaced.
     pub stderr: String,
 }
 
@@ -58,12 +59,12 @@ impl Process {
     ) -> Self {
         let description = format!("{command:?}");
         // SAFETY: it only makes system calls.
-        unsafe { command.pre_exec(heed_signals) };
+        unsafe { command.pre_exec(restore_default_signals) };
         let spawned = command.stdin(stdin).stdout(stdout).stderr(Stdio::piped()).spawn();
         // `command` would otherwise keep the child's ends of its streams open.
         command.stdin(Stdio::null()).stdout(Stdio::null());
         let mut child = match spawned {
-            Ok(child) => child,
+            Ok(child) => ChildGuard::from(child),
             Err(error) => panic!("cannot start {description}: {error}"),
         };
         Self {
@@ -83,7 +84,8 @@ impl Process {
         terminal.control(command);
         let mut process = Self::spawn_with(command, terminal.device(), terminal.device());
         process.stdin = Some(Box::new(terminal.keyboard()));
-        process.stdout = Capture::start(terminal.screen(process.pid()));
+        process.stdout =
+            Capture::start(terminal.screen(process.child.pidfd().expect("open a pidfd")));
         process
     }
 
@@ -107,7 +109,7 @@ impl Process {
         }
     }
 
-    /// As [`wait_for`](Self::wait_for), on standard error.
+    /// Waits for `text` on standard error, as [`wait_for`](Self::wait_for) does on standard output.
     #[track_caller]
     pub fn wait_for_stderr(&mut self, text: &str) -> String {
         match self.stderr.find(text, self.deadline()) {
@@ -134,7 +136,7 @@ impl Process {
     /// Sends a signal to the process alone.
     #[track_caller]
     pub fn signal(&mut self, signal: Signal) {
-        if !self.is_running() || kill_process(self.pid(), signal).is_err() {
+        if !matches!(self.child.signal(signal), Ok(true)) {
             self.fail(&format!("ended before {signal:?}"));
         }
     }
@@ -167,8 +169,7 @@ impl Process {
     /// Waits for the process and its output to end. Its input stays open meanwhile.
     #[track_caller]
     pub fn finish(mut self) -> Output {
-        let deadline = self.deadline();
-        let Some(status) = poll_until(deadline, || self.child.try_wait().ok().flatten()) else {
+        let Ok(Some(status)) = self.child.wait_timeout(self.timeout) else {
             self.fail("did not end in time");
         };
         let deadline = self.deadline();
@@ -178,10 +179,6 @@ impl Process {
         Output { status, stdout: self.stdout.text(), stderr: self.stderr.text() }
     }
 
-    fn pid(&self) -> Pid {
-        Pid::from_child(&self.child)
-    }
-
     fn deadline(&self) -> Instant {
         Instant::now() + self.timeout
     }
@@ -189,31 +186,25 @@ impl Process {
     #[track_caller]
     fn fail(&mut self, what: &str) -> ! {
         // A process that is dying has often not yet said why.
-        let status = match self.last_words(Duration::from_millis(500)) {
+        let status = match self.wait_briefly(Duration::from_millis(500)) {
             Some(status) => status.to_string(),
             None => {
-                // Stopped so, `turnstile` shows the console of a guest that hangs at boot.
-                let _ = kill_process(self.pid(), Signal::TERM);
-                self.last_words(Duration::from_secs(15));
+                // SIGTERM makes `turnstile` show the console of a guest that hangs at boot. The test
+                // fails whether or not the signal arrives.
+                let _ = self.child.signal(Signal::TERM);
+                self.wait_briefly(Duration::from_secs(15));
                 "still running, and sent SIGTERM".into()
             }
         };
-        let (stdout, stderr) = (self.stdout.text(), self.stderr.text());
-        panic!("{} {what}; {status}\n{}", self.description, transcript(&stdout, &stderr));
+        let output = transcript(&self.stdout.text(), &self.stderr.text());
+        panic!("{} {what}; {status}\n{output}", self.description);
     }
 
     /// Gives the process `grace` to close its standard error and end.
-    fn last_words(&mut self, grace: Duration) -> Option<ExitStatus> {
+    fn wait_briefly(&mut self, grace: Duration) -> Option<ExitStatus> {
         let deadline = Instant::now() + grace;
         self.stderr.finish(deadline);
-        poll_until(deadline, || self.child.try_wait().ok().flatten())
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.child.wait_timeout(deadline.saturating_duration_since(Instant::now())).ok()?
     }
 }
 
@@ -233,25 +224,19 @@ impl Output {
 
 /// Repeats `attempt` until it gives something. Panics, naming `what`, after three minutes.
 #[track_caller]
-pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
-    match poll_until(Instant::now() + DEFAULT_TIMEOUT, attempt) {
-        Some(found) => found,
-        None => panic!("timed out waiting until {what}"),
-    }
-}
-
-fn poll_until<T>(deadline: Instant, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + DEFAULT_TIMEOUT;
     loop {
-        let found = attempt();
-        if found.is_some() || Instant::now() >= deadline {
+        if let Some(found) = attempt() {
             return found;
         }
+        assert!(Instant::now() < deadline, "timed out waiting until {what}");
         thread::sleep(POLL_INTERVAL);
     }
 }
 
 /// Under `nohup`, or in a script's background, the tests inherit that these are ignored.
-fn heed_signals() -> io::Result<()> {
+fn restore_default_signals() -> io::Result<()> {
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
         // SAFETY: it installs no handler.
         unsafe { libc::signal(signal, libc::SIG_DFL) };

@@ -2,15 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::fcntl_getfl;
-use rustix::process::{Pid, PidfdFlags, ioctl_tiocsctty, pidfd_open, setsid};
+use rustix::process::{ioctl_tiocsctty, setsid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, Termios, Winsize, tcgetattr, tcsetwinsize};
+use turnstile_sys::wait_readable;
 
 /// A terminal for [`Process::spawn_on`](crate::Process::spawn_on).
 pub struct Terminal {
@@ -64,8 +64,8 @@ impl Terminal {
         self.controller.try_clone().expect("duplicate the pseudo-terminal")
     }
 
-    pub(crate) fn screen(&self, process: Pid) -> Screen {
-        let exited = pidfd_open(process, PidfdFlags::empty()).expect("watch the process");
+    /// The output of the process whose pidfd is `exited`.
+    pub(crate) fn screen(&self, exited: OwnedFd) -> Screen {
         Screen { controller: self.keyboard(), exited }
     }
 }
@@ -79,11 +79,7 @@ pub(crate) struct Screen {
 impl Read for Screen {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         // The exit is looked at first: by the time it shows, all of the output does.
-        let mut ready = [
-            PollFd::new(&self.exited, PollFlags::IN),
-            PollFd::new(&self.controller, PollFlags::IN),
-        ];
-        poll(&mut ready, None)?;
-        if ready[1].revents().is_empty() { Ok(0) } else { self.controller.read(buffer) }
+        let [_, has_output] = wait_readable([self.exited.as_fd(), self.controller.as_fd()], None)?;
+        if has_output { self.controller.read(buffer) } else { Ok(0) }
     }
 }

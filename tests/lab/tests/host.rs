@@ -22,7 +22,8 @@ fn streams_and_the_status_cross_unchanged_and_only_writable_directories_change()
     let script = "cat; echo a > lost; cd kept*; echo c > file; echo done >&2; exit 7";
     let mut command = lab();
     command.current_dir(&dir).args(["--writable", "kept, or so", "--", "sh", "-c", script]);
-    let (stdin, stdout) = (File::open(path("in")).unwrap(), File::create(path("out")).unwrap());
+    let stdin = File::open(path("in")).unwrap();
+    let stdout = File::create(path("out")).unwrap();
     let output = Process::spawn_with(&mut command, stdin, stdout).finish().assert_code(7);
 
     assert_eq!(output.stderr, "done\n");

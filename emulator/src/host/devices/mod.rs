@@ -16,7 +16,7 @@ use topology::Topology;
 /// Holds the addresses of the virtual functions, with spaces between them.
 pub(crate) const VFS_VARIABLE: &str = "TURNSTILE_LAB_VFS";
 
-/// Narrower than the processor's 40 bits, as on many real machines.
+/// The IOMMU is narrower than the processor's 40 bits, as on many real machines.
 const IOMMU: &str = "intel-iommu,intremap=on,aw-bits=39";
 
 /// The devices that an emulated host has for passthrough. With none, it has no IOMMU either.
@@ -36,11 +36,14 @@ impl Devices {
         }
         emulator.qemu_args(["-device", IOMMU]).kernel_parameter("intel_iommu=on");
         emulator.modules(&["nvme", "vfio_pci", "vfio_iommu_type1"]);
-        let mut topology = Topology::new(emulator);
+        let mut topology = Topology { emulator };
         if self.test_devices {
             test_device::attach_all(&mut topology)?;
         }
-        self.controllers().try_for_each(|controller| controller.attach(&mut topology))
+        for controller in self.controllers() {
+            controller.attach(&mut topology)?;
+        }
+        Ok(())
     }
 
     /// On the emulated host, hands the devices to vfio-pci. Returns the virtual functions.

@@ -6,9 +6,10 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Duration;
 
+use turnstile_sys::Context;
+
 use super::sysfs;
 use super::topology::Topology;
-use crate::host::failed_to;
 use crate::supervisor::poll_for;
 
 /// The functions of one slot, less the physical one.
@@ -61,15 +62,18 @@ impl Controller {
         let admin = open_when_live(&physical)?;
         sysfs::write(&physical, "sriov_drivers_autoprobe", "0")?;
         sysfs::write(&physical, "sriov_numvfs", &self.vfs.to_string())?;
-        let set_up = |vf| {
+        let mut addresses = Vec::new();
+        for vf in 1..=self.vfs {
             let address = self.address(vf);
-            [(ASSIGN_QUEUES, QUEUES), (ASSIGN_INTERRUPTS, QUEUES), (BRING_ONLINE, 0)]
-                .into_iter()
-                .try_for_each(|(action, count)| manage(&admin, vf, action, count))
-                .map_err(failed_to(format!("bring {address} online")))?;
-            sysfs::bind_to_vfio(&address).map(|()| address)
-        };
-        (1..=self.vfs).map(set_up).collect()
+            for (action, count) in
+                [(ASSIGN_QUEUES, QUEUES), (ASSIGN_INTERRUPTS, QUEUES), (BRING_ONLINE, 0)]
+            {
+                manage(&admin, vf, action, count).context(format!("bring {address} online"))?;
+            }
+            sysfs::bind_to_vfio(&address)?;
+            addresses.push(address);
+        }
+        Ok(addresses)
     }
 
     fn address(&self, function: u8) -> String {
@@ -82,10 +86,10 @@ fn open_when_live(address: &str) -> io::Result<File> {
     let live = || {
         let entry = fs::read_dir(sysfs::path(address).join("nvme")).ok()?.next()?.ok()?;
         let state = fs::read_to_string(entry.path().join("state")).ok()?;
-        (state == "live\n").then(|| Path::new("/dev").join(entry.file_name()))
+        if state == "live\n" { Some(Path::new("/dev").join(entry.file_name())) } else { None }
     };
     let device = poll_for(PROBE_TIMEOUT, live).ok_or(io::Error::from(io::ErrorKind::TimedOut));
-    device.and_then(File::open).map_err(failed_to(format!("open the NVMe controller {address}")))
+    Ok(device.and_then(File::open).context(format!("open the NVMe controller {address}"))?)
 }
 
 /// QEMU numbers the secondary controllers as it does their virtual functions.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::host::failed_to;
+use turnstile_sys::Context;
 
 pub(super) fn path(address: &str) -> PathBuf {
     Path::new("/sys/bus/pci/devices").join(address)
@@ -11,7 +11,8 @@ pub(super) fn path(address: &str) -> PathBuf {
 
 pub(super) fn write(address: &str, attribute: &str, value: &str) -> io::Result<()> {
     fs::write(path(address).join(attribute), value)
-        .map_err(failed_to(format!("set {attribute} of {address}")))
+        .context(format!("set {attribute} of {address}"))?;
+    Ok(())
 }
 
 /// Takes a function from its driver, if it has one, and gives it to vfio-pci.
@@ -21,5 +22,6 @@ pub(super) fn bind_to_vfio(address: &str) -> io::Result<()> {
         write(address, "driver/unbind", address)?;
     }
     fs::write("/sys/bus/pci/drivers/vfio-pci/bind", address)
-        .map_err(failed_to(format!("bind {address} to vfio-pci")))
+        .context(format!("bind {address} to vfio-pci"))?;
+    Ok(())
 }

@@ -41,7 +41,7 @@ impl TestDevice {
     /// The emulated host's own interface at the other end of the link of [`Self::Nic`].
     pub const NIC_PEER: &str = "eth0";
 
-    /// Its address on the emulated host.
+    /// The device's PCI address on the emulated host.
     pub const fn address(self) -> &'static str {
         match self {
             Self::Nic => "0000:01:00.0",
@@ -70,8 +70,11 @@ pub(super) fn attach_all(topology: &mut Topology) -> io::Result<()> {
     let mut nvme = |name| {
         topology.add_drive(name).map(|()| format!("nvme,serial={name},drive={name},max_ioqpairs=2"))
     };
-    let (first, second, inside) = (nvme("first")?, nvme("second")?, nvme("inside")?);
-    let (beside, kept) = (nvme("beside")?, nvme("kept")?);
+    let first = nvme("first")?;
+    let second = nvme("second")?;
+    let inside = nvme("inside")?;
+    let beside = nvme("beside")?;
+    let kept = nvme("kept")?;
 
     topology.add_bus(1, &["e1000e,netdev=nic,romfile="]);
     topology.add_bus(2, &[&first, &second]);
@@ -93,17 +96,9 @@ pub(super) fn attach_all(topology: &mut Topology) -> io::Result<()> {
 
 pub(super) fn set_up_all() -> io::Result<()> {
     use TestDevice::*;
-    [
-        Nic,
-        FirstOfPair,
-        SecondOfPair,
-        Memory,
-        TableInsideBar,
-        PhysicalFunction,
-        Sata,
-        Unresettable,
-        BesideHostDriver,
-    ]
-    .into_iter()
-    .try_for_each(|device| sysfs::bind_to_vfio(device.address()))
+    let nvme = [FirstOfPair, SecondOfPair, TableInsideBar, PhysicalFunction, BesideHostDriver];
+    for device in [Nic, Memory, Sata, Unresettable].into_iter().chain(nvme) {
+        sysfs::bind_to_vfio(device.address())?;
+    }
+    Ok(())
 }

@@ -2,23 +2,20 @@
 
 use std::io;
 
+use turnstile_sys::Context;
+
 use crate::Emulator;
-use crate::host::failed_to;
 
 /// Root ports fill slots from here, eight to a slot, clear of the disks.
 const FIRST_PORT_SLOT: u8 = 0x18;
-/// Sparse: it takes only as much of this machine's disk as is written.
+/// A drive is sparse, so it takes only as much of this machine's disk as is written.
 const DRIVE_BYTES: u64 = 256 << 20;
 
 pub(super) struct Topology<'a> {
     pub emulator: &'a mut Emulator,
 }
 
-impl<'a> Topology<'a> {
-    pub fn new(emulator: &'a mut Emulator) -> Self {
-        Self { emulator }
-    }
-
+impl Topology<'_> {
     pub fn add(&mut self, device: &str) {
         self.emulator.qemu_args(["-device", device]);
     }
@@ -27,7 +24,8 @@ impl<'a> Topology<'a> {
     ///
     /// The firmware numbers buses in the order of their ports, so none may be left out.
     pub fn add_bus(&mut self, bus: u8, functions: &[&str]) {
-        let (slot, function) = (FIRST_PORT_SLOT + (bus - 1) / 8, (bus - 1) % 8);
+        let slot = FIRST_PORT_SLOT + (bus - 1) / 8;
+        let function = (bus - 1) % 8;
         self.add(&format!(
             "pcie-root-port,id=bus{bus},chassis={bus},addr={slot:x}.{function},multifunction=on"
         ));
@@ -39,7 +37,7 @@ impl<'a> Topology<'a> {
 
     /// Adds blank storage for a disk or an NVMe namespace, as the drive `name`.
     pub fn add_drive(&mut self, name: &str) -> io::Result<()> {
-        let image = tempfile::tempfile().map_err(failed_to("create a drive"))?;
+        let image = tempfile::tempfile().context("create a drive")?;
         image.set_len(DRIVE_BYTES)?;
         let path = self.emulator.qemu_image(image);
         let drive =
