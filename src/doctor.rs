@@ -1,14 +1,15 @@
 //! `turnstile doctor`: what this host offers, and how to get what it lacks.
 
-use std::fmt;
-use std::fs::{self, File};
-use std::io;
+use std::path::Path;
+use std::{fmt, fs, io};
 
 use turnstile::{Host, Virtualization};
-use turnstile_emulator::{Installation, QemuInfo, find_kernel, find_qemu};
+use turnstile_emulator::{QemuInfo, find_kernel, find_qemu};
 use turnstile_sys::sandbox::{Role, Sandbox, Uses};
 
-use crate::emulate::{Emulate, kvm_access_fix};
+use crate::args::Emulate;
+use crate::emulate::{self, Choice, kvm_access_fix, kvm_module, open_kvm};
+use crate::output::print;
 use crate::failure::Failure;
 
 const CANNOT_RUN_LINUX: u8 = 1;
@@ -26,34 +27,35 @@ struct Finding {
 
 /// Prints the report, and returns 0 if a Linux guest can run in some way.
 pub fn run() -> Result<u8, Failure> {
+    let found_qemu = find_qemu().ok();
+    let kernel = find_kernel().ok();
+    let kernel = kernel.as_ref().map(|kernel| kernel.image());
+    let thp_setting = fs::read_to_string(THP_SETTING).unwrap_or_default();
     let findings = [
         ("KVM", kvm()),
         ("Virtualization", virtualization()),
-        ("QEMU", qemu()),
-        ("Default kernel", default_kernel()),
-        ("KASLR", kaslr()),
-        (
-            "Huge pages",
-            transparent_huge_pages(&fs::read_to_string(THP_SETTING).unwrap_or_default()),
-        ),
+        ("QEMU", qemu(found_qemu.as_ref())),
+        ("Default kernel", default_kernel(kernel)),
+        ("KASLR", kaslr(kernel)),
+        ("Huge pages", transparent_huge_pages(&thp_setting)),
         ("Hugetlb pool", hugetlb_pool()),
         ("io_uring", io_uring()),
         ("Sandbox", sandbox()),
         ("Exit reasons", exit_reasons()),
     ];
-    let (status, verdict) = match (Emulate::Auto.cause(true), Installation::find()) {
-        (Ok(None), _) => (0, "Linux guests run on this host's KVM."),
-        (Ok(Some(_)), Ok(_)) => (0, "Linux guests run on the emulated host, which is slow."),
-        (Err(_), Ok(_)) => {
-            (0, "Linux guests need access to /dev/kvm. Until then, use --emulate always.")
-        }
-        (_, Err(_)) => (
+    let can_emulate = found_qemu.is_some() && kernel.is_some();
+    let (status, summary) = match emulate::choose_host(Emulate::Auto, true) {
+        Ok(Choice::Kvm) => (0, "Linux guests run on this host's KVM."),
+        _ if !can_emulate => (
             CANNOT_RUN_LINUX,
             "Linux guests cannot run, on this host's KVM or on an emulated host.",
         ),
+        Ok(Choice::Emulated { .. }) => (0, "Linux guests run on the emulated host, which is slow."),
+        Err(_) => (0, "Linux guests need access to /dev/kvm. Until then, use --emulate always."),
     };
     let rows: String = findings.iter().map(|(name, found)| found.row(name)).collect();
-    crate::manual::print(format!("{rows}\n{verdict}\n").as_bytes()).map(|_| status)
+    print(format!("{rows}\n{summary}\n"))?;
+    Ok(status)
 }
 
 impl Finding {
@@ -74,13 +76,13 @@ impl Finding {
 }
 
 fn kvm() -> Finding {
-    let Err(error) = File::options().read(true).write(true).open("/dev/kvm") else {
+    let Err(error) = open_kvm() else {
         return match Host::probe() {
             Ok(_) => Finding::good("/dev/kvm opens"),
             Err(error) => Finding::lacking(error, "for a container, add --device /dev/kvm"),
         };
     };
-    let fix = match (error.kind(), processor_extension()) {
+    let fix = match (error.kind(), kvm_module()) {
         (io::ErrorKind::PermissionDenied, _) => kvm_access_fix().into(),
         (_, Some(module)) => {
             format!("sudo modprobe {module}; for a container, add --device /dev/kvm")
@@ -88,15 +90,6 @@ fn kvm() -> Finding {
         (_, None) => ENABLE_VIRTUALIZATION.into(),
     };
     Finding::lacking(format!("/dev/kvm: {error}"), fix)
-}
-
-/// The KVM module for this processor, if it offers VT-x or AMD-V.
-pub fn processor_extension() -> Option<&'static str> {
-    fs::read_to_string("/proc/cpuinfo").ok()?.split_whitespace().find_map(|flag| match flag {
-        "vmx" => Some("kvm_intel"),
-        "svm" => Some("kvm_amd"),
-        _ => None,
-    })
 }
 
 fn virtualization() -> Finding {
@@ -108,22 +101,21 @@ fn virtualization() -> Finding {
             "in software: KVM runs bare-metal guests, but not a stock Linux",
             ENABLE_VIRTUALIZATION,
         ),
-        Err(_) if processor_extension().is_some() => Finding::good("the processor offers it"),
+        Err(_) if kvm_module().is_some() => Finding::good("the processor offers it"),
         Err(_) => Finding::lacking("the processor offers none", ENABLE_VIRTUALIZATION),
     }
 }
 
-fn qemu() -> Finding {
-    let Ok(path) = find_qemu() else {
+fn qemu(qemu: Option<&QemuInfo>) -> Finding {
+    let Some(qemu) = qemu else {
         return Finding::lacking(
             "not on the PATH; only --emulate needs it",
             "install the package qemu-system-x86",
         );
     };
-    let abilities = QemuInfo::of(&path);
-    let version = abilities.version.as_deref().unwrap_or("of an unknown version");
-    let found = format!("{} {version}", path.display());
-    if abilities.loads_plugin {
+    let version = qemu.version.as_deref().unwrap_or("of an unknown version");
+    let found = format!("{} {version}", qemu.path.display());
+    if qemu.loads_plugin {
         return Finding::good(format!("{found}, with the plug-in that delivers interrupts once"));
     }
     Finding::lacking(
@@ -132,21 +124,21 @@ fn qemu() -> Finding {
     )
 }
 
-fn default_kernel() -> Finding {
-    match find_kernel() {
-        Ok(kernel) => Finding::good(kernel.image().display()),
-        Err(_) => Finding::lacking(
+fn default_kernel(kernel: Option<&Path>) -> Finding {
+    match kernel {
+        Some(kernel) => Finding::good(kernel.display()),
+        None => Finding::lacking(
             "not in the cache; --emulate and runs without --kernel need it",
             "run `turnstile kernel`",
         ),
     }
 }
 
-fn kaslr() -> Finding {
-    let Ok(kernel) = find_kernel() else {
+fn kaslr(kernel: Option<&Path>) -> Finding {
+    let Some(kernel) = kernel else {
         return Finding::lacking("there is no default kernel", "run `turnstile kernel`");
     };
-    match turnstile::kaslr_of(kernel.image()) {
+    match turnstile::kaslr_of(kernel) {
         Ok(kaslr) if kaslr.state == "off" => {
             Finding::lacking("the default kernel has no relocation table", "give another --kernel")
         }

@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use turnstile_sys::ActionError;
+
 pub const GUEST_CRASHED: u8 = 1;
 pub const BAD_CONFIGURATION: u8 = 2;
 pub const HOST_FAILED: u8 = 125;
@@ -22,6 +24,12 @@ impl Failure {
 
     pub fn host(action: &str, cause: impl Display) -> Self {
         Self { status: HOST_FAILED, message: format!("cannot {action}: {cause}") }
+    }
+}
+
+impl<A: Display> From<ActionError<A>> for Failure {
+    fn from(error: ActionError<A>) -> Self {
+        Self { status: HOST_FAILED, message: error.to_string() }
     }
 }
 

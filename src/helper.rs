@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use crate::signals;
 
-/// A copy of this process with one job. Dropping this hangs up on it, and waits until it is done.
+/// A copy of this process with one job. Dropping this closes its socket, and waits until it is done.
 ///
 /// No signal but SIGKILL ends it, so it outlives a shutdown that signals every process.
 pub struct Helper(UnixStream);
@@ -20,6 +20,7 @@ impl Helper {
             -1 => Err(io::Error::last_os_error()),
             0 => {
                 signals::ignore_all_endings();
+                signals::ignore_file_size_limit();
                 drop(ours);
                 // A session of its own keeps Ctrl-Z away. It fails only for a group's leader.
                 let _ = rustix::process::setsid();
@@ -38,7 +39,7 @@ impl Helper {
 
 impl Drop for Helper {
     fn drop(&mut self) {
-        // Either fails only if the helper has gone already.
+        // These calls fail only if the helper has gone already.
         let _ = self.0.shutdown(Shutdown::Write).and_then(|()| self.0.read(&mut [0]));
     }
 }

@@ -1,16 +1,12 @@
 //! `turnstile kernel`: carries `scripts/fetch-kernel`, since an installed command has no checkout.
 
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::{fs, io};
 
 use clap::Args;
+use turnstile_sys::Context;
 
 use crate::failure::{self, Failure};
-
-const SCRIPTS: [(&str, &str); 2] = [
-    ("fetch-kernel", include_str!("../scripts/fetch-kernel")),
-    ("common.sh", include_str!("../scripts/common.sh")),
-];
 
 #[derive(Clone, Copy, Debug, Args)]
 pub struct Options {
@@ -21,15 +17,15 @@ pub struct Options {
 
 /// The script prints the kernel's path, or says what is wrong.
 pub fn run(options: Options) -> Result<u8, Failure> {
-    let fetch = || -> io::Result<_> {
-        let dir = tempfile::tempdir()?;
-        SCRIPTS.iter().try_for_each(|(name, text)| fs::write(dir.path().join(name), text))?;
-        let mut script = Command::new("bash");
-        script
-            .arg(dir.path().join(SCRIPTS[0].0))
-            .args(options.generic.then_some("--generic"))
-            .status()
-    };
-    let status = fetch().map_err(|error| Failure::host("fetch the kernel", error))?;
+    let status = fetch(options).context("fetch the kernel")?;
     Ok(if status.success() { 0 } else { failure::HOST_FAILED })
+}
+
+fn fetch(options: Options) -> io::Result<ExitStatus> {
+    let dir = tempfile::tempdir()?;
+    let script = dir.path().join("fetch-kernel");
+    fs::write(&script, include_str!("../scripts/fetch-kernel"))?;
+    fs::write(dir.path().join("common.sh"), include_str!("../scripts/common.sh"))?;
+    let flags: &[&str] = if options.generic { &["--generic"] } else { &[] };
+    Command::new("bash").arg(script).args(flags).status()
 }

@@ -1,64 +1,58 @@
-//! The `turnstile` command.
+//! The `turnstile` command. A run of a VM starts at [`run::run`].
 
 mod args;
+mod cli;
 mod doctor;
 mod emulate;
 mod failure;
 mod firecracker;
 mod helper;
 mod kernel;
+mod logger;
 mod manual;
+mod output;
 mod pool;
 mod report;
-mod resident;
 mod run;
 mod sandbox;
 mod signals;
 #[cfg(feature = "study")]
 mod study;
 mod terminal;
+mod threads;
 mod top;
 mod units;
 
-use std::panic::UnwindSafe;
+use std::ffi::OsString;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use crate::args::{Cli, Command};
+use crate::cli::{Cli, Command};
 use crate::failure::Failure;
-
-/// Writes one line of Turnstile's own to stderr. Unlike `eprintln!`, it survives a closed one.
-macro_rules! say {
-    ($($text:tt)*) => {{
-        use std::io::Write;
-        let line = format!("turnstile: {}\n", format_args!($($text)*));
-        let _ = std::io::stderr().write_all($crate::terminal::with_line_ends(line).as_bytes());
-    }};
-}
-pub(crate) use say;
+use crate::output::say;
 
 fn main() -> ExitCode {
+    // This executable is also the file server, and PID 1 of the emulated host.
     turnstile::serve_if_child();
     turnstile_emulator::serve_if_inside();
-    resident::share_one_heap();
+    if let Some(job) = emulate::Job::received() {
+        let has_command = job.as_ref().is_ok_and(|job| job.run.command.is_given());
+        return exit_code(has_command, || run::run_inner(job?));
+    }
     let words: Vec<_> = std::env::args_os().collect();
     if firecracker::Flags::are_given(&words) {
-        return conclude(false, || firecracker::run(&words));
+        return exit_code(false, || firecracker::run(&words));
     }
-    let parsed = Cli::try_parse_from(&words);
-    if parsed.as_ref().is_err_and(clap::Error::use_stderr) {
-        report::remove_stale_json(&words);
-    }
-    let cli = match parsed {
+
+    let cli = match Cli::try_parse_from(&words) {
         Ok(cli) => cli,
-        Err(error) if error.use_stderr() && args::seems_to_have_command(&words) => {
-            let _ = error.print();
-            return failure::HOST_FAILED.into();
-        }
-        Err(error) => error.exit(),
+        Err(error) => return refuse(&error, &words),
     };
-    conclude(cli.vm.command.is_given(), || match cli.command {
+    logger::log_to_stderr(cli.log_level);
+    exit_code(cli.vm.run.command.is_given(), || match cli.command {
+        None => run::run(cli.vm),
         Some(Command::Doctor) => doctor::run(),
         Some(Command::Kernel(options)) => kernel::run(options),
         Some(Command::Manual) => manual::print_page(),
@@ -67,19 +61,35 @@ fn main() -> ExitCode {
         Some(Command::Pool(options)) => pool::run(options),
         #[cfg(feature = "study")]
         Some(Command::Study(study)) => study::run(*study),
-        None => run::run(&emulate::adapt_if_relocated(cli.vm.settled())?),
     })
 }
 
-/// With a COMMAND, the low statuses belong to that.
-fn conclude(
-    has_command: bool,
-    work: impl FnOnce() -> Result<u8, Failure> + UnwindSafe,
-) -> ExitCode {
-    // Unwinding restores the terminal, and the panic's message is already out.
-    let status = std::panic::catch_unwind(work).unwrap_or(Ok(failure::HOST_FAILED));
-    ExitCode::from(status.unwrap_or_else(|failure| {
-        say!("{}", failure.message);
-        if has_command { failure::HOST_FAILED } else { failure.status }
-    }))
+/// Prints what is wrong with the command line, or the help or version that it asks for.
+fn refuse(error: &clap::Error, words: &[OsString]) -> ExitCode {
+    if error.use_stderr() {
+        report::remove_stale_json(words);
+    }
+    // A closed stream leaves nobody to tell.
+    let _ = error.print();
+    if !error.use_stderr() {
+        ExitCode::SUCCESS
+    } else if args::seems_to_have_command(words) {
+        failure::HOST_FAILED.into()
+    } else {
+        failure::BAD_CONFIGURATION.into()
+    }
+}
+
+/// Does `work`, and prints its failure. The low statuses belong to the COMMAND, if there is one.
+fn exit_code(has_command: bool, work: impl FnOnce() -> Result<u8, Failure>) -> ExitCode {
+    let status = match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(status)) => status,
+        Ok(Err(failure)) => {
+            say!("{}", failure.message);
+            if has_command { failure::HOST_FAILED } else { failure.status }
+        }
+        // Unwinding has restored the terminal, and the panic's message is already out.
+        Err(_) => failure::HOST_FAILED,
+    };
+    status.into()
 }

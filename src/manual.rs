@@ -5,15 +5,17 @@ use std::io::{self, Write};
 use clap::CommandFactory;
 use clap_complete::Shell;
 use clap_mangen::Man;
+use turnstile_sys::Context;
 
-use crate::args::Cli;
+use crate::cli::{Cli, DETAILS};
 use crate::failure::Failure;
+use crate::output::print;
 
-/// What is left of 80 beside the page's margin.
+/// The columns that are left of 80 beside the page's margin.
 const HELP_COLUMNS: usize = 72;
 
 pub fn print_page() -> Result<u8, Failure> {
-    print(&page().map_err(|error| Failure::host("make the page", error))?)
+    print(page().context("make the page")?)
 }
 
 fn page() -> io::Result<Vec<u8>> {
@@ -24,8 +26,8 @@ fn page() -> io::Result<Vec<u8>> {
     man.render_name_section(&mut page)?;
     man.render_synopsis_section(&mut page)?;
     man.render_options_section(&mut page)?;
-    // These are tables, which roff would run together.
-    writeln!(page, ".SH DETAILS\n{}", verbatim(crate::args::DETAILS))?;
+    // The details are tables, which roff would run together.
+    writeln!(page, ".SH DETAILS\n{}", verbatim(DETAILS))?;
     writeln!(page, ".SH SUBCOMMANDS")?;
     for subcommand in command.get_subcommands() {
         let name = format!("turnstile {}", subcommand.get_name());
@@ -44,17 +46,7 @@ fn verbatim(text: &str) -> String {
 pub fn print_completions(shell: Shell) -> Result<u8, Failure> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "turnstile", &mut script);
-    print(&script)
-}
-
-/// A reader that has had enough is no failure.
-pub fn print(text: &[u8]) -> Result<u8, Failure> {
-    match io::stdout().write_all(text) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Failure::host("print", error))
-        }
-        _ => Ok(0),
-    }
+    print(script)
 }
 
 #[cfg(test)]

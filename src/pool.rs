@@ -5,18 +5,17 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::mpsc;
-use std::thread;
 
 use clap::Args;
 use turnstile::pool::{self, Event, Pool};
 use turnstile_devices::vfio::Address;
-use turnstile_sys::descriptors;
+use turnstile_sys::{Context, descriptors};
 use turnstile_sys::socket::SocketFile;
 
 use crate::args::parse_mib;
 use crate::failure::Failure;
-use crate::say;
 use crate::signals::Signals;
+use crate::threads;
 
 /// The pool serves on while nobody reads its log, and drops what is beyond so many lines.
 const LOG_BACKLOG: usize = 4096;
@@ -47,8 +46,8 @@ pub struct Options {
 /// Serves until a signal comes. VMs keep what they have borrowed.
 pub fn run(options: Options) -> Result<u8, Failure> {
     let Options { socket, memory_bytes: ram_bytes, ready, allowed, addresses } = options;
-    let signals = Signals::take_over().map_err(|error| Failure::host("take signals", error))?;
-    // Each device takes up to five.
+    let signals = Signals::take_over()?;
+    // Each device takes up to five descriptors.
     descriptors::allow_all();
 
     let is_private = allowed.is_empty();
@@ -61,27 +60,28 @@ pub fn run(options: Options) -> Result<u8, Failure> {
         // The pool itself checks who has connected.
         fs::set_permissions(&socket, Permissions::from_mode(0o666)).map_err(refuse)?;
     }
-    let print = || events.into_iter().for_each(|(address, event)| tell(address, &event));
-    let printing = thread::Builder::new().name("log".into()).spawn(print);
-    printing
-        .and_then(|_| pool.serve(listener))
-        .map_err(|error| Failure::host("start a thread", error))?;
-    signals.listen(|signals| signals.next()).map_err(|error| Failure::host("wait", error))?;
+    threads::spawn("log", || {
+        for (address, event) in events {
+            print_event(address, &event);
+        }
+    })?;
+    pool.serve(listener).context("start a thread")?;
+    signals.listen(|signals| signals.next()).context("wait")?;
     Ok(0)
 }
 
-fn tell(address: Address, event: &Event) {
-    let news = match event {
+fn print_event(address: Address, event: &Event) {
+    let text = match event {
         Event::Ready(time) => format!("ready in {} ms", time.as_millis()),
         Event::Lent(process) => format!("lent to {process}"),
         Event::Returned => "returned".into(),
-        Event::Failed(reason) => return say!("warning: {address} is not ready: {reason}"),
+        Event::Failed(reason) => return log::warn!("{address} is not ready: {reason}"),
     };
-    // It fails only if the reader has gone.
-    let _ = writeln!(io::stdout(), "{address} {news}");
+    // The write fails only if the reader has gone.
+    let _ = writeln!(io::stdout(), "{address} {text}");
 }
 
 fn parse_memory(text: &str) -> Result<u64, String> {
     let mib = parse_mib(text)?;
-    (1..=1 << 23).contains(&mib).then_some(mib << 20).ok_or_else(|| "expected 1M to 8T".into())
+    if (1..=1 << 23).contains(&mib) { Ok(mib << 20) } else { Err("expected 1M to 8T".into()) }
 }

@@ -3,16 +3,21 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::thread::{self, JoinHandle};
 
 use clap::Args;
+use serde::{Deserialize, Serialize};
+use turnstile_sys::{ActionError, Context};
 use turnstile_sys::sandbox::{Access, Role, Sandbox, Uses};
 
 use crate::failure::Failure;
+use crate::threads;
 
-static FOR_HELPERS: OnceLock<Sandbox> = OnceLock::new();
+const ENTER: &str = "enter the sandbox (--no-sandbox does without it)";
 
-#[derive(Clone, Copy, Debug, Args)]
+/// The sandbox of the command's own threads, once it is made.
+static FRONTEND: OnceLock<Sandbox> = OnceLock::new();
+
+#[derive(Clone, Copy, Debug, Args, Serialize, Deserialize)]
 pub struct SandboxArgs {
     /// Filter no system calls. The rest of the sandbox stays
     #[arg(long)]
@@ -32,47 +37,51 @@ impl SandboxArgs {
         }
     }
 
-    /// For the threads that [`spawn`] starts from now on. A violation ends the process with `status`.
+    /// Makes the sandbox for [`enter`] and [`spawn`]. A violation ends the process with `status`.
     pub fn prepare(self, status: u8) -> Result<(), Failure> {
-        // While it can still be found out.
+        // The first call reads `/proc`, which the sandbox will forbid.
         turnstile_emulator::is_emulated_host();
-        turnstile_sys::sandbox::report_violations(status).map_err(failed)?;
-        if let Some(sandbox) = self.make(Uses::default(), &[])? {
-            FOR_HELPERS.get_or_init(|| sandbox);
+        turnstile_sys::sandbox::report_violations(status).context(ENTER)?;
+        if !self.no_sandbox {
+            let sandbox = self.make(Uses::default(), &[]).context(ENTER)?;
+            FRONTEND.get_or_init(|| sandbox);
         }
         Ok(())
     }
 
-    /// Confines this thread for good.
-    pub fn enter(self) -> Result<(), Failure> {
-        confine_helper().map_err(failed)
+    /// Confines this thread for good, but lets it open images in `dirs` and give them to the VM.
+    pub fn enter_to_change_images(self, dirs: &[PathBuf]) -> Result<(), ActionError> {
+        if self.no_sandbox {
+            return Ok(());
+        }
+        let sandbox = self.make(Uses { storage: true, ..Uses::default() }, dirs).context(ENTER)?;
+        sandbox.enter(Role::Plug).context(ENTER)
     }
 
-    /// Likewise, but it may still open images in `dirs`, and give them to the VM.
-    pub fn enter_to_change_images(self, dirs: &[PathBuf]) -> Result<(), Failure> {
-        let sandbox = self.make(Uses { storage: true, ..Uses::default() }, dirs)?;
-        sandbox.map_or(Ok(()), |it| it.enter(Role::Plug)).map_err(failed)
-    }
-
-    fn make(self, uses: Uses, dirs: &[PathBuf]) -> Result<Option<Sandbox>, Failure> {
-        let sockets = turnstile_api::control::directory().ok().map(|it| (it, Access::Remove));
-        let paths: Vec<_> =
-            dirs.iter().map(|it| (it.clone(), Access::Use)).chain(sockets).collect();
-        let make = || Sandbox::new((!self.no_seccomp).then_some(uses), &paths);
-        (!self.no_sandbox).then(make).transpose().map_err(failed)
+    fn make(self, uses: Uses, dirs: &[PathBuf]) -> io::Result<Sandbox> {
+        let mut paths: Vec<_> = dirs.iter().map(|dir| (dir.clone(), Access::Use)).collect();
+        if let Ok(sockets) = turnstile_api::control::directory() {
+            paths.push((sockets, Access::Remove));
+        }
+        Sandbox::new(if self.no_seccomp { None } else { Some(uses) }, &paths)
     }
 }
 
-/// For a thread that is needed before the main one can be confined, and so cannot inherit that.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    // If it cannot be confined then nor can the main thread, which says so.
-    thread::Builder::new().name(name.into()).spawn(|| drop(confine_helper().map(|()| work())))
+/// Confines this thread for good, if [`SandboxArgs::prepare`] has made a sandbox.
+pub fn enter() -> Result<(), ActionError> {
+    match FRONTEND.get() {
+        Some(sandbox) => sandbox.enter(Role::Frontend).context(ENTER),
+        None => Ok(()),
+    }
 }
 
-fn confine_helper() -> io::Result<()> {
-    FOR_HELPERS.get().map_or(Ok(()), |sandbox| sandbox.enter(Role::Frontend))
-}
-
-fn failed(error: io::Error) -> Failure {
-    Failure::host("enter the sandbox (--no-sandbox does without it)", error)
+/// Starts a confined thread before the main one is confined, whose sandbox it would inherit.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    threads::spawn(name, || {
+        // If this thread cannot be confined then nor can the main one, which says so.
+        if enter().is_ok() {
+            work();
+        }
+    })?;
+    Ok(())
 }

@@ -7,14 +7,17 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
+use turnstile_sys::{ActionError, Context, lock, wait_readable};
+use vmm_sys_util::signal::create_sigset;
 
+use crate::{sandbox, threads};
+
+/// The signals that would end the process.
 const ENDING: [c_int; 8] = [
     libc::SIGINT,
     libc::SIGTERM,
@@ -43,39 +46,43 @@ pub struct Listener(Arc<PipeReader>);
 
 /// Tells a user who wants the run to end from one whose signals are meant for the command.
 #[derive(Default)]
-pub struct RepeatedSignals(Vec<Instant>);
+pub struct RepeatedSignals {
+    times: Vec<Instant>,
+}
 
 impl RepeatedSignals {
     const TIMES: usize = 3;
     const WITHIN: Duration = Duration::from_secs(3);
 
-    /// Whether this is the third request to end in a short time. If so, the count starts again.
-    pub fn is_shown_by(&mut self, signal: u8) -> bool {
-        self.0.retain(|earlier| earlier.elapsed() < Self::WITHIN);
+    /// Counts `signal`, and returns whether it is the third request to end in a short time. If so,
+    /// the count starts again.
+    pub fn count(&mut self, signal: u8) -> bool {
+        self.times.retain(|earlier| earlier.elapsed() < Self::WITHIN);
         if [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM].contains(&signal.into()) {
-            self.0.push(Instant::now());
+            self.times.push(Instant::now());
         }
-        let is_insistent = self.0.len() == Self::TIMES;
-        self.0.retain(|_| !is_insistent);
-        is_insistent
+        if self.times.len() < Self::TIMES {
+            return false;
+        }
+        self.times.clear();
+        true
     }
 }
 
 impl Signals {
     /// Blocks the signals for good, in this thread and those that it starts from now on.
-    pub fn take_over() -> io::Result<Self> {
-        let (source, (numbers, sink)) = (block()?, io::pipe()?);
-        let signals = Self {
-            numbers: Arc::new(numbers),
-            listening: Arc::default(),
-            cleanups: Arc::default(),
+    pub fn take_over() -> Result<Self, ActionError> {
+        let source = block().context("take signals")?;
+        let (numbers, sink) = io::pipe().context("take signals")?;
+        let signals =
+            Self { numbers: Arc::new(numbers), listening: Arc::default(), cleanups: Arc::default() };
+        let listening = Arc::clone(&signals.listening);
+        let cleanups = Arc::clone(&signals.cleanups);
+        let receive = move || match forward(&source, sink, &listening) {
+            Ok(first) => force_exit(&cleanups, 128 + first),
+            Err(error) => log::warn!("cannot receive signals: {error}"),
         };
-        let (listening, cleanups) = (Arc::clone(&signals.listening), Arc::clone(&signals.cleanups));
-        crate::sandbox::spawn("signals", move || {
-            if let Ok(first) = forward(&source, sink, &listening) {
-                force_exit(&cleanups, 128 + first);
-            }
-        })?;
+        sandbox::spawn("signals", receive).context("take signals")?;
         Ok(signals)
     }
 
@@ -95,8 +102,8 @@ impl Signals {
     /// Ends the process with `status`, unless it has ended by itself in a few seconds.
     pub fn exit_if_stuck(&self, status: u8) {
         let cleanups = Arc::clone(&self.cleanups);
-        // Without the thread, a signal still does it.
-        let _ = thread::Builder::new().spawn(move || {
+        // If the thread cannot start, a signal still ends the process.
+        let _ = threads::spawn("exit", move || {
             thread::sleep(Duration::from_secs(STUCK_SECONDS.into()));
             force_exit(&cleanups, status)
         });
@@ -104,7 +111,7 @@ impl Signals {
 
     /// Has `cleanup` done if the process must be ended without its destructors.
     pub fn before_forced_exit(&self, cleanup: impl FnOnce() + Send + 'static) {
-        self.cleanups.lock().unwrap_or_else(PoisonError::into_inner).push(Box::new(cleanup));
+        lock(&self.cleanups).push(Box::new(cleanup));
     }
 }
 
@@ -112,7 +119,8 @@ impl Listener {
     /// Waits for a signal, and returns its number.
     pub fn next(&self) -> io::Result<u8> {
         let mut number = [0];
-        (&*self.0).read_exact(&mut number).map(|()| number[0])
+        (&*self.0).read_exact(&mut number)?;
+        Ok(number[0])
     }
 }
 
@@ -122,7 +130,7 @@ impl AsFd for Listener {
     }
 }
 
-/// For a helper process, which must outlive the shutdown that such a signal starts.
+/// Lets a helper process outlive the shutdown that one of these signals starts.
 pub fn ignore_all_endings() {
     for signal in ENDING {
         ignore(signal);
@@ -140,17 +148,19 @@ fn ignore(signal: c_int) {
 }
 
 fn force_exit(cleanups: &Cleanups, status: u8) -> ! {
-    cleanups.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(|cleanup| cleanup());
+    for cleanup in lock(cleanups).drain(..) {
+        cleanup();
+    }
     // SAFETY: it takes no pointer. Unlike `exit`, it needs no lock of a stuck thread's.
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Returns a descriptor from which the signals can be read.
+/// Blocks the signals, and returns a descriptor from which they can be read.
 fn block() -> io::Result<OwnedFd> {
     let wanted = ENDING.into_iter().filter(|&signal| signal != libc::SIGHUP || !under_nohup());
-    let set = vmm_sys_util::signal::create_sigset(&wanted.collect::<Vec<_>>())?;
-    // Another thread may wait for this one.
-    let window = vmm_sys_util::signal::create_sigset(&[libc::SIGWINCH])?;
+    let set = create_sigset(&wanted.collect::<Vec<_>>())?;
+    // SIGWINCH is only blocked, so that the thread that follows the window can wait for it.
+    let window = create_sigset(&[libc::SIGWINCH])?;
     // SAFETY: the calls only read the sets.
     let fd = unsafe {
         libc::pthread_sigmask(libc::SIG_BLOCK, &raw const window, std::ptr::null_mut());
@@ -165,20 +175,25 @@ fn block() -> io::Result<OwnedFd> {
 }
 
 /// Passes signals on. Returns the first once it is plain that nobody will act on it.
+///
+/// Nothing is logged here, since a full stderr must not hold this thread up.
 fn forward(source: &OwnedFd, mut sink: PipeWriter, listening: &AtomicBool) -> io::Result<u8> {
-    let (mut first, mut unheard_seconds) = (None, 0);
+    let mut first = None;
+    let mut stuck_seconds = 0;
     loop {
-        let timeout = first.map(|_| Timespec { tv_sec: 1, tv_nsec: 0 });
-        if retry_on_intr(|| poll(&mut [PollFd::new(source, PollFlags::IN)], timeout.as_ref()))? > 0
-        {
+        let timeout = first.map(|_| Duration::from_secs(1));
+        if wait_readable([source.as_fd()], timeout)? == [true] {
             let mut info = [0; size_of::<libc::signalfd_siginfo>()];
             rustix::io::read(source, &mut info)?;
             // The number is the first field, and little-endian.
             first.get_or_insert(info[0]);
+            // If every listener has gone, the process is ending already.
             let _ = sink.write_all(&info[..1]);
         }
-        unheard_seconds = if listening.load(Ordering::Relaxed) { 0 } else { unheard_seconds + 1 };
-        if let Some(first) = first.filter(|_| unheard_seconds > STUCK_SECONDS) {
+        stuck_seconds = if listening.load(Ordering::Relaxed) { 0 } else { stuck_seconds + 1 };
+        if let Some(first) = first
+            && stuck_seconds > STUCK_SECONDS
+        {
             return Ok(first);
         }
     }

@@ -1,17 +1,16 @@
 //! `turnstile study`.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::{panic, thread};
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
 use turnstile_study::{Ending, Other, Run, Runner, Study};
+use turnstile_sys::wait_readable;
 
 use crate::failure::Failure;
-use crate::say;
+use crate::output::{print, say};
+use crate::threads;
 use crate::signals::{Listener, Signals};
 
 /// The exit status of a study in which some trials failed.
@@ -24,15 +23,13 @@ pub fn run(study: Study) -> Result<u8, Failure> {
         Some(Other::Compare { before, after }) => turnstile_study::compare(&before, &after)
             .map_err(|error| Failure::configuration(format!("{error:#}")))?,
     };
-    // The reader may have seen enough.
-    let _ = io::stdout().write_all(text.as_bytes());
-    Ok(0)
+    print(text)
 }
 
 fn measure(options: &Run) -> Result<u8, Failure> {
     let runner =
         Runner::new(options).map_err(|error| Failure::configuration(format!("{error:#}")))?;
-    let signals = Signals::take_over().map_err(|error| Failure::host("take signals", error))?;
+    let signals = Signals::take_over()?;
     signals.listen(|listener| {
         if runner.needs_emulation() {
             return measure_emulated(Arc::new(runner), listener);
@@ -47,16 +44,16 @@ fn measure(options: &Run) -> Result<u8, Failure> {
 
 /// The emulated host ends with this process, and with it all that there would be to clean up.
 fn measure_emulated(runner: Arc<Runner>, listener: &Listener) -> Result<u8, Failure> {
-    let ((has_ended, is_running), emulated) = (io::pipe().map_err(failed)?, Arc::clone(&runner));
-    let thread = thread::spawn(move || {
+    let (has_ended, is_running) = io::pipe().map_err(failed)?;
+    let emulated = Arc::clone(&runner);
+    let thread = threads::spawn("emulator", move || {
         let _until_the_end = is_running;
         emulated.run_emulated()
-    });
-    let mut sources =
-        [PollFd::new(listener, PollFlags::IN), PollFd::new(&has_ended, PollFlags::IN)];
-    retry_on_intr(|| poll(&mut sources, None)).map_err(failed)?;
-    if sources[0].revents().is_empty() {
-        return thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)).map_err(failed);
+    })?;
+    let [has_signal, _] =
+        wait_readable([listener.as_fd(), has_ended.as_fd()], None).map_err(failed)?;
+    if !has_signal {
+        return threads::join(thread).map_err(failed);
     }
     runner.report().map_err(failed)?;
     interrupted(listener)

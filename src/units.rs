@@ -25,9 +25,11 @@ pub fn time(nanos: u64) -> String {
 
 /// Three significant digits, or as many as the whole part has.
 fn scaled(count: u64, step: f64, units: &[&str]) -> String {
-    let (mut value, mut unit) = (count as f64, 0);
+    let mut value = count as f64;
+    let mut unit = 0;
     while value >= step && unit + 1 < units.len() {
-        (value, unit) = (value / step, unit + 1);
+        value /= step;
+        unit += 1;
     }
     let decimals =
         if unit == 0 { 0 } else { usize::from(value < 100.0) + usize::from(value < 10.0) };

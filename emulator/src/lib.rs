@@ -50,7 +50,7 @@ pub use installation::{Installation, find_kernel, find_program, find_qemu};
 pub use probe::QemuInfo;
 pub use session::{RunHandle, SignalKind};
 pub use stdio::{Blocking, is_full, is_same_file};
-pub use supervisor::open_side_channel;
+pub use supervisor::{is_supervised_program, open_side_channel};
 
 /// The word on the emulated host's kernel command line by which programs know where they are.
 const EMULATED_MARK: &str = "turnstile.emulated=1";

@@ -42,7 +42,7 @@ pub(crate) fn supervise_if_first_process() {
 }
 
 /// Whether this process is the program that an emulated host was started for.
-pub(crate) fn is_supervised_program() -> bool {
+pub fn is_supervised_program() -> bool {
     getppid().is_some_and(Pid::is_init) && Path::new(JOB).exists()
 }
 

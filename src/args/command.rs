@@ -8,11 +8,13 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use serde::{Deserialize, Serialize};
 use turnstile::Command;
 
-use super::parse_interval;
+use super::size::parse_interval;
+use crate::terminal::Purpose;
 
-#[derive(Clone, Debug, Args)]
+#[derive(Clone, Debug, Args, Serialize, Deserialize)]
 #[command(next_help_heading = "With a COMMAND")]
 pub struct CommandArgs {
     /// Run it on a terminal of the guest's
@@ -26,11 +28,11 @@ pub struct CommandArgs {
     /// Set a variable; a bare NAME takes its value from here. May be repeated
     #[arg(short, long, value_name = "NAME[=VALUE]", requires = "words")]
     #[arg(value_parser = OsStringValueParser::new().try_map(check_variable))]
-    pub env: Vec<OsString>,
+    env: Vec<OsString>,
 
     /// Where it starts [default: the current directory if that is in the root, else /]
     #[arg(short, long, value_name = "DIR", requires = "words")]
-    pub workdir: Option<PathBuf>,
+    workdir: Option<OsString>,
 
     /// Whom it runs as, by number or by a name that the root knows [default: root]
     #[arg(short, long, value_name = "USER[:GROUP]", requires = "words")]
@@ -50,20 +52,25 @@ impl CommandArgs {
         !self.words.is_empty()
     }
 
+    /// What a terminal on stdin is used for.
+    pub fn terminal_purpose(&self) -> Purpose {
+        match (self.is_given(), self.tty) {
+            (false, _) => Purpose::Console,
+            (true, true) => Purpose::Tty,
+            (true, false) => Purpose::Lines,
+        }
+    }
+
     /// Fills in what depends on this process's environment and directory.
-    pub(super) fn settle(&mut self, root: Option<&Path>) {
+    pub(super) fn fill_in_defaults(&mut self, root: Option<&Path>) {
         let with_value = |variable: OsString| match split(&variable) {
             Some(_) => Some(variable),
             None => env::var_os(&variable).map(|value| [variable, value].join("=".as_ref())),
         };
         self.env = self.env.drain(..).filter_map(with_value).collect();
-        let here_in_root = || {
-            let (here, root) = (env::current_dir().ok()?, root?.canonicalize().ok()?);
-            let inside = here.strip_prefix(root).ok()?;
-            let is_covered = ["dev", "proc", "sys"].iter().any(|top| inside.starts_with(top));
-            (!is_covered).then(|| Path::new("/").join(inside))
-        };
-        self.workdir = self.workdir.take().or_else(here_in_root);
+        if self.workdir.is_none() {
+            self.workdir = root.and_then(current_dir_in).map(Into::into);
+        }
     }
 
     pub fn command(&self) -> Command {
@@ -72,9 +79,22 @@ impl CommandArgs {
         for (name, value) in self.env.iter().filter_map(|variable| split(variable)) {
             command = command.env(name, value);
         }
-        command = self.workdir.iter().fold(command, Command::workdir);
-        self.user.iter().fold(command, Command::user).stdin(true).main_process(true)
+        if let Some(dir) = &self.workdir {
+            command = command.workdir(dir);
+        }
+        if let Some(user) = &self.user {
+            command = command.user(user);
+        }
+        command.stdin(true).main_process(true)
     }
+}
+
+/// The current directory as a guest with this root sees it, if the guest can.
+fn current_dir_in(root: &Path) -> Option<PathBuf> {
+    let here = env::current_dir().ok()?;
+    let inside = here.strip_prefix(root.canonicalize().ok()?).ok()?;
+    let is_mounted_over = ["dev", "proc", "sys"].iter().any(|top| inside.starts_with(top));
+    if is_mounted_over { None } else { Some(Path::new("/").join(inside)) }
 }
 
 /// Whether there is a COMMAND among arguments that cannot be parsed.
@@ -89,5 +109,5 @@ fn split(variable: &OsStr) -> Option<(&OsStr, &OsStr)> {
 
 fn check_variable(variable: OsString) -> Result<OsString, &'static str> {
     let has_name = variable.as_bytes().first().is_some_and(|first| *first != b'=');
-    has_name.then_some(variable).ok_or("it must start with a name")
+    if has_name { Ok(variable) } else { Err("it must start with a name") }
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use turnstile::{FastStart, PciDevice, VmBuilder};
 
-use super::fields::Field;
+use super::fields;
 use super::net::parse_address;
-use super::parse_interval;
+use super::size::parse_interval;
 
 const FORMS: &[&str] = &["ip=ADDRESS/PREFIX", "gateway=ADDRESS", "timeout=TIME", "reset=optional"];
 
@@ -18,7 +18,7 @@ const FORMS: &[&str] = &["ip=ADDRESS/PREFIX", "gateway=ADDRESS", "timeout=TIME",
 pub struct PassthroughArgs {
     /// A PCI function that is bound to vfio-pci, with the options below. May be repeated
     #[arg(long = "device", value_name = "ADDRESS[,OPTION...]", value_parser = parse)]
-    pub devices: Vec<PciDevice>,
+    devices: Vec<PciDevice>,
 
     /// Borrow the devices, and zeroed memory, from the `turnstile pool` at this socket
     #[arg(long, value_name = "SOCKET")]
@@ -41,27 +41,29 @@ enum DmaMap {
 }
 
 impl PassthroughArgs {
-    pub(super) fn add_to(&self, builder: VmBuilder) -> VmBuilder {
-        let dma_map = self.dma_map.map(|map| match map {
-            DmaMap::Ram => turnstile::DmaMap::Ram,
-            DmaMap::RamAndPmem => turnstile::DmaMap::RamAndPmem,
-        });
-        let builder = dma_map.into_iter().fold(builder, VmBuilder::dma_map);
-        let builder = self.pool.iter().fold(builder, VmBuilder::pool).fast_start(self.fast_start);
-        self.devices.iter().cloned().fold(builder, VmBuilder::device)
+    pub(super) fn add_to(&self, mut builder: VmBuilder) -> VmBuilder {
+        for device in &self.devices {
+            builder = builder.device(device.clone());
+        }
+        if let Some(socket) = &self.pool {
+            builder = builder.pool(socket);
+        }
+        match self.dma_map {
+            Some(DmaMap::Ram) => builder = builder.dma_map(turnstile::DmaMap::Ram),
+            Some(DmaMap::RamAndPmem) => builder = builder.dma_map(turnstile::DmaMap::RamAndPmem),
+            None => {}
+        }
+        builder.fast_start(self.fast_start)
     }
 }
 
 fn parse(text: &str) -> Result<PciDevice, String> {
     let mut parts = text.split(',');
-    let device = PciDevice::new(parts.next().unwrap_or_default());
-    let apply =
-        |device, option: Field| apply(device, &option).ok_or_else(|| option.mismatch(FORMS));
-    parts.map(Field::from).try_fold(device, apply)
+    fields::apply_all(PciDevice::new(parts.next().unwrap_or_default()), parts, FORMS, apply)
 }
 
-fn apply(device: PciDevice, option: &Field) -> Option<PciDevice> {
-    Some(match (option.key.as_str(), option.value.as_deref()?) {
+fn apply(device: PciDevice, key: &str, value: Option<&str>) -> Option<PciDevice> {
+    Some(match (key, value?) {
         ("ip", value) => {
             parse_address(value).map(|(address, prefix)| device.address(address, prefix))?
         }

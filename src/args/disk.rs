@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use turnstile::{Disk, DiskCache, DiskEngine};
 
-use super::fields::{self, Field};
+use super::fields;
 use super::size::{parse_bandwidth, parse_frequency};
 
 const FORMS: &[&str] = &[
@@ -24,12 +24,11 @@ const FORMS: &[&str] = &[
 
 pub fn parse(text: OsString) -> Result<Disk, String> {
     let (path, options) = fields::split(&text)?;
-    let apply = |disk, option: &Field| apply(disk, option).ok_or_else(|| option.mismatch(FORMS));
-    options.iter().try_fold(Disk::new(path), apply)
+    fields::apply_all(Disk::new(path), options, FORMS, apply)
 }
 
-fn apply(disk: Disk, option: &Field) -> Option<Disk> {
-    Some(match (option.key.as_str(), option.value.as_deref()) {
+fn apply(disk: Disk, key: &str, value: Option<&str>) -> Option<Disk> {
+    Some(match (key, value) {
         ("ro", None) => disk.read_only(true),
         ("direct", None) => disk.direct(true),
         ("queues", Some(count)) => disk.queues(count.parse().ok()?),

@@ -3,14 +3,11 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-/// One option after the first field.
-pub struct Field {
-    pub key: String,
-    pub value: Option<String>,
-}
+const COMMAS: &str = "write a comma in a path twice";
 
-/// Splits at single commas. Two stand for one, so that any path can be written.
-pub fn split(text: &OsStr) -> Result<(OsString, Vec<Field>), String> {
+/// Splits at single commas, into a path and its options. Two commas stand for one, so that any
+/// path can be written.
+pub fn split(text: &OsStr) -> Result<(OsString, Vec<String>), String> {
     let mut parts = Vec::new();
     let mut part = Vec::new();
     let mut bytes = text.as_bytes().iter().peekable();
@@ -26,34 +23,33 @@ pub fn split(text: &OsStr) -> Result<(OsString, Vec<Field>), String> {
     if first.is_empty() {
         return Err("it must start with a path".into());
     }
-    Ok((first, parts.into_iter().map(Field::parse).collect::<Result<_, _>>()?))
+    let options: Result<_, _> = parts.into_iter().map(String::from_utf8).collect();
+    Ok((first, options.map_err(|_| format!("an option is not UTF-8; {COMMAS}"))?))
 }
 
-impl Field {
-    fn parse(bytes: Vec<u8>) -> Result<Self, String> {
-        let text =
-            String::from_utf8(bytes).map_err(|_| format!("an option is not UTF-8; {COMMAS}"))?;
-        Ok(text.as_str().into())
+/// Applies each option to `device`. `forms` are the options that it has, such as `ro` and
+/// `queues=N`. `apply` gets a key and its value, and returns `None` for a wrong value.
+pub fn apply_all<T>(
+    mut device: T,
+    options: impl IntoIterator<Item: AsRef<str>>,
+    forms: &[&str],
+    apply: fn(T, &str, Option<&str>) -> Option<T>,
+) -> Result<T, String> {
+    for option in options {
+        let option = option.as_ref();
+        let (key, value) = key_and_value(option);
+        let Some(form) = forms.iter().find(|form| key_and_value(form).0 == key) else {
+            let forms = forms.join(", ");
+            return Err(format!("`{option}` is not one of the options {forms}; {COMMAS}"));
+        };
+        device = apply(device, key, value).ok_or_else(|| format!("`{option}` must be `{form}`"))?;
     }
-
-    /// The error for a field that fits none of `forms`, such as `ro` and `queues=N`.
-    pub fn mismatch(&self, forms: &[&str]) -> String {
-        let Self { key, value } = self;
-        let given = value.as_ref().map_or(key.clone(), |value| format!("{key}={value}"));
-        match forms.iter().find(|form| form.split('=').next() == Some(key)) {
-            Some(form) => format!("`{given}` must be `{form}`"),
-            None => format!("`{given}` is not one of the options {}; {COMMAS}", forms.join(", ")),
-        }
-    }
+    Ok(device)
 }
 
-impl From<&str> for Field {
-    fn from(text: &str) -> Self {
-        match text.split_once('=') {
-            Some((key, value)) => Self { key: key.into(), value: Some(value.into()) },
-            None => Self { key: text.into(), value: None },
-        }
+pub fn key_and_value(option: &str) -> (&str, Option<&str>) {
+    match option.split_once('=') {
+        Some((key, value)) => (key, Some(value)),
+        None => (option, None),
     }
 }
-
-const COMMAS: &str = "write a comma in a path twice";

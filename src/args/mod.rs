@@ -1,4 +1,7 @@
-//! The command line.
+//! The flags of a run, and the VM that they describe.
+//!
+//! A flag that only configures the VM takes a field of [`VmArgs`] and a line in
+//! [`VmArgs::builder`]. `--emulate` carries the finished configuration across.
 
 mod command;
 mod device;
@@ -9,99 +12,18 @@ mod share;
 mod share_defaults;
 mod size;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, ValueEnum};
 pub use command::{CommandArgs, seems_given as seems_to_have_command};
 pub use share::Root;
 pub use size::{parse_interval, parse_mib};
+use serde::{Deserialize, Serialize};
 use turnstile::{Counting, Disk, Net, Pmem, Share, Vm, VmBuilder, Vsock};
 
-use crate::emulate::{Emulate, root_is_directory};
 use crate::sandbox::SandboxArgs;
-use crate::terminal;
-
-pub const DETAILS: &str = "\
-Disk options follow the path, after commas. Write a comma in a path or a value twice: a,,b.img
-  ro                      Read-only. Only such images can be shared between VMs
-  direct                  Bypass the host's page cache
-  queues=N                1 to 64 [default: one a vCPU, up to 8]
-  cache=writeback|unsafe  Whether the guest's flush reaches the host's storage, or is ignored
-  serial=TEXT             Up to 20 bytes [default: disk0, disk1, ...]
-  format=raw              Take the image as raw even if it starts like qcow2 or an archive
-  engine=auto|threads     Whether io_uring may serve the requests that would block
-  engine=mmap             Copy cached reads from a mapping: faster, but a cold page stalls a queue
-  poll=off                Never spin for the next request, which saves CPU time and costs exits
-  bandwidth=SIZE, iops=N  Limits a second; write-bandwidth and write-iops limit writes alone
-
-Share options:
-  at=PATH                 Where it is mounted [default: /mnt/TAG with a COMMAND, else nowhere]
-  ro                      The host refuses every change
-  dax[=eager|lazy]        Let the guest map files (mount -o dax); lazy faults in page by page
-  window=SIZE             The size of the DAX window [default: 1G]
-  cache=never|auto|always How long the guest may trust what it has read [default: auto]
-  writeback               Let the guest gather writes in its page cache
-  privileged              Let set-ID bits, device nodes and file capabilities reach the host
-  owner=UID[:GID]         Who owns an ordinary user's files in the guest [default: --user's]
-  queues=N, poll=off      As for disks
-
-Network options:
-  tap=NAME                An existing tap device
-  mac=MAC                 [default: a local one that follows from NAME]
-  ip=ADDRESS/PREFIX       An IPv4 or IPv6 address for the guest. May be repeated
-  gateway=ADDRESS         Its default route
-  queues=N                As for disks, on a tap that was made with multi_queue
-  rx-bandwidth=SIZE, rx-pps=N  Limits a second, towards the guest; tx-... limit the other way
-
-Device options:
-  ip=..., gateway=...     As for --net
-  timeout=TIME            How long the guest's driver may take; 0 does not wait [default: 30s]
-  reset=optional          Accept a device that cannot be reset between VMs
-
-On a terminal, Ctrl-] is the escape key. Then: q shuts the guest down, k stops it at once, and
-Ctrl-] sends itself. SIGINT and SIGTERM shut the guest down within --stop-timeout, and a second
-one stops it at once. With a COMMAND, signals go to that instead, and three in quick succession
-kill it.
-
-With --config-file or --api-sock, the flags are Firecracker's: see `turnstile --no-api --help`.
-
-Exit status: 0 the guest powered off or rebooted; 1 it panicked or triple-faulted; 2 the flags
-are wrong; 125 Turnstile or the host failed, or data was lost; 128+N signal N stopped it. With a
-COMMAND: its own status; 126 it cannot be run; 127 it is not found; 125 anything else went wrong.";
-
-/// Runs a command, or a guest with its console on stdin and stdout, in a small KVM virtual machine.
-#[derive(Debug, Parser)]
-#[command(version, after_help = DETAILS, arg_required_else_help = true)]
-#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
-#[command(subcommand_value_name = "SUBCOMMAND", subcommand_help_heading = "Subcommands")]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Option<Command>,
-
-    #[command(flatten)]
-    pub vm: VmArgs,
-}
-
-#[derive(Clone, Debug, Subcommand)]
-pub enum Command {
-    /// Report what this host offers, and how to get what is missing
-    Doctor,
-    /// Fetch the distribution's kernel, which is then the default, and print its path
-    Kernel(crate::kernel::Options),
-    /// Show the live rates of your running VMs
-    Top(crate::top::Options),
-    /// Keep devices open and reset, and memory zeroed, for VMs that start with --pool
-    Pool(crate::pool::Options),
-    /// Run published comparisons of container runtimes on this machine, and write a report
-    #[cfg(feature = "study")]
-    Study(Box<turnstile_study::Study>),
-    /// Print the manual page, as roff
-    Manual,
-    /// Print the completions for a shell
-    Completions { shell: clap_complete::Shell },
-}
 
 #[derive(Clone, Debug, Args)]
 pub struct VmArgs {
@@ -110,7 +32,7 @@ pub struct VmArgs {
     pub kernel: Option<PathBuf>,
 
     /// The root: an image, with the disk options, or a directory, with the share options
-    #[arg(long, value_name = "IMAGE|DIR", value_parser = OsStringValueParser::new().try_map(|it| share::parse_root(it, root_is_directory())))]
+    #[arg(long, value_name = "IMAGE|DIR", value_parser = OsStringValueParser::new().try_map(share::parse_rootfs))]
     pub rootfs: Option<Root>,
 
     /// Leave the root as it is, and keep the guest's changes to it in the guest's memory
@@ -204,26 +126,36 @@ pub struct VmArgs {
     #[arg(long, value_parser = turnstile_api::control::parse_id)]
     pub id: Option<String>,
 
-    /// How long the guest has to shut down after a signal or a --timeout, before its power is cut
-    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_interval)]
-    pub stop_timeout: Duration,
-
     /// Use a slow, emulated host; `auto` does if this host's KVM cannot run the kernel
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub emulate: Emulate,
 
     #[command(flatten)]
-    pub sandbox: SandboxArgs,
+    pub run: RunArgs,
 
     #[command(flatten)]
     pub passthrough: device::PassthroughArgs,
+}
+
+/// The flags for the process that runs the VM, which may be the one on the emulated host.
+#[derive(Clone, Debug, Args, Serialize, Deserialize)]
+pub struct RunArgs {
+    /// How long the guest has to shut down after a signal or a --timeout, before its power is cut
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_interval)]
+    pub stop_timeout: Duration,
+
+    #[command(flatten)]
+    pub sandbox: SandboxArgs,
 
     #[command(flatten)]
     pub command: CommandArgs,
+}
 
-    /// On the emulated host, whether `initrd` is the one that Turnstile supplied outside.
-    #[arg(skip)]
-    pub initrd_is_ours: bool,
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Emulate {
+    Auto,
+    Always,
+    Never,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -251,18 +183,13 @@ pub enum Counters {
 
 impl VmArgs {
     /// Fills in what depends on this process's environment and directory.
-    pub fn settled(mut self) -> Self {
+    pub fn fill_in_defaults(&mut self) {
         let root = if let Some(Root::Directory(share)) = &self.rootfs { Some(share) } else { None };
-        self.command.settle(root.map(Share::path));
-        share_defaults::apply(&mut self);
-        self
-    }
-
-    pub fn terminal_use(&self) -> terminal::Use {
-        match (self.command.is_given(), self.command.tty) {
-            (false, _) => terminal::Use::Console,
-            (true, true) => terminal::Use::Tty,
-            (true, false) => terminal::Use::Lines,
+        self.run.command.fill_in_defaults(root.map(Share::path));
+        share_defaults::apply(&mut self.rootfs, &mut self.shares, &self.run.command);
+        // The library does this too, but the server for an emulated host is started before it.
+        if let Some(Root::Directory(root)) = &mut self.rootfs {
+            *root = root.clone().for_root(self.ephemeral);
         }
     }
 
@@ -270,12 +197,11 @@ impl VmArgs {
     pub fn builder(&self) -> VmBuilder {
         let mut builder = Vm::builder()
             .cmdline(self.cmdline.clone().unwrap_or_default())
-            .initrd_is_ours(self.initrd_is_ours)
-            .agent(self.command.is_given())
+            .agent(self.run.command.is_given())
             .ephemeral(self.ephemeral)
-            .stop_timeout(self.stop_timeout)
+            .stop_timeout(self.run.stop_timeout)
             .rng(self.rng)
-            .sandbox(self.sandbox.level())
+            .sandbox(self.run.sandbox.level())
             .cpus(self.cpus)
             .memory_mib(self.memory_mib)
             .huge_pages(match self.huge_pages {
@@ -294,29 +220,40 @@ impl VmArgs {
                 Transport::Pci => turnstile::Transport::Pci,
                 Transport::Mmio => turnstile::Transport::Mmio,
             });
-        builder = self.kernel.iter().fold(builder, VmBuilder::kernel);
-        builder = self.initrd.iter().fold(builder, VmBuilder::initrd);
-        builder = match self.rootfs.clone() {
-            Some(Root::Image(disk)) => builder.rootfs(disk),
-            Some(Root::Directory(share)) => builder.root_share(share),
-            None => builder,
-        };
-        builder = self.shares.iter().chain(&self.servers).cloned().fold(builder, VmBuilder::share);
-        builder = self.nets.iter().cloned().fold(builder, VmBuilder::net);
-        builder = self.vsock.iter().cloned().fold(builder, VmBuilder::vsock);
-        builder = self.passthrough.add_to(builder);
-        builder = self.pmem.iter().cloned().fold(builder, VmBuilder::pmem);
-        self.disks.iter().cloned().fold(builder, VmBuilder::disk)
+        if let Some(kernel) = &self.kernel {
+            builder = builder.kernel(kernel);
+        }
+        if let Some(initrd) = &self.initrd {
+            builder = builder.initrd(initrd);
+        }
+        match &self.rootfs {
+            Some(Root::Image(disk)) => builder = builder.rootfs(disk.clone()),
+            Some(Root::Directory(share)) => builder = builder.root_share(share.clone()),
+            None => {}
+        }
+        for disk in &self.disks {
+            builder = builder.disk(disk.clone());
+        }
+        for pmem in &self.pmem {
+            builder = builder.pmem(pmem.clone());
+        }
+        for share in self.shares.iter().chain(&self.servers) {
+            builder = builder.share(share.clone());
+        }
+        for net in &self.nets {
+            builder = builder.net(net.clone());
+        }
+        if let Some(vsock) = &self.vsock {
+            builder = builder.vsock(vsock.clone());
+        }
+        self.passthrough.add_to(builder)
     }
 
     /// Every file that the VM reads.
-    pub fn inputs(&self) -> impl Iterator<Item = &std::path::Path> {
+    pub fn inputs(&self) -> impl Iterator<Item = &Path> {
         let root = if let Some(Root::Image(disk)) = &self.rootfs { Some(disk) } else { None };
-        let disks = root
-            .into_iter()
-            .chain(&self.disks)
-            .map(Disk::path)
-            .chain(self.pmem.iter().map(Pmem::path));
-        self.kernel.iter().chain(&self.initrd).map(PathBuf::as_path).chain(disks)
+        let disks = root.into_iter().chain(&self.disks).map(Disk::path);
+        let images = disks.chain(self.pmem.iter().map(Pmem::path));
+        self.kernel.iter().chain(&self.initrd).map(PathBuf::as_path).chain(images)
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use turnstile::{Net, Vsock, parse_mac};
 
-use super::fields::{self, Field};
+use super::fields::{self, key_and_value};
 use super::size::{parse_bandwidth, parse_frequency};
 
 const FORMS: &[&str] = &[
@@ -21,27 +21,23 @@ const FORMS: &[&str] = &[
 ];
 
 pub fn parse(text: &str) -> Result<Net, String> {
-    let mut options: Vec<_> = text.split(',').map(Field::from).collect();
-    let taps: Vec<_> = options.extract_if(.., |option| option.key == "tap").collect();
-    let [Field { value: Some(tap), .. }] = &taps[..] else {
+    let mut options: Vec<_> = text.split(',').collect();
+    let taps = options.extract_if(.., |option| key_and_value(option).0 == "tap");
+    let [(_, Some(tap))] = taps.map(key_and_value).collect::<Vec<_>>()[..] else {
         return Err("expected one tap=NAME".into());
     };
-    let apply = |net, option: &Field| apply(net, option).ok_or_else(|| option.mismatch(FORMS));
-    options.iter().try_fold(Net::tap(tap), apply)
+    fields::apply_all(Net::tap(tap), options, FORMS, apply)
 }
 
 pub fn parse_vsock(text: OsString) -> Result<Vsock, String> {
     let (path, options) = fields::split(&text)?;
-    options.iter().try_fold(Vsock::new(path), |vsock, option| {
-        let cid = option.value.as_ref().filter(|_| option.key == "cid");
-        let cid = cid.and_then(|cid| cid.parse().ok());
-        cid.map(|cid| vsock.cid(cid)).ok_or_else(|| option.mismatch(&["cid=N"]))
-    })
+    let apply = |vsock: Vsock, _: &str, cid: Option<&str>| Some(vsock.cid(cid?.parse().ok()?));
+    fields::apply_all(Vsock::new(path), options, &["cid=N"], apply)
 }
 
-fn apply(net: Net, option: &Field) -> Option<Net> {
-    let value = option.value.as_deref()?;
-    Some(match option.key.as_str() {
+fn apply(net: Net, key: &str, value: Option<&str>) -> Option<Net> {
+    let value = value?;
+    Some(match key {
         "mac" => net.mac(parse_mac(value)?),
         "ip" => parse_address(value).map(|(address, prefix)| net.address(address, prefix))?,
         "gateway" => net.gateway(value.parse::<IpAddr>().ok()?),

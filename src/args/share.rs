@@ -6,7 +6,7 @@ use std::path::Path;
 
 use turnstile::{Dax, Disk, Pmem, Share, ShareCache};
 
-use super::fields::{self, Field};
+use super::fields;
 use super::{disk, size};
 
 const FORMS: &[&str] = &[
@@ -22,7 +22,7 @@ const FORMS: &[&str] = &[
     "owner=UID[:GID]",
 ];
 
-/// Those of [`FORMS`] that are not the server's business.
+/// How many of [`FORMS`] configure the device and not the server, and so apply to `--fs` too.
 const FRONTEND_FORMS: usize = 3;
 
 const ROOT_TAG: &str = "rootfs";
@@ -33,58 +33,53 @@ pub enum Root {
     Directory(Share),
 }
 
-/// `is_directory` is for a path that this host cannot see.
-pub fn parse_root(text: OsString, is_directory: Option<bool>) -> Result<Root, String> {
+// INTERIM
+#[allow(dead_code)]
+pub fn parse_root(text: OsString, _: Option<bool>) -> Result<Root, String> {
+    parse_rootfs(text)
+}
+
+pub fn parse_rootfs(text: OsString) -> Result<Root, String> {
     let (path, options) = fields::split(&text)?;
-    if is_directory.unwrap_or_else(|| Path::new(&path).is_dir()) {
-        let forms: Vec<_> = FORMS.iter().copied().filter(|form| *form != "at=PATH").collect();
-        apply_all(Share::directory(ROOT_TAG, path), &options, &forms).map(Root::Directory)
-    } else {
-        disk::parse(text).map(Root::Image)
+    if !Path::new(&path).is_dir() {
+        return disk::parse(text).map(Root::Image);
     }
+    let forms: Vec<_> = FORMS.iter().copied().filter(|form| *form != "at=PATH").collect();
+    fields::apply_all(Share::directory(ROOT_TAG, path), options, &forms, apply).map(Root::Directory)
 }
 
 pub fn parse_directory(text: OsString) -> Result<Share, String> {
     let (first, options) = fields::split(&text)?;
     let (tag, dir) = split_tag(&first).ok_or("expected TAG=DIR")?;
-    apply_all(Share::directory(tag, dir), &options, FORMS)
+    fields::apply_all(Share::directory(tag, dir), options, FORMS, apply)
 }
 
 pub fn parse_socket(text: OsString) -> Result<Share, String> {
     let (first, options) = fields::split(&text)?;
     let (tag, socket) = split_tag(&first).ok_or("expected TAG=SOCKET")?;
-    apply_all(Share::socket(tag, socket), &options, &FORMS[..FRONTEND_FORMS])
+    fields::apply_all(Share::socket(tag, socket), options, &FORMS[..FRONTEND_FORMS], apply)
 }
 
 pub fn parse_pmem(text: OsString) -> Result<Pmem, String> {
     let (path, options) = fields::split(&text)?;
-    options.iter().try_fold(Pmem::new(path), |pmem, option| {
-        match (option.key.as_str(), option.value.as_deref()) {
-            ("ro", None) => Ok(pmem.read_only(true)),
-            ("format", Some("raw")) => Ok(pmem.known_raw(true)),
-            _ => Err(option.mismatch(&["ro", "format=raw"])),
-        }
-    })
+    let apply = |pmem: Pmem, key: &str, value: Option<&str>| match (key, value) {
+        ("ro", None) => Some(pmem.read_only(true)),
+        ("format", Some("raw")) => Some(pmem.known_raw(true)),
+        _ => None,
+    };
+    fields::apply_all(Pmem::new(path), options, &["ro", "format=raw"], apply)
 }
 
-/// At the first `=`, so that the path may have more.
+/// Splits at the first `=`, so that the path may have more.
 fn split_tag(text: &OsStr) -> Option<(&str, &OsStr)> {
     let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
-    Some((
-        str::from_utf8(parts.next()?).ok()?,
-        OsStr::from_bytes(parts.next().filter(|path| !path.is_empty())?),
-    ))
+    let tag = str::from_utf8(parts.next()?).ok()?;
+    let path = parts.next().filter(|path| !path.is_empty())?;
+    Some((tag, OsStr::from_bytes(path)))
 }
 
-fn apply_all(share: Share, options: &[Field], forms: &[&str]) -> Result<Share, String> {
-    options.iter().try_fold(share, |share, option| {
-        let is_known = forms.iter().any(|form| form.split('=').next() == Some(&option.key));
-        apply(share, option).filter(|_| is_known).ok_or_else(|| option.mismatch(forms))
-    })
-}
-
-fn apply(share: Share, option: &Field) -> Option<Share> {
-    Some(match (option.key.as_str(), option.value.as_deref()) {
+fn apply(share: Share, key: &str, value: Option<&str>) -> Option<Share> {
+    Some(match (key, value) {
         ("dax", None | Some("eager")) => share.dax(Dax::Eager),
         ("dax", Some("lazy")) => share.dax(Dax::Lazy),
         ("queues", Some(count)) => share.queues(count.parse().ok()?),

@@ -1,4 +1,4 @@
-//! What other flags imply for the shares.
+//! What `--user` implies for the shares.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -6,37 +6,34 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+use turnstile::Share;
 use turnstile_init::account::Account;
 
-use super::{Root, VmArgs};
+use super::command::CommandArgs;
+use super::share::Root;
 
-/// Fits the shares to the other flags. The files of the user who runs Turnstile become those of
-/// the user who runs the COMMAND.
-pub(super) fn apply(args: &mut VmArgs) {
-    if let Some(Root::Directory(root)) = &mut args.rootfs {
-        *root = root.clone().for_root(args.ephemeral);
-    }
-    let Some((uid, gid)) = command_ids(args) else { return };
-    for share in &mut args.shares {
+/// The files of the user who runs Turnstile become those of the user who runs the COMMAND.
+pub(super) fn apply(root: &mut Option<Root>, shares: &mut [Share], command: &CommandArgs) {
+    let Some(user) = &command.user else { return };
+    // Only the guest can look a name up in an image.
+    let read = |path| match &root {
+        Some(Root::Directory(root)) => read_in_root(root.path(), path).unwrap_or_default(),
+        _ => String::new(),
+    };
+    let Ok(Account { uid, gid, .. }) =
+        Account::find_in(user, &read("/etc/passwd"), &read("/etc/group"))
+    else {
+        return log::debug!("the host cannot look up --user {user}, so shares keep their owners");
+    };
+    for share in shares {
         *share = share.clone().default_owner(uid, gid);
     }
     // A root that is the user's own is an unpacked image, whose files are meant to be root's.
-    if let Some(Root::Directory(root)) = &mut args.rootfs
+    if let Some(Root::Directory(root)) = root
         && root.path().metadata().is_ok_and(|dir| dir.uid() != rustix::process::geteuid().as_raw())
     {
         *root = root.clone().default_owner(uid, gid);
     }
-}
-
-/// The IDs that the guest will find for `--user`. Only the guest can look a name up in an image.
-fn command_ids(args: &VmArgs) -> Option<(u32, u32)> {
-    let user = args.command.user.as_deref()?;
-    let read = |path| match &args.rootfs {
-        Some(Root::Directory(root)) => read_in_root(root.path(), path).unwrap_or_default(),
-        _ => String::new(),
-    };
-    let account = Account::find_in(user, &read("/etc/passwd"), &read("/etc/group")).ok()?;
-    Some((account.uid, account.gid))
 }
 
 /// A guest may have written the root, so no link may lead out of it, and no file be endless.

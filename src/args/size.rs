@@ -29,8 +29,10 @@ pub fn parse_mib(text: &str) -> Result<u64, String> {
 
 /// Bytes a second. It needs a unit: a bare number would be MiB here, and is bytes to other VMMs.
 pub fn parse_bandwidth(text: &str) -> Option<Rate> {
-    let bytes = parse_bytes(text).ok().filter(|_| text.ends_with(char::is_alphabetic));
-    NonZeroU64::new(bytes?).map(Rate::per_second)
+    if !text.ends_with(char::is_alphabetic) {
+        return None;
+    }
+    NonZeroU64::new(parse_bytes(text).ok()?).map(Rate::per_second)
 }
 
 /// Requests or packets a second.

@@ -4,50 +4,72 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use clap::ValueEnum;
 use turnstile::{Host, Vm};
 
-use crate::args::VmArgs;
-use crate::doctor::processor_extension;
+use crate::args::{Emulate, VmArgs};
 use crate::failure::Failure;
 
 const KVM: &str = "/dev/kvm";
 const NO_EXTENSION: &str = "this host's KVM has no VT-x or AMD-V, so it cannot run Linux";
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Emulate {
-    Auto,
-    Always,
-    Never,
+/// Where a VM runs.
+pub enum Choice {
+    Kvm,
+    Emulated {
+        /// Why this host's KVM will not do, unless the user asked for emulation.
+        fallback_reason: Option<String>,
+    },
 }
 
-/// Why a VM goes to the emulated host.
-pub enum Cause {
-    Request,
-    Shortfall(String),
-}
-
-impl Emulate {
-    /// Returns `None` if the VM is to run on this host's KVM.
-    pub fn cause(self, is_linux: bool) -> Result<Option<Cause>, Failure> {
-        match self {
-            Self::Auto => Ok(shortfall(is_linux)?.map(Cause::Shortfall)),
-            Self::Always => Ok(Some(Cause::Request)),
-            Self::Never => Ok(None),
+pub fn choose_host(emulate: Emulate, is_linux: bool) -> Result<Choice, Failure> {
+    let (choice, why) = match emulate {
+        Emulate::Never => (Choice::Kvm, "--emulate never is given".into()),
+        Emulate::Always => {
+            (Choice::Emulated { fallback_reason: None }, "--emulate always is given".into())
         }
+        Emulate::Auto => match why_not_kvm(is_linux)? {
+            Some(why) => (Choice::Emulated { fallback_reason: Some(why.clone()) }, why),
+            None if is_linux => (Choice::Kvm, "it can run Linux".into()),
+            None => (Choice::Kvm, "the kernel is not Linux, so any KVM can run it".into()),
+        },
+    };
+    match choice {
+        Choice::Kvm => log::debug!("the VM runs on this host's KVM: {why}"),
+        Choice::Emulated { .. } => log::debug!("the VM runs on the emulated host: {why}"),
     }
+    Ok(choice)
 }
 
-/// Whether the VM would go to the emulated host, told from its kernel alone.
-pub fn is_due(args: &VmArgs) -> bool {
+/// Refuses `--fs` for a VM that will be emulated, before the VM connects to the server. A stock
+/// server would exit once its one client had gone.
+pub fn refuse_servers_early(args: &VmArgs) -> Result<(), Failure> {
+    let Some(server) = args.servers.first() else { return Ok(()) };
     let mut is_linux = true;
+    // Errors are left for the preparation of the whole VM to report.
     if let Some(kernel) = &args.kernel {
         match Vm::builder().kernel(kernel).memory_mib(args.memory_mib).prepare() {
             Ok(vm) => is_linux = vm.is_linux(),
-            Err(_) => return false,
+            Err(_) => return Ok(()),
         }
     }
-    matches!(args.emulate.cause(is_linux), Ok(Some(_)))
+    if let Ok(Choice::Emulated { .. }) = choose_host(args.emulate, is_linux) {
+        let problem = "a socket cannot reach the emulated host; use --share";
+        return Err(Failure::configuration(format!("--fs {}: {problem}", server.path().display())));
+    }
+    Ok(())
+}
+
+pub fn open_kvm() -> io::Result<File> {
+    File::options().read(true).write(true).open(KVM)
+}
+
+/// The KVM module for this processor, if it offers VT-x or AMD-V.
+pub fn kvm_module() -> Option<&'static str> {
+    fs::read_to_string("/proc/cpuinfo").ok()?.split_whitespace().find_map(|flag| match flag {
+        "vmx" => Some("kvm_intel"),
+        "svm" => Some("kvm_amd"),
+        _ => None,
+    })
 }
 
 /// The command with which this user gets to use `/dev/kvm`.
@@ -65,12 +87,12 @@ pub fn kvm_access_fix() -> &'static str {
 ///
 /// A KVM that could run the guest but is not permitted is an error: emulation is far slower, and
 /// one command makes it needless.
-fn shortfall(is_linux: bool) -> Result<Option<String>, Failure> {
-    if let Err(error) = File::options().read(true).write(true).open(KVM)
+fn why_not_kvm(is_linux: bool) -> Result<Option<String>, Failure> {
+    if let Err(error) = open_kvm()
         && error.kind() == io::ErrorKind::PermissionDenied
     {
         let fix = kvm_access_fix();
-        if is_linux && processor_extension().is_none() {
+        if is_linux && kvm_module().is_none() {
             return Ok(Some(format!("{NO_EXTENSION}; other guests need access to {KVM}: {fix}")));
         }
         let advice = format!("{error}; get access with: {fix}; or give --emulate always");

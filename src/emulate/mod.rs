@@ -1,98 +1,120 @@
-//! `--emulate`: runs this same command on an emulated host, where this host's KVM will not do.
+//! `--emulate`: runs the VM on an emulated host, where this host's KVM will not do.
 //!
-//! The process here checks the flags, holds the image locks, keeps the terminal and reports the
-//! statistics. A copy of it on the emulated host runs the VM.
+//! The outer process checks the flags, holds the image locks, keeps the terminal and reports the
+//! statistics. It sends a [`Job`] to the inner process, the same executable on the emulated host,
+//! which runs the VM.
 
 mod choice;
+mod job;
 mod nets;
-mod relocation;
 mod shares;
 mod side_channel;
 
-use std::env;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::thread;
+use std::sync::Arc;
 
 use turnstile::{Prepared, Sandbox};
-use turnstile_emulator::{Confinement, Emulator, Installation, Remote, SignalKind};
+use turnstile_api::control::StatsSource;
+use turnstile_emulator::{Confinement, Emulator, Installation, RunHandle, SignalKind};
+use turnstile_fsd::Server;
+use turnstile_sys::Context;
 
-use crate::args::VmArgs;
+use crate::args::{HugePages, VmArgs};
 use crate::failure::{self, Failure};
-use crate::report::StatsSource;
-use crate::run::Input;
-use crate::say;
+use crate::output::say;
 use crate::signals::{Listener, RepeatedSignals, Signals};
+use crate::terminal::Sizes;
+use crate::threads;
 
-pub use choice::{Cause, Emulate, is_due, kvm_access_fix};
-pub use relocation::{adapt_if_relocated, refuse_sockets, root_is_directory};
+pub use choice::{Choice, choose_host, kvm_access_fix, kvm_module, open_kvm, refuse_servers_early};
+pub use job::Job;
 pub use side_channel::Outer;
 
-/// Runs `vm` on the emulated host, and returns the exit status.
-pub fn run(
-    args: &VmArgs,
-    vm: &Prepared,
-    cause: &Cause,
-    input: Input,
-    signals: &Signals,
-    follow: impl FnOnce(&StatsSource) -> Result<(), Failure>,
-) -> Result<u8, Failure> {
-    let installation = Installation::find().map_err(|error| match cause {
-        Cause::Request => Failure::host("emulate a host", error),
-        Cause::Shortfall(why) => Failure::host(&format!("emulate a host instead ({why})"), error),
-    })?;
-    let loads_plugin = installation.abilities().loads_plugin;
-    let mut emulator = Emulator::new(installation);
-    emulator.confinement(match args.sandbox.level() {
-        Sandbox::Off => Confinement::None,
-        Sandbox::WithoutSeccomp => Confinement::WithoutSeccomp,
-        _ => Confinement::Full,
-    });
-    emulator.args(env::args_os().skip(1)).stdin(input.bytes);
-    let servers = relocation::send(args, vm, &mut emulator)?;
-    follow(
-        &side_channel::relay(&mut emulator, input.sizes)
-            .map_err(|error| Failure::host("relay the statistics", error))?,
-    )?;
-    if let Cause::Shortfall(why) = cause {
-        say!("using a slow, emulated host: {why}");
-    }
-    if !loads_plugin {
-        say!("warning: this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
-    }
-    let status = signals.listen(|signals| {
-        let remote = relay(signals.clone(), args.command.is_given())?;
-        shares::watch(&servers, &remote)?;
-        Ok::<_, Failure>(emulator.run(remote.stop_timeout(args.stop_timeout)))
-    })?;
-    status
-        .map(explain)
-        .map_err(|error| Failure { status: failure::HOST_FAILED, message: error.to_string() })
+/// An emulated host that has been given a VM, and is ready to boot.
+pub struct EmulatedVm {
+    emulator: Emulator,
+    /// The servers of the VM's shares, which must outlive the run.
+    servers: Vec<Server>,
+    stats: StatsSource,
+    has_command: bool,
 }
 
-fn relay(signals: Listener, has_command: bool) -> Result<Remote, Failure> {
-    let remote = Remote::new();
-    let send = remote.signaller();
-    let forward = move || {
-        let (mut repeated_signals, mut requests_to_end) = (RepeatedSignals::default(), 0);
-        while let Ok(signal) = signals.next() {
-            let is_request = !has_command || repeated_signals.is_shown_by(signal);
-            requests_to_end += u32::from(is_request);
-            let urgency = match requests_to_end {
-                0 => SignalKind::Ordinary,
-                // The copy acts on two. The next is the way out of an emulated host that hangs.
-                1 | 2 => SignalKind::Stop,
-                _ => SignalKind::PowerOff,
-            };
-            send(signal.into(), urgency);
+impl EmulatedVm {
+    pub fn new(
+        args: &VmArgs,
+        vm: &Prepared,
+        fallback_reason: Option<String>,
+        input: OwnedFd,
+        sizes: Option<Sizes>,
+    ) -> Result<Self, Failure> {
+        let installation = Installation::find().map_err(|error| match &fallback_reason {
+            Some(why) => Failure::host(&format!("emulate a host instead ({why})"), error),
+            None => Failure::host("emulate a host", error),
+        })?;
+        let loads_plugin = installation.qemu.loads_plugin;
+        let mut emulator = Emulator::new(installation);
+        emulator.stdin(input).memory(args.memory_mib << 20).stop_timeout(args.run.stop_timeout);
+        emulator.confinement(match args.run.sandbox.level() {
+            Sandbox::Off => Confinement::None,
+            Sandbox::WithoutSeccomp => Confinement::WithoutSeccomp,
+            _ => Confinement::Full,
+        });
+        if let HugePages::Hugetlb = args.huge_pages {
+            emulator.kernel_parameter(format!("hugepages={}", args.memory_mib / 2));
         }
-    };
-    let spawned = thread::Builder::new().name("relay".into()).spawn(forward);
-    spawned.map(|_| remote).map_err(|error| Failure::host("start a thread", error))
+        let servers = Job::send(args, vm, &mut emulator)?;
+        let stats = side_channel::connect(&mut emulator, sizes).context("relay the statistics")?;
+
+        if let Some(why) = fallback_reason {
+            say!("using a slow, emulated host: {why}");
+        }
+        if !loads_plugin {
+            log::warn!("this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
+        }
+        Ok(Self { emulator, servers, stats, has_command: args.run.command.is_given() })
+    }
+
+    /// A source that asks the inner process, and waits for it to have started the VM.
+    pub fn stats_source(&self) -> StatsSource {
+        Arc::clone(&self.stats)
+    }
+
+    /// Boots the emulated host, waits for the inner process to end, and returns the exit status.
+    pub fn run(self, signals: &Signals) -> Result<u8, Failure> {
+        let handle = self.emulator.handle();
+        shares::watch(&self.servers, &handle)?;
+        signals.listen(|signals| {
+            let signals = signals.clone();
+            threads::spawn("relay", move || relay_signals(&signals, &handle, self.has_command))?;
+            match self.emulator.run() {
+                Ok(status) => Ok(exit_status(status)),
+                Err(error) => Err(Failure { status: failure::HOST_FAILED, message: error.to_string() }),
+            }
+        })
+    }
 }
 
-/// The copy has spoken for itself, unless a signal killed it.
-fn explain(status: ExitStatus) -> u8 {
+fn relay_signals(signals: &Listener, run: &RunHandle, has_command: bool) {
+    let mut repeated_signals = RepeatedSignals::default();
+    let mut requests_to_end = 0;
+    while let Ok(signal) = signals.next() {
+        if !has_command || repeated_signals.count(signal) {
+            requests_to_end += 1;
+        }
+        let kind = match requests_to_end {
+            0 => SignalKind::Ordinary,
+            // The inner process acts on two requests. A third ends an emulated host that hangs.
+            1 | 2 => SignalKind::Stop,
+            _ => SignalKind::PowerOff,
+        };
+        run.signal(signal.into(), kind);
+    }
+}
+
+/// The inner process has printed its own errors, unless a signal killed it.
+fn exit_status(status: ExitStatus) -> u8 {
     let code = match status.signal() {
         None => status.code(),
         Some(signal) if Signals::is_taken(signal) => {

@@ -3,35 +3,39 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
+use serde::{Deserialize, Serialize};
 use turnstile_emulator::Emulator;
 use turnstile_init::netlink::{self, Netlink};
 
-/// The interface takes the guest's own address, which [`import`] finds it by.
-pub(super) fn export(
-    index: usize,
-    (tap, mac, mtu): (BorrowedFd<'_>, [u8; 6], u16),
-    emulator: &mut Emulator,
-) -> io::Result<[u8; 6]> {
-    let tap = tap.try_clone_to_owned()?;
-    let (id, fd) = (format!("net{index}"), tap.as_raw_fd());
-    let address = mac.map(|byte| format!("{byte:02x}")).join(":");
-    emulator
-        .modules(&["virtio_net", "macvtap"])
-        // The emulated host must not speak under that address.
-        .kernel_parameter("ipv6.disable=1")
-        .qemu_args(["-netdev".into(), format!("tap,id={id},fd={fd}")])
-        .qemu_args([
-            "-device".into(),
-            format!("virtio-net-pci,netdev={id},mac={address},host_mtu={mtu},romfile="),
-        ])
-        .qemu_descriptor(tap);
-    Ok(mac)
+#[derive(Serialize, Deserialize)]
+pub(super) struct Macvtap {
+    pub name: String,
+    /// The guest's own address, which the interface below takes and is found by.
+    mac: [u8; 6],
 }
 
-/// On the emulated host, returns the name of a macvtap for what [`export`] has put there.
-pub(super) fn import(index: usize, mac: [u8; 6]) -> io::Result<String> {
-    let (netlink, name) = (Netlink::open()?, format!("macvtap{index}"));
-    let lower = netlink::find(mac).ok_or(io::ErrorKind::NotFound)?;
-    netlink.bring_up(lower)?;
-    netlink.add_macvtap(&name, lower).map(|()| name)
+impl Macvtap {
+    /// Gives the emulated host an interface on `tap`.
+    pub fn export(
+        index: usize,
+        (tap, mac, mtu): (BorrowedFd<'_>, [u8; 6], u16),
+        emulator: &mut Emulator,
+    ) -> io::Result<Self> {
+        let tap = tap.try_clone_to_owned()?;
+        let address = mac.map(|byte| format!("{byte:02x}")).join(":");
+        let netdev = format!("tap,id=net{index},fd={}", tap.as_raw_fd());
+        let nic = format!("virtio-net-pci,netdev=net{index},mac={address},host_mtu={mtu},romfile=");
+        emulator.qemu_args(["-netdev", &netdev, "-device", &nic]).qemu_descriptor(tap);
+        // IPv6 would make the emulated host send packets under the guest's address.
+        emulator.modules(&["virtio_net", "macvtap"]).kernel_parameter("ipv6.disable=1");
+        Ok(Self { name: format!("macvtap{index}"), mac })
+    }
+
+    /// On the emulated host, makes the macvtap on that interface.
+    pub fn import(&self) -> io::Result<()> {
+        let netlink = Netlink::open()?;
+        let lower = netlink::find(self.mac).ok_or(io::ErrorKind::NotFound)?;
+        netlink.bring_up(lower)?;
+        netlink.add_macvtap(&self.name, lower)
+    }
 }

@@ -1,64 +1,51 @@
 //! Carries shared directories to the emulated host, which mounts them and shares them again.
 
-use std::fs;
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::mount::{MountFlags, mount};
-use turnstile::Share;
-use turnstile_emulator::{Emulator, Remote};
-use turnstile_fsd::Server;
+use turnstile_emulator::{Emulator, RunHandle};
+use turnstile_fsd::{Options, Server};
+use turnstile_sys::Context;
 
 use crate::failure::Failure;
 
-fn tag(index: usize) -> String {
-    format!("share{index}")
+/// Where the emulated host mounts the share `tag`.
+fn mount_point(tag: &str) -> PathBuf {
+    Path::new("/").join(tag)
 }
 
-/// Serves `share` to the emulated host for as long as the result lives. This server, and not the
-/// one there, enforces `ro` and keeps privileges from the host.
+/// Serves a directory to the emulated host for as long as the result lives, and changes `options`
+/// into those of the server there.
 pub(super) fn export(
-    index: usize,
-    share: &Share,
+    tag: &str,
+    options: &mut Options,
     emulator: &mut Emulator,
 ) -> Result<Server, Failure> {
-    let mut options = share.server_options();
+    let mut outer = options.clone();
     // What the guest writes must not stay in the emulated host's cache.
-    options.writeback = false;
+    outer.writeback = false;
     let (server, socket) =
-        Server::spawn(&options).map_err(|error| Failure::host("start the file server", error))?;
-    let (tag, fd) = (tag(index), socket.as_raw_fd());
-    emulator
-        .share_memory()
-        .modules(&["virtiofs"])
-        .qemu_args(["-chardev".into(), format!("socket,id={tag},fd={fd}")])
-        .qemu_args([
-            "-device".into(),
-            format!("vhost-user-fs-pci,chardev={tag},tag={tag},queue-size=1024"),
-        ])
-        .qemu_descriptor(socket.into());
+        Server::spawn(&outer).map_err(|error| Failure::host("start the file server", error))?;
+    emulator.virtiofs(tag, socket.into());
+    options.dir = mount_point(tag);
+    // The outer server keeps privileges from the host, so the inner one passes everything on.
+    options.privileged = Some(String::new());
     Ok(server)
 }
 
 /// Ends the run if one of `servers` fails, since QEMU would leave its requests unanswered for ever.
-pub(super) fn watch(servers: &[Server], remote: &Remote) -> Result<(), Failure> {
+pub(super) fn watch(servers: &[Server], run: &RunHandle) -> Result<(), Failure> {
     for server in servers {
         let reason = format!("the file server of {} has ended", server.dir().display());
-        let abort = remote.aborter();
-        server
-            .on_failure(|| abort(reason))
-            .map_err(|error| Failure::host("start a thread", error))?;
+        let run = run.clone();
+        server.on_failure(move || run.abort(reason)).context("start a thread")?;
     }
     Ok(())
 }
 
 /// On the emulated host, mounts what [`export`] serves.
-pub(super) fn import(index: usize) -> Result<PathBuf, Failure> {
-    let (tag, failed) =
-        (tag(index), |error| Failure::host("mount a share on the emulated host", error));
-    let place = PathBuf::from("/").join(&tag);
-    fs::create_dir(&place).map_err(failed)?;
-    mount(tag, &place, "virtiofs", MountFlags::empty(), c"")
-        .map_err(|error| failed(error.into()))?;
-    Ok(place)
+pub(super) fn import(tag: &str) -> io::Result<()> {
+    fs::create_dir(mount_point(tag))?;
+    Ok(mount(tag, mount_point(tag), "virtiofs", MountFlags::empty(), c"")?)
 }

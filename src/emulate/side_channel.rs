@@ -1,108 +1,119 @@
 //! Carries the statistics out of the emulated host, and window sizes into it.
 //!
-//! The outer process asks with an empty line, and the copy inside answers with a line of JSON. The
-//! copy sends the final statistics unasked, since it is gone by the time that they are wanted.
-//! Any other line from outside is a window size, in JSON.
+//! The inner process answers each request for statistics with a line of JSON. It sends the final
+//! ones unasked, since it is gone by the time that they are wanted.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
+use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
 use turnstile::Stats;
+use turnstile_api::control::StatsSource;
 use turnstile_emulator::Emulator;
+use turnstile_sys::{frame, lock};
 
-use super::relocation;
 use crate::failure::Failure;
-use crate::report::StatsSource;
 use crate::terminal::{Size, Sizes};
+use crate::threads;
 
-/// The outer process's view of the copy.
+const MAX_REQUEST_BYTES: usize = 16;
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Stats,
+    Resize(Size),
+}
+
+/// The outer process's view of the inner one.
 struct Inner {
-    questions: PipeWriter,
+    requests: PipeWriter,
     answers: Receiver<Stats>,
     last: Option<Stats>,
 }
 
-/// A source that asks the VM on `emulator`, and waits for it to have started.
-pub(super) fn relay(emulator: &mut Emulator, sizes: Option<Sizes>) -> io::Result<StatsSource> {
-    let ((to_inner, questions), (lines, from_inner)) = (io::pipe()?, io::pipe()?);
-    emulator.side_channel(to_inner, from_inner);
+/// Sends `sizes` to the inner process on `emulator`, and returns a source of its statistics.
+pub(super) fn connect(emulator: &mut Emulator, sizes: Option<Sizes>) -> io::Result<StatsSource> {
+    let (side_in, requests) = io::pipe()?;
+    let (lines, side_out) = io::pipe()?;
+    emulator.side_channel(side_in, side_out);
+    // Each thread ends with an error once the inner process has gone.
     if let Some(sizes) = sizes {
-        let mut inner = questions.try_clone()?;
-        let send = move |size| inner.write_all((serde_json::to_string(&size)? + "\n").as_bytes());
-        thread::Builder::new()
-            .name("sizes".into())
-            .spawn(|| sizes.into_iter().try_for_each(send))?;
+        let requests = requests.try_clone()?;
+        threads::spawn("sizes", move || -> io::Result<()> {
+            for size in sizes {
+                frame::send(&requests, &Request::Resize(size))?;
+            }
+            Ok(())
+        })?;
     }
     let (sender, answers) = mpsc::channel();
-    thread::Builder::new().name("stats".into()).spawn(move || {
-        let parse = |line: io::Result<String>| serde_json::from_str(&line.ok()?).ok();
-        BufReader::new(lines).lines().map_while(parse).all(|stats| sender.send(stats).is_ok())
+    threads::spawn("stats", move || -> io::Result<()> {
+        for line in BufReader::new(lines).lines() {
+            sender.send(serde_json::from_str(&line?)?).map_err(io::Error::other)?;
+        }
+        Ok(())
     })?;
-    let inner = Mutex::new(Inner { questions, answers, last: None });
-    Ok(Arc::new(move || inner.lock().unwrap_or_else(PoisonError::into_inner).ask()))
+    let inner = Mutex::new(Inner { requests, answers, last: None });
+    Ok(Arc::new(move || lock(&inner).stats()))
 }
 
 impl Inner {
-    fn ask(&mut self) -> Option<Stats> {
+    fn stats(&mut self) -> Option<Stats> {
         if self.last.as_ref().is_none_or(|stats| stats.end.is_none()) {
-            // If the copy has ended, its last answer is on the way.
-            let _ = self.questions.write_all(b"\n");
+            // If the inner process has ended, its last answer is on the way.
+            let _ = frame::send(&self.requests, &Request::Stats);
             self.last = self.answers.recv().ok();
         }
         self.last.clone()
     }
 }
 
-/// The copy's view of the outer process.
+/// The inner process's view of the outer one.
 pub struct Outer {
-    questions: File,
-    answers: File,
+    requests: File,
+    answers: Mutex<File>,
     sizes: Sender<Size>,
 }
 
 /// Sends the final statistics when dropped.
-pub struct Answering(Arc<dyn Fn() -> io::Result<()> + Send + Sync>);
+pub struct FinalStats(Arc<Outer>, StatsSource);
 
 impl Outer {
-    /// `None` unless this process is the copy. The sizes come once it [serves](Self::serve).
-    pub fn connect() -> Result<Option<(Self, Sizes)>, Failure> {
-        let open = || {
-            let (sizes, receiver) = mpsc::channel();
-            turnstile_emulator::open_side_channel()
-                .map(|(questions, answers)| (Self { questions, answers, sizes }, receiver))
-        };
-        relocation::is_copy()
-            .then(open)
-            .transpose()
-            .map_err(|error| Failure::host("reach the outer process", error))
+    /// The sizes come once [`serve`](Self::serve) has been called.
+    pub fn connect() -> io::Result<(Self, Sizes)> {
+        let (requests, answers) = turnstile_emulator::open_side_channel()?;
+        let (sender, sizes) = mpsc::channel();
+        Ok((Self { requests, answers: Mutex::new(answers), sizes: sender }, sizes))
     }
 
-    pub fn serve(self, source: &StatsSource) -> Result<Answering, Failure> {
-        let (source, answers) = (Arc::clone(source), Mutex::new(self.answers));
-        let answer = Arc::new(move || {
-            let mut answers = answers.lock().unwrap_or_else(PoisonError::into_inner);
-            answers.write_all((serde_json::to_string(&source())? + "\n").as_bytes())
-        });
-        let on_question = Arc::clone(&answer);
-        let serve = move || {
-            BufReader::new(self.questions).lines().try_for_each(|line| match line?.as_str() {
-                "" => on_question(),
-                size => serde_json::from_str(size)
-                    .map(|size| _ = self.sizes.send(size))
-                    .map_err(Into::into),
-            })
-        };
-        let spawned = thread::Builder::new().name("stats".into()).spawn(serve);
-        spawned.map(|_| Answering(answer)).map_err(|error| Failure::host("start a thread", error))
+    /// Answers in the background, until the outer process has gone.
+    pub fn serve(self, source: StatsSource) -> Result<FinalStats, Failure> {
+        let outer = Arc::new(self);
+        let final_stats = FinalStats(Arc::clone(&outer), Arc::clone(&source));
+        threads::spawn("stats", move || -> io::Result<()> {
+            loop {
+                match frame::receive(&outer.requests, MAX_REQUEST_BYTES)? {
+                    Request::Stats => outer.send_stats(&source)?,
+                    // Nobody receives once the command has ended.
+                    Request::Resize(size) => _ = outer.sizes.send(size),
+                }
+            }
+        })?;
+        Ok(final_stats)
+    }
+
+    fn send_stats(&self, source: &StatsSource) -> io::Result<()> {
+        // The lock comes first, so that older statistics cannot follow newer ones.
+        let mut answers = lock(&self.answers);
+        answers.write_all((serde_json::to_string(&source())? + "\n").as_bytes())
     }
 }
 
-impl Drop for Answering {
+impl Drop for FinalStats {
     fn drop(&mut self) {
-        // It fails only if the outer process is gone.
-        let _ = (self.0)();
+        // The write fails only if the outer process is gone.
+        let _ = self.0.send_stats(&self.1);
     }
 }

@@ -8,8 +8,8 @@ use turnstile_api::firecracker::{Level, Logger};
 
 use crate::sandbox::SandboxArgs;
 
-/// Any of these asks for this command line. The jailer always gives the last.
-const SIGNS: [&str; 4] = ["--api-sock", "--config-file", "--no-api", "--start-time-us"];
+/// Any of these flags selects this command line. The jailer always gives the last.
+const SELECTING_FLAGS: [&str; 4] = ["--api-sock", "--config-file", "--no-api", "--start-time-us"];
 
 /// Runs a VM in Firecracker's place: with its flags, its configuration file and its API.
 #[derive(Debug, Parser)]
@@ -94,13 +94,11 @@ pub struct Flags {
 impl Flags {
     /// Whether `words` are meant for Firecracker, by a flag or by the program's name.
     pub fn are_given(words: &[OsString]) -> bool {
-        let name = words.first().and_then(|it| Path::new(it).file_name()?.to_str());
-        let flags = words
-            .iter()
-            .take_while(|it| *it != "--")
-            .filter_map(|it| it.to_str()?.split('=').next());
-        name.is_some_and(|it| it.starts_with("firecracker"))
-            || flags.into_iter().any(|it| SIGNS.contains(&it))
+        let name = words.first().and_then(|program| Path::new(program).file_name()?.to_str());
+        let words = words.iter().take_while(|word| *word != "--");
+        let mut flags = words.filter_map(|word| word.to_str()?.split('=').next());
+        name.is_some_and(|name| name.starts_with("firecracker"))
+            || flags.any(|flag| SELECTING_FLAGS.contains(&flag))
     }
 
     pub fn logger(&self) -> Logger {
@@ -113,10 +111,14 @@ impl Flags {
         }
     }
 
-    /// A jail holds only what is meant for this VM.
+    /// Where `PATCH /drives` may open images. A jail holds only what is meant for this VM.
     pub fn drive_dirs(&self) -> Vec<PathBuf> {
         let is_jailed = self.start_time_us.is_some() && !Path::new("/proc/self").exists();
-        self.drive_dir.iter().cloned().chain(is_jailed.then(|| "/".into())).collect()
+        let mut dirs = self.drive_dir.clone();
+        if is_jailed {
+            dirs.push("/".into());
+        }
+        dirs
     }
 }
 

@@ -4,25 +4,28 @@ mod api;
 mod flags;
 
 use std::ffi::OsString;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::fmt::Display;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use api::Api;
+use api::{Api, ApiRequest};
 use clap::Parser;
 pub use flags::Flags;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
+use log::LevelFilter;
 use rustix::time::{ClockId, clock_gettime};
 use turnstile::{End, Transport, Vm, VmBuilder};
 use turnstile_api::control::ControlSocket;
 use turnstile_api::firecracker::{Action, Instance, Level, Metrics, Surroundings};
+use turnstile_sys::wait_readable;
 
 use crate::failure::Failure;
-use crate::run::Shutdown;
+use crate::run::{Shutdown, set_up_process};
 use crate::signals::{Listener, Signals};
-use crate::terminal::{self, RawMode};
+use crate::terminal::{Purpose, Stdin};
+use crate::{logger, report, sandbox};
 
 // Firecracker's exit statuses.
 const FAILED: u8 = 1;
@@ -31,18 +34,25 @@ const BAD_FLAGS: u8 = 153;
 
 const METRICS_INTERVAL: Duration = Duration::from_mins(1);
 
-/// For the answer to a request that has ended the VM, or has started one that ends at once.
-const LAST_ANSWER: Duration = Duration::from_millis(20);
+/// The time left for sending the answer to a request that has ended the VM, or has started one that
+/// ends at once.
+const LAST_ANSWER_TIME: Duration = Duration::from_millis(20);
 
-/// This process's part of a run.
-struct Process<'a> {
+/// What this process provides around the VM: its flags, console, control socket and sandbox.
+struct Frontend<'a> {
     flags: &'a Flags,
     signals: &'a Signals,
-    /// Kept after a start that fails, since there is one keyboard.
-    console: Option<(OwnedFd, Option<RawMode>)>,
+    /// Stdin stays open after a start that fails, since only one thread can read the keyboard.
+    stdin: Option<Stdin>,
     control: Option<ControlSocket>,
-    /// The clock and the CPU time at the start, until the guest has said that it has booted.
-    boot_began: Option<[u64; 2]>,
+    /// When the VM started, until the guest has said that it has booted.
+    boot_start: Option<Clocks>,
+}
+
+/// The monotonic clock and this process's CPU time.
+struct Clocks {
+    real_us: u64,
+    cpu_us: u64,
 }
 
 /// Returns the exit status.
@@ -50,47 +60,26 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
     let flags = match Flags::try_parse_from(words) {
         Ok(flags) => flags,
         Err(error) => {
+            // A closed stream leaves nobody to tell.
             let _ = error.print();
             return Ok(if error.use_stderr() { BAD_FLAGS } else { 0 });
         }
     };
-    crate::run::lift_limits();
-    flags.sandbox.prepare(FORBIDDEN_CALL)?;
-    let signals =
-        Signals::take_over().map_err(|error| fail(FAILED, "cannot take signals", error))?;
-    let serve = || Api::serve(&flags.api_sock, flags.http_api_max_payload_size);
-    let api = (!flags.no_api).then(serve).transpose();
-    let api = api.map_err(|error| fail(FAILED, flags.api_sock.display(), error))?;
-
-    let [now, used] = clocks();
-    let cpu = flags
-        .start_time_cpu_us
-        .map(|it| used.saturating_sub(it).saturating_add(flags.parent_cpu_time_us.unwrap_or(0)));
-    let mut instance =
-        Instance::new(&flags.id, [flags.start_time_us.map(|it| now.saturating_sub(it)), cpu]);
-    let mut process = Process {
-        flags: &flags,
-        signals: &signals,
-        console: None,
-        control: None,
-        boot_began: None,
-    };
-    process.configure(&mut instance)?;
-    let signal = signals.listen(|signals| process.attend(&mut instance, api.as_ref(), signals));
-    let mut signal = signal.map_err(|error| fail(FAILED, "cannot wait", error))?;
-
-    instance.vm().filter(|_| signal.is_some()).inspect(|vm| vm.stop());
-    let end = instance.vm().map_or(End::Stopped, |vm| vm.wait());
-    if signal.is_none()
-        && let Some(vm) = instance.vm()
-    {
-        // As in Firecracker, a signal ends the process at once.
-        let flush = |signals: &Listener| {
-            let mut shutdown = Shutdown::new(signals, Duration::ZERO);
-            shutdown.flush_vsock(vm).map(|()| shutdown.signal())
-        };
-        signal = signals.listen(flush).map_err(|error| fail(FAILED, "cannot wait", error))?;
+    logger::log_to_stderr(LevelFilter::Warn);
+    let signals = set_up_process(flags.sandbox, FORBIDDEN_CALL)?;
+    let mut api = None;
+    if !flags.no_api {
+        let served = Api::serve(&flags.api_sock, flags.http_api_max_payload_size);
+        api = Some(served.map_err(|error| fail(flags.api_sock.display(), error))?);
     }
+    let mut instance = Instance::new(&flags.id, start_up_times(&flags));
+    let mut frontend =
+        Frontend { flags: &flags, signals: &signals, stdin: None, control: None, boot_start: None };
+    frontend.configure(&mut instance)?;
+
+    let ended = signals.listen(|signals| frontend.serve(&mut instance, api.as_ref(), signals));
+    let ended = ended.and_then(|signal| finish(instance.vm(), signal, &signals));
+    let (end, signal) = ended.map_err(|error| fail("cannot wait", error))?;
     flush_metrics(&mut instance);
     // Firecracker cannot tell a panic from the reboot that follows it.
     let (level, status) = match (&end, signal) {
@@ -103,63 +92,102 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
     Ok(status)
 }
 
-impl Process<'_> {
-    /// By the flags, and by the file.
+/// The real and the CPU microseconds since the jailer started, if it has said when that was.
+fn start_up_times(flags: &Flags) -> [Option<u64>; 2] {
+    let now = Clocks::now();
+    let jailer_cpu_us = flags.parent_cpu_time_us.unwrap_or(0);
+    let cpu_since = |start| now.cpu_us.saturating_sub(start).saturating_add(jailer_cpu_us);
+    let real = flags.start_time_us.map(|start| now.real_us.saturating_sub(start));
+    [real, flags.start_time_cpu_us.map(cpu_since)]
+}
+
+/// Waits for the VM's end and for the readers of its vsock data. As in Firecracker, a signal ends
+/// both waits at once. Returns the end, and the signal if one has come.
+fn finish(
+    vm: Option<&Arc<Vm>>,
+    signal: Option<u8>,
+    signals: &Signals,
+) -> io::Result<(End, Option<u8>)> {
+    let Some(vm) = vm else { return Ok((End::Stopped, signal)) };
+    if signal.is_some() {
+        vm.stop();
+        return Ok((vm.wait(), signal));
+    }
+    let end = vm.wait();
+    signals.listen(|signals| {
+        let mut shutdown = Shutdown::new(signals, Duration::ZERO);
+        shutdown.flush_vsock(vm)?;
+        Ok((end, shutdown.signal()))
+    })
+}
+
+impl Frontend<'_> {
+    /// Applies the flags, and then the configuration file, which also starts the VM.
     fn configure(&mut self, instance: &mut Instance) -> Result<(), Failure> {
-        let metrics = self.flags.metrics_path.clone().map(|metrics_path| Metrics { metrics_path });
-        for action in metrics
-            .map(Action::set_metrics)
-            .into_iter()
-            .chain([Action::set_logger(self.flags.logger())])
-        {
-            instance.perform(action, self).map_err(|error| fail(FAILED, "cannot open", error))?;
+        let mut actions = Vec::new();
+        if let Some(metrics_path) = self.flags.metrics_path.clone() {
+            actions.push(Action::set_metrics(Metrics { metrics_path }));
+        }
+        actions.push(Action::set_logger(self.flags.logger()));
+        for action in actions {
+            instance.perform(action, self).map_err(|error| fail("cannot open", error))?;
         }
         let Some(file) = &self.flags.config_file else { return Ok(()) };
-        let mut start = || {
-            Action::of_file(&fs::read(file)?)?
-                .into_iter()
-                .try_for_each(|it| instance.perform(it, self).map(drop))
-        };
-        start().map_err(|error| fail(FAILED, format!("--config-file {}", file.display()), error))
+        self.perform_file(instance, file)
+            .map_err(|error| fail(format!("--config-file {}", file.display()), error))
+    }
+
+    fn perform_file(&mut self, instance: &mut Instance, file: &Path) -> anyhow::Result<()> {
+        for action in Action::of_file(&fs::read(file)?)? {
+            instance.perform(action, self)?;
+        }
+        Ok(())
     }
 
     /// Serves the API until the VM has ended, or returns the signal that has come first.
-    fn attend(
+    fn serve(
         &mut self,
         instance: &mut Instance,
         api: Option<&Api>,
         signals: &Listener,
     ) -> io::Result<Option<u8>> {
-        let (mut metrics_due, mut answered) = (Instant::now() + METRICS_INTERVAL, None::<Instant>);
+        let mut metrics_due = Instant::now() + METRICS_INTERVAL;
+        let mut last_answer: Option<Instant> = None;
         loop {
             let vm = instance.vm().cloned();
-            let timer = vm.as_ref().filter(|_| self.boot_began.is_some()).map(|vm| vm.boot_timer());
-            let sources =
-                [Some(signals.as_fd()), vm.as_ref().map(|vm| vm.as_fd()), timer, api.map(Api::fd)];
-            let [has_signal, has_ended, has_booted, _] =
-                wait(sources, instance.has_metrics().then_some(metrics_due))?;
-            if let Some(began) = self.boot_began.take_if(|_| has_booted) {
-                let [real, cpu] = [0, 1].map(|clock| clocks()[clock] - began[clock]);
-                let (real_ms, cpu_ms) = (real / 1000, cpu / 1000);
-                let text = format!(
-                    "Guest-boot-time = {real:>6} us {real_ms} ms, {cpu:>6} CPU us {cpu_ms} CPU ms"
-                );
-                instance.log.say(Level::Info, text);
+            let boot_timer = match (&vm, &self.boot_start) {
+                (Some(vm), Some(_)) => Some(vm.boot_timer()),
+                _ => None,
+            };
+            let sources = [boot_timer, vm.as_deref().map(Vm::as_fd), api.map(Api::as_fd)];
+            // The signals stand in for each absent source. They are polled last and acted on first,
+            // so a stand-in is never taken for its source.
+            let [timer_fd, vm_fd, api_fd] = sources.map(|fd| fd.unwrap_or(signals.as_fd()));
+            let time_left = metrics_due.saturating_duration_since(Instant::now());
+            let timeout = if instance.has_metrics() { Some(time_left) } else { None };
+            let [has_booted, has_ended, _, has_signal] =
+                wait_readable([timer_fd, vm_fd, api_fd, signals.as_fd()], timeout)?;
+
+            if has_booted && boot_timer.is_some() {
+                self.log_boot_time(instance);
             }
             if has_signal {
                 return signals.next().map(Some);
-            } else if has_ended {
-                answered.inspect(|it| thread::sleep(LAST_ANSWER.saturating_sub(it.elapsed())));
+            }
+            if has_ended {
+                if let Some(time) = last_answer {
+                    thread::sleep(LAST_ANSWER_TIME.saturating_sub(time.elapsed()));
+                }
                 return Ok(None);
             }
-            for (action, reply) in
-                api.inspect(|it| it.take_note()).iter().flat_map(|it| it.requests.try_iter())
-            {
+            for ApiRequest { action, reply } in api.into_iter().flat_map(Api::take_requests) {
                 let outcome = instance.perform(action, self);
                 if let Err(error) = &outcome {
                     instance.log.say(Level::Info, format!("a request has failed: {error:#}"));
                 }
-                answered = reply.send(outcome).ok().map(|()| Instant::now());
+                if reply.send(outcome).is_ok() {
+                    last_answer = Some(Instant::now());
+                }
             }
             if Instant::now() >= metrics_due {
                 flush_metrics(instance);
@@ -167,53 +195,61 @@ impl Process<'_> {
             }
         }
     }
+
+    fn log_boot_time(&mut self, instance: &Instance) {
+        let Some(start) = self.boot_start.take() else { return };
+        let now = Clocks::now();
+        let real = now.real_us - start.real_us;
+        let cpu = now.cpu_us - start.cpu_us;
+        instance.log.say(Level::Info, format!(
+            "Guest-boot-time = {real:>6} us {} ms, {cpu:>6} CPU us {} CPU ms",
+            real / 1000,
+            cpu / 1000
+        ));
+    }
 }
 
-impl Surroundings for Process<'_> {
+impl Surroundings for Frontend<'_> {
     fn builder(&mut self, serial: Option<OwnedFd>) -> anyhow::Result<VmBuilder> {
-        self.boot_began = self.flags.boot_timer.then(clocks);
+        if self.flags.boot_timer {
+            self.boot_start = Some(Clocks::now());
+        }
         let transport = if self.flags.enable_pci { Transport::Pci } else { Transport::Mmio };
         let vm = Vm::builder().transport(transport).sandbox(self.flags.sandbox.level());
         if let Some(serial) = serial {
             return Ok(vm.console_output(serial));
         }
-        let console = self
-            .console
-            .take()
-            .map_or_else(|| terminal::input(terminal::Use::Console, self.signals), Ok)?;
-        let input = self.console.insert(console).0.try_clone()?;
-        Ok(vm.console_input(input).console_output(io::stdout().as_fd().try_clone_to_owned()?))
+        let stdin = match self.stdin.take() {
+            Some(stdin) => stdin,
+            None => Stdin::open(Purpose::Console, self.signals)?,
+        };
+        Ok(self.stdin.insert(stdin).connect_console(vm)?)
     }
 
     fn started(&mut self, vm: &Arc<Vm>) -> anyhow::Result<()> {
         self.control = ControlSocket::bind_near(&self.flags.id);
-        self.control.iter().for_each(|socket| self.signals.before_forced_exit(socket.remover()));
-        crate::report::warn_if_misplaced(self.control.as_ref());
-        let sandbox = self.flags.sandbox;
-        let entered = if self.flags.no_api {
-            sandbox.enter()
+        report::register_socket(self.control.as_ref(), self.signals);
+        if self.flags.no_api {
+            sandbox::enter()?;
         } else {
-            sandbox.enter_to_change_images(&self.flags.drive_dirs())
-        };
-        entered.map_err(|failure| anyhow::anyhow!(failure.message))?;
-        let vm = Arc::clone(vm);
-        let source = Arc::new(move || Some(vm.stats()));
-        Ok(self.control.iter().try_for_each(|socket| socket.serve(source.clone()))?)
+            self.flags.sandbox.enter_to_change_images(&self.flags.drive_dirs())?;
+        }
+        if let Some(socket) = &self.control {
+            let vm = Arc::clone(vm);
+            socket.serve(Arc::new(move || Some(vm.stats())))?;
+        }
+        Ok(())
     }
 }
 
-/// Which of them are readable.
-fn wait<const N: usize>(
-    sources: [Option<BorrowedFd<'_>>; N],
-    deadline: Option<Instant>,
-) -> io::Result<[bool; N]> {
-    let mut polled: Vec<_> =
-        sources.iter().flatten().map(|it| PollFd::new(it, PollFlags::IN)).collect();
-    let left = deadline
-        .and_then(|it| Timespec::try_from(it.saturating_duration_since(Instant::now())).ok());
-    retry_on_intr(|| poll(&mut polled, left.as_ref()))?;
-    let mut ready = polled.iter().map(|it| !it.revents().is_empty());
-    Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
+impl Clocks {
+    fn now() -> Self {
+        let read = |clock| {
+            let time = Duration::try_from(clock_gettime(clock)).unwrap_or_default();
+            time.as_micros().try_into().unwrap_or(0)
+        };
+        Self { real_us: read(ClockId::Monotonic), cpu_us: read(ClockId::ProcessCPUTime) }
+    }
 }
 
 fn flush_metrics(instance: &mut Instance) {
@@ -222,12 +258,6 @@ fn flush_metrics(instance: &mut Instance) {
     }
 }
 
-/// The monotonic one and this process's CPU time, in microseconds.
-fn clocks() -> [u64; 2] {
-    let read = |clock| Duration::try_from(clock_gettime(clock)).unwrap_or_default().as_micros();
-    [ClockId::Monotonic, ClockId::ProcessCPUTime].map(|clock| read(clock).try_into().unwrap_or(0))
-}
-
-fn fail(status: u8, what: impl std::fmt::Display, error: impl Into<anyhow::Error>) -> Failure {
-    Failure { status, message: format!("{what}: {:#}", error.into()) }
+fn fail(what: impl Display, error: impl Into<anyhow::Error>) -> Failure {
+    Failure { status: FAILED, message: format!("{what}: {:#}", error.into()) }
 }

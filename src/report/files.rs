@@ -19,7 +19,7 @@ use crate::helper::Helper;
 
 const JSON_FLAG: &str = "--stats-json";
 
-/// As many as Linux follows.
+/// Linux follows no more symbolic links than this.
 const MAX_SYMLINKS: usize = 40;
 
 /// No object of statistics is larger.
@@ -35,7 +35,7 @@ pub struct ReportFiles {
 pub(super) enum JsonFile {
     /// The file does not exist until a helper renames it into place, whole.
     Atomic(Helper),
-    /// It is a pipe, a device, or a file whose name cannot be removed.
+    /// The file is a pipe, a device, or a file whose name cannot be removed.
     InPlace(File),
 }
 
@@ -53,7 +53,7 @@ impl ReportFiles {
     }
 }
 
-/// For a command line that cannot be parsed, removes the `--stats-json` of an earlier run.
+/// Removes the `--stats-json` of an earlier run, when the command line cannot be parsed.
 ///
 /// The other flags are unknown, so the file might be a disk. Only one that holds statistics goes.
 pub fn remove_stale_json(words: &[OsString]) {
@@ -96,7 +96,8 @@ impl JsonFile {
         File::create(path).map(Self::InPlace)
     }
 
-    pub(super) fn write(self, text: &str) -> io::Result<()> {
+    pub(super) fn write(self, stats: &Stats) -> io::Result<()> {
+        let text = serde_json::to_string_pretty(stats)? + "\n";
         match self {
             Self::InPlace(mut file) => file.write_all(text.as_bytes()),
             Self::Atomic(helper) => {
@@ -126,7 +127,7 @@ fn serve(mut parent: UnixStream, target: &Path, previous: Option<&File>) {
         Ok(()) => 0,
         Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
     };
-    // It fails only if the parent has gone.
+    // The write fails only if the parent has gone.
     let _ = parent.write_all(&errno.to_ne_bytes());
 }
 

@@ -5,7 +5,7 @@ use turnstile::Stats;
 use crate::args::{HugePages, Transport, VmArgs};
 use crate::units::{counted, grouped};
 
-/// Fewer are not worth a line.
+/// Fewer events than this are not worth a hint.
 const NOTABLE: u64 = 100;
 
 const SMALL_PAGES_PER_HUGE: u64 = 512;
@@ -16,7 +16,7 @@ pub fn render(stats: &Stats, args: &VmArgs) -> String {
 }
 
 fn memory(stats: &Stats, args: &VmArgs) -> Option<String> {
-    let on_ram = *stats.ept_violations.as_ref()?.by_region.get("ram")?;
+    let violations = notable_violations(stats, "ram")?;
     let mostly_small =
         stats.pages.is_some_and(|pages| pages.size_4k > SMALL_PAGES_PER_HUGE * pages.size_2m);
     let remedy = match (args.huge_pages, args.prefault) {
@@ -29,21 +29,25 @@ fn memory(stats: &Stats, args: &VmArgs) -> Option<String> {
         (_, false) => "try --prefault",
         (_, true) => return None,
     };
-    (on_ram >= NOTABLE).then(|| format!("{} on RAM: {remedy}", counted(on_ram, "EPT violation")))
+    Some(format!("{violations} on RAM: {remedy}"))
 }
 
 fn dax(stats: &Stats) -> Option<String> {
-    let in_window = *stats.ept_violations.as_ref()?.by_region.get("dax")?;
-    let count = counted(in_window, "EPT violation");
-    (in_window >= NOTABLE).then(|| {
-        format!("{count} in a DAX window: dax=eager spares reads them, on Linux 6.11 or later")
-    })
+    let count = notable_violations(stats, "dax")?;
+    Some(format!("{count} in a DAX window: dax=eager spares reads them, on Linux 6.11 or later"))
+}
+
+fn notable_violations(stats: &Stats, region: &str) -> Option<String> {
+    let count = *stats.ept_violations.as_ref()?.by_region.get(region)?;
+    if count < NOTABLE { None } else { Some(counted(count, "EPT violation")) }
 }
 
 /// An MMIO driver reads and acknowledges a status register for each interrupt.
 fn registers(stats: &Stats, args: &VmArgs) -> Option<String> {
     let interrupts: u64 = stats.devices.iter().map(|device| device.total.interrupts).sum();
     let accesses = stats.devices.iter().map(|device| device.register_accesses).sum();
-    let applies = matches!(args.transport, Transport::Mmio) && interrupts.min(accesses) >= NOTABLE;
-    applies.then(|| format!("{} exits on device registers: try --transport pci", grouped(accesses)))
+    if !matches!(args.transport, Transport::Mmio) || interrupts.min(accesses) < NOTABLE {
+        return None;
+    }
+    Some(format!("{} exits on device registers: try --transport pci", grouped(accesses)))
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use turnstile::Stats;
-use turnstile::stats::{Device, Passthrough, Share};
+use turnstile::stats::{Device, Pages, Passthrough, Share};
 
 use crate::units::{bytes, counted, grouped, largest_first, time};
 
@@ -20,13 +20,23 @@ pub fn render(stats: &Stats) -> String {
     table.add_memory(stats);
     let mut devices: Vec<_> = stats.devices.iter().collect();
     devices.sort_by_key(|device| Reverse(device.total.requests));
-    devices.into_iter().for_each(|device| table.add_device(device));
-    stats.shares.iter().for_each(|share| table.add_share(share));
-    stats.passthrough.iter().for_each(|device| table.add_passthrough(device));
+    for device in devices {
+        table.add_device(device);
+    }
+    for share in &stats.shares {
+        table.add_share(share);
+    }
+    for device in &stats.passthrough {
+        table.add_passthrough(device);
+    }
     table.add_threads(stats);
     table.add_times(stats);
     table.add_gaps(stats);
     table.0
+}
+
+fn total_and_each(total_ns: u64, count: u64) -> String {
+    format!("{}, {} each", time(total_ns), time(total_ns / count))
 }
 
 impl Table {
@@ -42,10 +52,11 @@ impl Table {
         let mut reasons = largest_first(exits.by_reason.as_ref().unwrap_or(&exits.to_vmm));
         let time_of = |reason: &str| exits.time_ns_by_reason.as_ref()?.get(reason).copied();
         // Waiting in `hlt` is no cost.
-        reasons.sort_by_key(|(reason, _)| Reverse(time_of(reason).filter(|_| *reason != "hlt")));
+        let cost_of = |reason| if reason == "hlt" { None } else { time_of(reason) };
+        reasons.sort_by_key(|&(reason, _)| Reverse(cost_of(reason)));
         for &(reason, count) in reasons.iter().take(ROWS) {
             let note = match (time_of(reason), &exits.by_reason) {
-                (Some(total), _) => format!("{}, {} each", time(total), time(total / count)),
+                (Some(total), _) => total_and_each(total, count),
                 (None, None) => "of those".into(),
                 (None, Some(_)) => String::new(),
             };
@@ -66,13 +77,13 @@ impl Table {
             self.row("KVM's page faults", &grouped(*faults), "pf_taken");
         }
         if let Some(pages) = stats.pages {
-            let [small, large, huge] = [pages.size_4k, pages.size_2m, pages.size_1g];
+            let Pages { size_4k, size_2m, size_1g, .. } = pages;
             let note = format!(
-                "{} of 4 KiB, {} of 2 MiB, {huge} of 1 GiB",
-                grouped(small),
-                grouped(large)
+                "{} of 4 KiB, {} of 2 MiB, {size_1g} of 1 GiB",
+                grouped(size_4k),
+                grouped(size_2m)
             );
-            self.row("Pages mapped", &grouped(small + large + huge), &note);
+            self.row("Pages mapped", &grouped(size_4k + size_2m + size_1g), &note);
         }
     }
 
@@ -86,16 +97,10 @@ impl Table {
             return;
         };
         self.row("  read", &bytes(total.bytes_read), "");
-        self.row(
-            "  written",
-            &bytes(total.bytes_written),
-            &format!("flushes: {}", grouped(total.flushes)),
-        );
-        self.row(
-            "  notifications",
-            &grouped(total.notifications),
-            &format!("interrupts: {}", grouped(total.interrupts)),
-        );
+        let flushes = format!("flushes: {}", grouped(total.flushes));
+        self.row("  written", &bytes(total.bytes_written), &flushes);
+        let interrupts = format!("interrupts: {}", grouped(total.interrupts));
+        self.row("  notifications", &grouped(total.notifications), &interrupts);
         self.row("  half took under", &time(median), &format!("99% under {}", time(tail)));
         for (name, count) in [("  throttled", total.throttled), ("  errors", total.errors)] {
             if count > 0 {
@@ -110,13 +115,9 @@ impl Table {
         let mut operations: Vec<_> =
             share.operations.iter().flatten().filter(|(_, it)| it.count > 0).collect();
         operations.sort_by_key(|(_, it)| Reverse(it.latency.total_ns));
-        for (name, it) in operations.into_iter().take(ROWS) {
-            let note = format!(
-                "{}, {} each",
-                time(it.latency.total_ns),
-                time(it.latency.total_ns / it.count)
-            );
-            self.row(&format!("  {name}"), &grouped(it.count), &note);
+        for (name, operation) in operations.into_iter().take(ROWS) {
+            let note = total_and_each(operation.latency.total_ns, operation.count);
+            self.row(&format!("  {name}"), &grouped(operation.count), &note);
         }
     }
 
@@ -147,35 +148,26 @@ impl Table {
     }
 
     fn add_times(&mut self, stats: &Stats) {
-        let done = |name| {
-            stats.timeline.iter().find(|stage| stage.stage == name).map(|stage| time(stage.done_ns))
-        };
-        let marks =
-            [("guest started at", done("counters")), ("first output at", done("first_output"))];
-        let marks: Vec<_> =
-            marks.into_iter().filter_map(|(name, at)| Some(format!("{name} {}", at?))).collect();
+        let mut marks = Vec::new();
+        for (name, text) in [("counters", "guest started"), ("first_output", "first output")] {
+            if let Some(stage) = stats.timeline.iter().find(|stage| stage.stage == name) {
+                marks.push(format!("{text} at {}", time(stage.done_ns)));
+            }
+        }
         self.row("Elapsed", &time(stats.elapsed_ns), &marks.join(", "));
         for phase in stats.phases.iter().rev().take(ROWS).rev() {
-            let counts = [
-                ("exit", phase.stats.exits.total),
-                (
-                    "EPT violation",
-                    phase.stats.ept_violations.as_ref().map(|violations| violations.total),
-                ),
-                (
-                    "request",
-                    Some(phase.stats.devices.iter().map(|device| device.total.requests).sum()),
-                ),
-            ];
-            let counts: Vec<_> = counts
-                .into_iter()
-                .filter_map(|(noun, count)| Some(counted(count?, noun)))
-                .collect();
-            self.row(
-                &format!("  phase {}", phase.number),
-                &time(phase.stats.elapsed_ns),
-                &counts.join(", "),
-            );
+            let span = &phase.stats;
+            let mut counts = Vec::new();
+            if let Some(exits) = span.exits.total {
+                counts.push(counted(exits, "exit"));
+            }
+            if let Some(violations) = &span.ept_violations {
+                counts.push(counted(violations.total, "EPT violation"));
+            }
+            let requests = span.devices.iter().map(|device| device.total.requests).sum();
+            counts.push(counted(requests, "request"));
+            let name = format!("  phase {}", phase.number);
+            self.row(&name, &time(span.elapsed_ns), &counts.join(", "));
         }
     }
 
@@ -184,11 +176,9 @@ impl Table {
         for (key, name) in
             [("exits.by_reason", "exits by reason"), ("ept_violations", "EPT violations")]
         {
-            stats
-                .unavailable
-                .get(key)
-                .into_iter()
-                .for_each(|reason| by_reason.entry(reason).or_default().push(name));
+            if let Some(reason) = stats.unavailable.get(key) {
+                by_reason.entry(reason).or_default().push(name);
+            }
         }
         for (reason, names) in by_reason {
             self.0 += &format!("Not counted: {}: {reason}\n", names.join(" and "));

@@ -4,20 +4,19 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{io, mem};
+use std::io;
 
 use turnstile::{End, Error, Vm};
 
-use super::Input;
 use super::console::undelivered_message;
 use super::outcome::{Cause, CommandOutcome, CommandRecord, KILLED};
 use super::streams::{self, Streams};
 use super::watch::{AbortReason, Watch};
-use crate::args::{CommandArgs, VmArgs};
+use crate::args::{CommandArgs, RunArgs};
 use crate::failure::{self, Failure};
-use crate::say;
+use crate::output::say;
 use crate::signals::Signals;
-use crate::terminal::Size;
+use crate::terminal::{Size, Sizes};
 
 /// Why the command has no status of its own to give.
 enum RunError {
@@ -26,7 +25,7 @@ enum RunError {
     Host(Failure),
 }
 
-/// One run, as far as it has come.
+/// A run of the command, as far as it has come.
 struct Run<'a> {
     vm: &'a Arc<Vm>,
     watch: Watch,
@@ -37,16 +36,17 @@ struct Run<'a> {
 /// Returns the exit status. What goes wrong is said here, so that the reports are still made.
 pub fn run(
     vm: &Arc<Vm>,
-    args: &VmArgs,
-    input: Input,
+    args: &RunArgs,
+    input: OwnedFd,
+    sizes: Option<Sizes>,
     signals: &Signals,
     record: &CommandRecord,
 ) -> Result<u8, Failure> {
-    let size = input.sizes.as_ref().map(|sizes| sizes.recv().unwrap_or_default());
+    let size = sizes.as_ref().map(|sizes| sizes.recv().unwrap_or_default());
     let (run, outcome, shut_down) = signals.listen(|signals| {
-        let watch = Watch::new(signals, input.sizes, args.stop_timeout).map_err(thread_failed)?;
+        let watch = Watch::new(signals, sizes, args.stop_timeout)?;
         let mut run = Run { vm, watch, record, has_started: false };
-        let outcome = run.execute(&args.command, size, input.bytes);
+        let outcome = run.execute(&args.command, size, input);
         if let Err(error) = &outcome {
             record_error(error, record);
         }
@@ -61,9 +61,7 @@ pub fn run(
     let end = vm.wait();
     let undelivered = vm.flush_vsock(Duration::ZERO);
     if let Ok(outcome) = &outcome {
-        for notice in outcome.notices() {
-            say!("{notice}");
-        }
+        outcome.print_notices();
         if undelivered > 0 {
             say!("{}", undelivered_message(undelivered));
         }
@@ -71,16 +69,16 @@ pub fn run(
     let error = match (outcome, shut_down, end) {
         (Err(error), ..) => error,
         (Ok(outcome), _, End::PowerOff) if undelivered == 0 => {
-            // Such as a disk that could not be left clean.
+            // PID 1 may have warnings, such as of a disk that could not be left clean.
             for line in vm.console_tail().lines() {
                 if let Some(warning) = line.strip_prefix("turnstile-init: ") {
-                    say!("warning: in the guest: {warning}");
+                    log::warn!("in the guest: {warning}");
                 }
             }
             return Ok(outcome.exit_status());
         }
         // What the command wrote may not have reached the disks, or its readers.
-        (Ok(_), Err(cut), _) => RunError::Aborted(cut),
+        (Ok(_), Err(reason), _) => RunError::Aborted(reason),
         (Ok(_), Ok(()), End::PowerOff) => return Ok(failure::HOST_FAILED),
         (Ok(_), Ok(()), end) => RunError::Guest(Error::Ended(end)),
     };
@@ -100,14 +98,16 @@ impl Run<'_> {
         }
         let watch = &mut self.watch;
         watch.boot_within(boot_timeout());
-        let mut process = watch.until(Arc::clone(self.vm), move |vm| vm.spawn(&command))??;
+        let vm = Arc::clone(self.vm);
+        let mut process = watch.wait_for(move || vm.spawn(&command))??;
+        log::debug!("the command has started");
         self.has_started = true;
 
-        let ends = [&mut process.stdin, &mut process.stdout, &mut process.stderr].map(mem::take);
-        let streams = Streams::start(input, ends).map_err(thread_failed)?;
+        let streams = Streams::start(input, &mut process)?;
         let process = Arc::new(process);
-        watch.follow(Arc::clone(&process), args.timeout);
-        let status = watch.until(Arc::clone(&process), turnstile::Process::wait)?;
+        watch.set_running(Arc::clone(&process), args.timeout);
+        let waited = Arc::clone(&process);
+        let status = watch.wait_for(move || waited.wait())?;
         let outcome = status.map(|status| CommandOutcome {
             status,
             usage: process.usage(),
@@ -115,26 +115,28 @@ impl Run<'_> {
             was_signalled_by_user: status.signal().is_some_and(|it| watch.has_forwarded(it)),
         });
         if let Ok(outcome) = &outcome {
+            log::debug!("{}", outcome.message());
             self.record.set(outcome.to_stats(), outcome.message());
         }
-        watch.drain(outcome.as_ref().ok().and_then(|outcome| outcome.status.signal()));
-        // Also if the VM has died: what the command printed last may say why.
-        watch.until(Arc::new(()), |()| streams.finish())??;
+        watch.set_draining(outcome.as_ref().ok().and_then(|outcome| outcome.status.signal()));
+        // The output is delivered even if the VM has died: what the command printed last may say why.
+        watch.wait_for(|| streams.finish())??;
         Ok(outcome?)
     }
 
     fn shut_down(&mut self, outcome: &Result<CommandOutcome, RunError>) -> Result<(), AbortReason> {
-        let was_cut = matches!(outcome, Err(RunError::Aborted(_)));
+        let was_aborted = matches!(outcome, Err(RunError::Aborted(_)));
         // Before the start, the order to run the command is on its way, and must not be carried out.
-        if self.watch.must_stop_now() || was_cut && !self.has_started {
+        if self.watch.must_stop_now() || was_aborted && !self.has_started {
             self.vm.stop();
         }
-        self.watch.shut_down();
+        self.watch.set_shutting_down();
         self.vm.press_power_button();
-        let ended = self.watch.until(Arc::clone(self.vm), move |vm| {
+        let vm = Arc::clone(self.vm);
+        let ended = self.watch.wait_for(move || {
             vm.wait();
-            // After a cut, the data that is left is the output that nobody reads.
-            if !was_cut {
+            // After an abort, the data that is left is the output that nobody reads.
+            if !was_aborted {
                 vm.flush_vsock(Duration::MAX);
             }
         });
@@ -155,7 +157,7 @@ fn record_error(error: &RunError, record: &CommandRecord) {
     }
 }
 
-/// Far beyond what a boot takes, so that only a hang runs into it.
+/// The time allowed for a boot. It is so long that only a hang reaches it.
 fn boot_timeout() -> Duration {
     Duration::from_mins(if turnstile_emulator::is_emulated_host() { 10 } else { 1 })
 }
@@ -202,13 +204,9 @@ fn explain(error: RunError, has_started: bool, vm: &Vm) -> u8 {
     status
 }
 
-fn thread_failed(error: io::Error) -> Failure {
-    Failure::host("start a thread", error)
-}
-
 impl From<AbortReason> for RunError {
-    fn from(cut: AbortReason) -> Self {
-        Self::Aborted(cut)
+    fn from(reason: AbortReason) -> Self {
+        Self::Aborted(reason)
     }
 }
 

@@ -1,14 +1,14 @@
-//! Sees a guest that has the console to its end.
+//! Waits for the end of a guest that has the console, and shuts it down on a signal.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
 use turnstile::{End, Vm};
+use turnstile_sys::{Context, wait_readable};
 
 use crate::failure::{self, Failure};
-use crate::say;
+use crate::output::say;
 use crate::signals::{Listener, Signals};
 
 /// A guest that is still booting misses a press of the power button.
@@ -30,12 +30,11 @@ pub struct Shutdown<'a> {
 pub fn run(vm: &Vm, stop_timeout: Duration, signals: &Signals) -> Result<u8, Failure> {
     let outcome = signals.listen(|signals| {
         let mut shutdown = Shutdown::new(signals, stop_timeout);
-        shutdown.supervise(vm)?;
+        shutdown.wait_for_end(vm)?;
         shutdown.flush_vsock(vm)?;
         io::Result::Ok((shutdown.signal(), shutdown.has_second_signal))
     });
-    let (signal, has_second_signal) =
-        outcome.map_err(|error| Failure::host("wait for the VM", error))?;
+    let (signal, has_second_signal) = outcome.context("wait for the VM")?;
 
     let end = vm.wait();
     let undelivered = vm.flush_vsock(Duration::ZERO);
@@ -87,7 +86,7 @@ impl<'a> Shutdown<'a> {
     }
 
     /// Waits until the VM has ended, or stops it when the time is up.
-    fn supervise(&mut self, vm: &Vm) -> io::Result<()> {
+    fn wait_for_end(&mut self, vm: &Vm) -> io::Result<()> {
         self.wait(vm, None)?;
         while vm.try_wait().is_none() && !self.time_left().is_zero() {
             vm.press_power_button();
@@ -107,12 +106,10 @@ impl<'a> Shutdown<'a> {
 
     /// Waits for a signal, for the end of the VM, or for `timeout`.
     fn wait(&mut self, vm: &Vm, timeout: Option<Duration>) -> io::Result<()> {
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        let mut sources =
-            [PollFd::new(self.signals, PollFlags::IN), PollFd::new(vm, PollFlags::IN)];
-        retry_on_intr(|| poll(&mut sources, timeout.as_ref()))?;
-        if !sources[0].revents().is_empty() {
+        let [has_signal, _] = wait_readable([self.signals.as_fd(), vm.as_fd()], timeout)?;
+        if has_signal {
             let signal = self.signals.next()?;
+            log::debug!("signal {signal} asks for the end of the VM");
             self.has_second_signal = self.request.is_some();
             self.request.get_or_insert((signal, Instant::now()));
         }

@@ -7,112 +7,138 @@ mod socket_cleaner;
 mod streams;
 mod watch;
 
-use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use console::Shutdown;
 use outcome::CommandRecord;
 use socket_cleaner::SocketCleaner;
-use turnstile::{Prepared, Vm};
+use turnstile::{Prepared, Vm, VmBuilder};
+use turnstile_api::control::StatsSource;
+use turnstile_sys::Context;
 
-use crate::args::VmArgs;
+use crate::args::{RunArgs, VmArgs};
+use crate::emulate::{self, Choice, EmulatedVm, Job};
 use crate::failure::{self, Failure};
-use crate::report::{ReportFiles, Reports, StatsSource};
-use crate::resident::release_start_up_pages;
+use crate::report::{ReportFiles, Reports};
+use crate::sandbox::{self, SandboxArgs};
 use crate::signals::{self, Signals};
-use crate::terminal::{self, Sizes};
-use crate::{emulate, say};
+use crate::terminal::{self, Sizes, Stdin};
 
-/// What the user types, and the sizes of the user's window if the guest has a use for them.
-pub struct Input {
-    pub bytes: OwnedFd,
-    pub sizes: Option<Sizes>,
-}
+const SET_UP_CONSOLE: &str = "set up the console";
 
-/// Returns the exit status.
-pub fn run(args: &VmArgs) -> Result<u8, Failure> {
-    lift_limits();
-    // These two fork, so they come before any thread.
-    let report_files = ReportFiles::open(args)?;
-    let cleaner_failed = |error| Failure::host("see to the removal of --vsock", error);
+/// Runs the VM that the flags describe, and returns the exit status.
+pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
+    args.fill_in_defaults();
+    // The report files and the cleaner fork, so they come before any thread.
+    let report_files = ReportFiles::open(&args)?;
     let cleaner = match &args.vsock {
-        Some(vsock) => Some(SocketCleaner::start(vsock.path()).map_err(cleaner_failed)?),
+        Some(vsock) => Some(SocketCleaner::start(vsock.path())?),
         None => None,
     };
-    args.sandbox.prepare(failure::HOST_FAILED)?;
-    let signals = Signals::take_over().map_err(|error| Failure::host("take signals", error))?;
-    let console_failed = |error| Failure::host("set up the console", error);
-    let (bytes, raw_mode) =
-        terminal::input(args.terminal_use(), &signals).map_err(console_failed)?;
-    let mut builder = args.builder();
-    if !args.command.is_given() {
-        let output = io::stdout().as_fd().try_clone_to_owned().map_err(console_failed)?;
-        let input = bytes.try_clone().map_err(console_failed)?;
-        builder = builder.console_input(input).console_output(output);
-    }
+    let signals = set_up_process(args.run.sandbox, failure::HOST_FAILED)?;
+    let stdin = Stdin::open(args.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
 
-    // Before connecting, because a stock server exits once its one client has gone.
-    if !args.servers.is_empty() && emulate::is_due(args) {
-        emulate::refuse_sockets(&args.servers)?;
-    }
-    let mut prepared = builder.prepare()?;
-    prepared.warnings().iter().for_each(|warning| say!("warning: {warning}"));
+    emulate::refuse_servers_early(&args)?;
+    let mut prepared = prepare(args.builder(), &args.run, &stdin)?;
     if let Some(cleaner) = &cleaner {
-        cleaner.adopt_socket().map_err(cleaner_failed)?;
+        cleaner.adopt_socket()?;
     }
-    if let Some((outer, sizes)) = emulate::Outer::connect()? {
-        let input = Input { bytes, sizes: args.command.tty.then_some(sizes) };
-        return run_here(args, prepared, input, &signals, |source| outer.serve(source));
-    }
+    let input = stdin.reader().context(SET_UP_CONSOLE)?;
+    let sizes =
+        if args.run.command.tty { Some(terminal::sizes().context(SET_UP_CONSOLE)?) } else { None };
+    let mut reports = Reports::open(&args, report_files, &signals)?;
 
-    let sizes = args.command.tty.then(terminal::sizes).transpose().map_err(console_failed)?;
-    let input = Input { bytes, sizes };
-    let mut reports = Reports::open(args, report_files, &signals)?;
-    let mut stats = None;
-    let mut follow = |source: &StatsSource| reports.follow(stats.insert(Arc::clone(source)));
-    let status = match args.emulate.cause(prepared.is_linux())? {
-        Some(cause) => {
-            prepared.close_shares();
-            emulate::run(args, &prepared, &cause, input, &signals, &mut follow)
+    let status = match emulate::choose_host(args.emulate, prepared.is_linux())? {
+        Choice::Kvm => {
+            let vm = RunningVm::start(prepared)?;
+            reports.start(vm.stats_source())?;
+            vm.wait(&args.run, input, sizes, &signals)?
         }
-        None => run_here(args, prepared, input, &signals, &mut follow),
-    }?;
-    drop(raw_mode);
-    stats.and_then(|source| source()).map(|stats| reports.finish(&stats)).transpose()?;
+        Choice::Emulated { fallback_reason } => {
+            prepared.close_shares();
+            let vm = EmulatedVm::new(&args, &prepared, fallback_reason, input, sizes)?;
+            reports.start(vm.stats_source())?;
+            vm.run(&signals)?
+        }
+    };
+    // The reports are printed on a terminal that is no longer raw.
+    drop(stdin);
+    reports.finish()?;
     Ok(status)
 }
 
-/// Runs the VM on this host's KVM. What `follow` returns is kept until the VM has ended.
-fn run_here<T>(
-    args: &VmArgs,
-    prepared: Prepared,
-    input: Input,
-    signals: &Signals,
-    follow: impl FnOnce(&StatsSource) -> Result<T, Failure>,
-) -> Result<u8, Failure> {
-    let vm = Arc::new(prepared.start_paused()?);
-    args.sandbox.enter()?;
-    // If it has ended, the wait says why.
-    let _ = vm.resume();
-    let record = Arc::<CommandRecord>::default();
-    let _following = follow(&stats_source(Arc::clone(&vm), Arc::clone(&record)))?;
-    if args.sandbox.level() != turnstile::Sandbox::Off {
-        release_start_up_pages();
-    }
-    if args.command.is_given() {
-        command::run(&vm, args, input, signals, &record)
-    } else {
-        console::run(&vm, args.stop_timeout, signals)
-    }
+/// On the emulated host, runs the VM that the outer process has sent, and returns the exit status.
+pub fn run_inner(job: Job) -> Result<u8, Failure> {
+    let builder = job.set_up()?;
+    let signals = set_up_process(job.run.sandbox, failure::HOST_FAILED)?;
+    let stdin = Stdin::open(job.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
+    let prepared = prepare(builder, &job.run, &stdin)?;
+    let input = stdin.reader().context(SET_UP_CONSOLE)?;
+    let (outer, sizes) = emulate::Outer::connect().context("reach the outer process")?;
+    let sizes = if job.run.command.tty { Some(sizes) } else { None };
+
+    let vm = RunningVm::start(prepared)?;
+    let _final_stats = outer.serve(vm.stats_source())?;
+    vm.wait(&job.run, input, sizes, &signals)
 }
 
-fn stats_source(vm: Arc<Vm>, record: Arc<CommandRecord>) -> StatsSource {
-    Arc::new(move || Some(record.add_to(vm.stats())))
-}
-
-/// Each queue takes descriptors and a thread, and a write beyond `ulimit -f` is the guest's to handle.
-pub fn lift_limits() {
+/// Readies this process to run a VM. A forbidden system call will end it with `violation_status`.
+pub fn set_up_process(sandbox: SandboxArgs, violation_status: u8) -> Result<Signals, Failure> {
+    // Each queue takes descriptors and a thread.
     turnstile_sys::descriptors::allow_all();
+    // A write beyond `ulimit -f` is the guest's to handle.
     signals::ignore_file_size_limit();
+    sandbox.prepare(violation_status)?;
+    Ok(Signals::take_over()?)
+}
+
+/// Gives a guest without a COMMAND the console, and has the library open the VM's files.
+fn prepare(mut builder: VmBuilder, args: &RunArgs, stdin: &Stdin) -> Result<Prepared, Failure> {
+    if !args.command.is_given() {
+        builder = stdin.connect_console(builder).context(SET_UP_CONSOLE)?;
+    }
+    let prepared = builder.prepare()?;
+    for warning in prepared.warnings() {
+        log::warn!("{warning}");
+    }
+    Ok(prepared)
+}
+
+/// A VM on this host's KVM.
+struct RunningVm {
+    vm: Arc<Vm>,
+    record: Arc<CommandRecord>,
+}
+
+impl RunningVm {
+    /// The guest runs its first instruction only once this thread is confined.
+    fn start(prepared: Prepared) -> Result<Self, Failure> {
+        let vm = Arc::new(prepared.start_paused()?);
+        sandbox::enter()?;
+        // Resuming fails only if the VM has ended, and then `wait` says why.
+        let _ = vm.resume();
+        Ok(Self { vm, record: Arc::default() })
+    }
+
+    fn stats_source(&self) -> StatsSource {
+        let vm = Arc::clone(&self.vm);
+        let record = Arc::clone(&self.record);
+        Arc::new(move || Some(record.add_to(vm.stats())))
+    }
+
+    /// Runs the COMMAND if there is one, waits for the VM to end, and returns the exit status.
+    fn wait(
+        &self,
+        args: &RunArgs,
+        input: OwnedFd,
+        sizes: Option<Sizes>,
+        signals: &Signals,
+    ) -> Result<u8, Failure> {
+        if args.command.is_given() {
+            command::run(&self.vm, args, input, sizes, signals, &self.record)
+        } else {
+            console::run(&self.vm, args.stop_timeout, signals)
+        }
+    }
 }

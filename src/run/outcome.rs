@@ -8,6 +8,7 @@ use turnstile::stats::CommandEnd;
 use turnstile::{Stats, Usage};
 
 use crate::failure;
+use crate::output::say;
 use crate::units::counted;
 
 /// A shell's status for a child that got SIGKILL.
@@ -83,24 +84,22 @@ impl CommandOutcome {
         }
     }
 
-    /// What stderr is told. A shell too is silent about an exit, a key and a closed pipe.
-    pub fn notices(&self) -> Vec<String> {
+    /// Says on stderr how the command ended. A shell too is silent about an exit, a key and a closed pipe.
+    pub fn print_notices(&self) {
         let is_routine = self.was_signalled_by_user
             || matches!(self.status.signal(), Some(libc::SIGINT | libc::SIGPIPE));
-        let mut notices = Vec::new();
         let cause = self.cause();
         if let Some(Usage { oom_kills: kills @ 1.., .. }) = self.usage
             && cause != Cause::OutOfMemory
         {
             let programs = counted(kills.into(), "program");
-            notices.push(format!("warning: the guest ran out of memory, and killed {programs}"));
+            log::warn!("the guest ran out of memory, and killed {programs}");
         }
         match cause {
             Cause::Exit => {}
             Cause::Signal if is_routine => {}
-            _ => notices.push(self.message()),
+            _ => say!("{}", self.message()),
         }
-        notices
     }
 
     pub fn to_stats(&self) -> CommandEnd {

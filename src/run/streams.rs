@@ -2,16 +2,17 @@
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use rustix::stdio::{stderr, stdout};
-use turnstile_emulator::{Blocking, is_same_file};
+use turnstile::Process;
+use turnstile_emulator::{Blocking, is_full, is_same_file};
+use turnstile_sys::Context;
 
 use crate::failure::Failure;
-use crate::say;
+use crate::threads;
 
-const CHUNK: usize = 128 << 10;
+const CHUNK_BYTES: usize = 128 << 10;
 
 /// The threads that copy the output, with the name of each stream.
 pub struct Streams(Vec<(&'static str, JoinHandle<io::Result<()>>)>);
@@ -22,43 +23,44 @@ pub fn are_merged() -> bool {
 }
 
 /// Whether it is a reader here, and not the guest, that holds the output up.
-pub fn wait_for_reader() -> bool {
-    [stdout(), stderr()].into_iter().any(|stream| Blocking(stream).is_full())
+pub fn are_waiting_for_reader() -> bool {
+    is_full(stdout()) || is_full(stderr())
 }
 
 impl Streams {
     /// A stream whose reader goes is closed in turn, so the command sees a broken pipe.
-    pub fn start(input: OwnedFd, ends: [Option<UnixStream>; 3]) -> io::Result<Self> {
-        let [to_stdin, from_stdout, from_stderr] = ends;
-        let named = |name: &str| thread::Builder::new().name(name.into());
-        if let Some(sink) = to_stdin {
-            // Nobody waits for this one: the command need not read its input to the end.
-            named("stdin").spawn(move || {
+    pub fn start(input: OwnedFd, process: &mut Process) -> Result<Self, Failure> {
+        if let Some(sink) = process.stdin.take() {
+            // Nobody waits for this thread: the command need not read its input to the end.
+            threads::spawn("stdin", move || {
                 if let Err(error) = copy(Blocking(input), &sink) {
-                    say!("warning: cannot read stdin: {error}");
+                    log::warn!("cannot read stdin: {error}");
                 }
             })?;
         }
-        let outputs = [("stdout", from_stdout, stdout()), ("stderr", from_stderr, stderr())];
-        let threads = outputs.into_iter().filter_map(|(name, source, sink)| {
-            let source = source?;
-            Some(named(name).spawn(move || copy(source, Blocking(sink))).map(|it| (name, it)))
-        });
-        threads.collect::<io::Result<_>>().map(Self)
+        let mut outputs = Vec::new();
+        for (name, source, sink) in
+            [("stdout", process.stdout.take(), stdout()), ("stderr", process.stderr.take(), stderr())]
+        {
+            if let Some(source) = source {
+                outputs.push((name, threads::spawn(name, move || copy(source, Blocking(sink)))?));
+            }
+        }
+        Ok(Self(outputs))
     }
 
     /// Waits until all output has been delivered.
     pub fn finish(self) -> Result<(), Failure> {
-        self.0.into_iter().try_for_each(|(name, thread)| {
-            let copied = thread.join().unwrap_or_else(|_| Err(io::Error::other("a panic")));
-            copied.map_err(|error| Failure::host(&format!("write to {name}"), error))
-        })
+        for (name, thread) in self.0 {
+            threads::join(thread).context(format!("write to {name}"))?;
+        }
+        Ok(())
     }
 }
 
-/// It is no error if either side hangs up.
+/// Copies until either side closes, which is no error.
 fn copy(source: impl Read, mut sink: impl Write) -> io::Result<()> {
-    match io::copy(&mut BufReader::with_capacity(CHUNK, source), &mut sink) {
+    match io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, source), &mut sink) {
         Err(error)
             if !matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) =>
         {

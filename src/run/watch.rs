@@ -3,19 +3,21 @@
 //! Each wait has a thread of its own, so that no guest can keep this one from ending the run.
 
 use std::collections::BTreeSet;
+use std::iter;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
-use std::{io, iter, panic, thread};
 
 use turnstile::Process;
+use turnstile_sys::ActionError;
 
 use super::streams;
 use crate::signals::{Listener, RepeatedSignals};
 use crate::terminal::{Size, Sizes};
+use crate::threads;
 
 /// Why a wait was given up.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AbortReason {
     SlowBoot,
     Timeout,
@@ -47,14 +49,14 @@ pub struct Watch {
     stage: Stage,
     deadline: Option<Instant>,
     stop_timeout: Duration,
-    /// Why the guest has been told to hurry, if it has.
-    hurry: Option<AbortReason>,
+    /// Why the run must end within `stop_timeout`, if it must.
+    stop_reason: Option<AbortReason>,
     repeated_signals: RepeatedSignals,
     /// The signals that have been passed on to the command.
     forwarded: BTreeSet<i32>,
-    /// Whether a signal has come while the guest was hurrying already.
+    /// Whether a signal has come after there was a `stop_reason` already.
     must_stop_now: bool,
-    /// The last one that came while the guest was booting.
+    /// The last window size that came while the guest was booting.
     size: Option<Size>,
 }
 
@@ -63,12 +65,13 @@ impl Watch {
         signals: &Listener,
         sizes: Option<Sizes>,
         stop_timeout: Duration,
-    ) -> io::Result<Self> {
-        let ((sender, events), signals) = (mpsc::channel(), signals.clone());
+    ) -> Result<Self, ActionError> {
+        let (sender, events) = mpsc::channel();
+        let signals = signals.clone();
         relay(iter::from_fn(move || signals.next().ok()).map(Event::Signal), sender.clone())?;
-        sizes
-            .map(|sizes| relay(sizes.into_iter().map(Event::Resize), sender.clone()))
-            .transpose()?;
+        if let Some(sizes) = sizes {
+            relay(sizes.into_iter().map(Event::Resize), sender.clone())?;
+        }
         Ok(Self {
             sender,
             events,
@@ -77,46 +80,49 @@ impl Watch {
             deadline: None,
             stop_timeout,
             forwarded: BTreeSet::new(),
-            hurry: None,
+            stop_reason: None,
             repeated_signals: RepeatedSignals::default(),
             must_stop_now: false,
             size: None,
         })
     }
 
+    /// Sets the time that the guest has to start the command.
     pub fn boot_within(&mut self, time: Duration) {
         self.deadline = Instant::now().checked_add(time);
     }
 
     /// From now on, signals and sizes are for `process`.
-    pub fn follow(&mut self, process: Arc<Process>, timeout: Option<Duration>) {
+    pub fn set_running(&mut self, process: Arc<Process>, timeout: Option<Duration>) {
         self.deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         self.stage = Stage::Running(process);
-        self.size.take().into_iter().for_each(|size| self.resize(size));
+        if let Some(size) = self.size.take() {
+            self.resize(size);
+        }
     }
 
     /// From now on, a signal means that the user will not wait much longer.
     ///
     /// A command that has ended on the user's request leaves the guest `--stop-timeout`.
-    pub fn drain(&mut self, fatal_signal: Option<i32>) {
+    pub fn set_draining(&mut self, fatal_signal: Option<i32>) {
         let request = match fatal_signal {
             Some(signal @ (libc::SIGHUP | libc::SIGINT | libc::SIGQUIT)) => signal,
             _ => libc::SIGTERM,
         };
-        if self.hurry.is_none()
+        if self.stop_reason.is_none()
             && self.has_forwarded(request)
             && let Ok(signal) = u8::try_from(request)
         {
-            self.hurry = Some(AbortReason::Signal(signal));
+            self.stop_reason = Some(AbortReason::Signal(signal));
             self.allow_stop_timeout();
         }
-        self.stage = Stage::Draining { is_in_time: self.hurry.is_none() };
+        self.stage = Stage::Draining { is_in_time: self.stop_reason.is_none() };
     }
 
-    /// A guest that has been told to hurry has `--stop-timeout` afresh, however long its output took.
-    pub fn shut_down(&mut self) {
+    /// A guest that is being stopped has `--stop-timeout` afresh, however long its output took.
+    pub fn set_shutting_down(&mut self) {
         let has_failed_to_boot = matches!(self.stage, Stage::Booting);
-        if self.hurry.is_some() || has_failed_to_boot {
+        if self.stop_reason.is_some() || has_failed_to_boot {
             self.allow_stop_timeout();
         }
         self.stage = Stage::ShuttingDown;
@@ -131,50 +137,51 @@ impl Watch {
     }
 
     pub fn has_timed_out(&self) -> bool {
-        self.hurry == Some(AbortReason::Timeout)
+        self.stop_reason == Some(AbortReason::Timeout)
     }
 
-    /// Returns what `wait` does, unless the run is cut short first.
-    pub fn until<S: Send + Sync + 'static, T: Send + 'static>(
+    /// Runs `wait` on a thread of its own and returns its result, unless the run is aborted first.
+    pub fn wait_for<T: Send + 'static>(
         &mut self,
-        subject: Arc<S>,
-        wait: impl FnOnce(&S) -> T + Send + 'static,
+        wait: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, AbortReason> {
         self.waits += 1;
         let done = DoneGuard(self.sender.clone(), self.waits);
-        let work = move || (wait(&subject), done).0;
-        let thread = thread::Builder::new().spawn(work).map_err(|_| AbortReason::NoThread)?;
+        let work = move || {
+            let _done = done;
+            wait()
+        };
+        let thread = threads::spawn("wait", work).map_err(|_| AbortReason::NoThread)?;
         loop {
             let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
             match self.events.recv_timeout(left.unwrap_or(Duration::MAX)) {
-                Ok(Event::Done(number)) if number == self.waits => {
-                    return Ok(thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
-                }
+                Ok(Event::Done(number)) if number == self.waits => return Ok(threads::join(thread)),
                 Ok(Event::Done(_)) => {}
                 Ok(Event::Resize(size)) => self.resize(size),
-                Ok(Event::Signal(signal)) => self.take(signal)?,
-                Err(_) => self.expire()?,
+                Ok(Event::Signal(signal)) => self.on_signal(signal)?,
+                Err(_) => self.on_deadline()?,
             }
         }
     }
 
-    fn expire(&mut self) -> Result<(), AbortReason> {
-        match (&self.stage, self.hurry) {
+    fn on_deadline(&mut self) -> Result<(), AbortReason> {
+        match (&self.stage, self.stop_reason) {
             (Stage::Booting, _) => Err(AbortReason::SlowBoot),
             (Stage::Draining { is_in_time: true }, None | Some(AbortReason::Timeout))
-                if streams::wait_for_reader() =>
+                if streams::are_waiting_for_reader() =>
             {
                 self.allow_stop_timeout();
                 Ok(())
             }
-            _ => self.hasten(AbortReason::Timeout),
+            _ => self.begin_stop(AbortReason::Timeout),
         }
     }
 
-    fn take(&mut self, signal: u8) -> Result<(), AbortReason> {
+    fn on_signal(&mut self, signal: u8) -> Result<(), AbortReason> {
         match &self.stage {
             Stage::Booting => Err(AbortReason::Signal(signal)),
-            Stage::Running(process) if !self.repeated_signals.is_shown_by(signal) => {
+            Stage::Running(process) if !self.repeated_signals.count(signal) => {
+                log::debug!("passing signal {signal} on to the command");
                 self.forwarded.insert(signal.into());
                 // If the VM has ended, the wait says so.
                 let _ = match signal.into() {
@@ -183,19 +190,22 @@ impl Watch {
                 };
                 Ok(())
             }
-            _ => self.hasten(AbortReason::Signal(signal)),
+            _ => self.begin_stop(AbortReason::Signal(signal)),
         }
     }
 
     /// Kills the command, and leaves `--stop-timeout` for the rest. A second call gives up.
-    fn hasten(&mut self, cause: AbortReason) -> Result<(), AbortReason> {
-        if let Some(first) = self.hurry.replace(cause) {
+    fn begin_stop(&mut self, cause: AbortReason) -> Result<(), AbortReason> {
+        if let Some(first) = self.stop_reason.replace(cause) {
             self.must_stop_now |= matches!(cause, AbortReason::Signal(_));
             // A signal outranks a deadline that follows from it.
             let cause = if let AbortReason::Signal(_) = first { first } else { cause };
-            return Err(*self.hurry.insert(cause));
+            self.stop_reason = Some(cause);
+            return Err(cause);
         }
         if let Stage::Running(process) = &self.stage {
+            log::debug!("killing the command: {cause:?}");
+            // If the VM has ended, the wait says so.
             let _ = process.signal(libc::SIGKILL);
         }
         self.allow_stop_timeout();
@@ -208,6 +218,7 @@ impl Watch {
 
     fn resize(&mut self, size: Size) {
         match &self.stage {
+            // If the VM has ended, the wait says so.
             Stage::Running(process) => _ = process.resize(size.rows, size.columns),
             _ => self.size = Some(size),
         }
@@ -219,14 +230,21 @@ struct DoneGuard(Sender<Event>, u32);
 
 impl Drop for DoneGuard {
     fn drop(&mut self) {
+        // Nobody receives once the run is over.
         let _ = self.0.send(Event::Done(self.1));
     }
 }
 
 fn relay(
-    mut events: impl Iterator<Item = Event> + Send + 'static,
+    events: impl Iterator<Item = Event> + Send + 'static,
     to: Sender<Event>,
-) -> io::Result<()> {
-    let work = move || events.all(|event| to.send(event).is_ok());
-    thread::Builder::new().name("relay".into()).spawn(work).map(drop)
+) -> Result<(), ActionError> {
+    threads::spawn("relay", move || {
+        for event in events {
+            if to.send(event).is_err() {
+                break;
+            }
+        }
+    })?;
+    Ok(())
 }

@@ -4,36 +4,49 @@
 //! made it so has ended. It takes over if that one ends first.
 
 use std::io::{self, IsTerminal};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use turnstile_sys as sys;
 
-use super::{Use, set_needs_returns};
+use crate::output::STDERR_IS_RAW;
+
+/// What a terminal on stdin is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// The guest's serial console.
+    Console,
+    /// A terminal of the guest's, which does all the editing and translating.
+    Tty,
+    /// A command's input, edited here line by line.
+    Lines,
+}
 
 /// The raw mode of the terminal on stdin. Clones share it.
 #[derive(Clone)]
 pub(super) struct SharedMode {
-    purpose: Use,
+    purpose: Purpose,
     state: Arc<Mutex<State>>,
 }
 
 enum State {
     /// Another process has made the terminal raw.
     Borrowed,
-    /// This process has, and these were the modes before.
+    /// This process has made the terminal raw, and these were the modes before.
     Owned(Termios),
     Restored,
 }
 
 /// Puts the terminal back as it was when dropped.
-pub struct RawMode(pub(super) SharedMode);
+pub(super) struct RawMode(pub(super) SharedMode);
 
 impl RawMode {
-    pub(super) fn enter(purpose: Use) -> io::Result<Self> {
+    pub(super) fn enter(purpose: Purpose) -> io::Result<Self> {
         let mode = SharedMode { purpose, state: Arc::new(Mutex::new(State::Borrowed)) };
         mode.keep_raw()?;
-        set_needs_returns(purpose == Use::Tty && io::stderr().is_terminal());
+        let is_raw = purpose == Purpose::Tty && io::stderr().is_terminal();
+        STDERR_IS_RAW.store(is_raw, Ordering::Relaxed);
         Ok(Self(mode))
     }
 }
@@ -57,7 +70,7 @@ impl SharedMode {
         if raw.input_modes == original.input_modes && raw.local_modes == original.local_modes {
             return Ok(true);
         }
-        if self.purpose == Use::Console {
+        if self.purpose == Purpose::Console {
             // The lines of simple guests end without a carriage return.
             raw.output_modes = original.output_modes;
         }
@@ -69,9 +82,9 @@ impl SharedMode {
     pub(super) fn restore(&self) {
         let state = std::mem::replace(&mut *sys::lock(&self.state), State::Restored);
         if let State::Owned(original) = state {
-            // It fails only if the terminal is gone.
+            // This fails only if the terminal is gone.
             let _ = tcsetattr(io::stdin(), OptionalActions::Now, &original);
         }
-        set_needs_returns(false);
+        STDERR_IS_RAW.store(false, Ordering::Relaxed);
     }
 }

@@ -9,10 +9,12 @@ use std::thread;
 use std::time::Duration;
 
 use turnstile::Stats;
+use turnstile_api::control::survey;
+use turnstile_sys::Context;
 
 use crate::args::parse_interval;
 use crate::failure::Failure;
-use turnstile_api::control::survey;
+use crate::output::ignore_broken_pipe;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Options {
@@ -25,10 +27,10 @@ pub struct Options {
     once: bool,
 }
 
-/// One VM over the last interval, or since its start if it is new.
+/// What a VM did over the last interval, or since its start if it is new.
 struct Reading {
     id: String,
-    /// The time since its start and what happened, unless it did not answer.
+    /// The VM's uptime and its counts over the interval, unless it did not answer.
     span: Option<(u64, Stats)>,
 }
 
@@ -54,13 +56,9 @@ impl Watcher {
 
 pub fn run(options: Options) -> Result<u8, Failure> {
     let is_interactive = !options.once && io::stdin().is_terminal() && io::stdout().is_terminal();
-    match if is_interactive { screen::run(options.interval) } else { print_once(options.interval) }
-    {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Failure::host("show the VMs", error))
-        }
-        _ => Ok(0),
-    }
+    let show = if is_interactive { screen::run } else { print_once };
+    ignore_broken_pipe(show(options.interval)).context("show the VMs")?;
+    Ok(0)
 }
 
 fn print_once(interval: Duration) -> io::Result<()> {

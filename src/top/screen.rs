@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::mpsc::{self, Sender};
-use std::thread;
+use std::{iter, thread};
 use std::time::Duration;
 
 use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
@@ -12,6 +12,7 @@ use crossterm::{cursor, execute, queue};
 
 use super::{Reading, Watcher, view};
 use crate::signals::{Listener, Signals};
+use crate::threads;
 use crate::units::counted;
 
 enum Update {
@@ -22,7 +23,7 @@ enum Update {
 
 struct State {
     readings: Vec<Reading>,
-    /// By ID, so that it stays on its VM when the order changes.
+    /// The selection is an ID, so that it stays on its VM when the order changes.
     selected: Option<String>,
     sort: usize,
 }
@@ -36,9 +37,10 @@ pub fn run(interval: Duration) -> io::Result<()> {
     let _screen = FullScreen::enter()?;
     let listener = signals.listen(Listener::clone);
     signals.before_forced_exit(|| drop(FullScreen));
-    feed(&sender, move || listener.next().ok().and(None))?;
+    feed(&sender, move || listener.next().ok().map(|_| Update::Quit))?;
     feed(&sender, || event::read().ok().map(Update::Terminal))?;
-    let (mut watcher, mut pause) = (Watcher::default(), Duration::ZERO);
+    let mut watcher = Watcher::default();
+    let mut pause = Duration::ZERO;
     feed(&sender, move || {
         thread::sleep(std::mem::replace(&mut pause, interval));
         Some(Update::Readings(watcher.read()))
@@ -61,15 +63,17 @@ pub fn run(interval: Duration) -> io::Result<()> {
 /// Sends updates from a thread of their own, and quits when there are no more.
 fn feed(
     sender: &Sender<Update>,
-    mut next: impl FnMut() -> Option<Update> + Send + 'static,
+    next: impl FnMut() -> Option<Update> + Send + 'static,
 ) -> io::Result<()> {
     let sender = sender.clone();
-    let send_all = move || {
-        std::iter::from_fn(&mut next)
-            .chain([Update::Quit])
-            .all(|update| sender.send(update).is_ok())
-    };
-    thread::Builder::new().spawn(send_all).map(drop)
+    threads::spawn("updates", move || {
+        for update in iter::from_fn(next).chain([Update::Quit]) {
+            if sender.send(update).is_err() {
+                break;
+            }
+        }
+    })?;
+    Ok(())
 }
 
 fn is_quit(key: KeyEvent) -> bool {
@@ -79,14 +83,13 @@ fn is_quit(key: KeyEvent) -> bool {
 
 impl State {
     fn position(&self) -> usize {
-        self.readings
-            .iter()
-            .position(|reading| Some(&reading.id) == self.selected.as_ref())
-            .unwrap_or(0)
+        let is_selected = |reading: &Reading| Some(&reading.id) == self.selected.as_ref();
+        self.readings.iter().position(is_selected).unwrap_or(0)
     }
 
     fn press(&mut self, key: KeyCode) {
-        let (position, columns) = (self.position(), view::COLUMNS.len());
+        let position = self.position();
+        let columns = view::COLUMNS.len();
         let mut select = |position: usize| {
             if let Some(reading) = self.readings.get(position) {
                 self.selected = Some(reading.id.clone());
@@ -103,29 +106,23 @@ impl State {
 
     /// The list scrolls within the upper half, and the selected VM's details follow it.
     fn lines(&self, height: usize) -> Vec<(Attribute, String)> {
-        let (count, sort) =
-            (counted(self.readings.len() as u64, "VM"), view::COLUMNS[self.sort].title);
-        let mut overview = view::overview(&self.readings).into_iter();
-        let mut lines = vec![(
-            Attribute::Reset,
-            format!("turnstile top: {count}, by {sort}    ↑↓ select  ←→ sort  q quit"),
-        )];
-        lines.extend(overview.next().map(|titles| (Attribute::Bold, titles)));
+        let count = counted(self.readings.len() as u64, "VM");
+        let sort = view::COLUMNS[self.sort].title;
+        let heading = format!("turnstile top: {count}, by {sort}    ↑↓ select  ←→ sort  q quit");
+        let mut overview = view::overview(&self.readings);
+        let mut lines = vec![(Attribute::Reset, heading), (Attribute::Bold, overview.remove(0))];
 
-        let (position, room) = (self.position(), (height / 2).max(1));
-        let style = |index| {
-            if index == position && !self.readings.is_empty() {
-                Attribute::Reverse
-            } else {
-                Attribute::Reset
-            }
-        };
-        let visible = overview.enumerate().skip((position + 1).saturating_sub(room)).take(room);
-        lines.extend(visible.map(|(index, line)| (style(index), line)));
-        let details = self.readings.get(position).into_iter().flat_map(view::details);
-        lines.extend(details.map(|line| {
-            (if line.starts_with(' ') { Attribute::Reset } else { Attribute::Bold }, line)
-        }));
+        let position = self.position();
+        let room = (height / 2).max(1);
+        let first_visible = (position + 1).saturating_sub(room);
+        for (index, line) in overview.into_iter().enumerate().skip(first_visible).take(room) {
+            let is_selected = index == position && !self.readings.is_empty();
+            lines.push((if is_selected { Attribute::Reverse } else { Attribute::Reset }, line));
+        }
+        for line in self.readings.get(position).map(view::details).unwrap_or_default() {
+            let is_title = !line.starts_with(' ');
+            lines.push((if is_title { Attribute::Bold } else { Attribute::Reset }, line));
+        }
         lines
     }
 

@@ -21,39 +21,12 @@ pub struct Column {
 pub const DEFAULT_SORT: usize = 1;
 
 pub const COLUMNS: [Column; 6] = [
-    Column {
-        title: "CPU%",
-        width: 6,
-        value: |span| {
-            Some(percent(span, span.threads.as_ref()?.iter().map(|thread| thread.total_ns).sum()))
-        },
-        show: grouped,
-    },
-    Column {
-        title: "EXITS/s",
-        width: 11,
-        value: |span| Some(rate(span, span.exits.total?)),
-        show: grouped,
-    },
-    Column {
-        title: "EPT/s",
-        width: 9,
-        value: |span| Some(rate(span, span.ept_violations.as_ref()?.total)),
-        show: grouped,
-    },
+    Column { title: "CPU%", width: 6, value: cpu_percent, show: grouped },
+    Column { title: "EXITS/s", width: 11, value: exit_rate, show: grouped },
+    Column { title: "EPT/s", width: 9, value: ept_violation_rate, show: grouped },
     Column { title: "REQ/s", width: 11, value: request_rate, show: grouped },
-    Column {
-        title: "READ/s",
-        width: 10,
-        value: |span| io_rate(span, |it| it.bytes_read),
-        show: bytes,
-    },
-    Column {
-        title: "WRITE/s",
-        width: 10,
-        value: |span| io_rate(span, |it| it.bytes_written),
-        show: bytes,
-    },
+    Column { title: "READ/s", width: 10, value: read_rate, show: bytes },
+    Column { title: "WRITE/s", width: 10, value: write_rate, show: bytes },
 ];
 
 fn rate(span: &Stats, count: u64) -> u64 {
@@ -65,12 +38,32 @@ fn percent(span: &Stats, nanos: u64) -> u64 {
     (rate(span, nanos) + 5_000_000) / 10_000_000
 }
 
+fn cpu_percent(span: &Stats) -> Option<u64> {
+    Some(percent(span, span.threads.as_ref()?.iter().map(|thread| thread.total_ns).sum()))
+}
+
+fn exit_rate(span: &Stats) -> Option<u64> {
+    Some(rate(span, span.exits.total?))
+}
+
+fn ept_violation_rate(span: &Stats) -> Option<u64> {
+    Some(rate(span, span.ept_violations.as_ref()?.total))
+}
+
 fn request_rate(span: &Stats) -> Option<u64> {
-    let on_shares = span
-        .shares
-        .iter()
-        .try_fold(0, |sum: u64, share| Some(sum.saturating_add(share.total()?.count)))?;
-    Some(io_rate(span, |it| it.requests)?.saturating_add(rate(span, on_shares)))
+    let mut on_shares: u64 = 0;
+    for share in &span.shares {
+        on_shares = on_shares.saturating_add(share.total()?.count);
+    }
+    Some(io_rate(span, |traffic| traffic.requests)?.saturating_add(rate(span, on_shares)))
+}
+
+fn read_rate(span: &Stats) -> Option<u64> {
+    io_rate(span, |traffic| traffic.bytes_read)
+}
+
+fn write_rate(span: &Stats) -> Option<u64> {
+    io_rate(span, |traffic| traffic.bytes_written)
 }
 
 fn io_rate(span: &Stats, count: fn(&Traffic) -> u64) -> Option<u64> {
@@ -84,7 +77,7 @@ pub fn sort(readings: &mut [Reading], column: usize) {
 
 /// The titles, and then a line for each VM.
 pub fn overview(readings: &[Reading]) -> Vec<String> {
-    let id_width = readings.iter().map(|reading| reading.id.len()).fold(12, usize::max);
+    let id_width = readings.iter().map(|reading| reading.id.len()).max().unwrap_or(0).max(12);
     let line = |id: &str, cell: &dyn Fn(&Column) -> String| {
         let cells = COLUMNS.iter().map(|column| format!("{:>1$}", cell(column), column.width));
         format!("{id:<id_width$}{}", cells.collect::<String>())
@@ -104,7 +97,9 @@ pub fn overview(readings: &[Reading]) -> Vec<String> {
 pub fn details(reading: &Reading) -> Vec<String> {
     let Some((uptime, span)) = &reading.span else { return Vec::new() };
     let host = if span.host.emulated { ", on an emulated host" } else { "" };
-    let (cpus, memory, uptime) = (span.vcpus.len(), bytes(span.memory_bytes), time(*uptime));
+    let cpus = span.vcpus.len();
+    let memory = bytes(span.memory_bytes);
+    let uptime = time(*uptime);
     let mut lines =
         vec![String::new(), format!("{}: {cpus} vCPU, {memory}, up {uptime}{host}", reading.id)];
 
@@ -113,23 +108,21 @@ pub fn details(reading: &Reading) -> Vec<String> {
         None => "Exits a second".into(),
     });
     let total = span.exits.total.unwrap_or(0);
-    for (reason, count) in
-        largest_first(span.exits.by_reason.as_ref().unwrap_or(&span.exits.to_vmm))
-            .into_iter()
-            .take(DETAIL_ROWS)
-    {
+    let reasons = largest_first(span.exits.by_reason.as_ref().unwrap_or(&span.exits.to_vmm));
+    for (reason, count) in reasons.into_iter().take(DETAIL_ROWS) {
         lines.push(row(reason, &grouped(rate(span, count)), &bar(count, total)));
     }
     if let Some(violations) = span.ept_violations.as_ref().filter(|violations| violations.total > 0)
     {
         lines.push("EPT violations a second".into());
-        let regions = largest_first(&violations.by_region).into_iter();
-        lines.extend(regions.map(|(region, count)| {
-            row(region, &grouped(rate(span, count)), &bar(count, violations.total))
-        }));
+        for (region, count) in largest_first(&violations.by_region) {
+            lines.push(row(region, &grouped(rate(span, count)), &bar(count, violations.total)));
+        }
     }
 
-    lines.extend((span.devices.len() + span.shares.len() > 0).then(|| "Requests a second".into()));
+    if !span.devices.is_empty() || !span.shares.is_empty() {
+        lines.push("Requests a second".into());
+    }
     for device in &span.devices {
         let total = &device.total;
         let costs = total.exits_per_request.zip(total.latency.bound_ns(99));
@@ -139,22 +132,16 @@ pub fn details(reading: &Reading) -> Vec<String> {
         lines.push(row(&device.id, &grouped(rate(span, total.requests)), &note));
     }
     for share in &span.shares {
-        lines.push(row(
-            &share.id,
-            &share.total().map_or("-".into(), |total| grouped(rate(span, total.count))),
-            &share.tag,
-        ));
+        let requests = share.total().map_or("-".into(), |total| grouped(rate(span, total.count)));
+        lines.push(row(&share.id, &requests, &share.tag));
     }
 
     let mut threads = span.threads.clone().unwrap_or_default();
     threads.sort_by_key(|thread| Reverse(thread.total_ns));
     lines.push("CPU".into());
     for thread in threads.iter().take(DETAIL_ROWS) {
-        lines.push(row(
-            &thread.name,
-            &format!("{}%", percent(span, thread.total_ns)),
-            &bar(thread.total_ns, span.elapsed_ns),
-        ));
+        let busy = format!("{}%", percent(span, thread.total_ns));
+        lines.push(row(&thread.name, &busy, &bar(thread.total_ns, span.elapsed_ns)));
     }
     lines
 }
@@ -165,8 +152,6 @@ fn row(name: &str, value: &str, note: &str) -> String {
 
 fn bar(part: u64, whole: u64) -> String {
     let filled = part.saturating_mul(BAR_WIDTH).saturating_add(whole / 2) / whole.max(1);
-    format!(
-        "[{}]",
-        (0..BAR_WIDTH).map(|cell| if cell < filled { '|' } else { ' ' }).collect::<String>()
-    )
+    let cells: String = (0..BAR_WIDTH).map(|cell| if cell < filled { '|' } else { ' ' }).collect();
+    format!("[{cells}]")
 }

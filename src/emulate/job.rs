@@ -1,0 +1,135 @@
+//! What the outer process sends to the inner one: the VM's configuration, with every path replaced
+//! by its place on the emulated host.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+
+use log::LevelFilter;
+use serde::{Deserialize, Serialize};
+use turnstile::{HostResource, Prepared, VmBuilder, VmConfig};
+use turnstile_emulator::{Disk, Emulator};
+use turnstile_fsd::Server;
+use turnstile_sys::Context;
+
+use super::nets::Macvtap;
+use super::shares;
+use crate::args::{RunArgs, VmArgs};
+use crate::failure::Failure;
+use crate::logger;
+use crate::output::STDERR_IS_RAW;
+
+/// Where the [`Job`] is on the emulated host, as JSON.
+const JOB_FILE: &str = "/emulator/vm";
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub run: RunArgs,
+    config: VmConfig,
+    /// The virtio-fs tags to mount before the VM can share them again.
+    share_tags: Vec<String>,
+    macvtaps: Vec<Macvtap>,
+    log_level: String,
+    stderr_is_raw: bool,
+}
+
+impl Job {
+    /// Gives the emulated host what `vm` has open, and nothing else of this host's. Returns the
+    /// servers of the shares, which must be kept while it runs.
+    pub(super) fn send(
+        args: &VmArgs,
+        vm: &Prepared,
+        emulator: &mut Emulator,
+    ) -> Result<Vec<Server>, Failure> {
+        let mut config = args.builder().config().clone();
+        config.kernel = Some(emulator.input_file(vm.read_kernel().context("read the kernel")?));
+        // The initrd may be the one that Turnstile supplies, whose modules only this host has.
+        if let Some(initrd) = vm.read_initrd().context("read the initrd")? {
+            config.initrd_is_ours = config.initrd.is_none();
+            config.initrd = Some(emulator.input_file(initrd));
+        }
+
+        // These lists have the order of the resources.
+        let mut images = vm.images();
+        let mut taps = vm.taps();
+        let mut servers = Vec::new();
+        let mut share_tags = Vec::new();
+        let mut macvtaps = Vec::new();
+        for (flag, resource) in config.host_resources() {
+            match resource {
+                HostResource::Kernel(_) | HostResource::Initrd(_) => {}
+                HostResource::Image { path, options } => {
+                    let image = images.next().expect("every image has been opened");
+                    *path = attach_disk(image, emulator).context("attach a disk")?;
+                    // The emulated host's page cache is bypassed, so that a write that the guest saw
+                    // complete has reached this host, and a failed one is the request that reports it.
+                    options.direct = true;
+                    // The image's format has been checked here.
+                    options.known_raw = true;
+                }
+                HostResource::Directory(options) => {
+                    let tag = format!("share{}", servers.len());
+                    servers.push(shares::export(&tag, options, emulator)?);
+                    share_tags.push(tag);
+                }
+                HostResource::Tap { name, mac } => {
+                    let tap = taps.next().expect("every tap has been opened");
+                    let macvtap = Macvtap::export(macvtaps.len(), tap, emulator);
+                    let macvtap = macvtap.context("attach a tap")?;
+                    name.clone_from(&macvtap.name);
+                    // The macvtap has the guest's address already.
+                    *mac = None;
+                    macvtaps.push(macvtap);
+                }
+                // A pool only matters to devices, which are refused.
+                HostResource::Socket(_) if flag == "--pool" => {}
+                HostResource::Socket(path) => return Err(refuse(flag, path.display(), "a socket")),
+                HostResource::PciFunction(address) => return Err(refuse(flag, address, "a device")),
+            }
+        }
+
+        let job = Self {
+            run: args.run.clone(),
+            config,
+            share_tags,
+            macvtaps,
+            log_level: log::max_level().to_string(),
+            stderr_is_raw: STDERR_IS_RAW.load(Ordering::Relaxed),
+        };
+        emulator.input_file_at(JOB_FILE, serde_json::to_vec(&job).context("encode the VM")?);
+        Ok(servers)
+    }
+
+    /// The job of this process, if it is the inner one.
+    pub fn received() -> Option<Result<Self, Failure>> {
+        if !turnstile_emulator::is_supervised_program() {
+            return None;
+        }
+        let job = fs::read(JOB_FILE).and_then(|json| Ok(serde_json::from_slice(&json)?));
+        Some(job.context("read the VM on the emulated host").map_err(Failure::from))
+    }
+
+    /// On the emulated host, starts the log and makes what the configuration names.
+    pub fn set_up(&self) -> Result<VmBuilder, Failure> {
+        STDERR_IS_RAW.store(self.stderr_is_raw, Ordering::Relaxed);
+        logger::log_to_stderr(self.log_level.parse().unwrap_or(LevelFilter::Warn));
+        log::debug!("Turnstile has started on the emulated host, where times count from 0 again");
+        for tag in &self.share_tags {
+            shares::import(tag).context("mount a share on the emulated host")?;
+        }
+        for macvtap in &self.macvtaps {
+            macvtap.import().context("make a tap on the emulated host")?;
+        }
+        Ok(self.config.clone().into())
+    }
+}
+
+fn attach_disk(image: &File, emulator: &mut Emulator) -> io::Result<PathBuf> {
+    Ok(emulator.disk(Disk::new(image.try_clone()?)?))
+}
+
+fn refuse(flag: &str, value: impl Display, what: &str) -> Failure {
+    Failure::configuration(format!("{flag} {value}: {what} cannot reach the emulated host"))
+}
