@@ -47,7 +47,7 @@ fn linux_needs_qemu_only_without_hardware_virtualization() {
     let mut command = Command::new(TURNSTILE);
     command.env("PATH", dir.path("")).arg("--kernel").arg(linux_kernel());
     let output = Process::run(&mut command);
-    // With no root to mount, a kernel that does run panics.
+    // A kernel that does run panics, since it has no root to mount.
     let (status, reason) = if has_hardware_kvm() { (1, "panicked") } else { (125, "instead") };
     let stderr = output.assert_code(status).stderr;
     assert!(stderr.contains(reason), "{stderr}");

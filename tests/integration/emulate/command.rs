@@ -7,7 +7,7 @@ use turnstile_lab::{Process, Signal, Terminal};
 
 use crate::support::{Dir, TURNSTILE};
 
-fn shell(flags: &[&str], script: &str) -> Command {
+pub fn shell(flags: &[&str], script: &str) -> Command {
     let mut command = Command::new(TURNSTILE);
     command.args(["--emulate", "always", "--ephemeral", "--rootfs"]);
     command.arg(turnstile_initramfs::cache_dir().unwrap().join("root/tree"));

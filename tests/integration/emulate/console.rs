@@ -2,22 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use serde_json::Value;
 use turnstile_bare::{END_OF_ECHO, Step};
 use turnstile_lab::{Process, Signal, Terminal, eventually};
 
-use crate::support::{Dir, Qemu};
-
-/// `command`, run by a shell with these redirections.
-fn redirected(command: &Command, redirections: &str) -> Command {
-    let mut shell = Command::new("sh");
-    shell.args(["-c", &format!("exec \"$@\" {redirections}"), "sh"]);
-    shell.arg(command.get_program()).args(command.get_args());
-    shell.current_dir(command.get_current_dir().unwrap());
-    shell
-}
+use crate::support::{Dir, Qemu, redirected};
 
 #[test]
 fn a_terminal_is_raw_has_its_escape_key_and_is_restored() {

@@ -79,7 +79,7 @@ fn a_write_arrives_at_once_and_only_an_honoured_flush_reaches_fdatasync() {
         turnstile.args(["--disk", &format!("{name}{options}")]);
     }
     let mut strace = Command::new("strace");
-    // As a grandchild it leaves Turnstile to be the process that a failed test kills.
+    // strace runs as a grandchild, which leaves Turnstile to be the process that a failed test kills.
     strace.current_dir(dir.path("")).args(["-D", "-f", "--seccomp-bpf", "-y", "-o", "trace"]);
     strace.args(["-e", "trace=fdatasync"]).arg(turnstile.get_program()).args(turnstile.get_args());
     let synced = |name| fs::read_to_string(dir.path("trace")).unwrap().contains(name);

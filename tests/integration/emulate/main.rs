@@ -13,6 +13,7 @@ mod disks;
 mod doctor;
 mod ends;
 mod linux;
+mod log;
 mod shares;
 mod support;
 mod user;
