@@ -9,8 +9,8 @@ use turnstile_sys::sandbox::{Role, Sandbox, Uses};
 
 use crate::args::Emulate;
 use crate::emulate::{self, Choice, kvm_access_fix, kvm_module, open_kvm};
-use crate::output::print;
 use crate::failure::Failure;
+use crate::output::print;
 
 const CANNOT_RUN_LINUX: u8 = 1;
 const THP_SETTING: &str = "/sys/kernel/mm/transparent_hugepage/enabled";

@@ -73,8 +73,9 @@ mod tests {
     #[test]
     fn the_errors_of_other_crates_show_only_at_trace() {
         let logger = OtherCratesAsTrace(Stderr { start: Instant::now() });
-        let shows =
-            |target| logger.enabled(&Metadata::builder().target(target).level(Level::Error).build());
+        let shows = |target| {
+            logger.enabled(&Metadata::builder().target(target).level(Level::Error).build())
+        };
         log::set_max_level(LevelFilter::Debug);
         assert!(shows("turnstile_vmm::vcpu") && !shows("virtio_queue::queue"));
         log::set_max_level(LevelFilter::Trace);

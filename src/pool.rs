@@ -9,8 +9,8 @@ use std::sync::mpsc;
 use clap::Args;
 use turnstile::pool::{self, Event, Pool};
 use turnstile_devices::vfio::Address;
-use turnstile_sys::{Context, descriptors};
 use turnstile_sys::socket::SocketFile;
+use turnstile_sys::{Context, descriptors};
 
 use crate::args::parse_mib;
 use crate::failure::Failure;

@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use turnstile_sys::{ActionError, Context};
 use turnstile_sys::sandbox::{Access, Role, Sandbox, Uses};
+use turnstile_sys::{ActionError, Context};
 
 use crate::failure::Failure;
 use crate::threads;

@@ -74,8 +74,11 @@ impl Signals {
     pub fn take_over() -> Result<Self, ActionError> {
         let source = block().context("take signals")?;
         let (numbers, sink) = io::pipe().context("take signals")?;
-        let signals =
-            Self { numbers: Arc::new(numbers), listening: Arc::default(), cleanups: Arc::default() };
+        let signals = Self {
+            numbers: Arc::new(numbers),
+            listening: Arc::default(),
+            cleanups: Arc::default(),
+        };
         let listening = Arc::clone(&signals.listening);
         let cleanups = Arc::clone(&signals.cleanups);
         let receive = move || match forward(&source, sink, &listening) {

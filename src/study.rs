@@ -10,8 +10,8 @@ use turnstile_sys::wait_readable;
 
 use crate::failure::Failure;
 use crate::output::{print, say};
-use crate::threads;
 use crate::signals::{Listener, Signals};
+use crate::threads;
 
 /// The exit status of a study in which some trials failed.
 const TRIALS_FAILED: u8 = 1;

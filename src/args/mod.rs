@@ -18,9 +18,9 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 pub use command::{CommandArgs, seems_given as seems_to_have_command};
+use serde::{Deserialize, Serialize};
 pub use share::Root;
 pub use size::{parse_interval, parse_mib};
-use serde::{Deserialize, Serialize};
 use turnstile::{Counting, Disk, Net, Pmem, Share, Vm, VmBuilder, Vsock};
 
 use crate::sandbox::SandboxArgs;

@@ -86,7 +86,9 @@ impl Job {
                 // A pool only matters to devices, which are refused.
                 HostResource::Socket(_) if flag == "--pool" => {}
                 HostResource::Socket(path) => return Err(refuse(flag, path.display(), "a socket")),
-                HostResource::PciFunction(address) => return Err(refuse(flag, address, "a device")),
+                HostResource::PciFunction(address) => {
+                    return Err(refuse(flag, address, "a device"));
+                }
             }
         }
 

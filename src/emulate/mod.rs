@@ -90,7 +90,9 @@ impl EmulatedVm {
             threads::spawn("relay", move || relay_signals(&signals, &handle, self.has_command))?;
             match self.emulator.run() {
                 Ok(status) => Ok(exit_status(status)),
-                Err(error) => Err(Failure { status: failure::HOST_FAILED, message: error.to_string() }),
+                Err(error) => {
+                    Err(Failure { status: failure::HOST_FAILED, message: error.to_string() })
+                }
             }
         })
     }

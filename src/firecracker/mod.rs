@@ -201,11 +201,14 @@ impl Frontend<'_> {
         let now = Clocks::now();
         let real = now.real_us - start.real_us;
         let cpu = now.cpu_us - start.cpu_us;
-        instance.log.say(Level::Info, format!(
-            "Guest-boot-time = {real:>6} us {} ms, {cpu:>6} CPU us {} CPU ms",
-            real / 1000,
-            cpu / 1000
-        ));
+        instance.log.say(
+            Level::Info,
+            format!(
+                "Guest-boot-time = {real:>6} us {} ms, {cpu:>6} CPU us {} CPU ms",
+                real / 1000,
+                cpu / 1000
+            ),
+        );
     }
 }
 

@@ -1,10 +1,10 @@
 //! Runs COMMAND in the guest, and then shuts the guest down.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::io;
 
 use turnstile::{End, Error, Vm};
 

@@ -37,7 +37,8 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
         None => None,
     };
     let signals = set_up_process(args.run.sandbox, failure::HOST_FAILED)?;
-    let stdin = Stdin::open(args.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
+    let stdin =
+        Stdin::open(args.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
 
     emulate::refuse_servers_early(&args)?;
     let mut prepared = prepare(args.builder(), &args.run, &stdin)?;
@@ -72,7 +73,8 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
 pub fn run_inner(job: Job) -> Result<u8, Failure> {
     let builder = job.set_up()?;
     let signals = set_up_process(job.run.sandbox, failure::HOST_FAILED)?;
-    let stdin = Stdin::open(job.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
+    let stdin =
+        Stdin::open(job.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
     let prepared = prepare(builder, &job.run, &stdin)?;
     let input = stdin.reader().context(SET_UP_CONSOLE)?;
     let (outer, sizes) = emulate::Outer::connect().context("reach the outer process")?;

@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
-use turnstile_sys::{ActionError, Context};
 use turnstile_sys::socket::remove_if_same;
+use turnstile_sys::{ActionError, Context};
 
 use crate::helper::Helper;
 

@@ -39,9 +39,10 @@ impl Streams {
             })?;
         }
         let mut outputs = Vec::new();
-        for (name, source, sink) in
-            [("stdout", process.stdout.take(), stdout()), ("stderr", process.stderr.take(), stderr())]
-        {
+        for (name, source, sink) in [
+            ("stdout", process.stdout.take(), stdout()),
+            ("stderr", process.stderr.take(), stderr()),
+        ] {
             if let Some(source) = source {
                 outputs.push((name, threads::spawn(name, move || copy(source, Blocking(sink)))?));
             }

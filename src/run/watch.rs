@@ -155,7 +155,9 @@ impl Watch {
         loop {
             let left = self.deadline.map(|it| it.saturating_duration_since(Instant::now()));
             match self.events.recv_timeout(left.unwrap_or(Duration::MAX)) {
-                Ok(Event::Done(number)) if number == self.waits => return Ok(threads::join(thread)),
+                Ok(Event::Done(number)) if number == self.waits => {
+                    return Ok(threads::join(thread));
+                }
                 Ok(Event::Done(_)) => {}
                 Ok(Event::Resize(size)) => self.resize(size),
                 Ok(Event::Signal(signal)) => self.on_signal(signal)?,

@@ -2,8 +2,8 @@
 
 use std::io::{self, Write};
 use std::sync::mpsc::{self, Sender};
-use std::{iter, thread};
 use std::time::Duration;
+use std::{iter, thread};
 
 use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use crossterm::style::{Attribute, Print, SetAttribute};
