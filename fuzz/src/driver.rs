@@ -14,12 +14,12 @@ use crate::Input;
 const BUFFERS: u64 = 0x10_0000;
 const VERSION_1: u64 = 1 << 32;
 
-/// For the device's threads to get to what was offered.
+/// Time for the device's threads to get to what was offered.
 const TURN: Duration = Duration::from_micros(100);
 
 /// `header` makes what the device expects at the start of a request.
 pub fn assail<const QUEUES: usize>(
-    device: impl VirtioDevice + 'static,
+    device: impl VirtioDevice,
     input: &mut Input<'_>,
     header: fn(&mut Input<'_>) -> Vec<u8>,
 ) {
@@ -40,8 +40,16 @@ pub fn assail<const QUEUES: usize>(
             }
             thread::sleep(TURN);
         }
+        // The registers are then used while the device is suspended, or after it has resumed.
+        if input.below(4) == 1 {
+            guest.handle.suspend().unwrap();
+        }
+        if input.any() {
+            guest.handle.resume().unwrap();
+        }
         (0..input.below(32)).for_each(|_| use_register(&guest, input));
     }
+    guest.handle.resume().unwrap();
     place_bar(&guest);
     guest.start::<QUEUES>();
     assert!(counters.iter().all(|it| !it.last_error().unwrap_or_default().contains("panicked")));

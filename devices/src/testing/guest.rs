@@ -1,15 +1,18 @@
 //! A virtio driver. Its offsets are written out from the specification, not shared with the device.
 
+use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
-use vm_memory::{GuestAddress, GuestMemoryMmap};
+use rustix::fs::{MemfdFlags, memfd_create};
+use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 
 use super::{DriverQueue, FakeHypervisor};
 use crate::GuestRam;
 use crate::bus::BusDevice;
 use crate::hypervisor::Gsi;
 use crate::pci::PciRoot;
-use crate::virtio::{Features, MmioTransport, PciTransport, VirtioDevice};
+use crate::virtio::{Features, MmioTransport, PciTransport, VirtioDevice, VirtioHandle};
 use crate::window::Window;
 
 /// Which transport to use.
@@ -30,6 +33,7 @@ const DEVICE_FEATURES: Register = Register(0x10, 0x04, 4);
 const DRIVER_FEATURES_SELECT: Register = Register(0x24, 0x08, 4);
 const DRIVER_FEATURES: Register = Register(0x20, 0x0c, 4);
 const STATUS: Register = Register(0x70, 0x14, 1);
+const CONFIG_GENERATION: Register = Register(0xfc, 0x15, 1);
 const QUEUE_SELECT: Register = Register(0x30, 0x16, 2);
 const QUEUE_SIZE: Register = Register(0x38, 0x18, 2);
 const QUEUE_READY: Register = Register(0x44, 0x1c, 2);
@@ -43,7 +47,7 @@ const NEEDS_RESET: u32 = 64;
 
 /// A guest with one device.
 pub struct Guest {
-    /// Its memory. The first MiB holds the rings.
+    /// The guest's RAM. The first MiB holds the rings.
     pub memory: GuestRam,
     /// 4 MiB at [`Self::WINDOW`], with nothing behind them at first.
     pub window: Arc<Window>,
@@ -53,6 +57,8 @@ pub struct Guest {
     pub registers: Arc<dyn BusDevice>,
     /// The PCI bus, which is empty with MMIO.
     pub pci: Arc<PciRoot>,
+    /// The VMM's handle on the device.
+    pub handle: VirtioHandle,
     via: Via,
 }
 
@@ -69,25 +75,65 @@ impl Guest {
     pub const LINE: Gsi = Gsi(100);
 
     /// Plugs `device` in, and leaves it as firmware would.
-    pub fn new(device: impl VirtioDevice + 'static, via: Via) -> Self {
+    pub fn new(device: impl VirtioDevice, via: Via) -> Self {
+        Self::with_backing(None, |_, _| device, via)
+    }
+
+    /// Gives the guest memory that another process can map, and plugs in the device that
+    /// `new_device` makes for that memory and the window.
+    pub fn with_shared_memory<D: VirtioDevice>(
+        new_device: impl FnOnce(&GuestRam, &Arc<Window>) -> D,
+        via: Via,
+    ) -> Self {
+        let file = File::from(memfd_create("ram", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(Self::MEMORY_BYTES.into()).unwrap();
+        Self::with_backing(Some(FileOffset::new(file, 0)), new_device, via)
+    }
+
+    fn with_backing<D: VirtioDevice>(
+        file: Option<FileOffset>,
+        new_device: impl FnOnce(&GuestRam, &Arc<Window>) -> D,
+        via: Via,
+    ) -> Self {
         let window = Arc::new(Window::new(Self::WINDOW..Self::WINDOW + (4 << 20)).unwrap());
-        let memory =
-            GuestMemoryMmap::from_ranges(&[(GuestAddress(0), Self::MEMORY_BYTES as usize)]);
-        let memory = GuestRam::new(memory.unwrap(), Vec::new(), vec![Arc::clone(&window)]);
-        let (hypervisor, pci) = (Arc::<FakeHypervisor>::default(), PciRoot::new());
-        let (device, shared, base) =
-            (Box::new(device), Arc::clone(&hypervisor), GuestAddress(Self::BASE));
+        let region = (GuestAddress(0), Self::MEMORY_BYTES as usize, file);
+        let memory = GuestMemoryMmap::from_ranges_with_files([region]).unwrap();
+        let memory = GuestRam::new(memory, Vec::new(), vec![Arc::clone(&window)]);
+        let hypervisor = Arc::<FakeHypervisor>::default();
+        let pci = PciRoot::new();
+        let device = Box::new(new_device(&memory, &window));
+        let shared = Arc::clone(&hypervisor);
+        let base = GuestAddress(Self::BASE);
+        let handle;
         let registers = match via {
-            Via::Mmio => Arc::new(
-                MmioTransport::new(device, memory.clone(), shared, base, Self::LINE).unwrap(),
-            ),
+            Via::Mmio => {
+                let transport =
+                    MmioTransport::new(device, memory.clone(), shared, base, Self::LINE).unwrap();
+                handle = transport.handle();
+                Arc::new(transport)
+            }
             Via::Pci => {
-                pci.insert(PciTransport::new(device, memory.clone(), shared, base).unwrap())
-                    .unwrap();
+                let transport = PciTransport::new(device, memory.clone(), shared, base).unwrap();
+                handle = transport.handle();
+                pci.insert(transport).unwrap();
                 pci.window(Self::BASE)
             }
         };
-        Self { memory, window, hypervisor, registers, pci, via }
+        Self { memory, window, hypervisor, registers, pci, handle, via }
+    }
+
+    /// Shows that no byte of RAM changes during `provoke`, nor in the moment after it.
+    #[track_caller]
+    pub fn assert_untouched(&self, provoke: impl FnOnce()) {
+        let contents = || {
+            let mut bytes = vec![0; Self::MEMORY_BYTES as usize];
+            self.memory.read_slice(&mut bytes, GuestAddress(0)).unwrap();
+            bytes
+        };
+        let before = contents();
+        provoke();
+        std::thread::sleep(Duration::from_millis(30));
+        assert!(contents() == before, "the device wrote to the guest's memory");
     }
 
     /// The features that the device offers.
@@ -138,15 +184,34 @@ impl Guest {
     /// Reads the device's configuration space.
     pub fn config<const N: usize>(&self, offset: u64) -> [u8; N] {
         let mut bytes = [0; N];
-        self.registers
-            .read(offset + if self.via == Via::Mmio { 0x100 } else { 0x2000 }, &mut bytes);
+        self.registers.read(self.config_start() + offset, &mut bytes);
         bytes
+    }
+
+    /// Writes to the device's configuration space.
+    pub fn write_config(&self, offset: u64, data: &[u8]) {
+        self.registers.write(self.config_start() + offset, data);
+    }
+
+    /// The generation of the configuration space (2.5).
+    pub fn config_generation(&self) -> u32 {
+        self.read(CONFIG_GENERATION)
+    }
+
+    fn config_start(&self) -> u64 {
+        if self.via == Via::Mmio { 0x100 } else { 0x2000 }
     }
 
     fn add_queue(&self, index: u16, features: Features) -> DriverQueue {
         let doorbell =
             Self::BASE + if self.via == Via::Mmio { 0x50 } else { 0x3000 + 4 * u64::from(index) };
-        let queue = DriverQueue::new(self, index, GuestAddress(doorbell), features);
+        let queue = DriverQueue::new(
+            &self.memory,
+            &self.hypervisor,
+            index,
+            GuestAddress(doorbell),
+            features,
+        );
         self.write(QUEUE_SELECT, index.into());
         self.write(QUEUE_SIZE, DriverQueue::SIZE.into());
         for (register, area) in QUEUE_AREAS.into_iter().zip(queue.areas()) {

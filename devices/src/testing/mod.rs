@@ -25,3 +25,9 @@ pub fn eventually<T>(mut answer: impl FnMut() -> Option<T>) -> T {
         std::thread::yield_now();
     }
 }
+
+/// Waits until `condition` holds, as [`eventually`] does.
+#[track_caller]
+pub fn wait_until(mut condition: impl FnMut() -> bool) {
+    eventually(|| if condition() { Some(()) } else { None });
+}

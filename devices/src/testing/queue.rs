@@ -7,7 +7,7 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Address, Bytes, GuestAddress};
 
-use super::{FakeHypervisor, Guest, eventually};
+use super::{FakeHypervisor, eventually};
 use crate::GuestRam;
 use crate::virtio::{Features, MAX_QUEUE_SIZE};
 
@@ -20,21 +20,21 @@ const AREA_LEN: u64 = 0x1000;
 /// A piece of a request.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
-    /// Where it starts.
+    /// Where the buffer starts.
     pub address: GuestAddress,
-    /// Its length.
+    /// The length in bytes.
     pub len: u32,
     /// Whether the device is to write it.
     pub writable: bool,
 }
 
 impl Buffer {
-    /// One that the device reads.
+    /// A buffer that the device reads.
     pub fn readable(address: GuestAddress, len: u32) -> Self {
         Self { address, len, writable: false }
     }
 
-    /// One that the device writes.
+    /// A buffer that the device writes.
     pub fn writable(address: GuestAddress, len: u32) -> Self {
         Self { address, len, writable: true }
     }
@@ -71,14 +71,15 @@ impl DriverQueue {
     pub const SIZE: u16 = MAX_QUEUE_SIZE;
 
     pub(super) fn new(
-        guest: &Guest,
+        memory: &GuestRam,
+        hypervisor: &Arc<FakeHypervisor>,
         index: u16,
         doorbell: GuestAddress,
         features: Features,
     ) -> Self {
         let queue = Self {
-            memory: guest.memory.clone(),
-            hypervisor: Arc::clone(&guest.hypervisor),
+            memory: memory.clone(),
+            hypervisor: Arc::clone(hypervisor),
             index,
             doorbell,
             event_idx: features.has(VIRTIO_RING_F_EVENT_IDX),
@@ -86,10 +87,9 @@ impl DriverQueue {
             offered: 0,
             seen: 0,
         };
-        queue
-            .areas()
-            .iter()
-            .for_each(|area| queue.memory.write_slice(&[0; 0x1000], *area).unwrap());
+        for area in queue.areas() {
+            memory.write_slice(&[0; 0x1000], area).unwrap();
+        }
         queue
     }
 
@@ -103,13 +103,13 @@ impl DriverQueue {
         let head = self.next_descriptor;
         for (position, buffer) in buffers.iter().enumerate() {
             let index = self.take_descriptor();
-            let next = (position + 1 < buffers.len()).then_some(self.next_descriptor);
+            let next = if position + 1 < buffers.len() { Some(self.next_descriptor) } else { None };
             self.set_descriptor(index, buffer.descriptor(next));
         }
         self.offer(head)
     }
 
-    /// The same through an indirect table at `table`.
+    /// Offers a chain of `buffers` through an indirect table at `table`.
     pub fn submit_indirect(&mut self, table: GuestAddress, buffers: &[Buffer]) -> u16 {
         let count = u16::try_from(buffers.len()).unwrap();
         for (index, buffer) in (0..).zip(buffers) {
@@ -150,18 +150,29 @@ impl DriverQueue {
 
     /// Makes `head` available, and rings if the device asks for that.
     pub fn offer(&mut self, head: u16) -> u16 {
-        let [_, available, used] = self.areas();
+        let available = self.areas()[1];
         let position = self.offered;
         self.offered = position.wrapping_add(1);
         self.store(available, 2 + position % Self::SIZE, head);
         self.store(available, 1, self.offered);
         fence(Ordering::SeqCst);
-        let wanted = match self.event_idx {
-            true => self.load(used, 2 + 4 * Self::SIZE) == position,
-            false => self.load(used, 0) == 0,
-        };
+        let wanted = self.wants_doorbell_at(position);
         assert!(!wanted || self.hypervisor.ring(self.doorbell, self.index.into()), "no doorbell");
         head
+    }
+
+    /// Whether the device has asked for a doorbell with the next chain.
+    pub fn wants_doorbell(&self) -> bool {
+        self.wants_doorbell_at(self.offered)
+    }
+
+    fn wants_doorbell_at(&self, position: u16) -> bool {
+        let used = self.areas()[2];
+        if self.event_idx {
+            self.load(used, 2 + 4 * Self::SIZE) == position
+        } else {
+            self.load(used, 0) == 0
+        }
     }
 
     /// Asks for an interrupt at the next completion, or for none.

@@ -3,10 +3,11 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::sandbox::DevicePolicy;
+use turnstile_sys::threads::Threads;
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
-use super::block::Image;
+use super::block::{self, Image};
 use super::{Chain, Simple, SimpleDevice};
 use crate::counters::QueueCounters;
 use crate::window::{Access, Window};
@@ -45,7 +46,7 @@ impl Pmem {
 
 impl SimpleDevice for PmemFile {
     const ID: u32 = VIRTIO_ID_PMEM;
-    const ROLE: Role = Role::Storage;
+    const POLICY: &'static DevicePolicy = &block::POLICY;
     const HAS_LIMITER: bool = true;
 
     fn config(&self) -> Vec<u8> {

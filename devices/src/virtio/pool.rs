@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use turnstile_sys::{self as sys, Event};
 
 use super::thread::Spawner;
@@ -97,9 +96,8 @@ impl<Job: Send + 'static, Done: Send + 'static> IoPool<Job, Done> {
     /// Waits for the oldest result, unless no job is in flight. This takes the pool's waker.
     pub fn wait_finished(&mut self) -> Option<Done> {
         while self.in_flight > 0 && !self.has_finished() {
-            // After a failure, such as an interruption, the loop looks again.
-            let _ =
-                poll(&mut [PollFd::from_borrowed_fd(self.shared.waker.fd(), PollFlags::IN)], None);
+            // After a failure the loop looks again.
+            let _ = sys::wait_readable([self.shared.waker.fd()], None);
             self.shared.waker.take();
         }
         self.take_finished()

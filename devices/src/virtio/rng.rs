@@ -2,7 +2,9 @@
 
 use std::io;
 
-use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::sandbox::DevicePolicy;
+use turnstile_sys::sandbox::rules::SERVE_QUEUES;
+use turnstile_sys::threads::Threads;
 use virtio_bindings::virtio_ids::VIRTIO_ID_RNG;
 
 use super::{Chain, Simple, SimpleDevice};
@@ -10,6 +12,9 @@ use crate::counters::QueueCounters;
 
 /// A device may fill less than it is given (5.4.6.2), and a reset waits for the request in hand.
 const MAX_ANSWER: usize = 64 << 10;
+
+/// The system calls of the entropy device.
+pub const POLICY: DevicePolicy = DevicePolicy { worker: &[SERVE_QUEUES], ..DevicePolicy::NONE };
 
 /// An entropy device.
 pub type Rng = Simple<Entropy>;
@@ -26,7 +31,7 @@ impl Rng {
 
 impl SimpleDevice for Entropy {
     const ID: u32 = VIRTIO_ID_RNG;
-    const ROLE: Role = Role::Entropy;
+    const POLICY: &'static DevicePolicy = &POLICY;
     const HAS_LIMITER: bool = true;
 
     fn answer(&self, _queue: u16, chain: &mut Chain, counters: &QueueCounters) -> u32 {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use turnstile_sys as sys;
+use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::threads::{Role, Threads};
 
 use super::chain::Chain;
@@ -24,8 +25,8 @@ const STOP: u16 = 63;
 pub trait SimpleDevice: Send + Sync + 'static {
     /// The device ID (5).
     const ID: u32;
-    /// The sandbox of its thread.
-    const ROLE: Role;
+    /// The device's system calls.
+    const POLICY: &'static DevicePolicy;
     /// The number of queues, which is under 64.
     const QUEUES: usize = 1;
     /// Whether the device has a rate limit that its owner can set.
@@ -108,7 +109,7 @@ impl<D: SimpleDevice> VirtioDevice for Simple<D> {
 
     fn activate(&mut self, _accepted: Features, rings: Vec<Ring>) -> io::Result<()> {
         if !rings.is_empty() {
-            let spawner = Spawner::new(&self.threads, self.name.clone(), D::ROLE);
+            let spawner = Spawner::new(&self.threads, self.name.clone(), Role::Device(D::POLICY));
             let model = Arc::clone(&self.model);
             self.thread = Some(spawn(&spawner, model, Arc::clone(&self.limiter), rings)?);
         }

@@ -157,7 +157,8 @@ impl DeviceState {
     }
 
     pub(super) fn write_config(&mut self, offset: u64, data: &[u8]) {
-        if offset.saturating_add(data.len() as u64) <= self.config.len() as u64 {
+        let end = offset.saturating_add(data.len() as u64);
+        if !data.is_empty() && end <= self.config.len() as u64 {
             self.device.write_config(offset, data);
             self.refresh_config();
         }

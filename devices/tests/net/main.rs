@@ -11,6 +11,7 @@ mod queues;
 mod rig;
 #[path = "../support/mod.rs"]
 mod support;
+mod suspend;
 mod waiting;
 
 turnstile_lab::needs!(EmulatedHost);

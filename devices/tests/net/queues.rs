@@ -52,6 +52,9 @@ fn frames_reach_just_the_queues_that_the_driver_uses() {
         assert_eq!(queues_reached(&mut rig), [0]);
         for pairs in [3, 1, 2] {
             assert_eq!(control(&mut rig, &[4, 0, pairs, 0]), OK);
+            // A suspension keeps the choice.
+            rig.guest.handle.suspend().unwrap();
+            rig.guest.handle.resume().unwrap();
             assert_eq!(queues_reached(&mut rig), [0, 2, 4][..pairs.into()]);
         }
     }

@@ -3,11 +3,12 @@
 #![expect(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
 mod block;
+mod config;
 mod hostile;
 mod mapped;
-mod resize;
 mod rig;
 mod rng;
 #[path = "../support/mod.rs"]
 mod support;
+mod suspend;
 mod transport;

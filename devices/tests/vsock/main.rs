@@ -8,3 +8,4 @@ mod hostile;
 mod process;
 mod rig;
 mod streams;
+mod suspend;

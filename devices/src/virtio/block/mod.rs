@@ -24,6 +24,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use turnstile_sys::sandbox::rules::SERVE_QUEUES;
+use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::Threads;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -38,6 +40,23 @@ use uring::UringSlot;
 use super::{Features, QueueThread, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
+
+/// The system calls of a disk, and of pmem.
+pub const POLICY: DevicePolicy = DevicePolicy {
+    worker: &[
+        SERVE_QUEUES,
+        Rule::Calls(&[Sysno::preadv2, Sysno::pwritev2, Sysno::pread64, Sysno::pwrite64]),
+        Rule::Calls(&[Sysno::fdatasync, Sysno::fallocate, Sysno::lseek, Sysno::ftruncate]),
+        Rule::Calls(&[Sysno::getrusage, Sysno::io_uring_enter]),
+        // To return from the SIGBUS of a mapped image.
+        Rule::Calls(&[Sysno::rt_sigreturn]),
+        // IORING_REGISTER_FILES and IORING_REGISTER_ENABLE_RINGS
+        Rule::ArgumentIn(Sysno::io_uring_register, 1, &[2, 12]),
+    ],
+    // IORING_UNREGISTER_FILES
+    close: &[Rule::ArgumentIn(Sysno::io_uring_register, 1, &[3])],
+    ..DevicePolicy::NONE
+};
 
 /// A virtio block device.
 pub struct Block {

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use turnstile_sys as sys;
 use turnstile_sys::threads::Role;
 
+use super::POLICY;
 use super::disk::Disk;
 use super::mapped::Mapped;
 use super::request::{Operation, Outcome, Request};
@@ -83,7 +84,11 @@ pub(super) fn spawn(
     write_through: bool,
 ) -> io::Result<QueueThread<Option<Ring>>> {
     let spawner = |suffix: &str| {
-        Spawner::new(&disk.threads, format!("{}-{suffix}", disk.options.name), Role::Storage)
+        Spawner::new(
+            &disk.threads,
+            format!("{}-{suffix}", disk.options.name),
+            Role::Device(&POLICY),
+        )
     };
     let queue_spawner = spawner(&format!("q{}", ring.index()));
     let pool_spawner = spawner("io");

@@ -17,6 +17,7 @@ use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use vm_memory::{GuestAddress, GuestMemoryBackend};
 
+use super::POLICY;
 use super::dax::Dax;
 use crate::GuestRam;
 use crate::virtio::{Features, Ring};
@@ -218,7 +219,7 @@ impl Connection {
         let (talking, done) = mpsc::channel::<()>();
         let (report, timed_out) = mpsc::channel();
         let socket = Arc::clone(&self.socket);
-        let timer = self.threads.spawn("vhost-timer".into(), Role::Share, move || {
+        let timer = self.threads.spawn("vhost-timer".into(), Role::Device(&POLICY), move || {
             if done.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
                 // The receiver outlives this thread, and the server may have hung up first.
                 let _ = report.send(socket.shutdown(Shutdown::Both));

@@ -18,6 +18,8 @@ pub use dax::Dax;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use watch::Watch;
 
+use turnstile_sys::sandbox::rules::{PREFAULT_FOR_GUEST, USE_SOCKETS};
+use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 
 use super::{Features, Ring, Spawner, VirtioDevice};
@@ -26,6 +28,19 @@ use crate::counters::QueueCounters;
 
 /// The longest tag.
 pub const TAG_LEN: usize = 36;
+
+/// The system calls of a share, whose threads talk to its server.
+pub const POLICY: DevicePolicy = DevicePolicy {
+    worker: &[
+        USE_SOCKETS,
+        Rule::Calls(&[Sysno::read, Sysno::ppoll, Sysno::pread64, Sysno::pwrite64]),
+        Rule::Calls(&[Sysno::fstat, Sysno::fstatfs, Sysno::statx, Sysno::mremap]),
+        PREFAULT_FOR_GUEST,
+    ],
+    activate: &[USE_SOCKETS, Rule::Calls(&[Sysno::epoll_ctl])],
+    close: &[Rule::Calls(&[Sysno::pidfd_send_signal, Sysno::wait4])],
+    ..DevicePolicy::NONE
+};
 
 /// A shared directory.
 pub struct Fs {
@@ -71,7 +86,7 @@ impl Fs {
         };
         let name = options.name;
         log::debug!("{name}: {connection:?}");
-        let spawner = Spawner::new(threads, name.clone(), Role::Share);
+        let spawner = Spawner::new(threads, name.clone(), Role::Device(&POLICY));
         let watch = Watch::spawn(&spawner, connection.socket(), requests, options.on_failure)?;
         connection.share_memory(&memory)?;
         connection.threads = threads.clone();

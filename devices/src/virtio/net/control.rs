@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use turnstile_sys::threads::Role;
+use turnstile_sys::sandbox::DevicePolicy;
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::{
     VIRTIO_NET_CTRL_MQ, VIRTIO_NET_CTRL_MQ_VQ_PAIRS_SET, VIRTIO_NET_ERR, VIRTIO_NET_OK,
@@ -23,7 +23,7 @@ pub(super) struct Control {
 
 impl SimpleDevice for Control {
     const ID: u32 = VIRTIO_ID_NET;
-    const ROLE: Role = Role::Net;
+    const POLICY: &'static DevicePolicy = &super::POLICY;
 
     fn answer(&self, _queue: u16, chain: &mut Chain, counters: &QueueCounters) -> u32 {
         let outcome = self.execute(chain).inspect_err(|error| counters.record_error(error));

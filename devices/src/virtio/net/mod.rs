@@ -31,6 +31,8 @@ pub use open::{Pairs, TapError};
 use receive::Receiver;
 pub use tap::Tap;
 use transmit::Transmitter;
+use turnstile_sys::sandbox::rules::SERVE_QUEUES;
+use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 use worker::Pair;
 
@@ -46,6 +48,15 @@ const LARGEST_FRAME: usize = HEADER_LEN + 18 + 40 + 65_535;
 
 /// What a driver assumes unless it is told.
 const DEFAULT_MTU: u16 = 1500;
+
+const SET_UP_TAP: Rule = Rule::Ioctls(&[libc::TUNSETOFFLOAD, libc::TUNSETQUEUE]);
+
+/// The system calls of a network interface.
+pub const POLICY: DevicePolicy = DevicePolicy {
+    worker: &[SERVE_QUEUES, Rule::Calls(&[Sysno::readv, Sysno::writev, Sysno::ppoll]), SET_UP_TAP],
+    activate: &[SET_UP_TAP],
+    ..DevicePolicy::NONE
+};
 
 /// How a network device behaves, apart from its tap.
 #[derive(Clone, Debug)]
@@ -128,7 +139,7 @@ impl Net {
     }
 
     fn spawner(&self, suffix: &str) -> Spawner {
-        Spawner::new(&self.threads, format!("{}-{suffix}", self.name), Role::Net)
+        Spawner::new(&self.threads, format!("{}-{suffix}", self.name), Role::Device(&POLICY))
     }
 }
 

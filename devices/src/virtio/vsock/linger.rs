@@ -14,6 +14,7 @@ use rustix::io::retry_on_intr;
 use turnstile_sys as sys;
 use turnstile_sys::threads::{Role, Threads};
 
+use super::POLICY_WITH_CONNECT;
 use super::socket::Socket;
 
 /// The guest's data for which a socket had no room.
@@ -96,7 +97,9 @@ impl Linger {
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
         let linger = Arc::clone(self);
         let own_epoll = Arc::clone(&epoll);
-        threads.spawn("vsock-linger".into(), Role::Vsock, move || linger.run(&own_epoll))?;
+        threads.spawn("vsock-linger".into(), Role::Device(&POLICY_WITH_CONNECT), move || {
+            linger.run(&own_epoll)
+        })?;
         state.epoll = Some(Arc::clone(&epoll));
         Ok(epoll)
     }

@@ -29,11 +29,26 @@ pub use linger::Linger;
 pub use listeners::LocalListeners;
 use packet::HOST_CID;
 use router::{Host, Router};
+use turnstile_sys::sandbox::rules::{CONNECT_UNIX, SERVE_QUEUES, USE_SOCKETS};
+use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::Threads;
 use worker::Suspended;
 
 use super::{Features, QueueThread, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
+
+/// The system calls of vsock, where the guest cannot call the host's sockets.
+pub const POLICY: DevicePolicy = DevicePolicy {
+    worker: &[SERVE_QUEUES, USE_SOCKETS, Rule::Calls(&[Sysno::accept4])],
+    activate: &[USE_SOCKETS, Rule::Calls(&[Sysno::epoll_ctl])],
+    ..DevicePolicy::NONE
+};
+
+/// The system calls of vsock, where the guest can call the host's sockets. The threads may always
+/// take this one: they inherit the launcher's filter, which has `connect` only if the VM's
+/// policy does.
+pub const POLICY_WITH_CONNECT: DevicePolicy =
+    DevicePolicy { worker: &[Rule::All(POLICY.worker), CONNECT_UNIX], ..POLICY };
 
 /// How a vsock device is set up.
 #[derive(Debug)]

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use turnstile_sys as sys;
 use turnstile_sys::threads::{Role, Threads};
 
+use super::POLICY_WITH_CONNECT;
 use super::fault::Fault;
 use super::router::Router;
 use super::rx::Rx;
@@ -28,7 +29,7 @@ pub(super) fn spawn(
 ) -> io::Result<QueueThread<Option<Suspended>>> {
     let guest_cid = router.host.guest_cid;
     let mut worker = Worker { rx: Rx::new(rx, guest_cid), tx: Tx::new(tx, guest_cid), router };
-    let spawner = Spawner::new(threads, name, Role::Vsock);
+    let spawner = Spawner::new(threads, name, Role::Device(&POLICY_WITH_CONNECT));
     let threads = threads.clone();
     QueueThread::spawn(&spawner, move |stop| {
         let outcome = sys::catch_panic(|| worker.run(stop));
