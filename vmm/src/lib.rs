@@ -22,7 +22,6 @@
 mod agent;
 mod arch;
 mod brake;
-mod clock;
 mod cmdline;
 mod config;
 mod console;
@@ -34,7 +33,6 @@ mod hot_plug;
 mod knobs;
 mod kvm;
 mod last_sync;
-mod loader;
 mod machine;
 mod memory;
 mod meter;
@@ -50,6 +48,8 @@ mod vm;
 
 pub use agent::{Command, Output, Process, Usage};
 #[doc(hidden)]
+pub use arch::kernel::kaslr_of;
+#[doc(hidden)]
 pub use cmdline::usual as usual_cmdline;
 pub use config::disk::Disk;
 pub use config::net::Net;
@@ -64,8 +64,6 @@ pub use config::{HostResource, Root, VirtioDevices, VmConfig};
 pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};
-#[doc(hidden)]
-pub use loader::kaslr_of;
 #[doc(hidden)]
 pub use passthrough::pool;
 pub use passthrough::{DmaMap, FastStart, PciDevice};

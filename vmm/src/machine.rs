@@ -18,9 +18,9 @@ use turnstile_sys::Event;
 use vm_allocator::{AddressAllocator, AllocPolicy};
 use vm_memory::GuestAddress;
 
+use crate::arch::clock::HostClock;
 use crate::arch::layout::{self, MmioSlot, widen};
 use crate::arch::{Board, boot};
-use crate::clock::HostClock;
 use crate::end::EndLatch;
 use crate::last_sync::LastSync;
 use crate::meter::DeviceProbe;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::Initrd;
+use crate::arch::kernel::Kernel;
 use crate::arch::layout::{self, MmioSlot};
-use crate::loader::Kernel;
 use crate::memory::HUGE_PAGE;
 use crate::root::Root;
 use crate::{Error, HugePages, MIB, Transport, VmConfig, cmdline};

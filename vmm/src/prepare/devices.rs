@@ -9,7 +9,7 @@ use crate::config::net::OpenNet;
 use crate::config::share::OpenShare;
 use crate::config::vsock::OpenVsock;
 use crate::passthrough::Claim;
-use crate::{Disk, Error, Pmem, Share, VmConfig, Vsock, loader};
+use crate::{Disk, Error, Pmem, Share, VmConfig, Vsock, arch};
 
 /// Each kind in the guest's order, with the root first.
 #[derive(Debug, Default)]
@@ -105,7 +105,7 @@ fn open_disk(
 ) -> Result<OpenDisk, Error> {
     let opened = disk.open(setting, index, cpus, None)?;
     let suspect = setting == "--rootfs" && !disk.open_options().known_raw;
-    if suspect && loader::is_kernel(opened.image.file()) {
+    if suspect && arch::kernel::is_kernel(opened.image.file()) {
         let problem = "is a kernel or a program, not a disk image; add `,format=raw` if it is one";
         return Err(Error::file(setting, disk.path(), problem));
     }

@@ -10,7 +10,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::Devices;
 use crate::Error;
-use crate::loader::{self, Segment};
+use crate::arch::kernel::{self as loader, Segment};
 use crate::root::Root;
 
 #[derive(Debug)]

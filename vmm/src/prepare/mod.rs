@@ -16,8 +16,8 @@ pub(crate) use devices::Devices;
 pub(crate) use initrd::Initrd;
 use turnstile_initramfs::{CachedKernel, Modules};
 
+use crate::arch::kernel::Kernel;
 use crate::error::Context;
-use crate::loader::Kernel;
 use crate::memory::Backing;
 use crate::meter::Timeline;
 use crate::passthrough::Claim;

@@ -2,8 +2,8 @@
 
 use turnstile_init::setup::Setup;
 
+use crate::arch::kernel::Kernel;
 use crate::config::Root;
-use crate::loader::Kernel;
 use crate::{Error, Net, VmConfig};
 
 /// Also fits the root to what is asked.

@@ -1,6 +1,5 @@
 //! The thread of one vCPU: it runs the guest, and serves the exits that KVM passes on.
 
-mod lost_page;
 mod signals;
 
 use std::io;
@@ -18,6 +17,7 @@ use turnstile_sys::threads::{Role, Threads};
 use crate::arch::cpu::Template;
 use crate::arch::instruction::Registers;
 use crate::arch::layout::{BOOT_TIMER, HAS_BOOTED, PHASE_PORT};
+use crate::arch::lost_page;
 use crate::arch::vectors::Vectors;
 use crate::brake::Brake;
 use crate::end::EndLatch;

@@ -11,7 +11,7 @@ use vm_memory::{Address, ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::{Board, acpi, cpu, layout, mptable};
 use crate::Prepared;
-use crate::loader::Entry;
+use crate::arch::kernel::Entry;
 
 const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;

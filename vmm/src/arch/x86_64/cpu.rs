@@ -11,8 +11,8 @@ use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
 use super::{cpuid, layout, vectors};
+use crate::arch::kernel::Entry;
 use crate::kvm::KvmVm;
-use crate::loader::Entry;
 
 ioctl_iow_nr!(KVM_X86_SETUP_MCE, KVMIO, 0x9c, u64);
 

@@ -2,10 +2,14 @@
 
 mod acpi;
 pub(crate) mod boot;
+pub(crate) mod clock;
 pub(crate) mod cpu;
 mod cpuid;
+pub(crate) mod exit_reasons;
 pub(crate) mod instruction;
+pub(crate) mod kernel;
 pub(crate) mod layout;
+pub(crate) mod lost_page;
 mod mptable;
 pub(crate) mod paging;
 pub(crate) mod vectors;

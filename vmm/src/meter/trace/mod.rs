@@ -1,16 +1,15 @@
 //! Samples KVM's tracepoints through `perf_event_open`, for one vCPU's thread alone.
 
 mod permission;
-mod reasons;
 mod tally;
 mod tracefs;
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
+pub(crate) use crate::arch::exit_reasons::IO;
 use perf_event::events::Tracepoint;
 use perf_event::{Builder, Counter, SampleFlag, Sampler};
-pub(crate) use reasons::IO;
 use rustix::thread::Pid;
 use tally::Tally;
 pub(crate) use tracefs::Tracepoints;

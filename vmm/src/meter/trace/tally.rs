@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Tracepoints;
-use super::reasons::{EPT_MISCONFIG, EPT_VIOLATION, Exit};
+use crate::arch::exit_reasons::{EPT_MISCONFIG, EPT_VIOLATION, Exit};
 use crate::arch::layout::PAGE;
 use crate::meter::RegionMap;
 use crate::stats::{Counts, Samples};

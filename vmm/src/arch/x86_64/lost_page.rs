@@ -20,10 +20,10 @@ use crate::arch::layout::PAGE;
 use crate::arch::paging;
 
 /// The CPU time from one check to the next.
-pub(super) const CHECK_PERIOD: Duration = Duration::from_millis(100);
+pub(crate) const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
 /// Whether the next instruction of a vCPU with these registers needs a lost page.
-pub(super) fn is_awaited(registers: Registers, memory: &GuestRam) -> bool {
+pub(crate) fn is_awaited(registers: Registers, memory: &GuestRam) -> bool {
     let check = Check { registers, memory };
     // Another vCPU may unmap a page, and reuse its place, between a translation and its fault.
     check.lost_page().is_some_and(|page| check.lost_page() == Some(page))

@@ -1,8 +1,8 @@
 //! One set of names for Intel's and AMD's exit reasons.
 
 pub(crate) const IO: &str = "io";
-pub(super) const EPT_VIOLATION: &str = "ept_violation";
-pub(super) const EPT_MISCONFIG: &str = "ept_misconfig";
+pub(crate) const EPT_VIOLATION: &str = "ept_violation";
+pub(crate) const EPT_MISCONFIG: &str = "ept_misconfig";
 const OTHER: &str = "other";
 
 // The values of the tracepoint's `isa`.
@@ -11,17 +11,17 @@ const SVM: u64 = 2;
 
 /// What the `kvm_exit` tracepoint says of an exit.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Exit {
-    pub(super) isa: u64,
-    pub(super) reason: u64,
+pub(crate) struct Exit {
+    pub(crate) isa: u64,
+    pub(crate) reason: u64,
     /// AMD's EXITINFO1.
-    pub(super) info1: u64,
+    pub(crate) info1: u64,
     /// Intel's VM-exit interruption information.
-    pub(super) interruption: u64,
+    pub(crate) interruption: u64,
 }
 
 impl Exit {
-    pub(super) fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self.isa {
             VMX => self.intel(),
             SVM => self.amd(),
@@ -115,5 +115,5 @@ impl Exit {
 }
 
 #[cfg(test)]
-#[path = "reasons_test.rs"]
+#[path = "exit_reasons_test.rs"]
 mod tests;
