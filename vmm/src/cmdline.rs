@@ -1,25 +1,8 @@
 //! Joins Turnstile's kernel parameters with the user's.
 
-/// What every guest gets.
-pub(crate) const DEFAULTS: [&str; 8] = [
-    "console=ttyS0",
-    "quiet",
-    "panic=-1",
-    "reboot=k",
-    // There is no other serial port to probe for.
-    "8250.nr_uarts=1",
-    // There is no chipset with quirks to search the configuration ports for.
-    "pci=noearly",
-    // With one vCPU, Linux would patch out its thousands of lock prefixes one by one. The value is
-    // for a kernel that does not know the word, and would hand it to init as an argument.
-    "noreplace-smp=1",
-    // The ciphers' self-tests, which Linux leaves out by default. `fips=1` runs them regardless.
-    "cryptomgr.notests",
-];
-
 /// For another VMM that Turnstile is compared with, so that the kernel does the same in both.
 pub fn usual() -> String {
-    DEFAULTS.join(" ")
+    crate::arch::DEFAULT_CMDLINE.join(" ")
 }
 
 /// Makes a panic's reset differ from a reboot's, so that the two can be told apart without pvpanic.

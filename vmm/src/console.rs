@@ -42,34 +42,58 @@ impl Tail {
 
 /// Takes the guest's output, on the thread of the vCPU that sends it.
 pub(crate) struct Output {
-    /// `None` once the reader is gone.
-    sink: Mutex<Option<OwnedFd>>,
+    sink: Mutex<Sink>,
     latch: Arc<EndLatch>,
-    /// How long a byte waits for room, if not for good.
-    patience: Option<Timespec>,
+    pausing: Arc<sys::Event>,
+    is_lossy: bool,
+}
+
+struct Sink {
+    /// `None` once the reader is gone.
+    fd: Option<OwnedFd>,
+    /// The bytes that had no room when the VM was paused: those of one exit for each vCPU at most.
+    backlog: VecDeque<u8>,
 }
 
 impl Output {
-    pub(crate) fn new(sink: Option<OwnedFd>, is_lossy: bool, latch: Arc<EndLatch>) -> Self {
-        Self { sink: Mutex::new(sink), latch, patience: is_lossy.then(Timespec::default) }
+    pub(crate) fn new(
+        fd: Option<OwnedFd>,
+        is_lossy: bool,
+        latch: Arc<EndLatch>,
+        pausing: Arc<sys::Event>,
+    ) -> Self {
+        Self { sink: Mutex::new(Sink { fd, backlog: VecDeque::new() }), latch, pausing, is_lossy }
     }
 
-    /// Waits for room, or for the VM to end: a reader that never reads must not hold that up.
     pub(crate) fn send(&self, byte: u8) {
-        let mut sink = sys::lock(&self.sink);
-        while let Some(fd) = sink.as_ref() {
-            let end = self.latch.fd();
-            let mut sources = [PollFd::new(fd, PollFlags::OUT), PollFd::new(&end, PollFlags::IN)];
-            let written = match poll(&mut sources, self.patience.as_ref()) {
+        sys::lock(&self.sink).backlog.push_back(byte);
+        self.flush();
+    }
+
+    /// Waits for room, or for a pause or the VM's end: a reader that never reads must not hold those up.
+    pub(crate) fn flush(&self) {
+        let Sink { fd: sink, backlog } = &mut *sys::lock(&self.sink);
+        let timeout = if self.is_lossy { Some(Timespec::default()) } else { None };
+        while let Some(fd) = sink.as_ref()
+            && let Some(&byte) = backlog.front()
+        {
+            let mut sources = [
+                PollFd::new(fd, PollFlags::OUT),
+                PollFd::from_borrowed_fd(self.latch.fd(), PollFlags::IN),
+                PollFd::from_borrowed_fd(self.pausing.fd(), PollFlags::IN),
+            ];
+            let written = match poll(&mut sources, timeout.as_ref()) {
+                Ok(_) if sources[0].revents().is_empty() && self.is_lossy => break,
                 Ok(_) if sources[0].revents().is_empty() => return,
                 polled => polled.and_then(|_| write(fd, &[byte])),
             };
             match written {
-                Ok(_) => return,
+                Ok(_) => _ = backlog.pop_front(),
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 Err(_) => *sink = None,
             }
         }
+        backlog.clear();
     }
 }
 

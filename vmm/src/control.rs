@@ -10,7 +10,6 @@ use turnstile_sys as sys;
 use turnstile_sys::threads::{Role, Threads};
 
 use crate::End;
-use crate::brake::Brake;
 use crate::end::EndLatch;
 use crate::hot_plug::Bay;
 use crate::last_sync::LastSync;
@@ -18,14 +17,13 @@ use crate::machine::Machine;
 use crate::memory::Collapser;
 use crate::meter::Meter;
 use crate::passthrough::Attached;
-use crate::vcpu::VcpuThread;
+use crate::vcpu::Vcpus;
 
 pub(crate) type Subscriber = Box<dyn MutEventSubscriber + Send>;
 
 /// All that runs, in the order in which it stops.
 pub(crate) struct Running {
-    pub(crate) vcpus: Vec<VcpuThread>,
-    pub(crate) brake: Arc<Brake>,
+    pub(crate) vcpus: Arc<Vcpus>,
     pub(crate) subscribers: Vec<Subscriber>,
     pub(crate) machine: Machine,
     pub(crate) bay: Arc<Mutex<Option<Bay>>>,
@@ -42,8 +40,7 @@ impl Running {
     /// Runs the VM until `ending` is declared, and declares `ended` once all of it has stopped.
     pub(crate) fn run(self, ending: &Arc<EndLatch>, ended: &EndLatch) {
         let Self {
-            mut vcpus,
-            brake,
+            vcpus,
             subscribers,
             machine,
             bay,
@@ -54,26 +51,22 @@ impl Running {
             threads,
             last_sync,
         } = self;
-        vcpus.iter_mut().for_each(|vcpu| vcpu.release(&meter));
         // Without it the guest runs on, with small pages.
         let collapsing = collapser.and_then(|collapser| {
             let ending = Arc::clone(ending);
-            threads.spawn("collapse".into(), Role::Control, move || collapser.run(&ending)).ok()
+            threads.spawn("collapse".into(), Role::Control, move || collapser.run(ending.fd())).ok()
         });
         ending.guard(|| {
             if let Err(error) = serve(subscribers, ending) {
                 ending.declare(End::failed(format!("the control thread failed: {error}")));
             }
         });
-        // All at once, so that none runs on while another is waited for.
-        vcpus.iter().for_each(VcpuThread::kick);
-        brake.remove();
+        vcpus.stop();
         let mut end = ending.wait().clone();
         if let Some(last_sync) = last_sync {
-            end = last_sync.judge(end, &meter.shares());
+            end = last_sync.judge(end, &meter.devices().shares);
         }
         ended.guard(|| {
-            drop(vcpus);
             meter.finish(&end, || {
                 // Whoever has the bay may be waiting for the agent, until its device has gone.
                 machine.close();

@@ -25,7 +25,7 @@ use crate::config::disk::OpenDisk;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::kvm::KvmVm;
-use crate::meter::{DeviceProbe, Meter};
+use crate::meter::Meter;
 use crate::passthrough::{Late, Opened, Tenure};
 use crate::{Disk, PciDevice};
 
@@ -83,13 +83,13 @@ impl Bay {
             PciTransport::new(device, self.ram.clone(), Arc::clone(&self.vm) as _, GuestAddress(0))
                 .context("create a device")?;
         function.on_start_failure(self.ending.on_start_failure(&id));
-        let probe = DeviceProbe { id: id.clone(), counters: function.counters() };
+        let probe = function.counters();
         let slot = self.insert(&id, function, None)?;
         let (addresses, gateways) = Default::default();
         let name = disk.path().display().to_string();
         let device = setup::Device { slot, name, addresses, gateways, timeout: DISK_TIMEOUT };
         self.announce(&id, device, Some(DISK_MODALIAS), agent)?;
-        self.meter.add_device(probe);
+        self.meter.add_device(&id, probe);
         Ok(id)
     }
 
@@ -100,11 +100,11 @@ impl Bay {
     ) -> Result<String, Error> {
         let id = format!("vfio{}", self.free_index("vfio"));
         let Opened { function, probe, modalias, tenure } =
-            self.late.open(id.clone(), device, &self.vm, &self.threads, &self.ending)?;
+            self.late.open(device, &self.vm, &self.threads, &self.ending)?;
         let slot = self.insert(&id, function, Some(tenure))?;
         let device = device.for_pid_1(slot, probe.counters.address().to_string());
         self.announce(&id, device, modalias.as_deref(), agent)?;
-        self.meter.add_passthrough(probe);
+        self.meter.add_device(&id, probe);
         Ok(id)
     }
 
@@ -163,7 +163,7 @@ impl Bay {
     }
 
     fn pull(&mut self, id: &str, slot: usize) {
-        self.meter.forget(id);
+        self.meter.remove_device(id);
         self.root.remove(slot);
         self.occupants.remove(id);
     }

@@ -12,7 +12,7 @@ use turnstile_sys as sys;
 
 use crate::End;
 use crate::agent::printable;
-use crate::meter::DeviceProbe;
+use crate::machine::DeviceProbe;
 use crate::stats::Share;
 
 const MAX_REPORT_BYTES: usize = 1024;

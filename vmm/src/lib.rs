@@ -21,7 +21,6 @@
 
 mod agent;
 mod arch;
-mod brake;
 mod cmdline;
 mod config;
 mod console;
@@ -33,6 +32,7 @@ mod hot_plug;
 mod knobs;
 mod kvm;
 mod last_sync;
+mod loader;
 mod machine;
 mod memory;
 mod meter;
@@ -48,7 +48,7 @@ mod vm;
 
 pub use agent::{Command, Output, Process, Usage};
 #[doc(hidden)]
-pub use arch::kernel::kaslr_of;
+pub use arch::kaslr_of;
 #[doc(hidden)]
 pub use cmdline::usual as usual_cmdline;
 pub use config::disk::Disk;
@@ -58,12 +58,14 @@ pub use config::net::parse_mac;
 pub use config::pmem::Pmem;
 pub use config::share::{Dax, Share, ShareCache};
 pub use config::vsock::Vsock;
-pub use config::{Counting, HugePages, Transport, VmBuilder};
 #[doc(hidden)]
 pub use config::{HostResource, Root, VirtioDevices, VmConfig};
+pub use config::{Transport, VmBuilder};
 pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};
+pub use memory::HugePages;
+pub use meter::Counting;
 #[doc(hidden)]
 pub use passthrough::pool;
 pub use passthrough::{DmaMap, FastStart, PciDevice};

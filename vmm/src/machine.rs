@@ -6,31 +6,21 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use turnstile_devices::GuestRam;
-use turnstile_devices::bus::{Bus, BusDevice};
-use turnstile_devices::hypervisor::{Gsi, Hypervisor};
+use turnstile_devices::counters::DeviceCounters;
+use turnstile_devices::hypervisor::Hypervisor;
 use turnstile_devices::pci::{PciDevice, PciRoot};
-use turnstile_devices::power::{PowerEvent, PowerListener, PowerRegister};
 use turnstile_devices::rate_limit::Limiter;
-use turnstile_devices::serial::{FlowControl, Serial};
 use turnstile_devices::virtio::{MmioTransport, PciTransport, VirtioDevice};
-use turnstile_init::ports;
-use turnstile_sys::Event;
 use vm_allocator::{AddressAllocator, AllocPolicy};
 use vm_memory::GuestAddress;
 
-use crate::arch::clock::HostClock;
-use crate::arch::layout::{self, MmioSlot, widen};
-use crate::arch::{Board, boot};
+use crate::Transport;
+use crate::arch::{self, Board, MmioSlot, Platform};
 use crate::end::EndLatch;
-use crate::last_sync::LastSync;
-use crate::meter::DeviceProbe;
-use crate::{End, Transport};
 
-/// The two address spaces in which a vCPU's exits are served. They own the devices.
-pub(crate) struct Buses {
-    pub(crate) boot_timer: Arc<Event>,
-    pub(crate) ports: Bus,
-    pub(crate) memory: Bus,
+pub(crate) struct DeviceProbe {
+    pub(crate) id: String,
+    pub(crate) counters: Arc<DeviceCounters>,
 }
 
 struct Pci {
@@ -39,7 +29,7 @@ struct Pci {
 }
 
 pub(crate) struct Machine {
-    pub(crate) buses: Arc<Buses>,
+    pub(crate) platform: Arc<Platform>,
     /// By ID.
     pub(crate) limiters: BTreeMap<String, Arc<Limiter>>,
     memory: GuestRam,
@@ -60,11 +50,7 @@ impl Machine {
         high_pci_window: Range<u64>,
     ) -> io::Result<Self> {
         let mut machine = Self {
-            buses: Arc::new(Buses {
-                boot_timer: Arc::new(Event::new()?),
-                ports: Bus::default(),
-                memory: Bus::default(),
-            }),
+            platform: Arc::new(Platform::new(Arc::clone(&hypervisor))?),
             limiters: BTreeMap::new(),
             memory,
             hypervisor,
@@ -115,16 +101,11 @@ impl Machine {
         } else {
             let slot =
                 MmioSlot::all().nth(self.mmio_devices.len()).ok_or(io::ErrorKind::QuotaExceeded)?;
-            let mut transport = MmioTransport::new(
-                device,
-                memory,
-                hypervisor,
-                GuestAddress(slot.base.into()),
-                slot.gsi,
-            )?;
+            let mut transport =
+                MmioTransport::new(device, memory, hypervisor, slot.address(), slot.interrupt())?;
             transport.on_start_failure(ending.on_start_failure(&id));
             counters = transport.counters();
-            self.map(slot.base..slot.base + MmioSlot::SIZE, Arc::new(transport))?;
+            self.platform.add_mmio_device(slot, Arc::new(transport))?;
             self.mmio_devices.push(slot);
         }
         Ok(DeviceProbe { id, counters })
@@ -151,7 +132,7 @@ impl Machine {
 
     /// Finds a place below 4 GiB. No two BARs share a page, which could then not be mapped.
     pub(crate) fn allocate_bar(&mut self, size: u64) -> io::Result<u64> {
-        let size = size.max(layout::PAGE);
+        let size = size.max(arch::PAGE_SIZE);
         let place = self.pci()?.bars.allocate(size, size, AllocPolicy::FirstMatch);
         let full = |_| io::Error::other("they need more than the 512 MiB below 4 GiB");
         place.map(|place| place.start()).map_err(full)
@@ -161,86 +142,12 @@ impl Machine {
         self.pci.as_mut().ok_or(io::ErrorKind::Unsupported.into())
     }
 
-    pub(crate) fn add_serial(
-        &self,
-        flow_control: FlowControl,
-        output: impl Fn(u8) + Send + Sync + 'static,
-    ) -> io::Result<Arc<Serial>> {
-        let serial = Arc::new(Serial::new(self.line(layout::SERIAL_GSI)?, flow_control, output)?);
-        self.map_ports(layout::SERIAL_PORTS, Arc::clone(&serial) as _)?;
-        Ok(serial)
-    }
-
-    /// Adds the registers by which the guest ends its run, and returns the power button.
-    pub(crate) fn add_power(
-        &self,
-        latch: Arc<EndLatch>,
-        warm_reset_is_panic: bool,
-    ) -> io::Result<Event> {
-        let memory = self.memory.clone();
-        let listener: PowerListener = Arc::new(move |event| {
-            latch.declare(match event {
-                PowerEvent::PowerOff => End::PowerOff,
-                PowerEvent::Reset
-                    if warm_reset_is_panic && boot::asked_for_warm_reboot(&memory) =>
-                {
-                    End::Panic
-                }
-                PowerEvent::Reset => End::Reboot,
-                PowerEvent::Panic => return latch.report_panic(),
-            });
-        });
-        for (port, register) in [
-            (layout::I8042_COMMAND_PORT, PowerRegister::i8042(Arc::clone(&listener))),
-            (layout::SLEEP_PORT, PowerRegister::acpi_sleep(Arc::clone(&listener))),
-            (layout::PVPANIC_PORT, PowerRegister::pvpanic(listener)),
-        ] {
-            self.map_ports(port..port + 1, Arc::new(register))?;
-        }
-        self.line(layout::POWER_BUTTON_GSI)
-    }
-
-    /// Adds the ports through which Turnstile's PID 1 reads the time and reports its last sync.
-    pub(crate) fn add_pid_1_ports(&self, devices: &[DeviceProbe]) -> io::Result<Arc<LastSync>> {
-        let last_sync = Arc::new(LastSync::new(devices));
-        self.map_ports(ports::CLOCK, Arc::new(HostClock::default()))?;
-        self.map_ports(ports::LAST_SYNC..ports::LAST_SYNC + 1, Arc::clone(&last_sync) as _)?;
-        Ok(last_sync)
-    }
-
     fn add_pci_root(&mut self) -> io::Result<()> {
-        let (root, window) = (PciRoot::new(), widen(layout::PCI_WINDOW));
-        self.map_ports(layout::PCI_CONFIG_PORTS, root.config_ports())?;
-        self.map(layout::PCI_ECAM, root.ecam())?;
-        self.map(layout::PCI_WINDOW, root.window(window.start))?;
-        let high = self.high_pci_window.clone();
-        if !high.is_empty() {
-            self.buses
-                .memory
-                .insert(high.clone(), root.window(high.start))
-                .map_err(io::Error::other)?;
-        }
+        let root = self.platform.add_pci_root(self.high_pci_window.clone())?;
+        let window = arch::PCI_BAR_WINDOW;
         let bars = AddressAllocator::new(window.start, window.end - window.start)
             .map_err(io::Error::other)?;
         self.pci = Some(Pci { root, bars });
         Ok(())
-    }
-
-    fn line(&self, gsi: Gsi) -> io::Result<Event> {
-        let event = Event::new()?;
-        self.hypervisor.attach_interrupt(gsi, &event)?;
-        Ok(event)
-    }
-
-    pub(crate) fn map_ports(
-        &self,
-        ports: Range<u16>,
-        device: Arc<dyn BusDevice>,
-    ) -> io::Result<()> {
-        self.buses.ports.insert(widen(ports), device).map_err(io::Error::other)
-    }
-
-    fn map(&self, addresses: Range<u32>, device: Arc<dyn BusDevice>) -> io::Result<()> {
-        self.buses.memory.insert(widen(addresses), device).map_err(io::Error::other)
     }
 }

@@ -20,10 +20,10 @@ use vm_memory::{GuestAddress, VolatileSlice};
 use crate::config::share::OpenShare;
 use crate::config::vsock::OpenVsock;
 use crate::end::EndLatch;
-use crate::machine::Machine;
+use crate::kvm::SpareVcpu;
+use crate::machine::{DeviceProbe, Machine};
 use crate::memory::Windows;
-use crate::memory::prefault::SpareVcpu;
-use crate::meter::{DeviceProbe, ShareProbe};
+use crate::meter::ShareProbe;
 use crate::prepare::Devices;
 use crate::{Dax, End};
 
@@ -40,7 +40,7 @@ pub(crate) struct Backplane<'a> {
 /// What the VM needs of its devices.
 pub(crate) struct Plugged {
     pub(crate) devices: Vec<DeviceProbe>,
-    pub(crate) shares: Vec<ShareProbe>,
+    pub(crate) shares: Vec<(String, ShareProbe)>,
     pub(crate) trays: BTreeMap<String, BlockHandle>,
     pub(crate) switchboard: Option<LocalListeners>,
     pub(crate) vsock_file: Option<SocketFile>,
@@ -50,20 +50,25 @@ pub(crate) struct Plugged {
 impl Backplane<'_> {
     pub(crate) fn plug(mut self, devices: Devices) -> io::Result<Plugged> {
         let (mut probes, mut trays) = (Vec::new(), BTreeMap::new());
+        let mut dax = self.windows.all().into_iter().skip(devices.pmem.len());
+        let dax: Vec<_> = devices
+            .shares
+            .iter()
+            .map(|it| it.connection.window_len().and_then(|_| dax.next()))
+            .collect();
         for disk in devices.disks {
             let id = disk.options.name.clone();
             let device = Block::new(disk.image, disk.options, self.threads.clone());
             trays.insert(id.clone(), device.tray());
             probes.push(self.machine.add_virtio(id, Box::new(device), self.ending)?);
         }
-        for (index, (image, (window, _))) in
-            devices.pmem.into_iter().zip(&self.windows.pmem).enumerate()
-        {
+        for (index, image) in devices.pmem.into_iter().enumerate() {
+            let window = self.windows.get(index);
             let id = format!("pmem{index}");
             let device = Pmem::new(id.clone(), image, window, self.threads.clone())?;
             probes.push(self.machine.add_virtio(id, Box::new(device), self.ending)?);
         }
-        let shares = devices.shares.into_iter().zip(self.windows.dax.clone()).enumerate();
+        let shares = devices.shares.into_iter().zip(dax).enumerate();
         let shares = shares
             .map(|(index, (share, window))| self.plug_share(format!("fs{index}"), share, window));
         let shares = shares.collect::<io::Result<_>>()?;
@@ -93,9 +98,9 @@ impl Backplane<'_> {
         id: String,
         share: OpenShare,
         window: Option<Arc<Window>>,
-    ) -> io::Result<ShareProbe> {
+    ) -> io::Result<(String, ShareProbe)> {
         let OpenShare { tag, connection, dax, mut server } = share;
-        if let Some(server) = server.as_mut().filter(|_| self.windows.all().next().is_some()) {
+        if let Some(server) = server.as_mut().filter(|_| self.memory.has_windows()) {
             server.lend(Lent(self.memory.clone()), self.threads).map_err(io::Error::other)?;
         }
         let prefault = (dax == Dax::Eager).then(|| {
@@ -113,11 +118,9 @@ impl Backplane<'_> {
             }),
         };
         let device = Fs::new(connection, self.memory.clone(), options, self.threads)?;
-        Ok(ShareProbe {
-            device: self.machine.add_virtio(id, Box::new(device), self.ending)?,
-            tag,
-            server,
-        })
+        let DeviceProbe { id, counters } =
+            self.machine.add_virtio(id, Box::new(device), self.ending)?;
+        Ok((id, ShareProbe { tag, counters, server }))
     }
 }
 

@@ -3,31 +3,26 @@
 use std::sync::{Arc, Mutex, Once};
 use std::{io, mem};
 
-use kvm_ioctls::Kvm;
 use turnstile_devices::serial::FlowControl;
+use turnstile_sys::Event;
 use turnstile_sys::threads::{Role, Threads};
 
 use crate::agent::Agent;
-use crate::arch::cpu::Template;
-use crate::arch::{boot, layout};
-use crate::brake::Brake;
+use crate::arch::{self, BootImage};
 use crate::control::{Running, Subscriber};
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::hot_plug::{Bay, Drivers, Occupant};
 use crate::knobs::Knobs;
-use crate::kvm::KvmVm;
-use crate::kvm::stats::StatsFile;
+use crate::kvm::{self, KvmVm, SpareVcpu};
+use crate::last_sync::LastSync;
 use crate::machine::Machine;
-use crate::memory::prefault::{self, SpareVcpu};
-use crate::memory::{Memory, Windows};
-use crate::meter::{
-    Drain, Meter, RegionMap, SharedTracer, Sources, Tracepoints, Tracer, uses_shadow_paging,
-};
+use crate::memory::{self, Memory, WindowRequest, Windows};
+use crate::meter::{Meter, MeterConfig, TraceDrain};
 use crate::passthrough::Socket;
 use crate::plug::{Backplane, Plugged};
-use crate::vcpu::{Vcpu, VcpuThread};
-use crate::{Host, Prepared, Vm, console, host};
+use crate::vcpu::{self, VcpuContext, Vcpus};
+use crate::{Host, Prepared, Vm, console};
 
 pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error> {
     let timeline = Arc::clone(&prepared.timeline);
@@ -35,9 +30,8 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
     let threads = threads.context("start a thread")?.unwrap_or_default();
     let new_latch = || EndLatch::new().map(Arc::new).context("create an event");
     let (ending, ended) = (new_latch()?, new_latch()?);
-    let kvm = host::open_kvm()?;
-    let windows = Windows::place(prepared.memory_bytes, &prepared.devices)
-        .context("place pmem, the DAX windows and large BARs")?;
+    let kvm = kvm::open()?;
+    let windows = place_windows(&prepared).context("place pmem, the DAX windows and large BARs")?;
     let Memory { ram, mut collapser } =
         create_memory(&mut prepared, &windows, &threads).context("map the guest's memory")?;
     timeline.mark("memory");
@@ -51,11 +45,20 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
         Machine::new(ram.clone(), Arc::clone(&vm) as _, prepared.transport, windows.bars.clone())
             .context("create the buses")?;
     let power_button = machine
-        .add_power(Arc::clone(&ending), prepared.warm_reset_is_panic)
+        .platform
+        .add_power(ram.clone(), Arc::clone(&ending), prepared.warm_reset_is_panic)
         .context("create the power button")?;
     let console_tail = Arc::default();
-    let mut subscribers = add_console(&mut machine, &mut prepared, &console_tail, &ending)
-        .context("create the console")?;
+    let pausing = Arc::new(Event::new().context("create an event")?);
+    let output = Arc::new(console::Output::new(
+        prepared.console_output.take(),
+        prepared.drops_output,
+        Arc::clone(&ending),
+        Arc::clone(&pausing),
+    ));
+    let mut subscribers =
+        add_console(&mut machine, &mut prepared, &console_tail, Arc::clone(&output))
+            .context("create the console")?;
     let claim = mem::take(&mut prepared.devices.passthrough);
     let spare_vcpu = SpareVcpu::default();
     let backplane = Backplane {
@@ -70,7 +73,11 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
         backplane.plug(mem::take(&mut prepared.devices)).context("create a device")?;
     let mut last_sync = None;
     if prepared.is_linux() {
-        last_sync = Some(machine.add_pid_1_ports(&devices).context("create the ports of PID 1")?);
+        let port = last_sync.insert(Arc::new(LastSync::new(&devices)));
+        machine
+            .platform
+            .add_pid_1_registers(Arc::clone(port) as _)
+            .context("create the ports of PID 1")?;
     }
     let expect_agent = |it| Agent::new(it, Arc::clone(&ending), Arc::clone(&timeline));
     let agent = switchboard.filter(|_| prepared.has_agent).map(expect_agent).transpose();
@@ -90,44 +97,51 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
     (attached, passthrough) = socket.attach(claim)?;
     timeline.mark("devices");
 
-    boot::load(&prepared, &machine.board(prepared.cpus), &ram).context("load the kernel")?;
+    let image = BootImage {
+        kernel: &prepared.kernel,
+        initrd: prepared.initrd.as_ref().map(|initrd| initrd as _),
+        cmdline: &prepared.cmdline,
+        memory_bytes: prepared.memory_bytes,
+        reserved_ram: &prepared.reserved_ram,
+        board: &machine.board(prepared.cpus),
+    };
+    arch::load_boot_image(&image, &ram).context("load the kernel")?;
     timeline.mark("kernel");
 
-    let vcpus = create_vcpus(&kvm, &vm, &prepared, spare_vcpu).context("create a vCPU")?;
-    for range in layout::ram(prepared.memory_bytes).filter(|_| prepared.backing.prefault) {
-        prefault::map_for_guest(range, vcpus[0].fd()).context("prefault the guest's memory")?;
+    let vcpus = vcpu::create(&kvm, &vm, prepared.cpus, spare_vcpu).context("create a vCPU")?;
+    prepared.kernel.set_entry_registers(vcpus[0].fd()).context("create a vCPU")?;
+    for range in arch::ram_ranges(prepared.memory_bytes).filter(|_| prepared.backing.prefault) {
+        kvm::prefault_for_guest(range, vcpus[0].fd()).context("prefault the guest's memory")?;
     }
-    let probes = vcpus.iter().map(Vcpu::probe).collect();
-    let brake = Arc::new(Brake::default());
-    if is_paused {
-        brake.apply();
-    }
-    let spawn = |vcpu: Vcpu| {
-        vcpu.spawn(&threads, Arc::clone(&machine.buses), Arc::clone(&brake), Arc::clone(&ending))
-    };
-    let vcpus = vcpus
-        .into_iter()
-        .map(spawn)
-        .collect::<io::Result<Vec<_>>>()
-        .context("start a vCPU's thread")?;
-    timeline.mark("vcpus");
-
-    let host = Host::describe();
-    let meter = Arc::new(Meter::new(Sources {
-        host,
-        uses_shadow_paging: uses_shadow_paging(host.virtualization),
+    let config = MeterConfig {
+        host: Host::describe(),
         memory_bytes: prepared.memory_bytes,
         kaslr: prepared.kernel.kaslr(&prepared.cmdline),
         counting: prepared.counting,
-        kvm: StatsFile::open(&vm.fd),
-        vcpus: probes,
-        tracers: attach_tracers(&prepared, host, &windows, &vcpus),
-        devices: Mutex::new(devices),
-        shares,
-        passthrough: Mutex::new(passthrough),
         threads: threads.clone(),
         timeline: Arc::clone(&timeline),
-    }));
+    };
+    let meter = Arc::new(Meter::new(config, &vm, &windows));
+    for probe in devices {
+        meter.add_device(&probe.id, probe.counters);
+    }
+    for (id, probe) in shares {
+        meter.add_device(&id, probe);
+    }
+    for (id, probe) in passthrough {
+        meter.add_device(&id, probe);
+    }
+    let context = VcpuContext {
+        platform: Arc::clone(&machine.platform),
+        meter: Arc::clone(&meter),
+        ending: Arc::clone(&ending),
+        pausing,
+        before_resume: Arc::new(move || output.flush()),
+    };
+    let vcpus = Arc::new(Vcpus::spawn(vcpus, &threads, context).context("start a vCPU's thread")?);
+    timeline.mark("vcpus");
+
+    meter.trace_vcpus(&vcpus.thread_ids());
     timeline.mark("counters");
 
     let bay = machine.pci_root().zip(late).map(|(root, late)| Bay {
@@ -148,12 +162,11 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
         ending: Arc::clone(&ending),
     });
     let bay = Arc::new(Mutex::new(bay));
-    subscribers.push(Box::new(Drain(Arc::clone(&meter))));
+    subscribers.push(Box::new(TraceDrain(Arc::clone(&meter))));
     let (limiters, boot_timer) =
-        (mem::take(&mut machine.limiters), Arc::clone(&machine.buses.boot_timer));
+        (mem::take(&mut machine.limiters), Arc::clone(&machine.platform.boot_timer));
     let running = Running {
-        vcpus,
-        brake: Arc::clone(&brake),
+        vcpus: Arc::clone(&vcpus),
         subscribers,
         machine,
         bay: Arc::clone(&bay),
@@ -168,11 +181,14 @@ pub(crate) fn start(mut prepared: Prepared, is_paused: bool) -> Result<Vm, Error
     let control = threads
         .spawn("control".into(), Role::Control, move || running.run(&latches.0, &latches.1))
         .context("start the control thread")?;
+    if !is_paused {
+        vcpus.resume();
+    }
     Ok(Vm {
         ending,
         ended,
         power_button,
-        brake,
+        vcpus,
         agent,
         bay,
         console_tail,
@@ -189,12 +205,11 @@ fn create_memory(
     windows: &Windows,
     threads: &Threads,
 ) -> io::Result<Memory> {
-    let windows = windows.all().map(|(window, ..)| Arc::clone(window)).collect();
+    let windows = windows.all();
     let files = mem::take(&mut prepared.devices.passthrough.ram);
-    let mut memory =
-        Memory::allocate(layout::ram(prepared.memory_bytes), prepared.backing, files, windows)?;
+    let mut memory = Memory::allocate(prepared.memory_bytes, prepared.backing, files, windows)?;
     if prepared.backing.prefault {
-        prefault::populate(&memory.ram, threads)?;
+        memory::populate(&memory.ram, threads)?;
         // All is in use now, so one look will do.
         if let Some(mut collapser) = memory.collapser.take() {
             collapser.scan();
@@ -207,17 +222,12 @@ fn add_console(
     machine: &mut Machine,
     prepared: &mut Prepared,
     tail: &Arc<console::Tail>,
-    ending: &Arc<EndLatch>,
+    output: Arc<console::Output>,
 ) -> io::Result<Vec<Subscriber>> {
     let flow_control = if prepared.is_linux() { FlowControl::Rts } else { FlowControl::None };
-    let output = console::Output::new(
-        prepared.console_output.take(),
-        prepared.drops_output,
-        Arc::clone(ending),
-    );
     let (first, timeline, tail) = (Once::new(), Arc::clone(&prepared.timeline), Arc::clone(tail));
     let limiter = Arc::clone(machine.limiters.entry("serial".into()).or_default());
-    let serial = machine.add_serial(flow_control, move |byte| {
+    let serial = machine.platform.add_serial(flow_control, move |byte| {
         first.call_once(|| timeline.mark("first_output"));
         tail.push(byte);
         if limiter.admits(1) {
@@ -228,32 +238,14 @@ fn add_console(
     Ok(input.into_iter().map(|input| Box::new(input) as _).collect())
 }
 
-fn create_vcpus(
-    kvm: &Kvm,
-    vm: &Arc<KvmVm>,
-    prepared: &Prepared,
-    spare: SpareVcpu,
-) -> io::Result<Vec<Vcpu>> {
-    let template = Template::new(kvm, vm, prepared.cpus, prepared.kernel.headers.entry)?;
-    let create = |index| Vcpu::new(vm, index, &template);
-    let vcpus = (0..prepared.cpus).map(create).collect::<io::Result<_>>()?;
-    spare.provide(vm, || create(prepared.cpus).map(Vcpu::into_fd))?;
-    Ok(vcpus)
-}
-
-/// A VM runs without them where it must, and its statistics give the reason.
-fn attach_tracers(
-    prepared: &Prepared,
-    host: Host,
-    windows: &Windows,
-    vcpus: &[VcpuThread],
-) -> Result<Vec<SharedTracer>, String> {
-    let (points, regions) = (
-        Tracepoints::find(prepared.counting, host)?,
-        RegionMap::with_ram(prepared.memory_bytes).with_windows(windows),
-    );
-    vcpus
+fn place_windows(prepared: &Prepared) -> io::Result<Windows> {
+    let devices = &prepared.devices;
+    let pmem = devices
+        .pmem
         .iter()
-        .map(|vcpu| Tracer::attach(vcpu.id(), &points, &regions).map(SharedTracer::new))
-        .collect()
+        .map(|image| WindowRequest::Pmem { len: image.size(), read_only: image.is_read_only() });
+    let dax = devices.shares.iter().filter_map(|share| share.connection.window_len());
+    let requests: Vec<_> = pmem.chain(dax.map(|len| WindowRequest::Dax { len })).collect();
+    let bars = devices.passthrough.bars().filter(|bar| Windows::holds(bar));
+    Windows::place(prepared.memory_bytes, &requests, &bars.map(|bar| bar.size).collect::<Vec<_>>())
 }

@@ -13,11 +13,11 @@ use turnstile_sys::socket::SocketFile;
 use turnstile_sys::{self as sys, Event};
 
 use crate::agent::Agent;
-use crate::brake::Brake;
 use crate::end::EndLatch;
 use crate::hot_plug::Bay;
 use crate::knobs::Knobs;
 use crate::meter::Meter;
+use crate::vcpu::Vcpus;
 use crate::{Command, Disk, End, Error, Output, PciDevice, Process, Stats, VmBuilder, console};
 
 /// A VM that has started. Dropping it stops the guest at once, and waits for its I/O.
@@ -27,7 +27,7 @@ pub struct Vm {
     pub(crate) ending: Arc<EndLatch>,
     pub(crate) ended: Arc<EndLatch>,
     pub(crate) power_button: Event,
-    pub(crate) brake: Arc<Brake>,
+    pub(crate) vcpus: Arc<Vcpus>,
     pub(crate) agent: Option<Agent>,
     pub(crate) bay: Arc<Mutex<Option<Bay>>>,
     pub(crate) console_tail: Arc<console::Tail>,
@@ -111,13 +111,13 @@ impl Vm {
     /// Returns once the guest has stopped running. I/O that it had begun still completes, and its
     /// clock goes on.
     pub fn pause(&self) -> Result<(), Error> {
-        self.brake.apply();
+        self.vcpus.pause();
         self.ending.check()
     }
 
     /// Lets a paused guest run again.
     pub fn resume(&self) -> Result<(), Error> {
-        self.brake.release();
+        self.vcpus.resume();
         self.ending.check()
     }
 

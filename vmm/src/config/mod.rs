@@ -22,6 +22,8 @@ pub use device::HostResource;
 use rng::Rng;
 use serde::{Deserialize, Serialize};
 
+use crate::memory::HugePages;
+use crate::meter::Counting;
 use crate::passthrough;
 use crate::{
     Disk, DmaMap, Error, FastStart, MIB, Net, PciDevice, Pmem, Prepared, Sandbox, Share, Vm, Vsock,
@@ -37,34 +39,6 @@ pub enum Transport {
     Pci,
     /// At fixed addresses, with one interrupt line a device, as on Firecracker.
     Mmio,
-}
-
-/// The pages behind the guest's memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum HugePages {
-    /// Transparent huge pages, as far as the host has them.
-    #[default]
-    Transparent,
-    /// 2 MiB pages from the host's reserved pool, which must hold enough.
-    Hugetlb,
-    /// 4 KiB pages, which suit a guest that touches little.
-    Off,
-}
-
-/// How much of KVM's exits is counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Counting {
-    /// What KVM and the devices count anyway. The tracepoints stay off.
-    Basic,
-    /// Also exits by reason and EPT violations by region, where the tracepoints can be used.
-    #[default]
-    Reasons,
-    /// Also the time that exits take, for a second sample with each.
-    Timed,
 }
 
 /// The device that was given as the guest's root.

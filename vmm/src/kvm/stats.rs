@@ -21,10 +21,10 @@ pub(crate) struct StatsFile(File);
 
 /// The single values among the statistics, by KVM's names.
 #[derive(Default)]
-pub(crate) struct Values {
-    /// Those that only grow.
+pub(crate) struct StatsValues {
+    /// The values that only grow.
     pub(crate) counters: BTreeMap<String, u64>,
-    /// Those that say how things stand.
+    /// The values that rise and fall.
     pub(crate) gauges: BTreeMap<String, u64>,
 }
 
@@ -39,7 +39,7 @@ impl StatsFile {
         }
     }
 
-    pub(crate) fn read(&self) -> io::Result<Values> {
+    pub(crate) fn read(&self) -> io::Result<StatsValues> {
         let mut bytes = Vec::new();
         let mut chunk = [0; 8192];
         while let len @ 1.. = self.0.read_at(&mut chunk, bytes.len() as u64)? {
@@ -49,15 +49,17 @@ impl StatsFile {
     }
 }
 
-fn parse(bytes: &[u8]) -> Option<Values> {
+fn parse(bytes: &[u8]) -> Option<StatsValues> {
     let word = |bytes: &[u8], index: usize| {
         Some(u32::from_ne_bytes(*bytes.get(4 * index..)?.first_chunk()?))
     };
     let header = |index| word(bytes.get(..HEADER_LEN)?, index).map(|value| value as usize);
-    let (name_len, count) = (header(1)?, header(2)?);
-    let (descriptors, data) = (bytes.get(header(4)?..)?, bytes.get(header(5)?..)?);
+    let name_len = header(1)?;
+    let count = header(2)?;
+    let descriptors = bytes.get(header(4)?..)?;
+    let data = bytes.get(header(5)?..)?;
 
-    let mut values = Values::default();
+    let mut values = StatsValues::default();
     for descriptor in descriptors.chunks_exact(DESCRIPTOR_LEN + name_len).take(count) {
         let map = match word(descriptor, 0)? & KVM_STATS_TYPE_MASK {
             KVM_STATS_TYPE_CUMULATIVE => &mut values.counters,

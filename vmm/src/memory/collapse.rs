@@ -4,26 +4,26 @@
 //! once a second otherwise. The guest takes some small faults in each range meanwhile.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{SeekFrom, seek};
 use turnstile_devices::GuestRam;
+use turnstile_sys::wait_readable;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
 
 use super::HUGE_PAGE;
-use crate::end::EndLatch;
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MIN_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Linux 6.1 has it.
+/// Linux has this advice from 6.1 on.
 const MADV_COLLAPSE: libc::c_int = 25;
 
 pub(crate) struct Collapser {
     memory: GuestRam,
-    /// For each region, which of its huge pages are dealt with.
+    /// Which huge pages of each region are dealt with.
     done: Vec<Vec<bool>>,
     blocks: u64,
     /// Whether a range was busy in the last scan.
@@ -56,12 +56,11 @@ impl Collapser {
         has_grown
     }
 
-    /// Scans until the VM ends. It needs a thread of its own: making room for a huge page is slow.
-    pub(crate) fn run(mut self, ending: &EndLatch) {
-        let mut pause = SHORTEST_PAUSE;
-        let mut end = [PollFd::from_borrowed_fd(ending.fd(), PollFlags::IN)];
-        while poll(&mut end, Timespec::try_from(pause).ok().as_ref()) != Ok(1) {
-            pause = if self.scan() { SHORTEST_PAUSE } else { LONGEST_PAUSE.min(2 * pause) };
+    /// Scans until `stop` is readable. This needs a thread of its own: making room for a huge page is slow.
+    pub(crate) fn run(mut self, stop: BorrowedFd<'_>) {
+        let mut interval = MIN_INTERVAL;
+        while !matches!(wait_readable([stop], Some(interval)), Ok([true])) {
+            interval = if self.scan() { MIN_INTERVAL } else { MAX_INTERVAL.min(2 * interval) };
         }
     }
 }
@@ -72,7 +71,7 @@ fn next_in_use(region: &GuestRegionMmap, index: usize) -> Option<usize> {
     Some(usize::try_from(offset.ok()?).ok()? / HUGE_PAGE)
 }
 
-/// Returns false if it is worth another try.
+/// Returns false if the range is worth another try.
 fn collapse(region: &GuestRegionMmap, index: usize) -> bool {
     let start = region.as_ptr().wrapping_add(index * HUGE_PAGE);
     // SAFETY: the range lies within the region, and keeps its contents.

@@ -1,64 +1,83 @@
 //! Maps the guest's RAM into this process.
 
 mod collapse;
-pub(crate) mod prefault;
+mod populate;
 mod shared;
 mod windows;
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use collapse::Collapser;
+pub(crate) use populate::populate;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use serde::{Deserialize, Serialize};
 use turnstile_devices::GuestRam;
 use turnstile_devices::window::Window;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+pub(crate) use windows::{WindowRequest, Windows};
 
-pub(crate) use windows::Windows;
-
-use crate::HugePages;
+use crate::arch;
 
 /// KVM maps a huge page only where the guest's and the host's addresses agree modulo its size.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-const PRIVATE: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+/// The pages behind the guest's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum HugePages {
+    /// Transparent huge pages, as far as the host has them.
+    #[default]
+    Transparent,
+    /// 2 MiB pages from the host's reserved pool, which must hold enough.
+    Hugetlb,
+    /// 4 KiB pages, which suit a guest that touches little.
+    Off,
+}
 
 /// What is behind the guest's RAM.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Backing {
     pub(crate) pages: HugePages,
-    /// Whether other processes can map it.
+    /// Whether other processes can map the RAM.
     pub(crate) shared: bool,
-    /// Whether one of those is not ours, and must be kept from resizing it.
+    /// Whether such a process is not Turnstile's, and must be kept from resizing the RAM.
     pub(crate) sealed: bool,
     pub(crate) prefault: bool,
 }
 
 pub(crate) struct Memory {
     pub(crate) ram: GuestRam,
-    /// There is one if huge pages do not come by themselves.
+    /// A collapser is needed if huge pages do not come by themselves.
     pub(crate) collapser: Option<Collapser>,
 }
 
 impl Memory {
-    /// `files`, if there are any, are behind the ranges in turn, and have their pages already.
+    /// Maps `bytes` of RAM. `files`, if there are any, are behind its ranges in turn, and have
+    /// their pages already.
     pub(crate) fn allocate(
-        ranges: impl Iterator<Item = Range<u64>>,
+        bytes: u64,
         backing: Backing,
         files: Vec<File>,
         windows: Vec<Arc<Window>>,
     ) -> io::Result<Self> {
-        let (mut regions, mut reservations, mut needs_collapsing) = (Vec::new(), Vec::new(), false);
+        log::debug!("mapping {} MiB of RAM: {backing:?}", bytes >> 20);
+        let mut regions = Vec::new();
+        let mut reservations = Vec::new();
+        let mut needs_collapsing = false;
         let mut files = files.into_iter();
-        for range in ranges {
+        for range in arch::ram_ranges(bytes) {
             let len = range.end - range.start;
-            let create = || backing.shared.then(|| shared::create(len, backing));
-            let file = files.next().map(|file| Ok((file, true))).or_else(create).transpose()?;
-            needs_collapsing |= matches!(file, Some((_, false)));
-            let (region, reservation) = map(len, backing.pages, file.map(|(file, _)| file))?;
+            let mut file = files.next();
+            if file.is_none() && backing.shared {
+                let (created, gets_its_pages) = shared::create(len, backing)?;
+                needs_collapsing |= !gets_its_pages;
+                file = Some(created);
+            }
+            let (region, reservation) = map(len, backing.pages, file)?;
             regions.push(
                 GuestRegionMmap::new(region, GuestAddress(range.start))
                     .ok_or(io::ErrorKind::OutOfMemory)?,
@@ -70,7 +89,7 @@ impl Memory {
             reservations,
             windows,
         );
-        let collapser = needs_collapsing.then(|| Collapser::new(ram.clone()));
+        let collapser = if needs_collapsing { Some(Collapser::new(ram.clone())) } else { None };
         Ok(Self { ram, collapser })
     }
 }
@@ -80,19 +99,19 @@ fn map(len: u64, pages: HugePages, file: Option<File>) -> io::Result<(MmapRegion
     let len = usize::try_from(len).map_err(io::Error::other)?;
     let (reservation, start) = reserve(len)?;
     // SAFETY: the range lies within the reservation, which nothing else uses.
-    let region = unsafe {
+    let mut region = unsafe {
         back(start, len, pages, file.as_ref())?;
         MmapRegionBuilder::new(len).with_raw_mmap_pointer(start)
     };
-    let region = file
-        .into_iter()
-        .fold(region, |region, file| region.with_file_offset(FileOffset::new(file, 0)));
+    if let Some(file) = file {
+        region = region.with_file_offset(FileOffset::new(file, 0));
+    }
     Ok((region.build().map_err(io::Error::other)?, reservation))
 }
 
 /// Reserves addresses for `len` aligned bytes, with inaccessible ones on either side.
 fn reserve(len: usize) -> io::Result<(MmapRegion, *mut u8)> {
-    let flags = PRIVATE | libc::MAP_NORESERVE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     let reservation = MmapRegion::build(None, len + 2 * HUGE_PAGE, libc::PROT_NONE, flags)
         .map_err(io::Error::other)?;
     let start = reservation.as_ptr().map_addr(|address| (address + 1).next_multiple_of(HUGE_PAGE));
@@ -116,8 +135,9 @@ unsafe fn back(
         // Reserved, so that a short pool fails here and not later with SIGBUS.
         HugePages::Hugetlb => (MapFlags::HUGETLB | MapFlags::HUGE_2MB, Advice::Normal),
     };
-    let (start, flags, access) =
-        (start.cast(), flags | MapFlags::FIXED, ProtFlags::READ | ProtFlags::WRITE);
+    let start = start.cast();
+    let flags = flags | MapFlags::FIXED;
+    let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the caller vouches for the range.
     let mapped = unsafe {
         match file {
@@ -129,9 +149,11 @@ unsafe fn back(
     // A fork of the embedder would make every page copy-on-write under the guest, and a core dump
     // would hold the guest's secrets.
     for advice in [size, Advice::LinuxDontFork, Advice::LinuxDontDump] {
-        // SAFETY: none of this advice changes the contents. A kernel without huge pages refuses
-        // the first, and the guest runs all the same.
-        let _ = unsafe { madvise(start, len, advice) };
+        // SAFETY: none of this advice changes the contents.
+        if let Err(error) = unsafe { madvise(start, len, advice) } {
+            // A kernel without huge pages refuses the first, and the guest runs all the same.
+            log::debug!("the host refuses {advice:?} for the guest's RAM: {error}");
+        }
     }
     Ok(())
 }
@@ -153,16 +175,11 @@ mod tests {
 
     #[test]
     fn every_region_starts_on_a_huge_page_whatever_its_length() {
-        let ranges = [0..3 << 20, 1 << 32..(1 << 32) + (5 << 20)];
-        let memory = Memory::allocate(
-            ranges.clone().into_iter(),
-            Backing::default(),
-            Vec::new(),
-            Vec::new(),
-        )
-        .unwrap()
-        .ram;
-        for range in ranges {
+        let bytes = arch::MAX_BOOT_RAM + (5 << 20);
+        let memory =
+            Memory::allocate(bytes, Backing::default(), Vec::new(), Vec::new()).unwrap().ram;
+        assert_eq!(memory.num_regions(), 2);
+        for range in arch::ram_ranges(bytes) {
             let start = memory.get_host_address(GuestAddress(range.start)).unwrap();
             assert_eq!(start.addr() % HUGE_PAGE, 0);
             memory.write_obj(1_u8, GuestAddress(range.end - 1)).unwrap();

@@ -19,18 +19,19 @@ use rustix::mount::{
 };
 use rustix::process::{getegid, geteuid};
 
-use super::Backing;
-use crate::HugePages;
+use super::{Backing, HugePages};
 
 const NAME: &CStr = c"guest memory";
 
-/// Also says whether the file gets the pages that were asked for by itself.
+/// Returns the file, and whether it gets the pages that were asked for by itself.
 pub(super) fn create(len: u64, Backing { pages, sealed, .. }: Backing) -> io::Result<(File, bool)> {
-    let huge = (pages == HugePages::Transparent && !sealed)
-        .then(|| on_huge_tmpfs().or_else(|_| in_own_namespace()));
-    if let Some(Ok(file)) = huge {
-        let file = File::from(file);
-        return file.set_len(len).map(|()| (file, true));
+    if pages == HugePages::Transparent && !sealed {
+        match on_huge_tmpfs().or_else(|_| in_own_namespace()).map(File::from) {
+            Ok(file) => return file.set_len(len).map(|()| (file, true)),
+            Err(error) => {
+                log::debug!("the guest's RAM is a memfd, as no tmpfs can be had: {error}")
+            }
+        }
     }
     Ok((memfd(len, pages)?, pages != HugePages::Transparent))
 }
@@ -55,8 +56,8 @@ fn on_huge_tmpfs() -> Result<OwnedFd, Errno> {
     openat(mount, c".", OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR)
 }
 
-/// Without privileges, a mount needs a user namespace, which a process with threads cannot enter.
-/// So a child that shares this one's descriptors does it.
+/// An unprivileged mount needs a user namespace, which a process with threads cannot enter.
+/// A child that shares this one's descriptors does it.
 fn in_own_namespace() -> io::Result<OwnedFd> {
     let mut file = memfd_create(NAME, MemfdFlags::CLOEXEC)?;
     let maps = [
@@ -78,7 +79,7 @@ fn in_own_namespace() -> io::Result<OwnedFd> {
 ///
 /// `work` must neither allocate nor lock: the other threads do not exist in the child.
 unsafe fn run_in_child(work: impl FnOnce() -> Result<(), Errno>) -> io::Result<()> {
-    // With no exit signal, so that the embedder's own handling of children never sees this one.
+    // The child has no exit signal, so that the embedder's own handling of children never sees this one.
     let flags = libc::c_long::from(libc::CLONE_FILES | libc::CLONE_NEWUSER | libc::CLONE_NEWNS);
     let mut status = 0;
     // SAFETY: without CLONE_VM this is a fork, whose child runs `work` and exits at once.

@@ -1,5 +1,6 @@
 //! Places the windows of pmem and DAX, and large BARs, above the guest's RAM.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,81 +9,102 @@ use turnstile_devices::vfio::Bar;
 use turnstile_devices::virtio::pmem::Pmem;
 use turnstile_devices::window::Window;
 
-use crate::arch::layout;
-use crate::prepare::Devices;
+use crate::arch;
 
 /// Enough for any section of memory that a guest's kernel manages as one.
 const ALIGNMENT: u64 = 1 << 30;
 
+/// A device's need of guest addresses at which it maps files.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum WindowRequest {
+    /// Memory that the guest's kernel manages itself.
+    Pmem { len: u64, read_only: bool },
+    /// A BAR, which lies in the PCI bus's high window.
+    Dax { len: u64 },
+}
+
 pub(crate) struct Windows {
-    /// One for each pmem device, and whether it is read-only.
-    pub(crate) pmem: Vec<(Arc<Window>, bool)>,
-    /// One for each share that has DAX.
-    pub(crate) dax: Vec<Option<Arc<Window>>>,
-    /// The address of each BAR of a passed-through device that lies here.
+    /// In the order of the requests.
+    windows: Vec<(WindowRequest, Arc<Window>)>,
+    /// The address of each large BAR of a passed-through device.
     pub(crate) device_bars: Vec<u64>,
-    /// What those and the BARs of the DAX windows span.
+    /// The span of the DAX windows and the large BARs.
     pub(crate) bars: Range<u64>,
 }
 
 impl Windows {
-    pub(crate) fn place(ram_bytes: u64, devices: &Devices) -> io::Result<Self> {
-        let start = layout::above_ram(ram_bytes).next_multiple_of(ALIGNMENT);
-        let windows = Self::place_from(start, devices)?;
-        // They move together, since the PCI bus has one range for all large BARs.
-        match layout::past_reserved(&(start..windows.bars.end)) {
-            Some(start) => Self::place_from(start, devices),
+    pub(crate) fn place(
+        ram_bytes: u64,
+        requests: &[WindowRequest],
+        large_bar_sizes: &[u64],
+    ) -> io::Result<Self> {
+        let start = arch::above_ram(ram_bytes).next_multiple_of(ALIGNMENT);
+        let windows = Self::place_from(start, requests, large_bar_sizes)?;
+        // All move together, since the PCI bus has one range for all large BARs.
+        match arch::past_reserved(&(start..windows.bars.end)) {
+            Some(start) => Self::place_from(start, requests, large_bar_sizes),
             None => Ok(windows),
         }
     }
 
-    fn place_from(mut free: u64, devices: &Devices) -> io::Result<Self> {
-        let Devices { pmem, shares, passthrough, .. } = devices;
-        let mut take = |len: u64, span: u64| {
-            let start = free.next_multiple_of(span);
-            free = (start + len).next_multiple_of(span);
-            check_room(free)?;
-            Window::new(start..start + len).map(Arc::new)
-        };
-        let pmem = pmem.iter().map(|image| {
-            Ok((
-                take(image.size().next_multiple_of(Pmem::ALIGNMENT), ALIGNMENT)?,
-                image.is_read_only(),
-            ))
-        });
-        let pmem = pmem.collect::<io::Result<_>>()?;
-        let lens = shares.iter().map(|share| share.connection.window_len());
-        let dax = lens.map(|len| {
-            len.map(|len| take(len, len.next_power_of_two().max(ALIGNMENT))).transpose()
-        });
-        let dax = dax.collect::<io::Result<Vec<_>>>()?;
-        let start = dax.iter().flatten().next().map_or(free, |first| first.guest_range().start);
+    fn place_from(
+        mut free: u64,
+        requests: &[WindowRequest],
+        large_bar_sizes: &[u64],
+    ) -> io::Result<Self> {
+        // pmem comes first, so that it lies outside the span of the BARs.
+        let mut in_order: Vec<_> = requests.iter().copied().enumerate().collect();
+        in_order.sort_by_key(|(_, request)| matches!(request, WindowRequest::Dax { .. }));
+        let mut windows = BTreeMap::new();
+        let mut first_bar = None;
+        for (index, request) in in_order {
+            let (len, alignment) = match request {
+                WindowRequest::Pmem { len, .. } => {
+                    (len.next_multiple_of(Pmem::ALIGNMENT), ALIGNMENT)
+                }
+                WindowRequest::Dax { len } => (len, len.next_power_of_two().max(ALIGNMENT)),
+            };
+            let start = free.next_multiple_of(alignment);
+            free = check_room((start + len).next_multiple_of(alignment))?;
+            if let WindowRequest::Dax { .. } = request {
+                first_bar.get_or_insert(start);
+            }
+            windows.insert(index, (request, Arc::new(Window::new(start..start + len)?)));
+        }
+        let first_bar = first_bar.unwrap_or(free);
         let mut device_bars = Vec::new();
-        for size in passthrough.bars().filter(|bar| Self::holds(bar)).map(|bar| bar.size) {
+        for &size in large_bar_sizes {
             let address = free.next_multiple_of(size);
             device_bars.push(address);
-            // Twice over, since a guest that places them anew may choose a worse order.
-            free = (address + 2 * size).next_multiple_of(ALIGNMENT);
-            check_room(free)?;
+            // Twice the room, since a guest that places the BARs anew may choose a worse order.
+            free = check_room((address + 2 * size).next_multiple_of(ALIGNMENT))?;
         }
-        Ok(Self { pmem, dax, device_bars, bars: start..free })
+        Ok(Self { windows: windows.into_values().collect(), device_bars, bars: first_bar..free })
     }
 
-    /// Whether such a BAR lies here, and not below 4 GiB.
+    /// Whether `bar` counts as large, and so lies here and not below 4 GiB.
     pub(crate) fn holds(bar: &Bar) -> bool {
         bar.is_64_bit && bar.is_prefetchable
     }
 
-    /// Each window, the name of its kind, and whether it is read-only.
-    pub(crate) fn all(&self) -> impl Iterator<Item = (&Arc<Window>, &'static str, bool)> {
-        let pmem = self.pmem.iter().map(|(window, read_only)| (window, "pmem", *read_only));
-        pmem.chain(self.dax.iter().flatten().map(|window| (window, "dax", false)))
+    /// The window for the request with this index.
+    pub(crate) fn get(&self, index: usize) -> &Arc<Window> {
+        &self.windows[index].1
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Window>> {
+        self.iter().map(|(_, window)| Arc::clone(window)).collect()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &(WindowRequest, Arc<Window>)> {
+        self.windows.iter()
     }
 }
 
-fn check_room(end: u64) -> io::Result<()> {
-    if end > layout::address_limit() {
+/// Returns `end`, if the processor can address all below it.
+fn check_room(end: u64) -> io::Result<u64> {
+    if end > arch::address_limit() {
         return Err(io::Error::other("this processor has too few address bits for them"));
     }
-    Ok(())
+    Ok(end)
 }

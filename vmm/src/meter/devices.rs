@@ -1,4 +1,4 @@
-//! Reads a device's counters.
+//! Reads the counters of devices.
 
 use std::sync::Arc;
 
@@ -8,73 +8,79 @@ use turnstile_fsd::Server;
 
 use crate::stats::{Bucket, Device, Latency, Operation, Passthrough, Share, Traffic};
 
-pub(crate) struct DeviceProbe {
-    pub(crate) id: String,
-    pub(crate) counters: Arc<DeviceCounters>,
+/// The counters of one device. A virtio device needs no probe of its own: its [`DeviceCounters`] are one.
+pub(crate) trait Probe: Send {
+    /// Adds what the device has counted so far to `stats`.
+    fn report(&self, id: String, stats: &mut DeviceStats);
+}
+
+/// What all devices have counted, in the lists that the statistics have.
+#[derive(Default)]
+pub(crate) struct DeviceStats {
+    pub(crate) devices: Vec<Device>,
+    pub(crate) shares: Vec<Share>,
+    pub(crate) passthrough: Vec<Passthrough>,
 }
 
 pub(crate) struct ShareProbe {
-    pub(crate) device: DeviceProbe,
     pub(crate) tag: String,
-    /// Kept for its counts. It ends when the device hangs up, and is reaped with this.
+    pub(crate) counters: Arc<DeviceCounters>,
+    /// The server is kept for its counts. It ends when the device hangs up, and is reaped with this.
     pub(crate) server: Option<Server>,
 }
 
 pub(crate) struct PassthroughProbe {
-    pub(crate) id: String,
     pub(crate) pooled: bool,
     pub(crate) counters: Arc<vfio::Counters>,
 }
 
-impl PassthroughProbe {
-    pub(super) fn read(&self) -> Passthrough {
+impl Probe for Arc<DeviceCounters> {
+    fn report(&self, id: String, stats: &mut DeviceStats) {
+        stats.devices.push(Device {
+            id,
+            total: Traffic::default(),
+            register_accesses: self.register_accesses.get(),
+            last_error: self.queues.iter().find_map(|queue| queue.last_error()),
+            queues: self.queues.iter().map(|queue| traffic(queue)).collect(),
+        });
+    }
+}
+
+impl Probe for ShareProbe {
+    fn report(&self, id: String, stats: &mut DeviceStats) {
+        let by_name = |server: &Server| server.operations().into_iter().map(operation).collect();
+        stats.shares.push(Share {
+            id,
+            tag: self.tag.clone(),
+            register_accesses: self.counters.register_accesses.get(),
+            operations: self.server.as_ref().map(by_name),
+        });
+    }
+}
+
+impl Probe for PassthroughProbe {
+    fn report(&self, id: String, stats: &mut DeviceStats) {
         let interrupts = self.counters.interrupts();
-        Passthrough {
-            id: self.id.clone(),
+        stats.passthrough.push(Passthrough {
+            id,
             address: self.counters.address().to_string(),
             pooled: self.pooled,
             config_accesses: self.counters.config_accesses.get(),
             register_accesses: self.counters.register_accesses.get(),
-            interrupts: interrupts.map(|it| it.map(|(way, count)| (way.into(), count)).into()),
-        }
+            interrupts: interrupts.map(|all| all.map(|(kind, count)| (kind.into(), count)).into()),
+        });
     }
 }
 
-impl ShareProbe {
-    pub(super) fn read(&self) -> Share {
-        let convert = |it: turnstile_fsd::Operation| {
-            (
-                it.name.into(),
-                Operation {
-                    count: it.count,
-                    errors: it.errors,
-                    latency: latency(it.total_ns, it.latency),
-                },
-            )
-        };
-        Share {
-            id: self.device.id.clone(),
-            tag: self.tag.clone(),
-            register_accesses: self.device.counters.register_accesses.get(),
-            operations: self
-                .server
-                .as_ref()
-                .map(|server| server.operations().into_iter().map(convert).collect()),
-        }
+impl Probe for Box<dyn Probe> {
+    fn report(&self, id: String, stats: &mut DeviceStats) {
+        self.as_ref().report(id, stats);
     }
 }
 
-impl DeviceProbe {
-    pub(super) fn read(&self) -> Device {
-        let queues = &self.counters.queues;
-        Device {
-            id: self.id.clone(),
-            total: Traffic::default(),
-            register_accesses: self.counters.register_accesses.get(),
-            last_error: queues.iter().find_map(|queue| queue.last_error()),
-            queues: queues.iter().map(|queue| traffic(queue)).collect(),
-        }
-    }
+fn operation(served: turnstile_fsd::Operation) -> (String, Operation) {
+    let latency = latency(served.total_ns, served.latency);
+    (served.name.into(), Operation { count: served.count, errors: served.errors, latency })
 }
 
 fn traffic(queue: &QueueCounters) -> Traffic {

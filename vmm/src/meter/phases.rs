@@ -5,12 +5,11 @@ use std::sync::Mutex;
 
 use turnstile_sys as sys;
 
-use super::trace::IO;
-use crate::Stats;
-use crate::stats::{Counts, Phase};
+use crate::arch::exit_reasons::IO;
+use crate::stats::{Counts, Phase, Stats};
 
-/// A guest that marks more has the oldest dropped.
-const KEPT: usize = 32;
+/// A guest that marks more phases has the oldest dropped.
+const MAX_PHASES: usize = 32;
 
 const END: u8 = 0;
 const START: u8 = 1;
@@ -23,18 +22,21 @@ pub(super) struct Phases {
 }
 
 impl Phases {
-    /// Takes a byte that `vcpu` wrote to the phase port, in an exit that `now` already holds.
+    /// Takes a byte that `vcpu` wrote as a mark, in an exit that `now` already holds.
     pub(super) fn mark(&self, mark: u8, vcpu: usize, now: impl FnOnce() -> Stats) {
         let mut start = sys::lock(&self.start);
         if mark == START {
             *start = Some(now());
-        } else if let Some(start) = start.take_if(|_| mark == END) {
+        } else if mark == END
+            && let Some(start) = start.take()
+        {
             let mut end = now();
             leave_out_mark(&mut end, &start, vcpu);
-            let (stats, mut finished) = (end.since(&start), sys::lock(&self.finished));
+            let stats = end.since(&start);
+            let mut finished = sys::lock(&self.finished);
             let number = finished.back().map_or(0, |last| last.number + 1);
             finished.push_back(Phase { number, stats });
-            if finished.len() > KEPT {
+            if finished.len() > MAX_PHASES {
                 finished.pop_front();
             }
         }
@@ -52,7 +54,8 @@ fn leave_out_mark(stats: &mut Stats, start: &Stats, vcpu: usize) {
             *count = count.saturating_sub(1);
         }
     };
-    let (vcpu, before) = (&mut stats.vcpus[vcpu], &start.vcpus[vcpu]);
+    let before = &start.vcpus[vcpu];
+    let vcpu = &mut stats.vcpus[vcpu];
     discount(Some(&mut vcpu.exits.to_vmm), IO);
     if let (Some(samples), Some(before)) = (&mut vcpu.samples, &before.samples) {
         if samples.exits.get(IO) > before.exits.get(IO) {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::arch::layout;
-use crate::memory::Windows;
+use crate::arch;
+use crate::memory::{WindowRequest, Windows};
 
 #[derive(Clone, Debug)]
 pub(crate) struct RegionMap(Vec<(Range<u64>, &'static str)>);
@@ -14,11 +14,17 @@ impl RegionMap {
     pub(super) const NAMES: [&str; 4] = ["ram", "dax", "pmem", Self::MMIO];
 
     pub(crate) fn with_ram(bytes: u64) -> Self {
-        Self(layout::ram(bytes).map(|range| (range, "ram")).collect())
+        Self(arch::ram_ranges(bytes).map(|range| (range, "ram")).collect())
     }
 
-    pub(crate) fn with_windows(mut self, windows: &Windows) -> Self {
-        self.0.extend(windows.all().map(|(window, name, _)| (window.guest_range(), name)));
+    pub(super) fn with_windows(mut self, windows: &Windows) -> Self {
+        for (request, window) in windows.iter() {
+            let name = match request {
+                WindowRequest::Pmem { .. } => "pmem",
+                WindowRequest::Dax { .. } => "dax",
+            };
+            self.0.push((window.guest_range(), name));
+        }
         self
     }
 

@@ -8,19 +8,18 @@ use std::thread::JoinHandle;
 use turnstile_devices::GuestRam;
 use turnstile_devices::bus::BusDevice;
 use turnstile_devices::vfio::{Arrival, Bar, Counters, Function, Wiring};
-use turnstile_init::setup::PASSTHROUGH_PORT;
 use turnstile_sys::threads::Threads;
 
 use super::claim::{Claimed, Holdings};
 use super::reach::Reach;
 use super::{Claim, Late};
 use crate::End;
-use crate::arch::layout;
+use crate::arch;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::kvm::{KnownGroup, KvmVm};
 use crate::machine::Machine;
-use crate::memory::{Collapser, Windows};
+use crate::memory::{Collapser, WindowRequest, Windows};
 use crate::meter::{PassthroughProbe, Timeline};
 
 /// What passed-through devices plug into.
@@ -56,7 +55,7 @@ impl Socket<'_> {
     pub(crate) fn attach(
         mut self,
         mut claim: Claim,
-    ) -> Result<(Attached, Vec<PassthroughProbe>), Error> {
+    ) -> Result<(Attached, Vec<(String, PassthroughProbe)>), Error> {
         let (mut attached, mut probes) = (Attached::default(), Vec::new());
         if claim.devices.is_empty() {
             return Ok((attached, probes));
@@ -68,8 +67,10 @@ impl Socket<'_> {
             usable: Once::new(),
             timeline: Arc::clone(self.timeline),
         });
-        let port = PASSTHROUGH_PORT..PASSTHROUGH_PORT + 1;
-        self.machine.map_ports(port, Arc::clone(&progress) as _).context("create a port")?;
+        self.machine
+            .platform
+            .add_passthrough_register(Arc::clone(&progress) as _)
+            .context("create a port")?;
         let map = self.mapping(&claim, &progress);
         let maps_in_background = claim.fast_start.memory && !claim.is_all_mapped();
         attached._holdings = std::mem::take(&mut claim.holdings);
@@ -87,11 +88,8 @@ impl Socket<'_> {
                 self.place(&device.host.bars, &mut high_bars).context("place a device's BARs")?;
             let is_mapped = Arc::clone(&progress.is_mapped);
             let wiring = wiring(self.vm, self.ending, slot, bars, is_mapped, &counters);
-            probes.push(PassthroughProbe {
-                id: id.clone(),
-                pooled: device.pooled.is_some(),
-                counters,
-            });
+            probes
+                .push((id.clone(), PassthroughProbe { pooled: device.pooled.is_some(), counters }));
             let progress = Arc::clone(&progress);
             // One from the pool is open already, and not worth a thread.
             let in_background = claim.fast_start.open && device.pooled.is_none();
@@ -116,7 +114,14 @@ impl Socket<'_> {
     }
 
     fn reach(&self, claim: &Claim) -> Reach {
-        let pmem = if claim.terms.maps_pmem { self.windows.pmem.clone() } else { Vec::new() };
+        let mut pmem = Vec::new();
+        for (request, window) in self.windows.iter() {
+            if claim.terms.maps_pmem
+                && let WindowRequest::Pmem { read_only, .. } = *request
+            {
+                pmem.push((Arc::clone(window), read_only));
+            }
+        }
         Reach { ram: self.ram.clone(), pmem }
     }
 
@@ -194,7 +199,7 @@ pub(super) fn wiring(
     let (ending, address) = (Arc::clone(ending), counters.address());
     Wiring {
         bars,
-        intx: layout::intx_line(slot),
+        intx: arch::intx_line(slot),
         hypervisor: Arc::clone(vm) as _,
         access: Arc::clone(vm) as _,
         is_mapped,

@@ -11,7 +11,7 @@ use turnstile_init::setup;
 
 use super::pool::{self, Loan};
 use super::{DmaMap, FastStart, PciDevice, memlock, reach};
-use crate::arch::layout;
+use crate::arch;
 use crate::prepare::Devices;
 use crate::{Error, HugePages, MIB, Transport, VmConfig};
 
@@ -90,8 +90,10 @@ impl Claim {
             claim.devices.push(Claimed { config: device.clone(), host, group, pooled });
         }
         for device in &claim.devices {
-            let holes =
-                reach::reserved_ram(device.group.container(), layout::ram(config.memory_bytes()));
+            let holes = reach::reserved_ram(
+                device.group.container(),
+                arch::ram_ranges(config.memory_bytes()),
+            );
             claim
                 .reserved_ram
                 .extend(holes.map_err(|problem| refuse(device.host.address, problem))?);

@@ -52,7 +52,6 @@ impl Late {
 
     pub(crate) fn open(
         &mut self,
-        id: String,
         config: &PciDevice,
         vm: &Arc<KvmVm>,
         threads: &Threads,
@@ -73,7 +72,7 @@ impl Late {
         // The guest places the BARs of a device that comes late, and has no route for its INTx.
         let bars = host.bars.iter().map(|bar| (*bar, 0)).collect();
         let wiring = attach::wiring(vm, ending, 0, bars, Arc::new(OnceLock::from(true)), &counters);
-        let probe = PassthroughProbe { id, pooled: pooled.is_some(), counters };
+        let probe = PassthroughProbe { pooled: pooled.is_some(), counters };
         let modalias = Some(host.modalias.clone()).filter(|_| !config.timeout.is_zero());
         let (group, pooled) = (Arc::clone(&tenure.group), pooled.map(|(_, device)| device));
         let function =

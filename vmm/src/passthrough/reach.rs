@@ -11,7 +11,7 @@ use turnstile_sys::threads::Threads;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use crate::MIB;
-use crate::memory::{Collapser, prefault};
+use crate::memory::{self, Collapser};
 
 pub(super) struct Reach {
     pub(super) ram: GuestRam,
@@ -32,7 +32,7 @@ impl Reach {
         threads: &Threads,
         collapser: Option<Collapser>,
     ) -> io::Result<()> {
-        prefault::populate(&self.ram, threads)?;
+        memory::populate(&self.ram, threads)?;
         collapser.into_iter().for_each(|mut collapser| _ = collapser.scan());
         Ok(())
     }

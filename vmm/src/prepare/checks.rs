@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::Initrd;
-use crate::arch::kernel::Kernel;
-use crate::arch::layout::{self, MmioSlot};
+use crate::arch::Kernel;
+use crate::arch::{self, MmioSlot};
+use crate::loader::Initrd as _;
 use crate::memory::HUGE_PAGE;
 use crate::root::Root;
 use crate::{Error, HugePages, MIB, Transport, VmConfig, cmdline};
@@ -24,20 +25,20 @@ pub(super) fn check_memory(
     initrd: Option<&Initrd>,
 ) -> Result<u64, Error> {
     let (given, given_mib) = (config.memory_bytes(), config.memory_bytes() / MIB);
-    let initrd_len = initrd.map_or(0, Initrd::len).next_multiple_of(layout::PAGE);
+    let initrd_len = initrd.map_or(0, Initrd::len).next_multiple_of(arch::PAGE_SIZE);
     let needed = kernel.headers.end.saturating_add(initrd_len);
     let what = if initrd.is_some() { "the kernel and the initrd need" } else { "the kernel needs" };
     let needed_mib = needed.div_ceil(MIB);
-    let top = layout::boot_ram_end(given, reserved);
-    let problem = if needed > layout::LOW_RAM_END {
+    let top = arch::boot_ram_end(given, reserved);
+    let problem = if needed > arch::MAX_BOOT_RAM {
         format!("{what} {needed_mib} MiB below the 32-bit gap, which starts at 3 GiB")
     } else if needed > given {
         format!("{given_mib} MiB is too little: {what} {needed_mib} MiB")
     } else if needed > top {
         format!("{what} {needed_mib} MiB below {top:#x}, which a --device's IOMMU reserves")
-    } else if given > layout::MAX_MEMORY {
-        format!("{given_mib} MiB is over the limit of {} MiB", layout::MAX_MEMORY / MIB)
-    } else if layout::above_ram(given) > layout::address_limit() {
+    } else if given > arch::MAX_MEMORY {
+        format!("{given_mib} MiB is over the limit of {} MiB", arch::MAX_MEMORY / MIB)
+    } else if arch::above_ram(given) > arch::address_limit() {
         format!("{given_mib} MiB is more than this processor can address")
     } else if config.huge_pages == HugePages::Hugetlb && !given.is_multiple_of(HUGE_PAGE as u64) {
         format!("{given_mib} MiB is not a whole number of 2 MiB huge pages")
@@ -53,7 +54,7 @@ pub(super) fn compose_cmdline(
     device_count: usize,
     limit: usize,
 ) -> Result<String, Error> {
-    let usual = cmdline::DEFAULTS.into_iter().filter(|_| !config.boots_plainly);
+    let usual = arch::DEFAULT_CMDLINE.into_iter().filter(|_| !config.boots_plainly);
     let mut defaults: Vec<_> = usual.map(String::from).collect();
     defaults.extend(root.into_iter().flat_map(Root::parameters));
     let mut devices = match config.transport {
@@ -67,7 +68,7 @@ pub(super) fn compose_cmdline(
     devices
         .extend(cmdline::only_panics_are_warm(&config.cmdline).then(|| cmdline::WARM_PANIC.into()));
     let text = cmdline::compose(&defaults, &devices, &config.cmdline);
-    let limit = limit.min(layout::CMDLINE_CAPACITY);
+    let limit = limit.min(arch::CMDLINE_CAPACITY);
     if text.contains('\0') {
         Err(Error::setting("--cmdline", "it holds a NUL byte"))
     } else if text.len() > limit {

@@ -2,7 +2,6 @@
 
 use turnstile_devices::virtio::block::Image;
 
-use crate::arch::layout;
 use crate::config::Root;
 use crate::config::disk::OpenDisk;
 use crate::config::net::OpenNet;
@@ -46,7 +45,10 @@ impl Devices {
             + config.virtio.nets.len()
             + singles
             + config.passthrough.devices.len();
-        let capacity = layout::device_capacity(config.transport);
+        let capacity = match config.transport {
+            crate::Transport::Pci => turnstile_devices::pci::PciRoot::CAPACITY,
+            crate::Transport::Mmio => arch::MmioSlot::all().count(),
+        };
         if count > capacity {
             let problem = format!(
                 "{count} disks and other devices are given, and this --transport takes {capacity}"
@@ -105,7 +107,7 @@ fn open_disk(
 ) -> Result<OpenDisk, Error> {
     let opened = disk.open(setting, index, cpus, None)?;
     let suspect = setting == "--rootfs" && !disk.open_options().known_raw;
-    if suspect && arch::kernel::is_kernel(opened.image.file()) {
+    if suspect && arch::is_kernel(opened.image.file()) {
         let problem = "is a kernel or a program, not a disk image; add `,format=raw` if it is one";
         return Err(Error::file(setting, disk.path(), problem));
     }

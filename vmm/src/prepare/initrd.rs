@@ -10,7 +10,7 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::Devices;
 use crate::Error;
-use crate::arch::kernel::{self as loader, Segment};
+use crate::loader::{self, Segment};
 use crate::root::Root;
 
 #[derive(Debug)]
@@ -46,15 +46,17 @@ impl Initrd {
             .map(Self::Supplied)
             .map_err(|error| Error::file("--kernel", kernel, error))
     }
+}
 
-    pub(crate) fn len(&self) -> u64 {
+impl loader::Initrd for Initrd {
+    fn len(&self) -> u64 {
         match self {
             Self::Given(_, len) => *len,
             Self::Supplied(bytes) => bytes.len() as u64,
         }
     }
 
-    pub(crate) fn load(&self, address: GuestAddress, memory: &GuestMemoryMmap) -> io::Result<()> {
+    fn load(&self, address: GuestAddress, memory: &GuestMemoryMmap) -> io::Result<()> {
         match self {
             Self::Given(file, len) => Segment { offset: 0, len: *len, address }.load(file, memory),
             Self::Supplied(bytes) => memory.write_slice(bytes, address).map_err(io::Error::other),

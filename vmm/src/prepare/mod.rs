@@ -16,7 +16,7 @@ pub(crate) use devices::Devices;
 pub(crate) use initrd::Initrd;
 use turnstile_initramfs::{CachedKernel, Modules};
 
-use crate::arch::kernel::Kernel;
+use crate::arch::Kernel;
 use crate::error::Context;
 use crate::memory::Backing;
 use crate::meter::Timeline;

@@ -2,7 +2,7 @@
 
 use turnstile_init::setup::Setup;
 
-use crate::arch::kernel::Kernel;
+use crate::arch::Kernel;
 use crate::config::Root;
 use crate::{Error, Net, VmConfig};
 

@@ -9,6 +9,7 @@
 mod arithmetic;
 mod device;
 mod exits;
+pub(crate) mod host;
 mod summary;
 
 use std::collections::BTreeMap;
@@ -16,9 +17,10 @@ use std::collections::BTreeMap;
 pub(crate) use arithmetic::sum;
 pub use device::{Bucket, Device, Latency, Operation, Passthrough, Share, Traffic};
 pub use exits::{EptViolations, Exits, Samples, Vcpu};
+use host::Host;
 use serde::{Deserialize, Serialize};
 
-use crate::{End, Host};
+use crate::End;
 
 pub(crate) const FORMAT: u32 = 1;
 

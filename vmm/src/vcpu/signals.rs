@@ -1,6 +1,6 @@
 //! The signals that get a vCPU out of the guest.
 //!
-//! They are unblocked inside `KVM_RUN` alone, so they are never delivered and need no handler, and
+//! The signals are unblocked inside `KVM_RUN` alone, so they are never delivered and need no handler, and
 //! one that is sent early waits for the next entry.
 
 use std::time::Duration;
@@ -13,9 +13,9 @@ use turnstile_sys::threads::cpu_clock_id;
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
-ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
+use crate::kvm::KICK;
 
-pub(crate) const KICK: libc::c_int = libc::SIGURG;
+ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, kvm_signal_mask);
 
 /// KVM raises SIGBUS for a page of host memory that has failed, and then repeats the access. If the
 /// signal were blocked, it would do so for ever.
@@ -31,25 +31,6 @@ pub(super) enum Interruption {
     MemoryFailure,
     /// A SIGBUS with any other cause.
     BusError,
-}
-
-/// The means to get one thread out of the guest.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Kicker(pub(super) libc::pthread_t);
-
-impl Kicker {
-    pub(crate) fn of_this_thread() -> Self {
-        // SAFETY: the call takes no pointer.
-        Self(unsafe { libc::pthread_self() })
-    }
-
-    /// # Safety
-    ///
-    /// The thread must not have been joined.
-    pub(crate) unsafe fn kick(self) {
-        // SAFETY: until then its ID is valid.
-        unsafe { libc::pthread_kill(self.0, KICK) };
-    }
 }
 
 /// Kicks a thread each time that it has used some CPU time, and so costs an idle guest nothing.

@@ -15,8 +15,7 @@ use acpi_tables::{Aml, aml};
 use turnstile_devices::hypervisor::Gsi;
 use turnstile_devices::power::{I8042_RESET, S5_SLEEP_TYPE};
 
-use super::Board;
-use super::layout::{self, MmioSlot};
+use super::layout::{self, Board, MmioSlot};
 
 const OEM: [u8; 6] = *b"TRNSTL";
 const OEM_TABLE: [u8; 8] = *b"MICROVM ";
@@ -27,7 +26,7 @@ const TABLE_ALIGNMENT: usize = 16;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
-/// Not 0, for which Linux prefers the configuration ports, at two exits an access, to ECAM, at one
+/// The segment is not 0, for which Linux prefers the configuration ports, at two exits an access, to ECAM, at one
 /// (`raw_pci_read` in arch/x86/pci/common.c).
 const PCI_SEGMENT: u16 = 1;
 
@@ -120,44 +119,41 @@ fn power_button() -> Vec<u8> {
 }
 
 fn pci_root(high: &Range<u64>, intx_slots: &[usize]) -> Vec<u8> {
-    let (window, ecam) = (layout::PCI_WINDOW, layout::PCI_ECAM);
-    let uncached = aml::AddressSpaceCacheable::NotCacheable;
-    let resources = [
-        &aml::AddressSpace::new_bus_number(0_u16, 0) as &dyn Aml,
-        &aml::AddressSpace::new_memory(uncached, true, window.start, window.end - 1, None),
-    ];
-    let high = (!high.is_empty()).then(|| {
-        aml::AddressSpace::new_memory(
-            aml::AddressSpaceCacheable::PreFetchable,
-            true,
-            high.start,
-            high.end - 1,
-            None,
-        )
-    });
-    let resources: Vec<_> =
-        resources.into_iter().chain(high.as_ref().map(|high| high as _)).collect();
+    use aml::AddressSpaceCacheable::{NotCacheable, PreFetchable};
+    let low = layout::PCI_WINDOW;
+    let buses = aml::AddressSpace::new_bus_number(0_u16, 0);
+    let low_window =
+        aml::AddressSpace::new_memory(NotCacheable, true, low.start, low.end - 1, None);
+    let mut resources: Vec<&dyn Aml> = vec![&buses, &low_window];
+    let high_window;
+    if !high.is_empty() {
+        high_window =
+            aml::AddressSpace::new_memory(PreFetchable, true, high.start, high.end - 1, None);
+        resources.push(&high_window);
+    }
     let compatible = aml::Name::new("_CID".into(), &aml::EISAName::new("PNP0A03"));
     let segment = aml::Name::new("_SEG".into(), &PCI_SEGMENT);
-    let id = aml::EISAName::new("PNP0A08");
     let routes = intx_routes(intx_slots);
-    let more =
-        [&compatible as &dyn Aml, &segment].into_iter().chain(routes.as_ref().map(|it| it as _));
-    let bridge = device("PCI0", &id, 0, &resources, &more.collect::<Vec<_>>());
+    let mut more: Vec<&dyn Aml> = vec![&compatible, &segment];
+    if !intx_slots.is_empty() {
+        more.push(&routes);
+    }
+    let bridge = device("PCI0", &aml::EISAName::new("PNP0A08"), 0, &resources, &more);
+    let ecam = layout::PCI_ECAM;
     // Linux uses ECAM only if the motherboard reserves it.
     let ecam = aml::Memory32Fixed::new(true, ecam.start, ecam.end - ecam.start);
     [bridge, device("ECAM", &aml::EISAName::new("PNP0C02"), 0, &[&ecam], &[])].concat()
 }
 
 /// Pin A of any function of each slot, wired straight to its line (6.2.13).
-fn intx_routes(slots: &[usize]) -> Option<aml::Name> {
+fn intx_routes(slots: &[usize]) -> aml::Name {
+    fn package<T: Aml>(items: &[T]) -> aml::Package<'_> {
+        aml::Package::new(items.iter().map(|item| item as _).collect())
+    }
     let fields = |&slot| [(slot as u64) << 16 | 0xffff, 0, 0, layout::intx_line(slot).0.into()];
     let entries: Vec<_> = slots.iter().map(fields).collect();
-    let package = |fields| aml::Package::new(Vec::from_iter(fields));
-    let entries: Vec<_> =
-        entries.iter().map(|it| aml::Package::new(it.iter().map(|it| it as _).collect())).collect();
-    (!slots.is_empty())
-        .then(|| aml::Name::new("_PRT".into(), &package(entries.iter().map(|it| it as _))))
+    let entries: Vec<_> = entries.iter().map(|fields| package(fields)).collect();
+    aml::Name::new("_PRT".into(), &package(&entries))
 }
 
 fn device(

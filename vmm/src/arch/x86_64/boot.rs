@@ -9,9 +9,27 @@ use linux_loader::loader::elf::start_info::{
 };
 use vm_memory::{Address, ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 
-use super::{Board, acpi, cpu, layout, mptable};
-use crate::Prepared;
-use crate::arch::kernel::Entry;
+use super::kernel::{Entry, Kernel};
+use super::layout::{self, Board};
+use super::{acpi, cpu, mptable};
+use crate::loader::Initrd;
+
+/// The kernel parameters that every guest gets.
+pub(crate) const DEFAULT_CMDLINE: [&str; 8] = [
+    "console=ttyS0",
+    "quiet",
+    "panic=-1",
+    "reboot=k",
+    // There is no other serial port to probe for.
+    "8250.nr_uarts=1",
+    // There is no chipset with quirks to search the configuration ports for.
+    "pci=noearly",
+    // With one vCPU, Linux would patch out its thousands of lock prefixes one by one. The value is
+    // for a kernel that does not know the word, and would hand it to init as an argument.
+    "noreplace-smp=1",
+    // The ciphers' self-tests, which Linux leaves out by default. `fips=1` runs them regardless.
+    "cryptomgr.notests",
+];
 
 const E820_RAM: u32 = 1;
 const E820_RESERVED: u32 = 2;
@@ -20,38 +38,47 @@ const UNREGISTERED_LOADER: u8 = 0xff;
 
 type MemoryMap = Vec<(Range<u64>, u32)>;
 
-pub(crate) fn load(prepared: &Prepared, board: &Board, memory: &GuestMemoryMmap) -> io::Result<()> {
-    prepared.kernel.load(memory)?;
+/// What a guest boots from.
+pub(crate) struct BootImage<'a> {
+    pub(crate) kernel: &'a Kernel,
+    pub(crate) initrd: Option<&'a dyn Initrd>,
+    pub(crate) cmdline: &'a str,
+    pub(crate) memory_bytes: u64,
+    /// The parts of the RAM that the guest is told not to use.
+    pub(crate) reserved_ram: &'a [Range<u64>],
+    pub(crate) board: &'a Board,
+}
+
+pub(crate) fn load_boot_image(image: &BootImage, memory: &GuestMemoryMmap) -> io::Result<()> {
+    let &BootImage { kernel, initrd, cmdline, memory_bytes, reserved_ram, board } = image;
+    kernel.load(memory)?;
     let mut initrd_place = 0..0;
-    if let Some(initrd) = &prepared.initrd {
-        // As high as it goes, out of the way of a kernel that unpacks itself.
-        let top = layout::boot_ram_end(prepared.memory_bytes, &prepared.reserved_ram);
-        let start = top - initrd.len().next_multiple_of(layout::PAGE);
+    if let Some(initrd) = initrd {
+        // The initrd goes as high as it can, out of the way of a kernel that unpacks itself.
+        let top = layout::boot_ram_end(memory_bytes, reserved_ram);
+        let start = top - initrd.len().next_multiple_of(layout::PAGE_SIZE);
         initrd.load(GuestAddress(start), memory)?;
         initrd_place = start..start + initrd.len();
+        log::debug!("loaded the initrd of {} bytes at {start:#x}", initrd.len());
     }
 
-    let map = memory_map(prepared.memory_bytes, &prepared.reserved_ram, board.has_pci);
+    let map = memory_map(memory_bytes, reserved_ram, board.has_pci);
     let mut tables = vec![
         // Fresh memory supplies the NUL.
-        (layout::CMDLINE, prepared.cmdline.clone().into_bytes()),
+        (layout::CMDLINE, cmdline.into()),
         (layout::ACPI_TABLES, acpi::tables(board)),
         (GuestAddress(layout::MP_TABLE.into()), mptable::table(board.cpus)),
     ];
-    let entry = prepared.kernel.headers.entry;
+    let entry = kernel.headers.entry;
     tables.extend(cpu::tables(entry));
     match entry {
         Entry::Pvh(_) => tables.extend(pvh_info(&map, initrd_place)),
         Entry::Linux(_, header) => tables.push(zero_page(header, &map, initrd_place)),
     }
-    let write = |(address, bytes): &(_, Vec<u8>)| memory.write_slice(bytes, *address);
-    tables.iter().try_for_each(write).map_err(io::Error::other)
-}
-
-/// Whether the guest, as it resets, has asked for a warm reboot. With the default command line
-/// Linux does so only after a panic.
-pub(crate) fn asked_for_warm_reboot(memory: &GuestMemoryMmap) -> bool {
-    memory.read_obj(layout::RESET_FLAG).is_ok_and(|flag: u16| flag == 0x1234)
+    for (address, bytes) in tables {
+        memory.write_slice(&bytes, address).map_err(io::Error::other)?;
+    }
+    Ok(())
 }
 
 fn memory_map(memory_bytes: u64, reserved: &[Range<u64>], has_pci: bool) -> MemoryMap {
@@ -60,7 +87,7 @@ fn memory_map(memory_bytes: u64, reserved: &[Range<u64>], has_pci: bool) -> Memo
         (layout::BASE_MEMORY_END..layout::HIGH_MEMORY, E820_RESERVED),
     ];
     let above_first_mib = |range: Range<u64>| range.start.max(layout::HIGH_MEMORY)..range.end;
-    map.extend(layout::ram(memory_bytes).map(|range| (above_first_mib(range), E820_RAM)));
+    map.extend(layout::ram_ranges(memory_bytes).map(|range| (above_first_mib(range), E820_RAM)));
     if has_pci {
         map.push((layout::widen(layout::PCI_ECAM), E820_RESERVED));
     }

@@ -11,7 +11,7 @@ use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_ID, CLOCK_LOW, CLOCK_MAGIC}
 use turnstile_sys as sys;
 
 #[derive(Default)]
-pub(crate) struct HostClock {
+pub(super) struct HostClock {
     /// The time of the last read of the low half.
     latched: Mutex<[u8; 8]>,
 }

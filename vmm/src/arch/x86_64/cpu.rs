@@ -1,18 +1,21 @@
-//! The state in which a vCPU starts.
+//! Sets a vCPU up, and reaches its registers.
 
 use std::io;
 
 use kvm_bindings::{
     CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment,
+    kvm_sregs,
 };
-use kvm_ioctls::{Cap, Kvm, VcpuFd};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use turnstile_devices::GuestRam;
 use vm_memory::{Address, GuestAddress};
 use vmm_sys_util::ioctl::ioctl_with_ref;
 use vmm_sys_util::ioctl_iow_nr;
 
-use super::{cpuid, layout, vectors};
-use crate::arch::kernel::Entry;
-use crate::kvm::KvmVm;
+use super::instruction::Registers;
+use super::kernel::{Entry, Kernel};
+use super::vectors::{self, Vectors};
+use super::{cpuid, layout, lost_page};
 
 ioctl_iow_nr!(KVM_X86_SETUP_MCE, KVMIO, 0x9c, u64);
 
@@ -33,7 +36,7 @@ const DATA_SELECTOR: u16 = 0x18;
 const TASK_SELECTOR: u16 = 0x20;
 const GDT_LIMIT: u16 = 0x2f;
 
-/// What firmware would have set.
+/// The MSRs that firmware would have set.
 const MSRS: [(u32, u64); 3] = [
     // IA32_MISC_ENABLE: fast strings.
     (0x1a0, 1),
@@ -43,48 +46,85 @@ const MSRS: [(u32, u64); 3] = [
     (0xc001_0015, 1 << 24),
 ];
 
-/// KVM's default is 32. No error is ever reported in them, and Linux spends six exits on each.
+/// KVM's default is 32. No error is ever reported in a bank, and Linux spends six exits on each.
 const MACHINE_CHECK_BANKS: u64 = 1;
 
 /// What the vCPUs of one VM have in common.
-pub(crate) struct Template {
+pub(crate) struct CpuModel {
     cpuid: CpuId,
-    entry: Entry,
     /// The bytes of a vCPU's XSAVE area.
-    pub(crate) xsave_len: u32,
+    xsave_len: u32,
 }
 
-impl Template {
-    pub(crate) fn new(kvm: &Kvm, vm: &KvmVm, cpus: u8, entry: Entry) -> io::Result<Self> {
+impl CpuModel {
+    pub(crate) fn new(kvm: &Kvm, cpus: u8, has_windows: bool) -> io::Result<Self> {
         let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
         let xsave_len = vectors::xsave_len(kvm);
         let options = cpuid::Options {
             cpus,
             has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
             // A vCPU must stay at the instruction that needs a lost page, to be found there.
-            has_async_page_faults: !vm.memory.has_windows(),
+            has_async_page_faults: !has_windows,
             xsave_len,
         };
         let leaves = cpuid::for_vm(supported.as_slice(), &options);
-        Ok(Self {
-            cpuid: CpuId::from_entries(&leaves).map_err(io::Error::other)?,
-            entry,
-            xsave_len,
-        })
+        Ok(Self { cpuid: CpuId::from_entries(&leaves).map_err(io::Error::other)?, xsave_len })
     }
 
-    /// Sets up vCPU number `index`. All but the first wait for the guest to start them.
-    pub(crate) fn apply(&self, vcpu: &VcpuFd, index: u8) -> io::Result<()> {
+    /// Creates vCPU number `index`. All but the first wait for the guest to start them.
+    pub(crate) fn create_vcpu(&self, vm: &VmFd, index: u8) -> io::Result<VcpuFd> {
+        let vcpu = vm.create_vcpu(index.into())?;
         let mut leaves = self.cpuid.clone();
         cpuid::set_apic_id(leaves.as_mut_slice(), index);
         vcpu.set_cpuid2(&leaves)?;
         let msrs = MSRS.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
         vcpu.set_msrs(&Msrs::from_entries(&msrs).map_err(io::Error::other)?)?;
         // SAFETY: the request reads one `u64`, the value of IA32_MCG_CAP.
-        if unsafe { ioctl_with_ref(vcpu, KVM_X86_SETUP_MCE(), &MACHINE_CHECK_BANKS) } != 0 {
+        if unsafe { ioctl_with_ref(&vcpu, KVM_X86_SETUP_MCE(), &MACHINE_CHECK_BANKS) } != 0 {
             return Err(io::Error::last_os_error());
         }
-        if index == 0 { enter(vcpu, self.entry) } else { Ok(()) }
+        Ok(vcpu)
+    }
+
+    /// Whether the next instruction of `vcpu` needs a page of a window that the host has lost.
+    ///
+    /// # Safety
+    ///
+    /// This model must have created `vcpu`.
+    pub(crate) unsafe fn awaits_lost_page(
+        &self,
+        vcpu: &VcpuFd,
+        memory: &GuestRam,
+    ) -> io::Result<bool> {
+        // SAFETY: this model has restricted the vCPU's CPUID to that length.
+        let vectors = unsafe { Vectors::of(vcpu, self.xsave_len) }?;
+        let registers =
+            Registers { general: vcpu.get_regs()?, special: vcpu.get_sregs()?, vectors };
+        Ok(lost_page::is_awaited(registers, memory))
+    }
+}
+
+pub(crate) fn instruction_pointer(vcpu: &VcpuFd) -> io::Result<u64> {
+    Ok(vcpu.get_regs()?.rip)
+}
+
+/// Tells the guest that `vcpu` was paused, so that Linux's watchdogs excuse the gap.
+pub(crate) fn notify_resume(vcpu: &VcpuFd) {
+    // This fails if the guest does not use kvm-clock, and then there is nobody to tell.
+    let _ = vcpu.kvmclock_ctrl();
+}
+
+/// Makes a vCPU that never enters the guest let go of KVM's page tables, by giving it a new CR3.
+pub(crate) struct PageTableReset(kvm_sregs);
+
+impl PageTableReset {
+    pub(crate) fn new(vcpu: &VcpuFd) -> io::Result<Self> {
+        Ok(Self(vcpu.get_sregs()?))
+    }
+
+    pub(crate) fn apply(&mut self, vcpu: &VcpuFd) -> io::Result<()> {
+        self.0.cr3 ^= layout::PAGE_SIZE;
+        Ok(vcpu.set_sregs(&self.0)?)
     }
 }
 
@@ -107,8 +147,9 @@ fn identity_map() -> Vec<u64> {
     const PRESENT_WRITABLE: u64 = 0b11;
     const HUGE: u64 = 1 << 7;
     const ENTRIES: usize = 512;
-    let table =
-        |index: u64| (layout::PAGE_TABLES.raw_value() + index * layout::PAGE) | PRESENT_WRITABLE;
+    let table = |index: u64| {
+        (layout::PAGE_TABLES.raw_value() + index * layout::PAGE_SIZE) | PRESENT_WRITABLE
+    };
     let mut words = vec![table(1)];
     words.resize(ENTRIES, 0);
     words.extend((2..6).map(table));
@@ -117,42 +158,47 @@ fn identity_map() -> Vec<u64> {
     words
 }
 
-fn enter(vcpu: &VcpuFd, entry: Entry) -> io::Result<()> {
-    let mut special = vcpu.get_sregs()?;
-    let data = segment(DATA_SELECTOR, DATA);
-    (special.ds, special.es, special.fs, special.gs, special.ss) = (data, data, data, data, data);
-    special.cs = segment(CODE_SELECTOR, code(entry));
-    special.tr = segment(TASK_SELECTOR, TASK);
-    special.gdt =
-        kvm_dtable { base: layout::GDT.raw_value(), limit: GDT_LIMIT, ..Default::default() };
-    special.idt = kvm_dtable::default();
-    special.cr0 = CR0_PROTECTED | CR0_EXTENSION_TYPE;
+impl Kernel {
+    /// Sets the registers of the first vCPU so that it enters this kernel.
+    pub(crate) fn set_entry_registers(&self, vcpu: &VcpuFd) -> io::Result<()> {
+        let entry = self.headers.entry;
+        let mut special = vcpu.get_sregs()?;
+        let data = segment(DATA_SELECTOR, DATA);
+        (special.ds, special.es, special.fs, special.gs, special.ss) =
+            (data, data, data, data, data);
+        special.cs = segment(CODE_SELECTOR, code(entry));
+        special.tr = segment(TASK_SELECTOR, TASK);
+        special.gdt =
+            kvm_dtable { base: layout::GDT.raw_value(), limit: GDT_LIMIT, ..Default::default() };
+        special.idt = kvm_dtable::default();
+        special.cr0 = CR0_PROTECTED | CR0_EXTENSION_TYPE;
 
-    let info = layout::BOOT_INFO.raw_value();
-    let common = kvm_regs {
-        rflags: RFLAGS_RESERVED,
-        rsp: layout::BOOT_STACK.raw_value(),
-        ..Default::default()
-    };
-    let registers = match entry {
-        Entry::Pvh(address) => kvm_regs { rip: address.raw_value(), rbx: info, ..common },
-        Entry::Linux(address, _) => {
-            special.cr0 |= CR0_PAGING;
-            special.cr3 = layout::PAGE_TABLES.raw_value();
-            special.cr4 |= CR4_PAE;
-            special.efer |= EFER_LONG_MODE;
-            kvm_regs { rip: address.raw_value(), rsi: info, ..common }
-        }
-    };
-    vcpu.set_sregs(&special)?;
-    Ok(vcpu.set_regs(&registers)?)
+        let info = layout::BOOT_INFO.raw_value();
+        let common = kvm_regs {
+            rflags: RFLAGS_RESERVED,
+            rsp: layout::BOOT_STACK.raw_value(),
+            ..Default::default()
+        };
+        let registers = match entry {
+            Entry::Pvh(address) => kvm_regs { rip: address.raw_value(), rbx: info, ..common },
+            Entry::Linux(address, _) => {
+                special.cr0 |= CR0_PAGING;
+                special.cr3 = layout::PAGE_TABLES.raw_value();
+                special.cr4 |= CR4_PAE;
+                special.efer |= EFER_LONG_MODE;
+                kvm_regs { rip: address.raw_value(), rsi: info, ..common }
+            }
+        };
+        vcpu.set_sregs(&special)?;
+        Ok(vcpu.set_regs(&registers)?)
+    }
 }
 
 /// Unpacks a descriptor whose base is 0 (Intel SDM 3A, 3.4.5).
 fn segment(selector: u16, descriptor: u64) -> kvm_segment {
     let [limit_low, limit_high, _, _, _, access, flags, _] = descriptor.to_le_bytes();
-    let (limit, in_pages) =
-        (u32::from_le_bytes([limit_low, limit_high, flags & 0xf, 0]), flags >> 7);
+    let limit = u32::from_le_bytes([limit_low, limit_high, flags & 0xf, 0]);
+    let in_pages = flags >> 7;
     kvm_segment {
         selector,
         limit: if in_pages == 1 { limit << 12 | 0xfff } else { limit },

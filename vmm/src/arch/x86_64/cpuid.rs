@@ -155,7 +155,8 @@ mod tests {
     fn intel_shows_one_socket_of_cores_that_share_the_last_cache_alone() {
         let leaf = |function, index| leaf_on(b"Genu", function, index);
         assert_eq!(leaf(FEATURES, 0).ebx >> 16, 0x0408);
-        let (threads, cores) = (leaf(TOPOLOGY, 0), leaf(TOPOLOGY, 1));
+        let threads = leaf(TOPOLOGY, 0);
+        let cores = leaf(TOPOLOGY, 1);
         assert_eq!((threads.eax, threads.ebx, threads.ecx, threads.edx), (0, 1, 0x100, 4));
         assert_eq!((cores.eax, cores.ebx, cores.ecx, cores.edx), (3, 6, 0x201, 4));
         assert_eq!([0, 1].map(|index| leaf(CACHES, index).eax >> 14), [7 << 12, 7 << 12 | 7]);

@@ -65,7 +65,8 @@ fn defines(header: &str, prefix: &str) -> BTreeMap<String, u64> {
     let text = read("x86_64-linux-gnu/").or_else(|_| read("")).expect("install linux-libc-dev");
     let define = |line: &str| {
         let mut words = line.strip_prefix("#define")?.split_whitespace();
-        let (name, value) = (words.next()?.strip_prefix(prefix)?, words.next()?);
+        let name = words.next()?.strip_prefix(prefix)?;
+        let value = words.next()?;
         let hex = value.strip_prefix("0x").map(|digits| u64::from_str_radix(digits, 16));
         Some((name.to_owned(), hex.unwrap_or_else(|| value.parse()).ok()?))
     };
@@ -73,7 +74,7 @@ fn defines(header: &str, prefix: &str) -> BTreeMap<String, u64> {
 }
 
 fn name(isa: u64, reason: u64) -> &'static str {
-    Exit { isa, reason, ..Exit::default() }.name()
+    super::name([isa, reason, 0, 0])
 }
 
 #[test]
@@ -103,14 +104,8 @@ fn amd_reasons_have_the_same_names() {
 
 #[test]
 fn details_tell_apart_what_shares_a_number() {
-    assert_eq!(
-        Exit { isa: SVM, reason: 0x400, info1: 0x1_0000_000d, interruption: 0 }.name(),
-        EPT_MISCONFIG
-    );
-    assert_eq!(
-        Exit { isa: SVM, reason: 0x400, info1: 0x1_0000_0006, interruption: 0 }.name(),
-        EPT_VIOLATION
-    );
-    assert_eq!(Exit { isa: VMX, reason: 0, info1: 0, interruption: 0x8000_0202 }.name(), "nmi");
+    assert_eq!(super::name([SVM, 0x400, 0x1_0000_000d, 0]), EPT_MISCONFIG);
+    assert_eq!(super::name([SVM, 0x400, 0x1_0000_0006, 0]), EPT_VIOLATION);
+    assert_eq!(super::name([VMX, 0, 0, 0x8000_0202]), "nmi");
     assert_eq!(name(VMX, 1 << 26 | 48), EPT_VIOLATION);
 }

@@ -6,32 +6,32 @@ use iced_x86::{
 use kvm_bindings::{kvm_regs, kvm_sregs};
 use turnstile_devices::fault::Intent;
 
-use super::layout::PAGE;
+use super::layout::PAGE_SIZE;
 use super::vectors::Vectors;
 
 /// The most bytes that an instruction has.
-pub(crate) const MAX_LEN: u64 = 15;
+pub(super) const MAX_LEN: u64 = 15;
 
 const RFLAGS_DIRECTION: u64 = 1 << 10;
 
 /// The registers of a vCPU that is in long mode.
 #[derive(Default)]
-pub(crate) struct Registers {
-    pub(crate) general: kvm_regs,
-    pub(crate) special: kvm_sregs,
-    pub(crate) vectors: Vectors,
+pub(super) struct Registers {
+    pub(super) general: kvm_regs,
+    pub(super) special: kvm_sregs,
+    pub(super) vectors: Vectors,
 }
 
 /// An access to between one byte and one page, at a linear address.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Access {
-    pub(crate) address: u64,
-    pub(crate) len: u64,
-    pub(crate) intent: Intent,
+pub(super) struct Access {
+    pub(super) address: u64,
+    pub(super) len: u64,
+    pub(super) intent: Intent,
 }
 
 impl Registers {
-    pub(crate) fn instruction_address(&self) -> u64 {
+    pub(super) fn instruction_address(&self) -> u64 {
         self.general.rip.wrapping_add(self.value(Register::CS).unwrap_or(0))
     }
 
@@ -67,7 +67,7 @@ impl Registers {
 
 /// The accesses of the instruction at the start of `code`, in which the bytes that could not be
 /// fetched are missing.
-pub(crate) fn accesses(code: &[u8], registers: &Registers) -> Vec<Access> {
+pub(super) fn accesses(code: &[u8], registers: &Registers) -> Vec<Access> {
     let bitness = if registers.is_64_bit() { 64 } else { 32 };
     let mut decoder = Decoder::with_ip(bitness, code, registers.general.rip, DecoderOptions::NONE);
     let instruction = decoder.decode();
@@ -98,7 +98,7 @@ pub(crate) fn accesses(code: &[u8], registers: &Registers) -> Vec<Access> {
                 }
             });
             if let Some(address) = address {
-                accesses.push(Access { address, len: len.min(PAGE), intent });
+                accesses.push(Access { address, len: len.min(PAGE_SIZE), intent });
             }
         }
     }
@@ -148,7 +148,7 @@ mod tests {
     fn a_string_instruction_reaches_as_far_as_it_is_sure_to() {
         const REP_MOVSQ: &[u8] = b"\xf3\x48\xa5";
         assert_eq!(accesses_of(REP_MOVSQ, 3), [(0x9000, 24, Write), (0x5000, 24, Read)]);
-        assert_eq!(accesses_of(REP_MOVSQ, u64::MAX)[0], (0x9000, PAGE, Write));
+        assert_eq!(accesses_of(REP_MOVSQ, u64::MAX)[0], (0x9000, PAGE_SIZE, Write));
         assert_eq!(accesses_of(REP_MOVSQ, 0), []);
         // repne scasb
         assert_eq!(accesses_of(b"\xf2\xae", 100), [(0x9000, 1, Read)]);

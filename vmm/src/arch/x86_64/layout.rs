@@ -3,44 +3,44 @@
 use std::ops::Range;
 
 use turnstile_devices::hypervisor::Gsi;
-use turnstile_devices::pci::PciRoot;
 use turnstile_devices::virtio::MmioTransport;
 use vm_memory::GuestAddress;
 
-use crate::Transport;
-
-pub(crate) const PAGE: u64 = 0x1000;
+pub(crate) const PAGE_SIZE: u64 = 0x1000;
 
 // The first MiB holds what a kernel starts from.
 /// The word in the BIOS data area by which a system asks for a warm reboot.
-pub(crate) const RESET_FLAG: GuestAddress = GuestAddress(0x472);
-pub(crate) const GDT: GuestAddress = GuestAddress(0x500);
+pub(super) const RESET_FLAG: GuestAddress = GuestAddress(0x472);
+pub(super) const GDT: GuestAddress = GuestAddress(0x500);
 /// PVH's start information, or Linux's zero page.
-pub(crate) const BOOT_INFO: GuestAddress = GuestAddress(0x6000);
-pub(crate) const PVH_MODULES: GuestAddress = GuestAddress(0x6100);
-pub(crate) const PVH_MEMORY_MAP: GuestAddress = GuestAddress(0x6200);
-pub(crate) const BOOT_STACK: GuestAddress = GuestAddress(0x8ff0);
-pub(crate) const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
-pub(crate) const CMDLINE: GuestAddress = GuestAddress(0x2_0000);
+pub(super) const BOOT_INFO: GuestAddress = GuestAddress(0x6000);
+pub(super) const PVH_MODULES: GuestAddress = GuestAddress(0x6100);
+pub(super) const PVH_MEMORY_MAP: GuestAddress = GuestAddress(0x6200);
+pub(super) const BOOT_STACK: GuestAddress = GuestAddress(0x8ff0);
+pub(super) const PAGE_TABLES: GuestAddress = GuestAddress(0x9000);
+pub(super) const CMDLINE: GuestAddress = GuestAddress(0x2_0000);
 pub(crate) const CMDLINE_CAPACITY: usize = 0xffff;
-pub(crate) const BASE_MEMORY_END: u64 = 0x9_fc00;
-pub(crate) const ACPI_TABLES: GuestAddress = GuestAddress(0xe_0000);
-pub(crate) const MP_TABLE: u32 = 0xf_0000;
-pub(crate) const HIGH_MEMORY: u64 = 0x10_0000;
+pub(super) const BASE_MEMORY_END: u64 = 0x9_fc00;
+pub(super) const ACPI_TABLES: GuestAddress = GuestAddress(0xe_0000);
+pub(super) const MP_TABLE: u32 = 0xf_0000;
+pub(super) const HIGH_MEMORY: u64 = 0x10_0000;
 
 // The 32-bit gap holds the devices.
-pub(crate) const LOW_RAM_END: u64 = 0xc000_0000;
-pub(crate) const PCI_WINDOW: Range<u32> = 0xc000_0000..0xe000_0000;
-/// Firecracker's guests write this byte there. No register of the first BAR takes one alone.
-pub(crate) const BOOT_TIMER: u64 = 0xc000_0000;
-pub(crate) const HAS_BOOTED: u8 = 123;
-/// One bus.
-pub(crate) const PCI_ECAM: Range<u32> = 0xe000_0000..0xe010_0000;
+/// The RAM below the gap, in which the kernel and the initrd must lie, ends here at the latest.
+pub(crate) const MAX_BOOT_RAM: u64 = 0xc000_0000;
+pub(super) const PCI_WINDOW: Range<u32> = 0xc000_0000..0xe000_0000;
+/// Where the BARs below 4 GiB go.
+pub(crate) const PCI_BAR_WINDOW: Range<u64> = PCI_WINDOW.start as u64..PCI_WINDOW.end as u64;
+/// Firecracker's guests write [`HAS_BOOTED`] here. No register of the first BAR takes a single byte.
+pub(super) const BOOT_TIMER: u64 = 0xc000_0000;
+pub(super) const HAS_BOOTED: u8 = 123;
+/// The configuration space of one bus.
+pub(super) const PCI_ECAM: Range<u32> = 0xe000_0000..0xe010_0000;
 const FIRST_MMIO_DEVICE: u32 = 0xe100_0000;
-pub(crate) const IO_APIC: u32 = 0xfec0_0000;
-pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
+pub(super) const IO_APIC: u32 = 0xfec0_0000;
+pub(super) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs on Intel.
-pub(crate) const KVM_TSS: usize = 0xfffb_d000;
+pub(super) const KVM_TSS: usize = 0xfffb_d000;
 const HIGH_RAM_START: u64 = 1 << 32;
 
 /// AMD's IOMMU takes these addresses for messages, and some of its processors fault on them.
@@ -50,18 +50,18 @@ const HYPERTRANSPORT: Range<u64> = 0xfd_0000_0000..1 << 40;
 /// KVM's limit on one memory slot.
 pub(crate) const MAX_MEMORY: u64 = 1 << 43;
 
-pub(crate) const I8042_COMMAND_PORT: u16 = 0x64;
-pub(crate) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
-pub(crate) const PVPANIC_PORT: u16 = 0x505;
+pub(super) const I8042_COMMAND_PORT: u16 = 0x64;
+pub(super) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
+pub(super) const PVPANIC_PORT: u16 = 0x505;
 /// A guest writes 1 here to start a phase of the statistics, and 0 to end it.
-pub(crate) const PHASE_PORT: u16 = 0x520;
-pub(crate) const SLEEP_PORT: u16 = 0x600;
-pub(crate) const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
+pub(super) const PHASE_PORT: u16 = 0x520;
+pub(super) const SLEEP_PORT: u16 = 0x600;
+pub(super) const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
 
-pub(crate) const SERIAL_GSI: Gsi = Gsi(4);
-pub(crate) const POWER_BUTTON_GSI: Gsi = Gsi(5);
+pub(super) const SERIAL_GSI: Gsi = Gsi(4);
+pub(super) const POWER_BUTTON_GSI: Gsi = Gsi(5);
 const FIRST_MMIO_GSI: u32 = 6;
-pub(crate) const IO_APIC_PINS: u8 = 24;
+pub(super) const IO_APIC_PINS: u8 = 24;
 
 /// The line that the INTx of a PCI slot is wired to. Such a machine has no MMIO devices.
 pub(crate) fn intx_line(slot: usize) -> Gsi {
@@ -69,8 +69,8 @@ pub(crate) fn intx_line(slot: usize) -> Gsi {
 }
 
 /// The ranges of guest addresses that `bytes` of RAM take.
-pub(crate) fn ram(bytes: u64) -> impl Iterator<Item = Range<u64>> {
-    let low = bytes.min(LOW_RAM_END);
+pub(crate) fn ram_ranges(bytes: u64) -> impl Iterator<Item = Range<u64>> {
+    let low = bytes.min(MAX_BOOT_RAM);
     let high = (bytes - low).min(HYPERTRANSPORT.start - HIGH_RAM_START);
     let rest = bytes - low - high;
     [0..low, HIGH_RAM_START..HIGH_RAM_START + high, HYPERTRANSPORT.end..HYPERTRANSPORT.end + rest]
@@ -80,19 +80,20 @@ pub(crate) fn ram(bytes: u64) -> impl Iterator<Item = Range<u64>> {
 
 /// The first address above `bytes` of RAM and above the 32-bit gap.
 pub(crate) fn above_ram(bytes: u64) -> u64 {
-    ram(bytes).map(|range| range.end).fold(HIGH_RAM_START, u64::max)
+    ram_ranges(bytes).last().map_or(0, |range| range.end).max(HIGH_RAM_START)
 }
 
 /// Where windows and BARs must start instead, if they may not have `span`.
 pub(crate) fn past_reserved(span: &Range<u64>) -> Option<u64> {
     let overlaps = span.start < HYPERTRANSPORT.end && HYPERTRANSPORT.start < span.end;
-    overlaps.then_some(HYPERTRANSPORT.end)
+    if overlaps { Some(HYPERTRANSPORT.end) } else { None }
 }
 
 /// Where the RAM ends in which the kernel and the initrd lie. No part of it is `reserved`.
 pub(crate) fn boot_ram_end(bytes: u64, reserved: &[Range<u64>]) -> u64 {
     let in_the_way = reserved.iter().filter(|range| range.end > HIGH_MEMORY);
-    in_the_way.map(|range| range.start).fold(bytes.min(LOW_RAM_END), u64::min)
+    let first_reserved = in_the_way.map(|range| range.start).min().unwrap_or(u64::MAX);
+    first_reserved.min(bytes).min(MAX_BOOT_RAM)
 }
 
 /// Where this processor's physical addresses end.
@@ -100,16 +101,27 @@ pub(crate) fn address_limit() -> u64 {
     1 << (std::arch::x86_64::__cpuid(0x8000_0008).eax & 0x3f)
 }
 
+/// What the firmware's tables describe.
+pub(crate) struct Board {
+    pub(crate) cpus: u8,
+    pub(crate) has_pci: bool,
+    /// Where the BARs above RAM are. The range may be empty.
+    pub(crate) high_pci_window: Range<u64>,
+    /// The slots whose devices may use INTx.
+    pub(crate) intx_slots: Vec<usize>,
+    pub(crate) mmio_devices: Vec<MmioSlot>,
+}
+
 /// The place of one virtio-mmio device.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MmioSlot {
-    pub(crate) base: u32,
-    pub(crate) gsi: Gsi,
+    pub(super) base: u32,
+    pub(super) gsi: Gsi,
 }
 
 impl MmioSlot {
     #[expect(clippy::cast_possible_truncation, reason = "it is a page")]
-    pub(crate) const SIZE: u32 = MmioTransport::SIZE as u32;
+    pub(super) const SIZE: u32 = MmioTransport::SIZE as u32;
 
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         (FIRST_MMIO_GSI..IO_APIC_PINS.into()).map(|gsi| Self {
@@ -118,21 +130,21 @@ impl MmioSlot {
         })
     }
 
+    pub(crate) fn address(self) -> GuestAddress {
+        GuestAddress(self.base.into())
+    }
+
+    pub(crate) fn interrupt(self) -> Gsi {
+        self.gsi
+    }
+
     pub(crate) fn kernel_parameter(self) -> String {
         format!("virtio_mmio.device={}K@{:#x}:{}", Self::SIZE >> 10, self.base, self.gsi.0)
     }
 }
 
-/// How many virtio devices there is room for.
-pub(crate) fn device_capacity(transport: Transport) -> usize {
-    match transport {
-        Transport::Pci => PciRoot::CAPACITY,
-        Transport::Mmio => MmioSlot::all().count(),
-    }
-}
-
 /// A range of ports or 32-bit addresses, as a bus takes it.
-pub(crate) fn widen<T: Into<u64>>(range: Range<T>) -> Range<u64> {
+pub(super) fn widen<T: Into<u64>>(range: Range<T>) -> Range<u64> {
     range.start.into()..range.end.into()
 }
 
@@ -145,7 +157,7 @@ mod tests {
     #[test]
     fn neither_ram_nor_windows_lie_in_the_range_that_amd_reserves() {
         let in_gib =
-            |gib| ram(gib * GIB).map(|it| it.start / GIB..it.end / GIB).collect::<Vec<_>>();
+            |gib| ram_ranges(gib * GIB).map(|it| it.start / GIB..it.end / GIB).collect::<Vec<_>>();
         assert_eq!(in_gib(1011), [0..3, 4..1012]);
         assert_eq!(in_gib(2048), [0..3, 4..1012, 1024..2061]);
         assert_eq!([1, 1011, 1012].map(|gib| above_ram(gib * GIB) / GIB), [4, 1012, 1025]);

@@ -5,25 +5,20 @@
 //! KVM hands the fault to a worker, drops the worker's error, and has the guest try again, for ever
 //! (`async_pf_execute` in Linux's virt/kvm/async_pf.c). It never says which page that is.
 //!
-//! So a busy vCPU is interrupted now and then, and the host itself takes the faults of the
+//! Therefore a busy vCPU is interrupted now and then, and the host itself takes the faults of the
 //! instruction that is next.
-
-use std::time::Duration;
 
 use rustix::io::Errno;
 use turnstile_devices::GuestRam;
 use turnstile_devices::fault::{self, Intent};
 use vm_memory::{Bytes, GuestAddress};
 
-use crate::arch::instruction::{self, Access, Registers};
-use crate::arch::layout::PAGE;
-use crate::arch::paging;
-
-/// The CPU time from one check to the next.
-pub(crate) const CHECK_PERIOD: Duration = Duration::from_millis(100);
+use super::instruction::{self, Access, Registers};
+use super::layout::PAGE_SIZE;
+use super::paging;
 
 /// Whether the next instruction of a vCPU with these registers needs a lost page.
-pub(crate) fn is_awaited(registers: Registers, memory: &GuestRam) -> bool {
+pub(super) fn is_awaited(registers: Registers, memory: &GuestRam) -> bool {
     let check = Check { registers, memory };
     // Another vCPU may unmap a page, and reuse its place, between a translation and its fault.
     check.lost_page().is_some_and(|page| check.lost_page() == Some(page))
@@ -50,7 +45,7 @@ impl Check<'_> {
                 return self.memory.read_obj(address).ok();
             };
             let mut byte = [0];
-            (fault::copy_from(host, &mut byte) == 1).then_some(byte[0])
+            if fault::copy_from(host, &mut byte) == 1 { Some(byte[0]) } else { None }
         };
         (0..instruction::MAX_LEN).map_while(read).collect()
     }
@@ -59,7 +54,7 @@ impl Check<'_> {
     fn lost_page_of(&self, access: &Access) -> Option<GuestAddress> {
         for address in [access.address, access.address.wrapping_add(access.len - 1)] {
             // What the guest's page tables forbid is the guest's own fault to handle.
-            let page = self.translate(address - address % PAGE, access.intent)?;
+            let page = self.translate(address - address % PAGE_SIZE, access.intent)?;
             let Some(host) = self.memory.in_window(page, 1) else { continue };
             // SAFETY: the page lies in a window, into which no reference leads.
             let outcome = unsafe { fault::populate(host, 1, access.intent) };

@@ -1,6 +1,8 @@
 //! The table by which a kernel without ACPI finds its processors and the I/O APIC (Intel's
 //! MultiProcessor Specification 1.4, chapter 4).
 
+use std::num::Wrapping;
+
 use super::layout::{IO_APIC, IO_APIC_PINS, LOCAL_APIC, MP_TABLE};
 
 const REVISION: u8 = 4;
@@ -64,5 +66,5 @@ fn entries(cpus: u8) -> Vec<Vec<u8>> {
 }
 
 fn checksum(bytes: &[u8]) -> u8 {
-    bytes.iter().fold(0, |sum, byte| sum.wrapping_sub(*byte))
+    bytes.iter().copied().map(Wrapping).sum::<Wrapping<u8>>().0.wrapping_neg()
 }

@@ -17,7 +17,7 @@ const LARGE_PAGE: u64 = 1 << 7;
 const ADDRESS: u64 = 0x000f_ffff_ffff_f000;
 
 /// The guest address of a linear one, if the vCPU may access that as things stand.
-pub(crate) fn translate(
+pub(super) fn translate(
     memory: &GuestMemoryMmap,
     special: &kvm_sregs,
     linear: u64,

@@ -29,13 +29,13 @@ pub(super) fn xsave_len(kvm: &Kvm) -> u32 {
 
 /// An XSAVE area in the host processor's standard format.
 #[derive(Default)]
-pub(crate) struct Vectors(pub(super) Vec<u8>);
+pub(super) struct Vectors(pub(super) Vec<u8>);
 
 impl Vectors {
     /// # Safety
     ///
     /// `len` must be the [`xsave_len`] to which the vCPU's CPUID was restricted.
-    pub(crate) unsafe fn of(vcpu: &VcpuFd, len: u32) -> io::Result<Self> {
+    pub(super) unsafe fn of(vcpu: &VcpuFd, len: u32) -> io::Result<Self> {
         let request = if len > FIXED_LEN { KVM_GET_XSAVE2() } else { KVM_GET_XSAVE() };
         let mut area = vec![0_u8; len as usize];
         // SAFETY: KVM writes the components that the vCPU's CPUID has, which end within `len`.

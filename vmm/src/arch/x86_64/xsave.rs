@@ -34,7 +34,9 @@ pub(super) fn restrict(leaves: &mut Vec<Leaf>, area_len: u32) {
     }
     if usable & TILES != TILES {
         usable &= !TILES;
-        leaves.iter_mut().for_each(hide_amx);
+        for leaf in leaves.iter_mut() {
+            hide_amx(leaf);
+        }
     }
     if usable == offered {
         return;

@@ -6,19 +6,22 @@ mod tracefs;
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
-pub(crate) use crate::arch::exit_reasons::IO;
 use perf_event::events::Tracepoint;
 use perf_event::{Builder, Counter, SampleFlag, Sampler};
 use rustix::thread::Pid;
 use tally::Tally;
+pub use tracefs::Counting;
 pub(crate) use tracefs::Tracepoints;
+use turnstile_sys as sys;
 use vmm_sys_util::ioctl::ioctl_with_val;
 use vmm_sys_util::ioctl_io_nr;
 
-use super::RegionMap;
+use super::regions::RegionMap;
+use crate::kvm::KICK;
 use crate::stats::Samples;
-use crate::vcpu::KICK;
 
 ioctl_io_nr!(PERF_EVENT_IOC_SET_OUTPUT, b'$'.into(), 5);
 
@@ -26,12 +29,15 @@ const RECORD_LOST: u32 = 2;
 const RECORD_SAMPLE: u32 = 9;
 const RECORD_HEADER_LEN: usize = 8;
 
-/// The larger is some 6,000 exits. The smaller is for a tight limit on locked memory.
+/// The larger ring holds some 6,000 exits. The smaller is for a tight limit on locked memory.
 const RING_SIZES: [usize; 2] = [512 << 10, 64 << 10];
 
 /// The vCPU is kicked after one exit for each so many bytes of its ring. An exit's samples have up
 /// to a quarter of that, so four periods fit.
 const RING_BYTES_PER_KICK: usize = 1024;
+
+/// After so many kicks the ring must be emptied before the vCPU goes on.
+const MAX_KICKS: u32 = 3;
 
 // From fcntl.h.
 const F_SETSIG: libc::c_int = 10;
@@ -54,10 +60,37 @@ pub(crate) struct Tracer {
     may_have_overflowed: bool,
 }
 
-impl Tracer {
-    /// After so many kicks the ring must be emptied before the vCPU goes on.
-    pub(crate) const MAX_KICKS: u32 = 3;
+/// A vCPU's tracer, whose ring the control thread empties, or else the vCPU.
+pub(super) struct SharedTracer {
+    tracer: Mutex<Tracer>,
+    /// How often the vCPU has been kicked since the ring was emptied.
+    kicks: AtomicU32,
+}
 
+impl SharedTracer {
+    pub(super) fn new(tracer: Tracer) -> Self {
+        Self { tracer: Mutex::new(tracer), kicks: AtomicU32::new(0) }
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Tracer> {
+        sys::lock(&self.tracer)
+    }
+
+    pub(super) fn drain(&self) {
+        let mut tracer = self.lock();
+        tracer.drain();
+        self.kicks.store(0, Ordering::Relaxed);
+    }
+
+    /// Notes a kick of the vCPU, and empties the ring if it could fill before the next.
+    pub(super) fn count_kick(&self) {
+        if self.kicks.fetch_add(1, Ordering::Relaxed) + 1 >= MAX_KICKS {
+            self.drain();
+        }
+    }
+}
+
+impl Tracer {
     /// Fails with the reason, and how to change that.
     pub(crate) fn attach(
         thread: Pid,
@@ -125,7 +158,7 @@ impl Tracer {
         })
     }
 
-    /// Readable when the ring is an eighth full.
+    /// The descriptor is readable when the ring is an eighth full.
     pub(crate) fn fd(&self) -> RawFd {
         self.ring.as_raw_fd()
     }
@@ -156,7 +189,7 @@ impl Tracer {
         self.lost = self.lost.max(self.reported_lost);
     }
 
-    /// Returns how many bytes there were. It stops after a ring's worth, however fast they come.
+    /// Reads records, and returns their bytes. Reading stops after a ring's worth, however fast they come.
     fn read_records(&mut self) -> usize {
         let mut total = 0;
         while total < self.ring_len

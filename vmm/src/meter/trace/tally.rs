@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Tracepoints;
-use crate::arch::exit_reasons::{EPT_MISCONFIG, EPT_VIOLATION, Exit};
-use crate::arch::layout::PAGE;
-use crate::meter::RegionMap;
+use super::tracefs::Tracepoints;
+use crate::arch::PAGE_SIZE;
+use crate::arch::exit_reasons::{self, EPT_MISCONFIG, EPT_VIOLATION};
+use crate::meter::regions::RegionMap;
 use crate::stats::{Counts, Samples};
 
 type Sums = BTreeMap<&'static str, u64>;
@@ -46,18 +46,13 @@ impl Tally {
         let points = &self.points;
         let kind = points.kind.get(raw);
         if kind == points.exit {
-            let exit = Exit {
-                isa: points.isa.get(raw),
-                reason: points.reason.get(raw),
-                info1: points.info1.get(raw),
-                interruption: points.interruption.get(raw),
-            };
+            let reason = exit_reasons::name(points.reason.each_ref().map(|field| field.get(raw)));
             self.count_awaiting_exit();
-            self.open_exit = Some((exit.name(), time_ns));
-            if exit.name() == EPT_VIOLATION && !self.points.shows_misconfigurations {
+            self.open_exit = Some((reason, time_ns));
+            if reason == EPT_VIOLATION && !self.points.shows_misconfigurations {
                 self.awaits_address = true;
             } else {
-                *self.exits.entry(exit.name()).or_default() += 1;
+                *self.exits.entry(reason).or_default() += 1;
             }
         } else if kind == points.page_fault {
             self.add_fault(points.address.get(raw));
@@ -73,7 +68,7 @@ impl Tally {
         // The tracepoint also fires for AMD's misconfigurations, and for the faults of shadow paging.
         let Some((EPT_VIOLATION, since)) = self.open_exit else { return };
         let region = self.regions.name(address);
-        if self.awaits_address && region == RegionMap::MMIO && self.revisits(address / PAGE) {
+        if self.awaits_address && region == RegionMap::MMIO && self.revisits(address / PAGE_SIZE) {
             self.open_exit = Some((EPT_MISCONFIG, since));
         } else {
             *self.violations.entry(region).or_default() += 1;

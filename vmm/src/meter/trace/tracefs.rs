@@ -3,11 +3,27 @@
 use std::ops::Range;
 use std::{fs, io};
 
+use serde::{Deserialize, Serialize};
+
 use super::permission;
-use crate::meter::marks_mmio_pages;
-use crate::{Counting, Host};
+use crate::arch::{exit_reasons, marks_mmio_pages};
+use crate::stats::host::Host;
 
 const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
+
+/// How much of KVM's exits is counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Counting {
+    /// What KVM and the devices count anyway. The tracepoints stay off.
+    Basic,
+    /// Also exits by reason and EPT violations by region, where the tracepoints can be used.
+    #[default]
+    Reasons,
+    /// Also the time that exits take, for a second sample with each.
+    Timed,
+}
 
 /// A little-endian number in a raw sample.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,14 +42,12 @@ pub(crate) struct Tracepoints {
     /// Which tracepoint a sample is from.
     pub(super) kind: Field,
     pub(super) exit: u64,
-    pub(super) isa: Field,
-    pub(super) reason: Field,
-    pub(super) info1: Field,
-    pub(super) interruption: Field,
-    /// Intel's exits do not say which address faulted.
+    /// The fields that tell an exit's reason.
+    pub(super) reason: [Field; exit_reasons::TRACEPOINT_FIELDS.len()],
+    /// A second tracepoint, since not every processor's exit says which address faulted.
     pub(super) page_fault: u64,
     pub(super) address: Field,
-    /// Only if exits are to be timed.
+    /// The entry tracepoint, if exits are to be timed.
     pub(super) entry: Option<u64>,
     /// Whether the exit tracepoint tells a later access to an MMIO page from a violation.
     pub(super) shows_misconfigurations: bool,
@@ -50,7 +64,8 @@ impl Tracepoints {
                 "this host's KVM is a software one, whose exit tracepoint never fires".into()
             );
         }
-        let entry = (counting == Counting::Timed).then(|| Format::read("kvm_entry")).transpose()?;
+        let entry =
+            if counting == Counting::Timed { Some(Format::read("kvm_entry")?) } else { None };
         let points = Self::from_formats(
             &Format::read("kvm_exit")?,
             &Format::read("kvm_page_fault")?,
@@ -65,13 +80,11 @@ impl Tracepoints {
         page_fault: &Format,
         entry: Option<&Format>,
     ) -> Option<Self> {
+        let reason = exit_reasons::TRACEPOINT_FIELDS.iter().filter_map(|name| exit.field(name));
         Some(Self {
             kind: exit.field("common_type")?,
             exit: exit.id()?,
-            isa: exit.field("isa")?,
-            reason: exit.field("exit_reason")?,
-            info1: exit.field("info1")?,
-            interruption: exit.field("intr_info")?,
+            reason: reason.collect::<Vec<_>>().try_into().ok()?,
             page_fault: page_fault.id()?,
             address: page_fault.field("fault_address")?,
             entry: entry.and_then(Format::id),

@@ -10,8 +10,8 @@ use turnstile_sys::threads::Threads;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::wire::{self, Reply};
-use crate::arch::layout;
-use crate::memory::{Backing, Memory, prefault};
+use crate::arch;
+use crate::memory::{self, Backing, Memory};
 
 pub(super) struct Stock {
     devices: Vec<(Address, Device)>,
@@ -23,9 +23,8 @@ pub(super) struct Stock {
 /// A guest's RAM in files of huge pages, every one of which is there.
 pub fn zeroed_ram(bytes: u64) -> io::Result<GuestRam> {
     let backing = Backing { shared: true, ..Backing::default() };
-    let Memory { ram, collapser } =
-        Memory::allocate(layout::ram(bytes), backing, Vec::new(), Vec::new())?;
-    prefault::populate(&ram, &Threads::default())?;
+    let Memory { ram, collapser } = Memory::allocate(bytes, backing, Vec::new(), Vec::new())?;
+    memory::populate(&ram, &Threads::default())?;
     collapser.into_iter().for_each(|mut collapser| _ = collapser.scan());
     Ok(ram)
 }
@@ -56,7 +55,7 @@ impl Stock {
     pub(super) fn hand_over(mut self, vm: &UnixStream, ram_bytes: Option<u64>) -> io::Result<()> {
         let unused = self.ram.take_if(|(_, bytes)| Some(*bytes) != ram_bytes);
         if let Some((_, bytes)) = &unused {
-            layout::ram(*bytes).try_for_each(|range| self.group.container().unmap(range))?;
+            arch::ram_ranges(*bytes).try_for_each(|range| self.group.container().unmap(range))?;
         }
         let regions = self.ram.iter().flat_map(|(ram, _)| ram.iter());
         let mut fds = vec![self.group.container().as_fd(), self.group.as_fd()];

@@ -5,10 +5,9 @@ use std::fs::File;
 use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
 use vm_memory::{ByteValued, GuestAddress};
 
-use super::{
-    Entry, Headers, Mobility, Segment, Unbootable, parse_release, read_up_to, require_size,
-};
-use crate::arch::layout::HIGH_MEMORY;
+use super::{Entry, Headers, Mobility};
+use crate::arch::x86_64::layout::HIGH_MEMORY;
+use crate::loader::{Segment, Unbootable, parse_release, read_up_to, require_size};
 
 const HEADER_OFFSET: usize = 0x1f1;
 const MAGIC_OFFSET: usize = 0x202;
@@ -39,8 +38,9 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
         size,
         offset + (u64::from(header.syssize) * PARAGRAPH).saturating_sub(PARAGRAPH - 1),
     )?;
-    // Where it prefers to run, which spares it a move.
-    let (address, len) = (HIGH_MEMORY.max(header.pref_address), size - offset);
+    // The kernel is loaded where it prefers to run, which spares it a move.
+    let address = HIGH_MEMORY.max(header.pref_address);
+    let len = size - offset;
     let version = read_up_to(file, SECTOR + u64::from(header.kernel_version), 128)?;
     Ok(Headers {
         entry: Entry::Linux(GuestAddress(address.saturating_add(LONG_MODE_ENTRY)), header),

@@ -1,7 +1,6 @@
 //! Reads the headers of an ELF kernel.
 
 use std::fs::File;
-use std::io;
 
 use elf::abi::{
     EM_386, EM_AARCH64, EM_RISCV, EM_X86_64, ET_EXEC, PT_INTERP, PT_LOAD, PT_NOTE, SHT_NOBITS,
@@ -14,11 +13,9 @@ use elf::{ElfStream, ParseError};
 use vm_memory::GuestAddress;
 
 use super::kaslr::Relocations;
-use super::{
-    Entry, Headers, Mobility, Segment, Unbootable, minimal_header, parse_release, read_up_to,
-    require_size,
-};
-use crate::arch::layout::HIGH_MEMORY;
+use super::{Entry, Headers, Mobility, minimal_header};
+use crate::arch::x86_64::layout::HIGH_MEMORY;
+use crate::loader::{Segment, Unbootable, find_release, require_size};
 
 const XEN_ELFNOTE_PHYS32_ENTRY: u64 = 18;
 const MACHINE_OFFSET: usize = 18;
@@ -92,7 +89,7 @@ fn end_in_file(elf: &Elf) -> u64 {
     let sections = elf.section_headers().iter().filter(|section| section.sh_type != SHT_NOBITS);
     let sections = sections.map(|section| section.sh_offset.saturating_add(section.sh_size));
     let segments = elf.segments().iter().map(|it| it.p_offset.saturating_add(it.p_filesz));
-    sections.chain(segments).fold(elf.ehdr.e_shoff.saturating_add(table_len), u64::max)
+    sections.chain(segments).max().unwrap_or(0).max(elf.ehdr.e_shoff.saturating_add(table_len))
 }
 
 fn refuse<T>(problem: &str) -> Result<T, Unbootable> {
@@ -103,7 +100,7 @@ fn damaged(error: ParseError) -> Unbootable {
     Unbootable::Because(format!("is a truncated or damaged ELF file ({error})"))
 }
 
-/// Comes before parsing, so that a kernel for another machine is called that even if it is cut short.
+/// This check comes before parsing, so that a kernel for another machine is called that even if it is cut short.
 fn check_machine(head: &[u8]) -> Result<(), Unbootable> {
     let Some(&[low, high]) = head.get(MACHINE_OFFSET..MACHINE_OFFSET + 2) else {
         return require_size(head.len() as u64, elf::abi::EI_NIDENT as u64 * 4);
@@ -145,21 +142,4 @@ fn linux_entry(entry: u64, loaded: &[&ProgramHeader]) -> Result<GuestAddress, Un
     within(|header| header.p_paddr)
         .or_else(|| within(|header| header.p_vaddr))
         .map_or_else(|| refuse("has its entry point outside what it loads"), Ok)
-}
-
-/// Looks for Linux's banner.
-fn find_release(file: &File, range: std::ops::Range<u64>) -> io::Result<Option<String>> {
-    const BANNER: &[u8] = b"Linux version ";
-    const STEP: usize = 64 << 10;
-    const OVERLAP: usize = 128;
-    for offset in range.step_by(STEP) {
-        let bytes = read_up_to(file, offset, STEP + OVERLAP)?;
-        let release = memchr::memmem::find_iter(&bytes, BANNER)
-            .take_while(|start| *start < STEP)
-            .find_map(|start| parse_release(&bytes[start + BANNER.len()..]));
-        if release.is_some() {
-            return Ok(release);
-        }
-    }
-    Ok(None)
 }

@@ -103,7 +103,7 @@ impl Relocations {
 }
 
 impl Slide {
-    /// For a kernel that was linked to end at `end`, and may reach up to `limit` in RAM.
+    /// A slide for a kernel that was linked to end at `end`, and may reach up to `limit` in RAM.
     pub(super) fn random(end: u64, limit: u64) -> io::Result<Self> {
         Ok(Self::choose(end, limit, [random_number()?, random_number()?]))
     }

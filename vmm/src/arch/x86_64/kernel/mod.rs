@@ -6,32 +6,20 @@ mod kaslr;
 mod sniff;
 
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::io;
 use std::path::Path;
 
 use kaslr::{Relocations, Slide};
 use linux_loader::bootparam::{KASLR_FLAG, setup_header};
-use vm_memory::{Address, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, ReadVolatile};
-
 pub(crate) use sniff::is_kernel;
+use vm_memory::{Address, GuestAddress, GuestMemoryMmap};
 
+use crate::loader::{Segment, Unbootable, open_regular, read_up_to};
 use crate::stats::Kaslr;
 use crate::{Error, cmdline};
 
 /// How much of a file's start tells its kind.
 const HEAD_LEN: usize = 4096;
-
-/// Why a file cannot be booted.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Unbootable {
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("is truncated: it has {size} bytes, and its headers describe {expected}")]
-    Truncated { size: u64, expected: u64 },
-    #[error("{0}")]
-    Because(String),
-}
 
 /// How the kernel takes control.
 #[derive(Clone, Copy, Debug)]
@@ -46,32 +34,24 @@ pub(crate) enum Entry {
 #[derive(Debug)]
 enum Mobility {
     Fixed,
-    /// It chooses one as it unpacks itself, if it is built to.
+    /// The kernel chooses a place as it unpacks itself, if it is built to.
     ByItself,
-    /// A loader may move it, and then enters it by Linux's own protocol.
+    /// A loader may move the kernel, and then enters it by Linux's own protocol.
     ByLoader {
         relocations: Relocations,
         entry: GuestAddress,
     },
 }
 
-/// A part of a file, and its place in the guest's memory.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Segment {
-    pub(crate) offset: u64,
-    pub(crate) len: u64,
-    pub(crate) address: GuestAddress,
-}
-
 /// What a kernel's headers say.
 #[derive(Debug)]
 pub(crate) struct Headers {
     pub(crate) entry: Entry,
-    /// Where the memory that it needs to start ends.
+    /// Where the memory that the kernel needs to start ends.
     pub(crate) end: u64,
-    /// The longest command line that it takes, in bytes.
+    /// The longest command line that the kernel takes, in bytes.
     pub(crate) cmdline_limit: usize,
-    /// What `uname -r` prints, if it is Linux.
+    /// What `uname -r` prints, if the kernel is Linux.
     pub(crate) release: Option<String>,
     segments: Vec<Segment>,
     mobility: Mobility,
@@ -97,6 +77,11 @@ impl Kernel {
         } else {
             return Err(Unbootable::Because(sniff::describe(&head, path)));
         };
+        let release = headers.release.as_deref().unwrap_or("none");
+        log::debug!(
+            "opened the kernel {}, of {size} bytes; Linux release: {release}",
+            path.display()
+        );
         Ok(Self { file, headers, slide: None })
     }
 
@@ -123,7 +108,7 @@ impl Kernel {
         if cmdline::sets(cmdline, "nokaslr") {
             return Ok(());
         }
-        // These take RAM away, perhaps from under the kernel. Its virtual place is still random.
+        // These parameters take RAM away, perhaps from under the kernel. Its virtual place is still random.
         if cmdline::sets(cmdline, "mem") || cmdline::sets(cmdline, "memmap") {
             limit = 0;
         }
@@ -149,6 +134,11 @@ impl Kernel {
         {
             relocations.apply(slide, self.headers.end, memory)?;
         }
+        // The address is left out: a random one is the guest's secret.
+        match self.headers.entry {
+            Entry::Pvh(_) => log::debug!("loaded the kernel, to enter it by PVH"),
+            Entry::Linux(..) => log::debug!("loaded the kernel, to enter it by Linux's protocol"),
+        }
         Ok(())
     }
 }
@@ -168,43 +158,4 @@ fn minimal_header() -> setup_header {
         version: 0x020c,
         ..Default::default()
     }
-}
-
-impl Segment {
-    pub(crate) fn load(&self, mut file: &File, memory: &GuestMemoryMmap) -> io::Result<()> {
-        let len = usize::try_from(self.len).map_err(io::Error::other)?;
-        let mut place = memory.get_slice(self.address, len).map_err(io::Error::other)?;
-        file.seek(SeekFrom::Start(self.offset))?;
-        file.read_exact_volatile(&mut place).map_err(io::Error::other)
-    }
-}
-
-/// Opens a file that is not empty, and gives its size. A FIFO is refused, not waited for.
-pub(crate) fn open_regular(path: &Path) -> io::Result<(File, u64)> {
-    let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = File::options().read(true).custom_flags(flags).open(path)?;
-    match file.metadata()? {
-        metadata if metadata.is_dir() => Err(io::Error::other("is a directory")),
-        metadata if !metadata.is_file() => Err(io::Error::other("is not a regular file")),
-        metadata if metadata.len() == 0 => Err(io::Error::other("is empty")),
-        metadata => Ok((file, metadata.len())),
-    }
-}
-
-fn read_up_to(file: &File, offset: u64, len: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; len];
-    let read = file.read_at(&mut bytes, offset)?;
-    bytes.truncate(read);
-    Ok(bytes)
-}
-
-fn require_size(size: u64, expected: u64) -> Result<(), Unbootable> {
-    if size < expected { Err(Unbootable::Truncated { size, expected }) } else { Ok(()) }
-}
-
-/// The release at the start of a version text, such as `6.12.0-amd64 (builder@host) #1 SMP`.
-fn parse_release(text: &[u8]) -> Option<String> {
-    let release = text.split(|byte| !byte.is_ascii_graphic()).next()?;
-    let plausible = release.first()?.is_ascii_digit() && !release.contains(&b'/');
-    plausible.then(|| String::from_utf8_lossy(release).into_owned())
 }

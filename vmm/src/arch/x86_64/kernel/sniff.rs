@@ -6,7 +6,8 @@ use std::path::Path;
 use turnstile_devices::virtio::block::{ForeignFormat, sniff_foreign_format};
 use turnstile_init::FileSystem;
 
-use super::{HEAD_LEN, bzimage, elf, read_up_to};
+use super::{HEAD_LEN, bzimage, elf};
+use crate::loader::read_up_to;
 
 const SWAPPED: &str = "not a kernel; are --kernel and --rootfs swapped?";
 

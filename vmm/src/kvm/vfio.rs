@@ -1,30 +1,19 @@
-//! What KVM does for real devices.
+//! What KVM does for passed-through devices.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use kvm_bindings::*;
-use kvm_ioctls::DeviceFd;
 use turnstile_devices::hypervisor::Gsi;
 use turnstile_devices::vfio::{DirectAccess, Group};
 use turnstile_sys::{self as sys, Event};
 
-use super::KvmVm;
+use super::vm::{KvmVm, set_memory_slot};
 
-/// Past those of RAM and of every window that a bus has room for, and within any kernel's 509.
+/// The memory slots for BARs: past those of RAM and of all windows, and within any kernel's 509.
 const SLOTS: Range<u32> = 64..509;
-
-/// What the real devices of one VM share.
-#[derive(Default)]
-pub(super) struct Direct {
-    /// Where each memory slot in use starts.
-    slots: Mutex<BTreeMap<u32, u64>>,
-    /// KVM allows one, which is made for the first group.
-    vfio: Mutex<Option<DeviceFd>>,
-}
 
 /// A group that KVM has been told of, so that it honours a guest's cache flushes if the group's DMA
 /// is not coherent. KVM keeps it open until this is dropped.
@@ -35,31 +24,21 @@ pub(crate) struct KnownGroup {
 
 impl DirectAccess for KvmVm {
     unsafe fn map(&self, range: Range<u64>, host: *mut u8) -> io::Result<()> {
-        let mut slots = sys::lock(&self.direct.slots);
+        let mut slots = sys::lock(&self.bar_slots);
         let slot =
             { SLOTS }.find(|slot| !slots.contains_key(slot)).ok_or(io::ErrorKind::QuotaExceeded)?;
-        let region = kvm_userspace_memory_region {
-            slot,
-            flags: 0,
-            guest_phys_addr: range.start,
-            memory_size: range.end - range.start,
-            userspace_addr: host as u64,
-        };
-        // SAFETY: the caller keeps the memory mapped, and KVM refuses a range that overlaps another.
-        unsafe { self.fd.set_user_memory_region(region) }?;
+        // SAFETY: the caller keeps the memory mapped.
+        unsafe { set_memory_slot(&self.fd, slot, range.clone(), host, 0) }?;
         slots.insert(slot, range.start);
         Ok(())
     }
 
     fn unmap(&self, start: u64) -> io::Result<()> {
-        let mut slots = sys::lock(&self.direct.slots);
+        let mut slots = sys::lock(&self.bar_slots);
         let (&slot, _) =
             slots.iter().find(|(_, it)| **it == start).ok_or(io::ErrorKind::NotFound)?;
-        // SAFETY: a size of 0 deletes the slot.
-        unsafe {
-            self.fd
-                .set_user_memory_region(kvm_userspace_memory_region { slot, ..Default::default() })
-        }?;
+        // SAFETY: the call gives the guest no memory.
+        unsafe { set_memory_slot(&self.fd, slot, 0..0, std::ptr::null_mut(), 0) }?;
         slots.remove(&slot);
         Ok(())
     }
@@ -71,27 +50,21 @@ impl DirectAccess for KvmVm {
 
 impl KnownGroup {
     pub(crate) fn new(vm: &Arc<KvmVm>, group: &Arc<Group>) -> io::Result<Self> {
-        vm.tell(KVM_DEV_VFIO_FILE_ADD, group)?;
+        vm.change_groups(KVM_DEV_VFIO_FILE_ADD, group)?;
         Ok(Self { vm: Arc::clone(vm), group: Arc::clone(group) })
     }
 }
 
 impl Drop for KnownGroup {
     fn drop(&mut self) {
-        // It fails only for one that was never added.
-        let _ = self.vm.tell(KVM_DEV_VFIO_FILE_DEL, &self.group);
+        // This fails only for a group that was never added.
+        let _ = self.vm.change_groups(KVM_DEV_VFIO_FILE_DEL, &self.group);
     }
 }
 
 impl KvmVm {
-    /// Does `work` while no memory slot comes or goes.
-    pub(crate) fn with_fixed_slots<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _slots = sys::lock(&self.direct.slots);
-        work()
-    }
-
-    fn tell(&self, change: u32, group: &Group) -> io::Result<()> {
-        let mut vfio = sys::lock(&self.direct.vfio);
+    fn change_groups(&self, change: u32, group: &Group) -> io::Result<()> {
+        let mut vfio = sys::lock(&self.vfio_device);
         let mut kind =
             kvm_create_device { type_: kvm_device_type_KVM_DEV_TYPE_VFIO, fd: 0, flags: 0 };
         let device = vfio.take().map_or_else(|| self.fd.create_device(&mut kind), Ok)?;

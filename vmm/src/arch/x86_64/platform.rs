@@ -1,0 +1,169 @@
+//! The guest's two address spaces, ports and MMIO, and the devices that a PC has at fixed places.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvm_ioctls::VcpuExit;
+use turnstile_devices::GuestRam;
+use turnstile_devices::bus::{Bus, BusDevice};
+use turnstile_devices::counters::Counter;
+use turnstile_devices::hypervisor::{Gsi, Hypervisor};
+use turnstile_devices::pci::PciRoot;
+use turnstile_devices::power::{PowerEvent, PowerListener, PowerRegister};
+use turnstile_devices::serial::{FlowControl, Serial};
+use turnstile_init::ports;
+use turnstile_init::setup::PASSTHROUGH_PORT;
+use turnstile_sys::Event;
+use vm_memory::Bytes;
+
+use super::clock::HostClock;
+use super::layout::{self, MmioSlot, widen};
+use crate::End;
+use crate::end::EndLatch;
+use crate::stats::Counts;
+
+/// What Linux writes to [`layout::RESET_FLAG`] to ask for a warm reboot.
+const WARM_REBOOT: u16 = 0x1234;
+
+/// Serves the exits of all vCPUs, and owns the devices that they reach.
+pub(crate) struct Platform {
+    /// Raised when the guest says, in Firecracker's way, that it has booted.
+    pub(crate) boot_timer: Arc<Event>,
+    ports: Bus,
+    mmio: Bus,
+    hypervisor: Arc<dyn Hypervisor>,
+}
+
+/// What is left for a vCPU's thread to do about an exit.
+pub(crate) enum Served<'a> {
+    Done,
+    /// The guest has written this byte to start or end a phase of the statistics.
+    PhaseMark(u8),
+    /// The exit is no access to a device.
+    Other(VcpuExit<'a>),
+}
+
+/// Counts the exits that one vCPU's thread has served.
+#[derive(Default)]
+pub(crate) struct VmmExits {
+    io: Counter,
+    mmio: Counter,
+}
+
+impl VmmExits {
+    pub(crate) fn counts(&self) -> Counts {
+        [("io".into(), self.io.get()), ("mmio".into(), self.mmio.get())].into()
+    }
+}
+
+impl Platform {
+    pub(crate) fn new(hypervisor: Arc<dyn Hypervisor>) -> io::Result<Self> {
+        let boot_timer = Arc::new(Event::new()?);
+        Ok(Self { boot_timer, ports: Bus::default(), mmio: Bus::default(), hypervisor })
+    }
+
+    /// Counts `exit`, and passes it to the device that it is for.
+    pub(crate) fn serve<'a>(&self, exit: VcpuExit<'a>, exits: &VmmExits) -> Served<'a> {
+        match exit {
+            VcpuExit::IoIn(..) | VcpuExit::IoOut(..) => exits.io.add(1),
+            VcpuExit::MmioRead(..) | VcpuExit::MmioWrite(..) => exits.mmio.add(1),
+            _ => {}
+        }
+        match exit {
+            VcpuExit::IoIn(port, data) => self.ports.read(port.into(), data),
+            VcpuExit::IoOut(layout::PHASE_PORT, &[mark, ..]) => return Served::PhaseMark(mark),
+            VcpuExit::IoOut(port, data) => self.ports.write(port.into(), data),
+            VcpuExit::MmioRead(address, data) => self.mmio.read(address, data),
+            VcpuExit::MmioWrite(layout::BOOT_TIMER, &[layout::HAS_BOOTED]) => {
+                self.boot_timer.raise()
+            }
+            VcpuExit::MmioWrite(address, data) => self.mmio.write(address, data),
+            other => return Served::Other(other),
+        }
+        Served::Done
+    }
+
+    pub(crate) fn add_serial(
+        &self,
+        flow_control: FlowControl,
+        output: impl Fn(u8) + Send + Sync + 'static,
+    ) -> io::Result<Arc<Serial>> {
+        let serial = Arc::new(Serial::new(self.line(layout::SERIAL_GSI)?, flow_control, output)?);
+        self.map_ports(layout::SERIAL_PORTS, Arc::clone(&serial) as _)?;
+        Ok(serial)
+    }
+
+    /// Adds the registers by which the guest ends its run, and returns the power button.
+    ///
+    /// With the default command line, Linux asks for a warm reboot only after a panic.
+    pub(crate) fn add_power(
+        &self,
+        ram: GuestRam,
+        ending: Arc<EndLatch>,
+        warm_reset_is_panic: bool,
+    ) -> io::Result<Event> {
+        let is_warm = move || matches!(ram.read_obj(layout::RESET_FLAG), Ok(WARM_REBOOT));
+        let listener: PowerListener = Arc::new(move |event| match event {
+            PowerEvent::PowerOff => ending.declare(End::PowerOff),
+            PowerEvent::Reset if warm_reset_is_panic && is_warm() => ending.declare(End::Panic),
+            PowerEvent::Reset => ending.declare(End::Reboot),
+            PowerEvent::Panic => ending.report_panic(),
+        });
+        for (port, register) in [
+            (layout::I8042_COMMAND_PORT, PowerRegister::i8042(Arc::clone(&listener))),
+            (layout::SLEEP_PORT, PowerRegister::acpi_sleep(Arc::clone(&listener))),
+            (layout::PVPANIC_PORT, PowerRegister::pvpanic(listener)),
+        ] {
+            self.map_ports(port..port + 1, Arc::new(register))?;
+        }
+        self.line(layout::POWER_BUTTON_GSI)
+    }
+
+    /// Adds the registers through which Turnstile's PID 1 reads the time and reports its last sync.
+    pub(crate) fn add_pid_1_registers(&self, last_sync: Arc<dyn BusDevice>) -> io::Result<()> {
+        self.map_ports(ports::CLOCK, Arc::new(HostClock::default()))?;
+        self.map_ports(ports::LAST_SYNC..ports::LAST_SYNC + 1, last_sync)
+    }
+
+    /// Adds the register at which PID 1 asks whether the passed-through devices are ready.
+    pub(crate) fn add_passthrough_register(&self, register: Arc<dyn BusDevice>) -> io::Result<()> {
+        self.map_ports(PASSTHROUGH_PORT..PASSTHROUGH_PORT + 1, register)
+    }
+
+    /// Adds the PCI bus. Its large BARs lie in `high_window`, which may be empty.
+    pub(crate) fn add_pci_root(&self, high_window: Range<u64>) -> io::Result<Arc<PciRoot>> {
+        let root = PciRoot::new();
+        self.map_ports(layout::PCI_CONFIG_PORTS, root.config_ports())?;
+        self.map_mmio(widen(layout::PCI_ECAM), root.ecam())?;
+        for window in [layout::PCI_BAR_WINDOW, high_window] {
+            if !window.is_empty() {
+                self.map_mmio(window.clone(), root.window(window.start))?;
+            }
+        }
+        Ok(root)
+    }
+
+    pub(crate) fn add_mmio_device(
+        &self,
+        slot: MmioSlot,
+        device: Arc<dyn BusDevice>,
+    ) -> io::Result<()> {
+        self.map_mmio(widen(slot.base..slot.base + MmioSlot::SIZE), device)
+    }
+
+    /// An event that raises the interrupt line `gsi`.
+    fn line(&self, gsi: Gsi) -> io::Result<Event> {
+        let event = Event::new()?;
+        self.hypervisor.attach_interrupt(gsi, &event)?;
+        Ok(event)
+    }
+
+    fn map_ports(&self, ports: Range<u16>, device: Arc<dyn BusDevice>) -> io::Result<()> {
+        self.ports.insert(widen(ports), device).map_err(io::Error::other)
+    }
+
+    fn map_mmio(&self, addresses: Range<u64>, device: Arc<dyn BusDevice>) -> io::Result<()> {
+        self.mmio.insert(addresses, device).map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,171 @@
+//! Reads all of a VM's counters into its statistics.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use turnstile_sys as sys;
+use turnstile_sys::threads::{CpuTime, Threads};
+
+use super::devices::{DeviceStats, Probe};
+use super::timeline::{Timeline, nanos};
+use super::trace::{Counting, SharedTracer};
+use crate::arch::VmmExits;
+use crate::kvm::{StatsFile, StatsValues};
+use crate::stats::host::Host;
+use crate::stats::{self, Exits, Kaslr, Pages, Stats, key};
+
+/// What a meter needs to know of its VM.
+pub(crate) struct MeterConfig {
+    pub(crate) host: Host,
+    pub(crate) memory_bytes: u64,
+    pub(crate) kaslr: Kaslr,
+    pub(crate) counting: Counting,
+    pub(crate) threads: Threads,
+    pub(crate) timeline: Arc<Timeline>,
+}
+
+pub(crate) struct VcpuProbe {
+    pub(crate) kvm: io::Result<StatsFile>,
+    pub(crate) to_vmm: Arc<VmmExits>,
+}
+
+/// Where a VM's counts come from.
+pub(super) struct Sources {
+    pub(super) config: MeterConfig,
+    pub(super) uses_shadow_paging: bool,
+    pub(super) kvm: io::Result<StatsFile>,
+    pub(super) vcpus: OnceLock<Vec<VcpuProbe>>,
+    /// A tracer for each vCPU, or why there are none.
+    pub(super) tracers: OnceLock<Result<Vec<SharedTracer>, String>>,
+    /// Each device's ID and probe, in the order in which they were added.
+    pub(super) devices: Mutex<Vec<(String, Box<dyn Probe>)>>,
+}
+
+impl Sources {
+    pub(super) fn stats(&self) -> Stats {
+        let mut unavailable = BTreeMap::new();
+        let mut explain = |keys: &[&str], reason: &str| {
+            unavailable.extend(keys.iter().map(|key| (key.to_string(), reason.to_owned())));
+        };
+
+        let probes = self.vcpus.get().into_iter().flatten();
+        let mut vcpus: Vec<_> = (0..).zip(probes).map(|(id, probe)| probe.read(id)).collect();
+        if let Err(reason) = self.add_samples(&mut vcpus) {
+            explain(&key::TRACED, reason);
+        } else if self.config.counting != Counting::Timed {
+            explain(&[key::EXIT_TIME], "it is an opt-in: --counters timed");
+        }
+        if self.uses_shadow_paging {
+            let reason = "this host's KVM uses shadow paging, which has none; `kvm.pf_taken` counts its page faults";
+            explain(&[key::EPT_VIOLATIONS], reason);
+            for samples in vcpus.iter_mut().flat_map(|vcpu| &mut vcpu.samples) {
+                samples.ept_violations = None;
+            }
+        }
+
+        let values = read_kvm(&self.kvm);
+        let pages = values.as_ref().and_then(pages);
+        let mut kvm = values.map(|values| values.counters);
+        for vcpu in &vcpus {
+            kvm = stats::sum(kvm, &vcpu.kvm);
+        }
+        for (key, is_absent) in [("kvm", kvm.is_none()), ("pages", pages.is_none())] {
+            if is_absent {
+                explain(&[key], "it needs KVM's statistics descriptor, of Linux 5.15 or later");
+            }
+        }
+        let threads = match self.config.threads.times() {
+            Ok(times) => Some(times.into_iter().map(thread).collect()),
+            Err(error) => {
+                explain(&["threads"], &format!("/proc: {error}"));
+                None
+            }
+        };
+
+        let DeviceStats { devices, shares, passthrough } = self.device_stats();
+        let stats = Stats {
+            format: stats::FORMAT,
+            host: self.config.host,
+            end: None,
+            elapsed_ns: self.config.timeline.elapsed_ns(),
+            memory_bytes: self.config.memory_bytes,
+            kaslr: Some(self.config.kaslr.clone()),
+            exits: Exits::default(),
+            ept_violations: None,
+            pages,
+            kvm,
+            vcpus,
+            devices,
+            shares,
+            passthrough,
+            threads,
+            timeline: self.config.timeline.stages(),
+            phases: Vec::new(),
+            sources: BTreeMap::new(),
+            unavailable,
+        };
+        stats.summarized()
+    }
+
+    pub(super) fn device_stats(&self) -> DeviceStats {
+        let mut stats = DeviceStats::default();
+        for (id, probe) in sys::lock(&self.devices).iter() {
+            probe.report(id.clone(), &mut stats);
+        }
+        stats
+    }
+
+    pub(super) fn pages(&self) -> Option<Pages> {
+        pages(&read_kvm(&self.kvm)?)
+    }
+
+    /// The tracer of each vCPU, or why there are none.
+    pub(super) fn tracers(&self) -> Result<&[SharedTracer], &str> {
+        self.tracers.get().ok_or("the vCPUs have not started")?.as_deref().map_err(String::as_str)
+    }
+
+    fn add_samples(&self, vcpus: &mut [stats::Vcpu]) -> Result<(), &str> {
+        let samples: Vec<_> =
+            self.tracers()?.iter().map(|tracer| tracer.lock().samples()).collect();
+        // A software KVM can be loaded on a processor that needs none.
+        let has_exited = vcpus.iter().any(|vcpu| {
+            let in_kvm = vcpu.kvm.as_ref().and_then(|kvm| kvm.get("exits"));
+            vcpu.exits.to_vmm.values().chain(in_kvm).any(|count| *count > 0)
+        });
+        if has_exited && samples.iter().all(|samples| samples.exits.is_empty()) {
+            return Err("KVM's exit tracepoint opens on this host, but never fires");
+        }
+        for (vcpu, samples) in vcpus.iter_mut().zip(samples) {
+            vcpu.samples = Some(samples);
+        }
+        Ok(())
+    }
+}
+
+impl VcpuProbe {
+    fn read(&self, id: u32) -> stats::Vcpu {
+        stats::Vcpu {
+            id,
+            exits: Exits { to_vmm: self.to_vmm.counts(), ..Exits::default() },
+            ept_violations: None,
+            kvm: read_kvm(&self.kvm).map(|values| values.counters),
+            samples: None,
+        }
+    }
+}
+
+fn read_kvm(file: &io::Result<StatsFile>) -> Option<StatsValues> {
+    file.as_ref().ok()?.read().ok()
+}
+
+fn pages(values: &StatsValues) -> Option<Pages> {
+    let get = |name| values.gauges.get(name).copied();
+    Some(Pages { size_4k: get("pages_4k")?, size_2m: get("pages_2m")?, size_1g: get("pages_1g")? })
+}
+
+fn thread((name, time): (String, CpuTime)) -> stats::Thread {
+    let [total_ns, user_ns, system_ns, guest_ns] =
+        [time.total, time.user, time.system, time.guest].map(nanos);
+    stats::Thread { name, total_ns, user_ns, system_ns, guest_ns }
+}
