@@ -37,7 +37,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     let executable = target_dir.join(TARGET).join(PROFILE).join(PACKAGE);
     println!("cargo::rustc-env=TURNSTILE_INIT={}", executable.display());
     println!("cargo::rerun-if-changed={}", source.display());
-    println!("cargo::rerun-if-changed=../../vmm/sys/src");
     println!("cargo::rerun-if-changed=../../vmm/sys/frame");
     println!("cargo::rerun-if-changed=../../Cargo.lock");
     Ok(())

@@ -32,7 +32,8 @@ fn main() {
 
 /// The server's share of a DAX mapping, with the round trip to a VMM that maps nothing.
 fn mapping(criterion: &mut Criterion, guest: &mut Guest) {
-    let (node, mut offset) = (guest.node("file"), 0);
+    let node = guest.node("file");
+    let mut offset = 0;
     criterion.bench_function("fuse/map and unmap 2M", |bencher| {
         bencher.iter(|| {
             offset = (offset + RANGE) % u64::from(FILE_BYTES);
@@ -44,7 +45,8 @@ fn mapping(criterion: &mut Criterion, guest: &mut Guest) {
 }
 
 fn metadata(criterion: &mut Criterion, guest: &mut Guest) {
-    let (node, which) = (guest.node("file"), GetattrIn::default());
+    let node = guest.node("file");
+    let which = GetattrIn::default();
     for (name, message) in [
         ("fuse/lookup", guest.message(Opcode::Lookup as u32, ROOT, &[&c("file")])),
         ("fuse/getattr", guest.message(Opcode::Getattr as u32, node, &[which.as_slice()])),
@@ -54,7 +56,8 @@ fn metadata(criterion: &mut Criterion, guest: &mut Guest) {
 }
 
 fn data(criterion: &mut Criterion, guest: &mut Guest) {
-    let (fh, mut requests) = (guest.open_path("file", guest::READ_WRITE), 0u32);
+    let fh = guest.open_path("file", guest::READ_WRITE);
+    let mut requests = 0u32;
     let mut group = criterion.benchmark_group("fuse");
     for (verb, opcode) in [("read", Opcode::Read), ("write", Opcode::Write)] {
         for (size, depth) in [(4096, 1), (4096, 32), (1 << 20, 1)] {
@@ -67,7 +70,9 @@ fn data(criterion: &mut Criterion, guest: &mut Guest) {
                         ReadIn { fh, offset: (block * size).into(), size, ..Default::default() };
                     offer(guest, slot, opcode, at);
                 }
-                (0..depth).for_each(|_| assert!(guest.rings[1].next_used().1 > 16));
+                for _ in 0..depth {
+                    assert!(guest.rings[1].next_used().1 > 16);
+                }
             };
             group.throughput(Throughput::Bytes(u64::from(size) * u64::from(depth)));
             let name = format!("{verb} {}K, depth {depth}", size >> 10);
@@ -78,8 +83,10 @@ fn data(criterion: &mut Criterion, guest: &mut Guest) {
 
 fn offer(guest: &mut Guest, slot: u16, opcode: Opcode, arguments: ReadIn) {
     let message = guest.message(opcode as u32, 0, &[arguments.as_slice()]);
-    let (place, size) = (u64::from(slot) * 4096, arguments.size as usize);
-    let (request, data) = (REQUEST + place, REPLY + place);
+    let place = u64::from(slot) * 4096;
+    let size = arguments.size as usize;
+    let request = REQUEST + place;
+    let data = REPLY + place;
     guest.store(request, &message);
     let rest = match opcode {
         Opcode::Read => [Writable(request + 128, 16), Writable(data, size)],

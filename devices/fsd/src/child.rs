@@ -1,42 +1,72 @@
 //! How a program becomes the server that its parent asked for.
 
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use log::LevelFilter;
 use rustix::process::{getegid, geteuid, getgid, getuid};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
-use turnstile_sys::descriptors;
+use serde::{Deserialize, Serialize};
+use turnstile_sys::{descriptors, frame};
 
-use crate::lending::Borrower;
+use crate::logging::log_to_stderr;
+use crate::remote_memory::RemoteClient;
 use crate::service::Service;
 use crate::{Error, Options};
 
 /// Set only for a child, whose stdin is the vhost-user socket and whose stdout leads to the parent.
-pub(crate) const OPTIONS_VARIABLE: &str = "TURNSTILE_FSD_CHILD";
+/// The value is the level of the parent's log.
+pub(crate) const CHILD_VARIABLE: &str = "TURNSTILE_FSD_CHILD";
 
-/// A fact about the executable, not about any one server.
+/// The limit for each of the two messages with which a child starts.
+pub(crate) const MAX_MESSAGE_BYTES: usize = 128 << 10;
+
+/// The parent's first message, which comes with the statistics file and the bounce file. The child
+/// answers with a `Result<(), String>` once it is confined.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StartMessage {
+    /// The options, without their directory: serde takes only paths that are UTF-8.
+    options: Options,
+    dir: OsString,
+}
+
+impl StartMessage {
+    pub fn new(mut options: Options) -> Self {
+        Self { dir: std::mem::take(&mut options.dir).into(), options }
+    }
+}
+
+/// Whether `main` calls [`serve_if_child`]: a fact about the executable, and not about one server.
 static HAS_ENTRY_POINT: AtomicBool = AtomicBool::new(false);
 
 /// If this process was started as the server of a share, serves and never returns.
 /// Otherwise returns at once. Call it first in `main`, before there are threads.
 pub fn serve_if_child() {
-    let Some(options) = std::env::var_os(OPTIONS_VARIABLE) else {
+    let Ok(level) = std::env::var(CHILD_VARIABLE) else {
         return HAS_ENTRY_POINT.store(true, Ordering::Relaxed);
     };
-    let status = i32::from(shed_borrowed_rights().and_then(|()| serve(&options)).is_err());
-    // SAFETY: it only ends the process, without the exit handlers of a program that never ran.
+    log_to_stderr(level.parse().unwrap_or(LevelFilter::Off));
+    let status = match drop_executable_privileges().and_then(|()| serve()) {
+        Ok(status) => status,
+        Err(error) => {
+            log::error!("{error}");
+            1
+        }
+    };
+    // SAFETY: the call only ends the process, without the exit handlers of a program that never ran.
     unsafe { libc::_exit(status) }
 }
 
 /// Anyone can set the variable, so the server must have no rights that come from the executable.
-fn shed_borrowed_rights() -> io::Result<()> {
+fn drop_executable_privileges() -> io::Result<()> {
     if getuid() != geteuid() || getgid() != getegid() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    // SAFETY: it only reads the auxiliary vector.
+    // SAFETY: the call only reads the auxiliary vector.
     if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 && !getuid().is_root() {
         let none = CapabilitySet::empty();
         set_capabilities(
@@ -51,28 +81,36 @@ pub(crate) fn has_entry_point() -> bool {
     HAS_ENTRY_POINT.load(Ordering::Relaxed)
 }
 
-fn serve(options: &OsStr) -> io::Result<()> {
-    leave_parent();
+/// Returns the exit status.
+fn serve() -> io::Result<i32> {
+    detach_from_parent();
     let frontend = UnixStream::from(rustix::io::dup(rustix::stdio::stdin())?);
-    let mut control = UnixStream::from(rustix::io::dup(rustix::stdio::stdout())?);
-    let options = Options::decode(options).ok_or(io::ErrorKind::InvalidInput)?;
-    let [statistics, bounce] = descriptors::receive_exactly(&control)?.map(File::from);
-    let borrower = Borrower::new(control.try_clone()?, bounce);
-    let service = Service::confine(&options, &statistics, Some(borrower));
-    let complaint = service.as_ref().err().map(Error::to_string).unwrap_or_default();
-    control.write_all(format!("{complaint}\0").as_bytes())?;
-    service.and_then(|service| service.run(frontend)).map_err(io::Error::other)
+    let control = UnixStream::from(rustix::io::dup(rustix::stdio::stdout())?);
+    let (StartMessage { options, dir }, files) =
+        descriptors::receive_message(&control, MAX_MESSAGE_BYTES)?;
+    let options = Options { dir: dir.into(), ..options };
+    let files: [OwnedFd; 2] =
+        files.try_into().map_err(|_| frame::malformed("it lacks its files"))?;
+    let [statistics, bounce] = files.map(File::from);
+    let remote = RemoteClient::new(control.try_clone()?, bounce);
+    let service = Service::confine(&options, &statistics, remote);
+    frame::send(&control, &service.as_ref().map(drop).map_err(Error::to_string))?;
+    // The parent reports why there is no service.
+    let Ok(service) = service else { return Ok(1) };
+    service.run(frontend).map_err(io::Error::other)?;
+    Ok(0)
 }
 
-/// Sheds the descriptors and the signal mask that were inherited, and the terminal's signals.
+/// Drops the descriptors and the signal mask that were inherited, and ignores the terminal's signals.
 ///
-/// It also ignores those that shut the VM down. A service manager sends them to every process, and
-/// the guest needs its server until it has written its last data.
-fn leave_parent() {
+/// The signals that shut the VM down are ignored too. A service manager sends them to every process,
+/// and the guest needs its server until it has written its last data.
+fn detach_from_parent() {
     use libc::{SIGALRM, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
     use libc::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU};
     let of_terminal = [SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU];
     let of_shutdown = [SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
+    // The name only helps those who read `ps`.
     let _ = rustix::thread::set_name(c"turnstile-fsd");
     // SAFETY: nothing in this process owns a descriptor yet, no handler is installed, and a
     // zeroed set is an empty one.

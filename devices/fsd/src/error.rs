@@ -1,13 +1,15 @@
+//! The error of this crate.
+
 use std::io;
 use std::path::PathBuf;
 
-use crate::options::MAX_QUEUES;
+use turnstile_sys::ActionError;
 
 /// Why a directory is not served.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// It is missing, unreadable, or no directory.
+    /// The directory is missing, unreadable, or no directory.
     #[error("cannot share {}: {cause}", dir.display())]
     Directory {
         /// The path that was given.
@@ -16,8 +18,13 @@ pub enum Error {
         cause: io::Error,
     },
     /// There are no request queues, or too many.
-    #[error("a share has 1 to {MAX_QUEUES} request queues, not {0}")]
-    Queues(u16),
+    #[error("a share has 1 to {max} request queues, not {requested}")]
+    Queues {
+        /// The number that was asked for.
+        requested: u16,
+        /// The most that a share may have.
+        max: u16,
+    },
     /// The DAX window has a size that a guest cannot use.
     #[error("a DAX window is a positive multiple of 2 MiB, not {0} bytes")]
     Window(u64),
@@ -36,7 +43,7 @@ pub enum Error {
          first in `main`"
     )]
     NoEntryPoint,
-    /// The host offers no way to lock the server in.
+    /// The host offers no way to confine the server.
     #[error(
         "cannot confine the file server to {}: no mount namespace ({namespace}) and no Landlock \
          ({landlock}). Allow user namespaces, or add landlock to the kernel's lsm= list",
@@ -51,14 +58,9 @@ pub enum Error {
         landlock: io::Error,
     },
     /// The host refused something that the server needs.
-    #[error("the file server cannot {action}: {cause}")]
-    Host {
-        /// What was tried.
-        action: &'static str,
-        /// What came of it.
-        cause: io::Error,
-    },
-    /// The child gave up, in these words.
+    #[error("the file server {0}")]
+    Host(ActionError),
+    /// The child could not start, for this reason.
     #[error("{0}")]
     Child(String),
     /// The VMM broke the vhost-user protocol.
@@ -66,8 +68,8 @@ pub enum Error {
     Frontend(String),
 }
 
-impl Error {
-    pub(crate) fn host<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
-        move |cause| Self::Host { action, cause: cause.into() }
+impl From<ActionError> for Error {
+    fn from(error: ActionError) -> Self {
+        Self::Host(error)
     }
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
+use log::LevelFilter;
 use turnstile_fsd::{Cache, Options, parse_owner};
 use turnstile_sys::socket::{SocketFile, is_socket};
 
@@ -37,12 +38,15 @@ struct Flags {
     /// Let the guest's set-ID bits, device nodes and file capabilities reach the host
     #[arg(long)]
     privileged: bool,
-    /// For an ordinary user: whom the guest sees as the owner of that user's files
+    /// The owner that the guest sees on the files of an ordinary user who runs the server
     #[arg(long, value_name = "UID[:GID]", default_value = "0", value_parser = parse_owner)]
     owner: (u32, u32),
     /// The most request queues that the VMM may use
     #[arg(long, value_name = "N", default_value_t = 1)]
     queues: u16,
+    /// What to log on stderr: off, error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "warn", value_parser = parse_level)]
+    log_level: LevelFilter,
     /// Sleep as soon as a queue is empty
     #[arg(long, help_heading = UNTUNED)]
     no_poll: bool,
@@ -78,6 +82,7 @@ impl Flags {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
+    turnstile_fsd::log_to_stderr(flags.log_level);
     let options = flags.options();
     let (status, message) = match options.check().map(|()| accept(&flags.socket)) {
         Err(error) => (2, error.to_string()),
@@ -91,11 +96,16 @@ fn main() -> ExitCode {
     ExitCode::from(status)
 }
 
+fn parse_level(text: &str) -> Result<LevelFilter, &'static str> {
+    text.parse().map_err(|_| "it is off, error, warn, info, debug or trace")
+}
+
 /// Waits for one connection, and removes the socket while it is still in reach.
 fn accept(path: &Path) -> io::Result<UnixStream> {
     if path.symlink_metadata().is_ok() && !is_socket(path) {
         return Err(io::Error::other("it exists, and is not a socket"));
     }
     let (listener, _file) = SocketFile::bind(path)?;
+    log::debug!("waiting for a VMM on {}", path.display());
     Ok(listener.accept()?.0)
 }

@@ -13,7 +13,7 @@ pub(crate) struct Mapping {
     len: usize,
 }
 
-// SAFETY: it only owns the addresses, and hands out nothing but a raw pointer.
+// SAFETY: a mapping only owns the addresses, and hands out nothing but a raw pointer.
 unsafe impl Send for Mapping {}
 // SAFETY: as above.
 unsafe impl Sync for Mapping {}
@@ -37,13 +37,13 @@ impl Mapping {
         self.start
     }
 
-    /// Asks for huge pages, which a host may not have.
+    /// Asks for huge pages. A host that has none refuses, and the mapping works all the same.
     pub fn prefer_huge_pages(&self) {
         // SAFETY: the range is this mapping, and the advice changes no contents.
         let _ = unsafe { mm::madvise(self.start.cast(), self.len, Advice::LinuxHugepage) };
     }
 
-    /// Faults the first page in. Unlike a load, this is harmless past the end of the file.
+    /// Faults the first page in, if it can. Unlike a load, this is harmless past the end of the file.
     pub fn touch(&self) {
         // SAFETY: the page is part of this mapping, and the advice changes no contents.
         let _ = unsafe { mm::madvise(self.start.cast(), 1, Advice::LinuxPopulateRead) };
@@ -52,6 +52,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        // Unmapping a whole mapping cannot fail.
         // SAFETY: whoever uses the pointer keeps `self` alive.
         let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
     }

@@ -1,6 +1,6 @@
 //! Buffers outside the guest's RAM: in a DAX window, or in pmem.
 //!
-//! A guest that writes from a mapped file makes them. vhost-user tells a server nothing of such
+//! A guest makes such buffers when it writes from a mapped file. vhost-user tells a server nothing of such
 //! memory, so the parent copies for it, through a file that both hold. The copies are system
 //! calls, which fail where a load or a store would raise SIGBUS.
 
@@ -9,13 +9,15 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
+use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
-use vm_memory::{ByteValued, VolatileSlice};
+use turnstile_devices::RemoteMemory;
+use vm_memory::{ByteValued, GuestAddress, VolatileSlice};
 
 /// The most that the parent copies at once.
-const LONGEST_COPY: usize = 1 << 20;
+const MAX_COPY_BYTES: usize = 1 << 20;
 
 const FROM_GUEST: u64 = 0;
 const TO_GUEST: u64 = 1;
@@ -25,8 +27,8 @@ type Request = [u64; 3];
 
 /// What a guest can address besides its RAM: DAX windows and pmem.
 pub trait DeviceMemory: Send + 'static {
-    /// The VMM's mapping of `len` bytes at a guest-physical address. Only system calls touch it,
-    /// so it may be read-only, inaccessible or past the end of a file.
+    /// The VMM's mapping of `len` bytes at a guest-physical address. Only system calls touch the
+    /// slice, so it may be read-only, inaccessible or past the end of a file.
     fn slice(&self, address: u64, len: usize) -> Option<VolatileSlice<'_>>;
 }
 
@@ -35,11 +37,11 @@ pub(crate) fn announce(socket: &UnixStream) -> io::Result<()> {
     answer(socket, true)
 }
 
-/// The parent's half. Returns when the server is gone.
-pub(crate) fn lend(mut socket: &UnixStream, bounce: &File, memory: &dyn DeviceMemory) {
+/// Copies for the server, in the parent. Returns when the server is gone.
+pub(crate) fn serve(mut socket: &UnixStream, bounce: &File, memory: &dyn DeviceMemory) {
     let mut request = Request::default();
     while socket.read_exact(ByteValued::as_mut_slice(&mut request)).is_ok()
-        && answer(socket, copy(request, bounce, memory).is_some()).is_ok()
+        && answer(socket, copy(request, bounce, memory)).is_ok()
     {}
 }
 
@@ -47,10 +49,10 @@ fn answer(socket: &UnixStream, copied: bool) -> io::Result<()> {
     Ok(rustix::net::send(socket, &[copied.into()], SendFlags::NOSIGNAL).map(drop)?)
 }
 
-fn copy(request: Request, bounce: &File, memory: &dyn DeviceMemory) -> Option<()> {
+fn copy(request: Request, bounce: &File, memory: &dyn DeviceMemory) -> bool {
     let [direction, address, len] = request;
-    let len = usize::try_from(len).ok().filter(|&len| len <= LONGEST_COPY)?;
-    let slice = memory.slice(address, len)?;
+    let Ok(len @ ..=MAX_COPY_BYTES) = usize::try_from(len) else { return false };
+    let Some(slice) = memory.slice(address, len) else { return false };
     let guard = slice.ptr_guard_mut();
     // SAFETY: the kernel stays within the slice, which is volatile memory.
     let done = unsafe {
@@ -59,45 +61,49 @@ fn copy(request: Request, bounce: &File, memory: &dyn DeviceMemory) -> Option<()
             _ => libc::pread(bounce.as_raw_fd(), guard.as_ptr().cast(), slice.len(), 0),
         }
     };
-    (usize::try_from(done) == Ok(len)).then_some(())
+    usize::try_from(done) == Ok(len)
 }
 
-/// The server's half.
-pub(crate) struct Borrower(Mutex<Channel>);
+/// The server's way to ask its parent for copies. The default has no parent, and always fails.
+#[derive(Default)]
+pub(crate) struct RemoteClient(Option<Mutex<Channel>>);
 
 struct Channel {
     socket: UnixStream,
     bounce: File,
-    attended: bool,
+    /// Whether the parent has announced that it answers requests.
+    is_served: bool,
 }
 
-impl Borrower {
+impl RemoteClient {
     pub fn new(socket: UnixStream, bounce: File) -> Self {
-        Self(Mutex::new(Channel { socket, bounce, attended: false }))
+        Self(Some(Mutex::new(Channel { socket, bounce, is_served: false })))
     }
+}
 
-    pub fn read(&self, address: u64, out: &mut [u8]) -> io::Result<()> {
-        let mut channel = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        channel.ask([FROM_GUEST, address, out.len() as u64])?;
+impl RemoteMemory for RemoteClient {
+    fn read(&self, address: GuestAddress, out: &mut [u8]) -> io::Result<()> {
+        let mut channel = turnstile_sys::lock(self.0.as_ref().ok_or(Errno::FAULT)?);
+        channel.ask([FROM_GUEST, address.0, out.len() as u64])?;
         channel.bounce.read_exact_at(out, 0)
     }
 
-    pub fn write(&self, address: u64, bytes: &[u8]) -> io::Result<()> {
-        let mut channel = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+    fn write(&self, address: GuestAddress, bytes: &[u8]) -> io::Result<()> {
+        let mut channel = turnstile_sys::lock(self.0.as_ref().ok_or(Errno::FAULT)?);
         channel.bounce.write_all_at(bytes, 0)?;
-        channel.ask([TO_GUEST, address, bytes.len() as u64])
+        channel.ask([TO_GUEST, address.0, bytes.len() as u64])
     }
 }
 
 impl Channel {
     fn ask(&mut self, request: Request) -> io::Result<()> {
-        let mut copied = [0];
-        self.attended =
-            self.attended || rustix::net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT).is_ok();
-        if self.attended {
-            self.socket.write_all(ByteValued::as_slice(&request))?;
-            self.socket.read_exact(&mut copied)?;
+        if !self.is_served {
+            rustix::net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT)?;
+            self.is_served = true;
         }
-        if copied == [1] { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
+        let mut copied = [0];
+        self.socket.write_all(ByteValued::as_slice(&request))?;
+        self.socket.read_exact(&mut copied)?;
+        if copied == [1] { Ok(()) } else { Err(Errno::FAULT.into()) }
     }
 }

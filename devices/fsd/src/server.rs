@@ -1,13 +1,14 @@
 //! The parent's handle on a server.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -16,46 +17,48 @@ use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
-use turnstile_sys::descriptors;
 use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::{Context, descriptors, frame};
 
-use crate::lending::{self, DeviceMemory};
+use crate::child::{self, MAX_MESSAGE_BYTES, StartMessage};
+use crate::logging::ChildLog;
+use crate::remote_memory::{self, DeviceMemory};
 use crate::statistics::{Operation, Statistics};
-use crate::{Error, Options, child};
+use crate::{Error, Options};
 
 /// Only a directory on a file system that hangs takes this long.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
-
-const LONGEST_COMPLAINT: u64 = 8192;
 
 /// A child process that serves one directory. Dropping this ends and reaps it.
 pub struct Server {
     child: Child,
     dir: PathBuf,
-    /// A sandbox can allow signals by this and no others.
+    /// The child's pidfd. The sandbox allows signals through this, and not the `kill` of a `ChildGuard`.
     process: OwnedFd,
     statistics: Statistics,
     control: UnixStream,
     bounce: File,
-    lender: Option<JoinHandle<()>>,
+    log: Arc<ChildLog>,
+    log_thread: Option<JoinHandle<()>>,
+    copy_thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
     /// Runs this program again as a server, and waits until that has confined itself. `main` must
     /// have called [`serve_if_child`](crate::serve_if_child).
     ///
-    /// The stream is the frontend's end of the vhost-user connection. The child ends when it
-    /// closes, so it cannot outlive this process.
+    /// The stream is the frontend's end of the vhost-user connection. The child ends when the
+    /// stream closes, so it cannot outlive this process.
     pub fn spawn(options: &Options) -> Result<(Self, UnixStream), Error> {
         options.check()?;
         if !child::has_entry_point() {
             return Err(Error::NoEntryPoint);
         }
-        let (server, frontend) = Self::start(options).map_err(Error::host("start"))?;
-        match server.complaint().map_err(Error::host("get ready"))? {
-            complaint if complaint.is_empty() => Ok((server, frontend)),
-            complaint => Err(Error::Child(complaint)),
-        }
+        let (server, frontend) = Self::start(options).context("start")?;
+        log::debug!("started file server {} for {}", server.id(), options.dir.display());
+        server.wait_until_confined().context("get ready")?.map_err(Error::Child)?;
+        server.log.forward_pending();
+        Ok((server, frontend))
     }
 
     /// The operations that have occurred, in the order of their opcodes. A request is counted
@@ -64,7 +67,7 @@ impl Server {
         self.statistics.operations()
     }
 
-    /// The directory that it serves.
+    /// The directory that is served.
     pub fn dir(&self) -> &Path {
         &self.dir
     }
@@ -75,7 +78,7 @@ impl Server {
     }
 
     /// Starts a thread that calls `report` if the child ends other than by its connection closing.
-    /// It is for a frontend that would not notice. Dropping this server may count as such an end.
+    /// Use this with a frontend that would not notice. Dropping the server may count as such an end.
     pub fn on_failure(&self, report: impl FnOnce() + Send + 'static) -> io::Result<()> {
         let process = self.process.try_clone()?;
         let watch = move || {
@@ -94,16 +97,37 @@ impl Server {
     /// of another. Without this they fail with `EFAULT`.
     ///
     /// Starts one of `threads`. Only the first call counts.
-    pub fn lend(&mut self, memory: impl DeviceMemory, threads: &Threads) -> Result<(), Error> {
+    pub fn serve_device_memory(
+        &mut self,
+        memory: impl DeviceMemory,
+        threads: &Threads,
+    ) -> Result<(), Error> {
         let start = || {
-            let (socket, bounce) = (self.control.try_clone()?, self.bounce.try_clone()?);
-            threads.spawn("fsd-lender".into(), Role::Share, move || {
-                lending::lend(&socket, &bounce, &memory)
-            })
+            let socket = self.control.try_clone()?;
+            let bounce = self.bounce.try_clone()?;
+            let serve = move || remote_memory::serve(&socket, &bounce, &memory);
+            threads.spawn("fsd-copy".into(), Role::Share, serve)
         };
-        if self.lender.is_none() {
-            self.lender = Some(start().map_err(Error::host("reach the DAX window"))?);
-            lending::announce(&self.control).map_err(Error::host("reach the DAX window"))?;
+        if self.copy_thread.is_none() {
+            self.copy_thread = Some(start().context("reach the DAX window")?);
+            remote_memory::announce(&self.control).context("reach the DAX window")?;
+        }
+        Ok(())
+    }
+
+    /// INTERIM
+    pub fn lend(&mut self, memory: impl DeviceMemory, threads: &Threads) -> Result<(), Error> {
+        self.serve_device_memory(memory, threads)
+    }
+
+    /// Logs the child's messages as they come, on one of `threads`, if the log's level is `info` or
+    /// more verbose. Otherwise those after its start are logged when the server is dropped.
+    pub fn forward_log(&mut self, threads: &Threads) -> Result<(), Error> {
+        if self.log_thread.is_none() && log::max_level() >= log::Level::Info {
+            let log = Arc::clone(&self.log);
+            let forward = move || while log.forward_next() {};
+            let thread = threads.spawn("fsd-log".into(), Role::Share, forward);
+            self.log_thread = Some(thread.context("forward its log")?);
         }
         Ok(())
     }
@@ -114,45 +138,60 @@ impl Server {
         let counts = Statistics::new_file(options.queues)?;
         let statistics = Statistics::map(&counts)?;
         let bounce = File::from(rustix::fs::memfd_create("fsd-bounce", MemfdFlags::CLOEXEC)?);
-        descriptors::send(&control, &[0], &[counts.as_fd(), bounce.as_fd()])?;
+        let message = StartMessage::new(options.clone());
+        descriptors::send_message(&control, &message, &[counts.as_fd(), bounce.as_fd()])?;
+        let (log, stderr) = io::pipe()?;
+        // The child must not wait for a parent that reads its log late.
+        rustix::io::ioctl_fionbio(&stderr, true)?;
         let child = Command::new("/proc/self/exe")
             .arg0("turnstile-fsd")
-            .env(child::OPTIONS_VARIABLE, options.encode())
+            .env(child::CHILD_VARIABLE, log::max_level().as_str())
             .stdin(OwnedFd::from(backend))
             .stdout(OwnedFd::from(child_control))
-            .stderr(Stdio::null())
+            .stderr(stderr)
             // Out of the terminal's foreground group, from its first instruction.
             .process_group(0)
             .spawn()?;
-        let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-        let dir = options.dir.clone();
-        Ok((Self { child, dir, process, statistics, control, bounce, lender: None }, frontend))
+        let server = Self {
+            process: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?,
+            log: Arc::new(ChildLog::new(log, child.id())),
+            child,
+            dir: options.dir.clone(),
+            statistics,
+            control,
+            bounce,
+            log_thread: None,
+            copy_thread: None,
+        };
+        Ok((server, frontend))
     }
 
-    /// The child's first words, which end with a NUL. There are none if it is ready.
-    fn complaint(&self) -> io::Result<String> {
-        let mut words = Vec::new();
+    /// Returns the child's answer: that it is ready, or why it is not.
+    fn wait_until_confined(&self) -> io::Result<Result<(), String>> {
         self.control.set_read_timeout(Some(START_TIMEOUT))?;
-        match BufReader::new((&self.control).take(LONGEST_COMPLAINT)).read_until(0, &mut words) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                return Err(io::ErrorKind::TimedOut.into());
-            }
-            Ok(_) if words.pop() == Some(0) => {}
-            _ => return Err(io::Error::other("it ended without saying why")),
-        }
+        let answer = frame::receive(&self.control, MAX_MESSAGE_BYTES);
         self.control.set_read_timeout(None)?;
-        Ok(String::from_utf8_lossy(&words).into_owned())
+        answer.map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+            _ => io::Error::other("it ended without saying why"),
+        })
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // It buffers nothing, so there is nothing to wait for.
+        // The child buffers nothing, so it needs no time. The call fails only if it has been reaped.
         let _ = pidfd_send_signal(&self.process, Signal::KILL);
-        let _ = self.child.wait();
-        let _ = self.control.shutdown(Shutdown::Both);
-        if let Some(lender) = self.lender.take() {
-            let _ = lender.join();
+        match self.child.wait() {
+            Ok(status) => log::debug!("file server {} has ended: {status}", self.id()),
+            Err(error) => log::debug!("cannot wait for file server {}: {error}", self.id()),
         }
+        // This ends the copy thread. The socket is connected, so the call cannot fail.
+        let _ = self.control.shutdown(Shutdown::Both);
+        for thread in self.copy_thread.take().into_iter().chain(self.log_thread.take()) {
+            // The panic hook has reported a panic already.
+            let _ = thread.join();
+        }
+        self.log.forward_pending();
     }
 }

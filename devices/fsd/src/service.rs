@@ -2,26 +2,26 @@
 
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
-use turnstile_sys::sandbox::{Role, Uses, filter_calls};
+use turnstile_sys::Context;
+use turnstile_sys::sandbox::{Policy, Role, filter_calls};
 
 use crate::fuse::Dispatcher;
-use crate::lending::Borrower;
+use crate::remote_memory::RemoteClient;
 use crate::share::Share;
 use crate::statistics::Statistics;
 use crate::transport::{self, Device};
 use crate::window::Window;
 use crate::{Error, Options, confine};
 
-/// Confines this process to the directory for good, and serves it until `frontend` closes.
+/// Confines this process to the directory permanently, and serves it until `frontend` closes.
 /// The process must have no other thread, and should end afterwards.
 pub fn serve(options: &Options, frontend: UnixStream) -> Result<(), Error> {
     options.check()?;
-    let statistics = Statistics::new_file(options.queues).map_err(Error::host("keep counts"))?;
-    Service::confine(options, &statistics, None)?.run(frontend)
+    let statistics = Statistics::new_file(options.queues).context("keep counts")?;
+    Service::confine(options, &statistics, RemoteClient::default())?.run(frontend)
 }
 
 pub(crate) struct Service(Device);
@@ -30,17 +30,17 @@ impl Service {
     pub fn confine(
         options: &Options,
         statistics: &File,
-        borrower: Option<Borrower>,
+        remote: RemoteClient,
     ) -> Result<Self, Error> {
-        let statistics = Statistics::map(statistics).map_err(Error::host("keep counts"))?;
+        let statistics = Statistics::map(statistics).context("keep counts")?;
         prepare_process();
         let root = confine::enter(options)?;
-        let share = Share::new(root, options).map_err(Error::host("read its directory"))?;
-        let window = options.dax.then(|| Window::new(options));
+        let share = Share::new(root, options).context("read its directory")?;
+        let window = if options.dax { Some(Window::new(options)) } else { None };
         let dispatcher = Dispatcher::new(share, window.clone(), statistics, options.read_only);
-        let device = Device::new(options, dispatcher, window, borrower.map(Arc::new));
-        filter_calls(Role::FileServer, Uses::default())
-            .map_err(Error::host("filter its system calls"))?;
+        let device = Device::new(options, dispatcher, window, remote);
+        filter_calls(Role::FileServer, Policy::default()).context("filter its system calls")?;
+        log::debug!("serving with {options:?}");
         Ok(Self(device))
     }
 
@@ -50,7 +50,7 @@ impl Service {
 }
 
 /// Some containers allow a thousand times as many, which a guest could pin kernel memory with.
-const MOST_DESCRIPTORS: u64 = 1 << 20;
+const MAX_DESCRIPTORS: u64 = 1 << 20;
 
 fn prepare_process() {
     // The VMM notices a server that is gone, but would wait for ever on a queue without a thread.
@@ -59,12 +59,14 @@ fn prepare_process() {
         report(panic);
         std::process::abort();
     }));
-    // The guest has applied its own.
+    // The guest's own umask comes with each request.
     rustix::process::umask(Mode::empty());
-    // One descriptor for each file that any process in the guest has open.
+    // The server holds a descriptor for each file that any process in the guest has open.
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let current = Some(maximum.unwrap_or(u64::MAX).min(MOST_DESCRIPTORS));
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    let current = Some(maximum.unwrap_or(u64::MAX).min(MAX_DESCRIPTORS));
+    if let Err(error) = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
+        log::info!("cannot raise the limit on open files: {error}");
+    }
     // SAFETY: no handler is installed. A write past RLIMIT_FSIZE then fails, and kills nothing.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }

@@ -12,7 +12,7 @@ use crate::mapping::Mapping;
 
 const BUCKETS: usize = 40;
 
-/// By opcode. The first row also counts the opcodes that have none.
+/// The operations' names, by opcode. The first row also counts the opcodes that have none.
 #[rustfmt::skip]
 const NAMES: [&str; 53] = [
     UNKNOWN, "lookup", "forget", "getattr", "setattr", "readlink", "symlink", UNKNOWN, "mknod",
@@ -48,7 +48,7 @@ struct Row {
     latency: [AtomicU64; BUCKETS],
 }
 
-/// Each queue has its own, so that their threads share no cache line.
+/// Each queue has a table of its own, so that their threads share no cache line.
 type Table = [Row; NAMES.len()];
 
 pub(crate) struct Statistics {
@@ -57,7 +57,7 @@ pub(crate) struct Statistics {
 }
 
 impl Statistics {
-    /// Its size is sealed: a server that could shrink it would crash its parent.
+    /// The file's size is sealed: a server that could shrink it would crash its parent.
     pub fn new_file(request_queues: u16) -> io::Result<File> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(rustix::fs::memfd_create("fsd-statistics", flags)?);

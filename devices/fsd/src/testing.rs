@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
+use turnstile_devices::virtio::Chain;
 use vhost::vhost_user::message::VhostUserMemoryRegion;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use virtio_queue::desc::split::Descriptor;
@@ -13,7 +14,7 @@ use vm_memory::{Bytes, GuestAddress};
 use crate::fuse::{Attempt, Dispatcher, Handler};
 use crate::share::Share;
 use crate::statistics::Statistics;
-use crate::transport::{Chain, Memory};
+use crate::transport::Memory;
 use crate::{Options, confine};
 
 /// The most that a request or a reply may have.
@@ -22,24 +23,24 @@ const ROOM: u32 = 1 << 17;
 /// Serves requests on the thread that made it.
 pub struct Direct {
     handler: Handler,
-    memory: Arc<Memory>,
+    memory: Memory,
     chain: Chain,
 }
 
 impl Direct {
-    /// Confines this thread to the directory for good.
+    /// Confines this thread to the directory permanently.
     pub fn confine_thread(options: &Options) -> io::Result<Self> {
         let statistics = Statistics::map(&Statistics::new_file(options.queues)?)?;
         let file = rustix::fs::memfd_create("ram", rustix::fs::MemfdFlags::CLOEXEC)?;
         rustix::fs::ftruncate(&file, (2 * ROOM).into())?;
         let table = [VhostUserMemoryRegion::new(0, (2 * ROOM).into(), 0, 0)];
-        let memory = Arc::new(Memory::map(&table, vec![file.into()], None)?);
+        let memory = Memory::map(&table, vec![file.into()], Arc::default())?;
         // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
         unsafe { unshare_unsafe(UnshareFlags::FS) }?;
         let share = Share::new(confine::enter_as_thread(options)?, options)?;
         let dispatcher = Dispatcher::new(share, None, statistics, options.read_only);
         let handler = Handler::new(Arc::new(dispatcher), 0)?;
-        Ok(Self { handler, chain: Chain::new(&memory), memory })
+        Ok(Self { handler, chain: Chain::new(&memory.ram), memory })
     }
 
     /// Returns the reply, for which there are `room` bytes.
@@ -52,16 +53,17 @@ impl Direct {
             Descriptor::new(ROOM.into(), room.into(), narrow(VRING_DESC_F_WRITE)?, 0),
         ];
         self.memory.ram.write(request, GuestAddress(0)).map_err(io::Error::other)?;
-        self.chain.fill(0, descriptors.into_iter());
-        let len = match self.handler.try_serve(&mut self.chain, &mut Instant::now()) {
+        self.chain.fill(0, descriptors.into_iter())?;
+        let len = match self.handler.try_serve(&self.chain, &mut Instant::now()) {
             Attempt::Done(len) => len,
-            Attempt::Slow => self.handler.serve(&mut self.chain, Instant::now()),
+            Attempt::Slow => self.handler.serve(&self.chain, Instant::now()),
             Attempt::Blocked(request) => match self.handler.retry(&self.chain, &request) {
                 Some(len) => len,
                 None => self.handler.refuse(&self.chain, request),
             },
         };
         let mut reply = vec![0; len as usize];
-        self.chain.reply.read(0, &mut reply).map(|()| reply)
+        self.chain.writable.read_at(0, &mut reply);
+        Ok(reply)
     }
 }

@@ -1,13 +1,14 @@
-//! The DAX window. It is the VMM's memory, so the server can only ask for files to be mapped.
+//! The DAX window. The window is the VMM's memory, so the server can only ask for files to be mapped.
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use fuse_backend_rs::abi::virtio_fs::{RemovemappingOne, SetupmappingFlags};
 use fuse_backend_rs::transport::FsCacheReqHandler;
 use rustix::io::Errno;
 use rustix::mm::ProtFlags;
+use turnstile_sys::lock;
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
 use vhost::vhost_user::{Backend, VhostUserFrontendReqHandler};
 
@@ -23,18 +24,18 @@ const REGION: u8 = 0;
 pub(crate) struct Window {
     size: u64,
     readahead: bool,
-    link: Arc<Mutex<Link>>,
+    state: Arc<Mutex<State>>,
 }
 
 #[derive(Default)]
-struct Link {
+struct State {
     vmm: Option<Backend>,
     in_use: bool,
 }
 
 impl Window {
     pub fn new(options: &Options) -> Self {
-        Self { size: options.dax_window, readahead: options.dax_readahead, link: Arc::default() }
+        Self { size: options.dax_window, readahead: options.dax_readahead, state: Arc::default() }
     }
 
     pub fn size(&self) -> u64 {
@@ -42,15 +43,16 @@ impl Window {
     }
 
     pub fn connect(&self, vmm: Backend) {
-        self.link().vmm = Some(vmm);
+        lock(&self.state).vmm = Some(vmm);
     }
 
     /// Takes back what an earlier mount left mapped.
     pub fn clear(&self) {
-        if std::mem::take(&mut self.link().in_use)
-            && let (Ok(vmm), Ok(all)) = (self.vmm(), self.range(0, self.size))
+        if std::mem::take(&mut lock(&self.state).in_use)
+            && let Ok(vmm) = self.vmm()
+            && let Err(error) = self.range(0, self.size).and_then(|all| vmm.shmem_unmap(&all))
         {
-            let _ = vmm.shmem_unmap(&all);
+            log::warn!("the VMM has not emptied the DAX window: {error}");
         }
     }
 
@@ -63,11 +65,7 @@ impl Window {
     }
 
     fn vmm(&self) -> io::Result<Backend> {
-        Ok(self.link().vmm.clone().ok_or(Errno::NOSYS)?)
-    }
-
-    fn link(&self) -> MutexGuard<'_, Link> {
-        self.link.lock().unwrap_or_else(PoisonError::into_inner)
+        Ok(lock(&self.state).vmm.clone().ok_or(Errno::NOSYS)?)
     }
 }
 
@@ -87,15 +85,17 @@ impl FsCacheReqHandler for Window {
         if self.readahead {
             read_ahead(file, from);
         }
-        self.link().in_use = true;
+        lock(&self.state).in_use = true;
         self.vmm()?.shmem_map(&request, &file).map(drop)
     }
 
     fn unmap(&mut self, ranges: Vec<RemovemappingOne>) -> io::Result<()> {
         let requests = ranges.iter().map(|range| self.range(range.moffset, range.len));
         let vmm = self.vmm()?;
-        let requests = requests.collect::<io::Result<Vec<_>>>()?;
-        requests.iter().try_for_each(|request| vmm.shmem_unmap(request).map(drop))
+        for request in requests.collect::<io::Result<Vec<_>>>()? {
+            vmm.shmem_unmap(&request)?;
+        }
+        Ok(())
     }
 }
 

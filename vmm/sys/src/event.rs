@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
-use rustix::fs::{OFlags, fcntl_setfl};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 /// A non-blocking eventfd.
@@ -44,7 +43,7 @@ impl TryFrom<OwnedFd> for Event {
     type Error = io::Error;
 
     fn try_from(fd: OwnedFd) -> io::Result<Self> {
-        fcntl_setfl(&fd, OFlags::NONBLOCK)?;
+        rustix::io::ioctl_fionbio(&fd, true)?;
         // SAFETY: the descriptor is open, and has no other owner.
         Ok(Self(unsafe { EventFd::from_raw_fd(fd.into_raw_fd()) }))
     }

@@ -10,10 +10,10 @@ use landlock::{
 };
 use rustix::fs::{Mode, OFlags};
 
-/// The first that lets a file move to another directory.
+/// The first version that lets a file move to another directory.
 const OLDEST: ABI = ABI::V2;
 
-/// An older kernel enforces the part of it that it knows.
+/// An older kernel enforces as much of this version as it knows.
 const NEWEST: ABI = ABI::V6;
 
 /// Returns the directory.

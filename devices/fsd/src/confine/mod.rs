@@ -1,4 +1,4 @@
-//! Locks this process into one directory.
+//! Confines this process to one directory.
 
 mod landlock;
 mod namespace;
@@ -7,10 +7,11 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use turnstile_sys::Context;
 
 use crate::{Error, Options};
 
-/// What it takes to keep files for the guest's users. `CAP_DAC_READ_SEARCH` is not among them:
+/// The capabilities needed to keep files for the guest's users. `CAP_DAC_READ_SEARCH` is not among them:
 /// it opens files by handle, wherever they are.
 const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
@@ -19,10 +20,10 @@ const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETGID)
     .union(CapabilitySet::SETUID);
 
-/// What [`Options::privileged`] takes on top.
+/// The capabilities that [`Options::privileged`] adds.
 const KEPT_IF_PRIVILEGED: CapabilitySet = CapabilitySet::MKNOD.union(CapabilitySet::SETFCAP);
 
-/// In a user namespace these reach only the user's own files, on which the guest's root is root.
+/// In a user namespace these capabilities reach only the user's own files, on which the guest's root is root.
 const KEPT_BY_A_USER: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(CapabilitySet::FOWNER);
 
 /// The shared directory, as a confined process reaches it. The working directory of that process
@@ -34,15 +35,15 @@ pub(crate) struct Root {
 }
 
 pub(crate) fn enter(options: &Options) -> Result<Root, Error> {
-    let held = thread::capabilities(None).map_err(Error::host("read its capabilities"))?;
+    let held = thread::capabilities(None).context("read its capabilities")?;
     let switches_users = held
         .effective
         .contains(CapabilitySet::SETUID | CapabilitySet::SETGID | CapabilitySet::CHOWN);
-    thread::set_no_new_privs(true).map_err(Error::host("give up privileges"))?;
+    thread::set_no_new_privs(true).context("give up privileges")?;
     let dir = match namespace::unshare(switches_users) {
-        Ok(()) => namespace::make_root(options)
-            .map_err(Error::host("make the shared directory its root"))?,
+        Ok(()) => namespace::make_root(options).context("make the shared directory its root")?,
         Err(namespace) => {
+            log::info!("there is no mount namespace ({namespace}), so Landlock must do");
             landlock::restrict_to(&options.dir, options.read_only).map_err(|landlock| {
                 Error::Unconfined { dir: options.dir.clone(), namespace, landlock }
             })?
@@ -54,18 +55,19 @@ pub(crate) fn enter(options: &Options) -> Result<Root, Error> {
         (false, true) => KEPT,
         (false, false) => KEPT_BY_A_USER,
     };
-    keep_only(kept).map_err(Error::host("give up privileges"))?;
+    keep_only(kept).context("give up privileges")?;
+    log::debug!("confined, with at most {kept:?}; acts for other users: {switches_users}");
     Ok(Root { dir, switches_users })
 }
 
-/// For a thread with a working directory of its own.
+/// Confines only the calling thread, which must have a working directory of its own.
 #[cfg(feature = "testing")]
 pub(crate) fn enter_as_thread(options: &Options) -> io::Result<Root> {
     let dir = landlock::restrict_to(&options.dir, options.read_only)?;
     keep_only(CapabilitySet::empty()).map(|()| Root { dir, switches_users: false })
 }
 
-/// With `no_new_privs` set, not even `execve` brings the others back.
+/// Drops all other capabilities. Since `no_new_privs` is set, not even `execve` brings them back.
 fn keep_only(wanted: CapabilitySet) -> io::Result<()> {
     let kept = thread::capabilities(None)?.permitted & wanted;
     let sets =

@@ -17,14 +17,18 @@ pub(super) fn unshare(switches_users: bool) -> io::Result<()> {
         // A server that acts for other users would lose them in a namespace that maps only its own.
         Err(_) if !switches_users => {
             // There is no way back, and some hosts grant a user namespace but nothing in it.
-            rehearse(unshare_user)?;
+            try_in_fork(unshare_user)?;
             unshare_user()?;
+            log::debug!("entered a user namespace");
         }
         result => result?,
     }
-    // It needs no network and no IPC, but a kernel may lack these namespaces.
-    let _ = unshare_one(UnshareFlags::NEWNET);
-    let _ = unshare_one(UnshareFlags::NEWIPC);
+    // The server needs no network and no IPC, but a kernel may lack these namespaces.
+    for namespace in [UnshareFlags::NEWNET, UnshareFlags::NEWIPC] {
+        if let Err(error) = unshare_one(namespace) {
+            log::debug!("going without {namespace:?}: {error}");
+        }
+    }
     Ok(())
 }
 
@@ -36,7 +40,7 @@ pub(super) fn make_root(options: &Options) -> io::Result<OwnedFd> {
         mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     }
     let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    // As a mount of its own, it has no `..` that leads to the rest of /proc.
+    // As a mount of its own, this directory has no `..` that leads to the rest of /proc.
     let descriptors = mount::open_tree(CWD, "/proc/self/fd", clone)?;
     let root = mount::open_tree(CWD, dir, clone | OpenTreeFlags::AT_RECURSIVE)?;
     let access = if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 };
@@ -62,7 +66,8 @@ fn unshare_mounts() -> io::Result<()> {
 }
 
 fn unshare_user() -> io::Result<()> {
-    let (user, group) = (process::geteuid().as_raw(), process::getegid().as_raw());
+    let user = process::geteuid().as_raw();
+    let group = process::getegid().as_raw();
     unshare_one(UnshareFlags::NEWUSER)?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("0 {user} 1"))?;
@@ -76,7 +81,7 @@ fn unshare_one(namespace: UnshareFlags) -> io::Result<()> {
 }
 
 /// Tries `step` in a copy of this process.
-fn rehearse(step: fn() -> io::Result<()>) -> io::Result<()> {
+fn try_in_fork(step: fn() -> io::Result<()>) -> io::Result<()> {
     // SAFETY: the process has one thread, and the copy ends without unwinding or exit handlers.
     let copy = unsafe {
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
@@ -98,7 +103,8 @@ fn rehearse(step: fn() -> io::Result<()>) -> io::Result<()> {
 fn restrict(tree: &OwnedFd, attr_set: u64) -> io::Result<()> {
     let change = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
     let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
-    let (fd, size) = (tree.as_raw_fd(), size_of_val(&change));
+    let fd = tree.as_raw_fd();
+    let size = size_of_val(&change);
     // SAFETY: the kernel only reads the path and `size` bytes of `change`.
     match unsafe { libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &change, size) }
     {

@@ -1,6 +1,6 @@
 //! Runs fuse-backend-rs on a private copy of a request.
 //!
-//! That crate takes only descriptor chains of an older vm-memory. So it gets one chain for good,
+//! That crate takes only descriptor chains of an older vm-memory. So it gets one permanent chain,
 //! in memory that the guest cannot change between a check and a use.
 
 use std::io;
@@ -13,15 +13,16 @@ use fuse_memory::{ByteValued, Bytes, GuestAddress, GuestMemory, GuestMemoryMmap}
 use fuse_queue::desc::split::Descriptor;
 use fuse_queue::{DescriptorChain, Queue, QueueT};
 use rustix::io::Errno;
+use turnstile_devices::virtio::Chain;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 
+use super::INIT;
+use super::message::{IN_HEADER, OUT_HEADER, Outcome, arguments, read_request, read_value, reply};
 use super::recent::SETXATTR_EXT;
-use super::{IN_HEADER, INIT, OUT_HEADER, Outcome};
 use crate::share::Share;
-use crate::transport::Chain;
 use crate::window::Window;
 
-/// For a request, and again for a reply. Only the pages that get used cost memory.
+/// The room for a request, and again for a reply. Only the pages that get used cost memory.
 const ROOM: usize = MAX_BUFFER_SIZE as usize + 4096;
 
 /// The descriptor table is at address 0.
@@ -57,9 +58,10 @@ impl Codec {
         chain: &Chain,
     ) -> io::Result<Outcome> {
         self.load(header, chain)?;
-        let reader = Reader::from_descriptor_chain(&*self.memory, self.chain.clone());
-        let writer = VirtioFsWriter::new(&*self.memory, self.chain.clone());
-        let (Ok(reader), Ok(writer)) = (reader, writer) else { return Err(Errno::IO.into()) };
+        let reader = Reader::from_descriptor_chain(&*self.memory, self.chain.clone())
+            .map_err(|_| Errno::IO)?;
+        let writer =
+            VirtioFsWriter::new(&*self.memory, self.chain.clone()).map_err(|_| Errno::IO)?;
         let window = self.window.as_mut().map(|window| window as &mut dyn FsCacheReqHandler);
         server.handle_message(reader, writer.into(), window, None).map_err(|_| Errno::INVAL)?;
 
@@ -72,15 +74,18 @@ impl Codec {
             return Err(io::Error::from_raw_os_error(-out.error));
         }
         let body = self.bytes()?[REPLY + OUT_HEADER..].get_mut(..len).ok_or(Errno::IO)?;
-        if let (INIT, Some(reply)) = (header.opcode, InitOut::from_mut_slice(body)) {
+        if header.opcode == INIT
+            && let Some(reply) = InitOut::from_mut_slice(body)
+        {
             complete_init(reply, chain);
         }
-        super::reply(chain, body)
+        reply(chain, body)
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "no length is over ROOM")]
     fn load(&mut self, header: &InHeader, chain: &Chain) -> io::Result<()> {
-        let (asked, room) = (chain.request.len().min(ROOM), chain.reply.len().min(ROOM));
+        let asked = chain.readable.len().min(ROOM);
+        let room = chain.writable.len().min(ROOM);
         let table = [
             Descriptor::new(REQUEST as u64, asked as u32, VRING_DESC_F_NEXT as u16, 1),
             Descriptor::new(REPLY as u64, room as u32, VRING_DESC_F_WRITE as u16, 0),
@@ -92,7 +97,7 @@ impl Codec {
         bytes[REPLY..][..OUT_HEADER].fill(0);
         let (head, body) = bytes[REQUEST..][..asked].split_at_mut(IN_HEADER);
         head.copy_from_slice(header.as_slice());
-        chain.request.read(IN_HEADER, body)
+        read_request(chain, IN_HEADER, body)
     }
 
     fn bytes(&mut self) -> io::Result<&mut [u8]> {
@@ -108,11 +113,11 @@ fn complete_init(reply: &mut InitOut, chain: &Chain) {
     const ALLOW_MMAP: u32 = 1 << 4;
     const PAGE_SHIFT: u16 = 12;
     reply.map_alignment = PAGE_SHIFT;
-    if let Ok(offered) = super::read::<InitIn>(&chain.request, IN_HEADER) {
+    if let Ok(offered) = arguments::<InitIn>(chain) {
         reply.flags |= offered.flags & SETXATTR_EXT;
     }
     if u64::from(reply.flags) & FsOptions::INIT_EXT.bits() != 0 {
-        let offered = super::read::<u32>(&chain.request, IN_HEADER + size_of::<InitIn>());
+        let offered = read_value::<u32>(chain, IN_HEADER + size_of::<InitIn>());
         reply.flags2 |= offered.unwrap_or(0) & ALLOW_MMAP;
     }
 }

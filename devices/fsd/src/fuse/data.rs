@@ -1,6 +1,7 @@
 //! `FUSE_READ` and `FUSE_WRITE`: one system call, and no copy but the kernel's.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,72 +12,94 @@ use fuse_backend_rs::api::filesystem::Context;
 use fuse_memory::ByteValued;
 use libc::{c_int, iovec};
 use rustix::io::Errno;
+use turnstile_devices::virtio::{Buffers, Chain};
 
-use super::{IN_HEADER, OUT_HEADER, Outcome, Patience};
+use super::message::{
+    IN_HEADER, OUT_HEADER, Outcome, arguments, checked_range, read_request, reply,
+};
 use crate::share::{OpenFile, Share};
-use crate::transport::Chain;
 
 /// The most that a request with buffers outside RAM may carry, which is all that Linux sends.
-const LONGEST_BOUNCE: usize = 1 << 20;
+const MAX_BOUNCE_BYTES: usize = 1 << 20;
 
 type Transfer = unsafe extern "C" fn(c_int, *const iovec, c_int, i64, c_int) -> isize;
 
-pub(super) fn read(share: &Share, chain: &mut Chain, patience: Patience) -> io::Result<Outcome> {
-    let ReadIn { fh, offset, size, .. } = super::read(&chain.request, IN_HEADER)?;
-    let (file, size) = (share.file(fh)?, size as usize);
-    let Some(buffers) = chain.reply.iovecs(OUT_HEADER, size)? else {
-        let mut bounce = bounce_buffer(size)?;
-        let len = rustix::io::pread(&file.fd, &mut bounce[..], offset)?;
-        return chain.reply.write(OUT_HEADER, &bounce[..len]).map(|()| Outcome::Replied(len));
-    };
-    if patience == Patience::Hurried && file.tells_if_cached.load(Relaxed) {
-        match transfer(libc::preadv2, &file, buffers, offset, libc::RWF_NOWAIT) {
-            Ok(len) if len == size => return Ok(Outcome::Replied(len)),
-            // To the guest a short read is the end of the file, so make sure that it is.
-            Ok(len) if offset + len as u64 >= file.len()? => return Ok(Outcome::Replied(len)),
-            Ok(_) | Err(Errno::AGAIN) => return Ok(Outcome::Deferred),
-            Err(Errno::OPNOTSUPP) => file.tells_if_cached.store(false, Relaxed),
-            Err(errno) => return Err(errno.into()),
-        }
-    }
-    Ok(Outcome::Replied(transfer(libc::preadv2, &file, buffers, offset, 0)?))
-}
+/// One thread's list of buffers, which is used again so that a request allocates nothing.
+#[derive(Default)]
+pub(super) struct DataPath(Vec<iovec>);
 
-pub(super) fn write(
-    share: &Share,
-    header: &InHeader,
-    chain: &mut Chain,
-    patience: Patience,
-) -> io::Result<Outcome> {
-    const DATA: usize = IN_HEADER + size_of::<WriteIn>();
-    let request: WriteIn = super::read(&chain.request, IN_HEADER)?;
-    let file = share.file(request.fh)?;
-    let flags = write_flags(&request, &file);
-    if patience == Patience::Hurried && flags & (libc::RWF_DSYNC | libc::RWF_SYNC) != 0 {
-        return Ok(Outcome::Deferred);
-    }
-    let size = request.size as usize;
-    if request.fuse_flags & WRITE_KILL_PRIV != 0 {
-        share.clear_set_id_for_write(&file, &Context::from(header))?;
-    }
-    if request.fuse_flags & WRITE_CACHE == 0 {
-        share.clear_capabilities_for_write(&file)?;
-    }
-    let write = |buffers: &[iovec]| transfer(libc::pwritev2, &file, buffers, request.offset, flags);
-    let len = match chain.request.iovecs(DATA, size)? {
-        Some(buffers) => write(buffers)?,
-        None => {
+// SAFETY: the pointers are used only during the request that put them there.
+unsafe impl Send for DataPath {}
+
+impl DataPath {
+    pub fn read(&mut self, share: &Share, chain: &Chain, may_block: bool) -> io::Result<Outcome> {
+        let ReadIn { fh, offset, size, .. } = arguments(chain)?;
+        let file = share.file(fh)?;
+        let size = size as usize;
+        let range = checked_range(&chain.writable, OUT_HEADER, size)?;
+        if !chain.writable.is_ram() {
             let mut bounce = bounce_buffer(size)?;
-            chain.request.read(DATA, &mut bounce)?;
-            write(&[iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len: size }])?
+            let len = rustix::io::pread(&file.fd, &mut bounce[..], offset)?;
+            return reply(chain, &bounce[..len]);
         }
-    };
-    let reply = WriteOut { size: len.try_into().map_err(io::Error::other)?, padding: 0 };
-    super::reply(chain, reply.as_slice())
+        let buffers = self.iovecs(&chain.writable, range);
+        if !may_block && file.tells_if_cached.load(Relaxed) {
+            match transfer(libc::preadv2, &file, buffers, offset, libc::RWF_NOWAIT) {
+                Ok(len) if len == size => return Ok(Outcome::Replied(len)),
+                // To the guest a short read is the end of the file, so make sure that it is.
+                Ok(len) if offset + len as u64 >= file.len()? => return Ok(Outcome::Replied(len)),
+                Ok(_) | Err(Errno::AGAIN) => return Ok(Outcome::Deferred),
+                Err(Errno::OPNOTSUPP) => file.tells_if_cached.store(false, Relaxed),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(Outcome::Replied(transfer(libc::preadv2, &file, buffers, offset, 0)?))
+    }
+
+    pub fn write(
+        &mut self,
+        share: &Share,
+        header: &InHeader,
+        chain: &Chain,
+        may_block: bool,
+    ) -> io::Result<Outcome> {
+        const DATA: usize = IN_HEADER + size_of::<WriteIn>();
+        let request: WriteIn = arguments(chain)?;
+        let file = share.file(request.fh)?;
+        let flags = write_flags(&request, &file);
+        if !may_block && flags & (libc::RWF_DSYNC | libc::RWF_SYNC) != 0 {
+            return Ok(Outcome::Deferred);
+        }
+        let size = request.size as usize;
+        if request.fuse_flags & WRITE_KILL_PRIV != 0 {
+            share.clear_set_id_for_write(&file, &Context::from(header))?;
+        }
+        if request.fuse_flags & WRITE_CACHE == 0 {
+            share.clear_capabilities_for_write(&file)?;
+        }
+        let write =
+            |buffers: &[iovec]| transfer(libc::pwritev2, &file, buffers, request.offset, flags);
+        let range = checked_range(&chain.readable, DATA, size)?;
+        let len = if chain.readable.is_ram() {
+            write(self.iovecs(&chain.readable, range))?
+        } else {
+            let mut bounce = bounce_buffer(size)?;
+            read_request(chain, DATA, &mut bounce)?;
+            write(&[iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len: size }])?
+        };
+        let out = WriteOut { size: len.try_into().map_err(io::Error::other)?, padding: 0 };
+        reply(chain, out.as_slice())
+    }
+
+    fn iovecs(&mut self, buffers: &Buffers, range: Range<usize>) -> &[iovec] {
+        self.0.clear();
+        buffers.append_iovecs(range, &mut self.0);
+        &self.0
+    }
 }
 
-/// Files are opened without these flags, because the guest may change them, and writes its cache
-/// back through any handle that it has.
+/// The flags for appending and syncing. Files are opened without them, because the guest may
+/// change them, and writes its cache back through any handle that it has.
 fn write_flags(request: &WriteIn, file: &OpenFile) -> c_int {
     if request.fuse_flags & WRITE_CACHE != 0 {
         return 0;
@@ -93,7 +116,7 @@ fn write_flags(request: &WriteIn, file: &OpenFile) -> c_int {
 }
 
 fn bounce_buffer(size: usize) -> io::Result<Vec<u8>> {
-    if size <= LONGEST_BOUNCE { Ok(vec![0; size]) } else { Err(Errno::INVAL.into()) }
+    if size <= MAX_BOUNCE_BYTES { Ok(vec![0; size]) } else { Err(Errno::INVAL.into()) }
 }
 
 fn transfer(

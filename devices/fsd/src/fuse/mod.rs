@@ -6,6 +6,7 @@
 mod codec;
 mod data;
 mod locks;
+mod message;
 mod recent;
 
 use std::io;
@@ -17,15 +18,14 @@ use fuse_backend_rs::abi::fuse_abi::{InHeader, InitIn, Opcode, OutHeader};
 use fuse_backend_rs::api::server::Server;
 use fuse_memory::ByteValued;
 use rustix::io::Errno;
+use turnstile_devices::virtio::Chain;
 
 use self::codec::Codec;
+use self::data::DataPath;
+use self::message::{OUT_HEADER, Outcome, arguments, read_value, write_reply};
 use crate::share::{LockWait, Share};
 use crate::statistics::Statistics;
-use crate::transport::{Buffers, Chain};
 use crate::window::Window;
-
-const IN_HEADER: usize = size_of::<InHeader>();
-const OUT_HEADER: usize = size_of::<OutHeader>();
 
 const INIT: u32 = Opcode::Init as u32;
 const DESTROY: u32 = Opcode::Destroy as u32;
@@ -41,7 +41,7 @@ const COPY_FILE_RANGE: u32 = Opcode::CopyFileRange as u32;
 const SYNCFS: u32 = 50;
 const TMPFILE: u32 = 51;
 
-/// Besides these, only opening and mapping for writing change anything, which `Share` refuses.
+/// The opcodes that a read-only share refuses. `Share` itself refuses to open or map for writing.
 const CHANGING: u64 = {
     use Opcode::*;
     set(&[Setattr, Symlink, Mknod, Mkdir, Unlink, Rmdir, Rename, Rename2, Link, Write])
@@ -49,6 +49,7 @@ const CHANGING: u64 = {
         | 1 << TMPFILE
 };
 
+/// The opcodes that always wait for the disk.
 const SLOW: u64 = {
     use Opcode::*;
     set(&[Fsync, Fsyncdir, Fallocate, CopyFileRange]) | 1 << SYNCFS
@@ -65,31 +66,13 @@ fn is_in(set: u64, opcode: u32) -> bool {
     set.checked_shr(opcode).is_some_and(|bits| bits & 1 == 1)
 }
 
-/// Whether the thread may wait for the disk.
-#[derive(Clone, Copy, PartialEq)]
-enum Patience {
-    Hurried,
-    Patient,
-}
-
-enum Outcome {
-    /// The reply has this many bytes after its header, and they are in place.
-    Replied(usize),
-    /// The request is of a kind that has no reply.
-    Silent,
-    /// Nothing was done, because it would take long.
-    Deferred,
-    /// Nothing was done, because another has the lock.
-    Blocked(LockWait),
-}
-
 /// What has become of a request on its queue's own thread.
 pub(crate) enum Attempt {
-    /// Its reply has this many bytes.
+    /// The reply has this many bytes.
     Done(u32),
-    /// It would hold up its queue, and needs [`Handler::serve`].
+    /// The request would hold up its queue, and needs [`Handler::serve`].
     Slow,
-    /// It needs [`Handler::retry`] until it gets its lock.
+    /// The request needs [`Handler::retry`] until it gets its lock.
     Blocked(BlockedRequest),
 }
 
@@ -99,7 +82,7 @@ pub(crate) struct BlockedRequest {
     wait: LockWait,
 }
 
-/// What all threads share.
+/// The state that the threads of all queues share.
 pub(crate) struct Dispatcher {
     share: Arc<Share>,
     server: Server<Arc<Share>>,
@@ -126,28 +109,41 @@ impl Dispatcher {
             has_setxattr_ext: AtomicBool::new(false),
         }
     }
+
+    /// Closes the guest's files and frees its locks. The next `FUSE_INIT` empties the DAX window.
+    pub fn forget_all(&self) {
+        self.share.forget_all();
+    }
 }
 
-/// One thread's means to serve requests.
+/// Serves requests on one thread.
 pub(crate) struct Handler {
     dispatcher: Arc<Dispatcher>,
     codec: Codec,
+    data: DataPath,
     queue: usize,
 }
 
 impl Handler {
     pub fn new(dispatcher: Arc<Dispatcher>, queue: usize) -> io::Result<Self> {
-        Ok(Self { codec: Codec::new(dispatcher.window.clone())?, dispatcher, queue })
+        let codec = Codec::new(dispatcher.window.clone())?;
+        Ok(Self { dispatcher, codec, data: DataPath::default(), queue })
     }
 
-    /// `clock` says when the request began, and is moved to its end.
-    pub fn try_serve(&mut self, chain: &mut Chain, clock: &mut Instant) -> Attempt {
-        self.answer(chain, clock, Patience::Hurried)
+    /// A handler for another thread of the same queue.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Self::new(self.dispatcher.clone(), self.queue)
+    }
+
+    /// Serves a request unless it would wait for the disk or for a lock. `clock` says when the request
+    /// began, and is moved to its end.
+    pub fn try_serve(&mut self, chain: &Chain, clock: &mut Instant) -> Attempt {
+        self.answer(chain, clock, false)
     }
 
     /// Returns the length of the reply, however long the disk takes.
-    pub fn serve(&mut self, chain: &mut Chain, mut since: Instant) -> u32 {
-        match self.answer(chain, &mut since, Patience::Patient) {
+    pub fn serve(&mut self, chain: &Chain, mut since: Instant) -> u32 {
+        match self.answer(chain, &mut since, true) {
             Attempt::Done(written) => written,
             // The guest has changed the request since it was found to be slow.
             Attempt::Blocked(request) => self.refuse(chain, request),
@@ -175,9 +171,9 @@ impl Handler {
         self.dispatcher.share.lock_changes()
     }
 
-    fn answer(&mut self, chain: &mut Chain, clock: &mut Instant, patience: Patience) -> Attempt {
-        let (header, outcome) = match read::<InHeader>(&chain.request, 0) {
-            Ok(header) => (header, self.perform(&header, chain, patience)),
+    fn answer(&mut self, chain: &Chain, clock: &mut Instant, may_block: bool) -> Attempt {
+        let (header, outcome) = match read_value::<InHeader>(chain, 0) {
+            Ok(header) => (header, self.perform(&header, chain, may_block)),
             Err(error) => (InHeader::default(), Err(error)),
         };
         let since = *clock;
@@ -211,29 +207,31 @@ impl Handler {
         };
         let Ok(len) = u32::try_from(OUT_HEADER + body_len) else { return 0 };
         let out = OutHeader { len, error, unique: header.unique };
-        if chain.reply.write(0, out.as_slice()).is_ok() { len } else { 0 }
+        if write_reply(chain, 0, out.as_slice()).is_ok() { len } else { 0 }
     }
 
     fn perform(
         &mut self,
         header: &InHeader,
-        chain: &mut Chain,
-        patience: Patience,
+        chain: &Chain,
+        may_block: bool,
     ) -> io::Result<Outcome> {
         let Dispatcher { share, server, window, read_only, has_setxattr_ext, .. } =
             &*self.dispatcher;
-        if let (INIT | DESTROY, Some(window)) = (header.opcode, window) {
+        if let Some(window) = window
+            && matches!(header.opcode, INIT | DESTROY)
+        {
             window.clear();
         }
         if header.opcode == INIT {
-            let offered = read::<InitIn>(&chain.request, IN_HEADER)?.flags;
+            let offered = arguments::<InitIn>(chain)?.flags;
             has_setxattr_ext.store(offered & recent::SETXATTR_EXT != 0, Relaxed);
         }
         match header.opcode {
-            READ => data::read(share, chain, patience),
+            READ => self.data.read(share, chain, may_block),
             opcode if *read_only && is_in(CHANGING, opcode) => Err(Errno::ROFS.into()),
-            WRITE => data::write(share, header, chain, patience),
-            opcode if patience == Patience::Hurried && is_in(SLOW, opcode) => Ok(Outcome::Deferred),
+            WRITE => self.data.write(share, header, chain, may_block),
+            opcode if !may_block && is_in(SLOW, opcode) => Ok(Outcome::Deferred),
             GETLK => locks::getlk(share, chain),
             SETLK => locks::setlk(share, chain),
             SETLKW => locks::setlkw(share, header, chain),
@@ -245,16 +243,4 @@ impl Handler {
             _ => self.codec.serve(server, header, chain),
         }
     }
-}
-
-/// Puts `body` in its place after the reply's header.
-fn reply(chain: &Chain, body: &[u8]) -> io::Result<Outcome> {
-    chain.reply.write(OUT_HEADER, body)?;
-    Ok(Outcome::Replied(body.len()))
-}
-
-fn read<T: ByteValued + Default>(buffers: &Buffers, offset: usize) -> io::Result<T> {
-    let mut value = T::default();
-    buffers.read(offset, value.as_mut_slice())?;
-    Ok(value)
 }

@@ -10,10 +10,10 @@ use fuse_backend_rs::api::filesystem::Context;
 use fuse_memory::ByteValued;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
+use turnstile_devices::virtio::Chain;
 
-use super::{IN_HEADER, Outcome, read, reply};
+use super::message::{IN_HEADER, Outcome, arguments, read_request, read_value, reply};
 use crate::share::Share;
-use crate::transport::Chain;
 
 /// The flag of `FUSE_INIT` that adds two words to a `SetxattrIn`, of which the first holds flags.
 pub(super) const SETXATTR_EXT: u32 = 1 << 29;
@@ -24,14 +24,14 @@ const SETXATTR_ACL_KILL_SGID: u32 = 1;
 const MAX_XATTR_LEN: usize = 256 + (64 << 10);
 
 pub(super) fn tmpfile(share: &Share, header: &InHeader, chain: &Chain) -> io::Result<Outcome> {
-    let request: CreateIn = read(&chain.request, IN_HEADER)?;
+    let request: CreateIn = arguments(chain)?;
     let (entry, opened) = share.create_temporary(&Context::from(header), header.nodeid, request)?;
     let open = OpenOut { fh: opened.handle, open_flags: opened.caching.bits(), passthrough: 0 };
     reply(chain, &[EntryOut::from(entry).as_slice(), open.as_slice()].concat())
 }
 
 pub(super) fn copy_file_range(share: &Share, chain: &Chain) -> io::Result<Outcome> {
-    let request: CopyFileRangeIn = read(&chain.request, IN_HEADER)?;
+    let request: CopyFileRangeIn = arguments(chain)?;
     reply(chain, WriteOut { size: share.copy_range(&request)?, padding: 0 }.as_slice())
 }
 
@@ -42,11 +42,11 @@ pub(super) fn setxattr(
     chain: &Chain,
     is_extended: bool,
 ) -> io::Result<Outcome> {
-    let SetxattrIn { size, flags } = read(&chain.request, IN_HEADER)?;
+    let SetxattrIn { size, flags } = arguments(chain)?;
     let mut start = IN_HEADER + size_of::<SetxattrIn>();
     let mut clear_set_gid = false;
     if is_extended {
-        clear_set_gid = read::<u32>(&chain.request, start)? & SETXATTR_ACL_KILL_SGID != 0;
+        clear_set_gid = read_value::<u32>(chain, start)? & SETXATTR_ACL_KILL_SGID != 0;
         start += SETXATTR_EXT_LEN;
     }
     let len = (header.len as usize).checked_sub(start).ok_or(Errno::INVAL)?;
@@ -54,7 +54,7 @@ pub(super) fn setxattr(
         return Err(Errno::TOOBIG.into());
     }
     let mut body = vec![0; len];
-    chain.request.read(start, &mut body)?;
+    read_request(chain, start, &mut body)?;
     let (name, value) = body.split_at(len.checked_sub(size as usize).ok_or(Errno::INVAL)?);
     let name = CStr::from_bytes_with_nul(name).map_err(|_| Errno::INVAL)?;
     let flags = XattrFlags::from_bits_retain(flags);

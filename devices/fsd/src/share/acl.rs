@@ -12,9 +12,9 @@ use rustix::fs::{self, FileType, Mode, XattrFlags};
 use rustix::io::Errno;
 
 use super::Share;
-use super::host::{self, path_of};
+use super::host::{self, Owner, path_of};
 use super::nodes::Inode;
-use super::owners::{Owner, OwnerMap};
+use super::owners::OwnerMap;
 use super::records::{self, SET_ID};
 
 /// From `linux/posix_acl_xattr.h` and `linux/posix_acl.h`.
@@ -162,7 +162,7 @@ impl Share {
     ) -> Entries {
         let mut entries: Entries =
             on_host.iter().map(|(&entry, &granted)| (shown_entry(map, entry), granted)).collect();
-        // Without a mask, the host has replaced the ACL that the record belonged to.
+        // If there is no mask, the host has replaced the ACL that the record belonged to.
         if entries.keys().any(|&(tag, _)| tag == MASK)
             && let Some(record) = self.records.load(inode, kind.record_name())
             && let Ok(recorded) = decode(&record)

@@ -1,17 +1,18 @@
 //! Enforces what an ACL denies, where the guest does not.
 //!
 //! Linux gives a submount no `SB_POSIXACL` (`fuse_fill_super_submount`), so there it checks only the
-//! modes. A request names just one of its caller's groups. Where another could decide, it is refused.
+//! modes. A request names just one of its caller's groups. Where another group could decide,
+//! the request is refused.
 
 use std::io;
 
 use fuse_backend_rs::api::filesystem::Context;
 use rustix::io::Errno;
 
+use super::Share;
 use super::acl::{self, AclKind, Entries, GROUP, MASK, OTHER, OWNING_GROUP, USER};
-use super::mounts::GuestMount;
-use super::owners::Owner;
-use super::{Share, host};
+use super::host::Owner;
+use super::nodes::GuestMount;
 
 pub(super) const READ: u16 = 4;
 pub(super) const WRITE: u16 = 2;
@@ -33,7 +34,7 @@ pub(super) fn for_open(flags: u32) -> u16 {
 }
 
 impl Share {
-    /// For a request that the guest has found the mode of `node` to allow.
+    /// Checks a request against the ACL of `node`. The guest has checked it against the mode.
     pub(super) fn check_acl(&self, caller: &Context, node: u64, wanted: u16) -> io::Result<()> {
         if caller.uid == 0 || self.is_stand_in(node) {
             return Ok(());
@@ -46,9 +47,8 @@ impl Share {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NODATA) => return Ok(()),
             value => acl::decode(&value?)?,
         };
-        let stat = host::stat(&inode)?;
-        let owner = self.owner(&inode, &stat, &self.record(&inode, &stat));
-        if allows(&entries, owner, Owner { uid: caller.uid, gid: caller.gid }, wanted) {
+        let owner = self.shown_owner(&inode)?;
+        if allows(&entries, owner, Owner::from(caller), wanted) {
             Ok(())
         } else {
             Err(Errno::ACCESS.into())

@@ -6,10 +6,13 @@ use std::time::{Duration, SystemTime};
 use fuse_backend_rs::abi::fuse_abi::{Attr, stat64};
 use fuse_backend_rs::api::filesystem::{Context, SetattrValid as Valid};
 use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, Statx, Timespec, Timestamps};
+use rustix::io::Errno;
 
 use super::Share;
-use super::host::{self, path_of};
+use super::host::{self, Owner, path_of};
 use super::nodes::Inode;
+use super::privileges::View;
+use super::records::{self, Record};
 
 impl Share {
     /// What the guest sees of a file.
@@ -59,6 +62,37 @@ impl Share {
         Ok((self.attributes(inode, &stat).into(), self.attr_timeout(inode, &stat)))
     }
 
+    fn set_owner(&self, inode: &Inode, old: Owner, new: Owner) -> io::Result<()> {
+        if new.uid == u32::MAX || new.gid == u32::MAX {
+            return Err(Errno::INVAL.into());
+        }
+        let stat = host::stat(inode)?;
+        if new != old {
+            self.refuse_host_device(inode, &stat)?;
+        }
+        let Some(map) = &self.owner_map else {
+            if self.records_privileges(inode, &stat) {
+                let view = View { owner: new, capability: None, ..self.view(inode, &stat) };
+                self.store_view(inode, &stat, &view)?;
+                return Ok(host::touch_owner(inode)?);
+            }
+            return Ok(new.assign_to(inode)?);
+        };
+        if !self.acts_as_owner(&stat) {
+            return Err(Errno::PERM.into());
+        }
+        let stored = if records::fits(inode.kind) {
+            self.records.set_stat(inode, Record { owner: Some(new), ..self.records.stat(inode) })
+        } else {
+            let dir = self.nodes().parent(inode.id)?;
+            map.set_link_owner(&self.records, &dir, &stat, new)
+        };
+        if new != old {
+            stored?;
+        }
+        Ok(host::touch_owner(inode)?)
+    }
+
     pub(super) fn change(
         &self,
         caller: &Context,
@@ -79,8 +113,7 @@ impl Share {
         }
         // Before the mode, since a change of owner clears the set-ID bits.
         if valid.intersects(Valid::UID | Valid::GID) {
-            let stat = host::stat(&inode)?;
-            let old = self.owner(&inode, &stat, &self.record(&inode, &stat));
+            let old = self.shown_owner(&inode)?;
             let mut owner = old;
             if valid.contains(Valid::UID) {
                 owner.uid = new.st_uid;

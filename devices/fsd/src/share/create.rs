@@ -6,16 +6,17 @@ use std::os::fd::OwnedFd;
 
 use fuse_backend_rs::abi::fuse_abi::CreateIn;
 use fuse_backend_rs::api::filesystem::{Context, Entry};
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx};
 use rustix::io::Errno;
+use rustix::thread;
 
 use super::Share;
 use super::acl_check::CHANGE_NAMES;
 use super::files::Opened;
-use super::host::{self, HostFile};
+use super::host::{self, HostFile, Owner};
 use super::nodes::{Inode, Name};
 use super::privileges::View;
-use super::records::{Device, SET_ID};
+use super::records::{self, Device, Record, SET_ID};
 
 /// A file that the guest asks for, divided between the host's file and its records.
 struct NewFile {
@@ -156,6 +157,53 @@ impl Share {
         Ok((entry, opened?))
     }
 
+    /// Runs `create` so that what it makes belongs to the caller from the start, if the server can
+    /// act for any user.
+    fn create_as<T>(
+        &self,
+        caller: &Context,
+        create: impl FnOnce() -> rustix::io::Result<T>,
+    ) -> io::Result<T> {
+        let own = Owner::of_this_process();
+        let caller = Owner::from(caller);
+        if self.owner_map.is_some() || caller == own {
+            return Ok(create()?);
+        }
+        let capabilities = thread::capabilities(None)?;
+        // The change takes the capabilities away. They are needed, because only the guest knows
+        // the caller's other groups; and it has checked the permissions.
+        let switch = |ids| set_file_ids(ids).and(thread::set_capabilities(None, capabilities));
+        let created = switch(caller).and_then(|()| create());
+        switch(own)?;
+        Ok(created?)
+    }
+
+    /// Records the caller as the owner of a new file in `dir`, if the host's file cannot say so.
+    fn record_creator(
+        &self,
+        caller: &Context,
+        dir: &Inode,
+        file: &Inode,
+        stat: &Statx,
+    ) -> io::Result<()> {
+        let Some(map) = &self.owner_map else { return Ok(()) };
+        let mut owner = Owner::from(caller);
+        let dir_stat = host::stat(dir)?;
+        if host::mode(&dir_stat).contains(Mode::SGID) {
+            owner.gid = self.owner(dir, &dir_stat, &self.record(dir, &dir_stat)).gid;
+        }
+        if !records::fits(host::kind(stat)) {
+            // A table that is full, or in another user's directory, is no reason to refuse a link.
+            let _ = map.set_link_owner(&self.records, dir, stat, owner);
+            return Ok(());
+        }
+        match self.records.set_stat(file, Record { owner: Some(owner), ..Record::EMPTY }) {
+            // The file system has no user xattrs, or is itself a share, which reserves these.
+            Err(Errno::OPNOTSUPP | Errno::PERM) => Ok(()),
+            result => Ok(result?),
+        }
+    }
+
     /// Gives a new file its records, or removes it again.
     fn complete(
         &self,
@@ -197,4 +245,16 @@ impl Share {
         let view = self.view(inode, &stat);
         self.store_view(inode, &stat, &View { mode: view.mode | set_id, device, ..view })
     }
+}
+
+/// Sets the IDs with which this thread alone accesses files.
+fn set_file_ids(owner: Owner) -> rustix::io::Result<()> {
+    let Owner { uid, gid } = owner;
+    // SAFETY: these calls take no pointers. They report no failure, but return the ID that was in force.
+    let now = unsafe {
+        libc::setfsgid(gid);
+        libc::setfsuid(uid);
+        Owner { uid: libc::setfsuid(uid).cast_unsigned(), gid: libc::setfsgid(gid).cast_unsigned() }
+    };
+    if now == owner { Ok(()) } else { Err(Errno::PERM) }
 }

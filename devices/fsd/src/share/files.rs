@@ -5,21 +5,24 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use fuse_backend_rs::abi::fuse_abi::{CopyFileRangeIn, FOPEN_IN_KILL_SUIDGID};
 use fuse_backend_rs::api::filesystem::{Context, DirEntry, OpenOptions};
 use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, StatxAttributes};
 use rustix::io::Errno;
+use turnstile_sys::{lock, read, write};
 
 use super::Share;
-use super::host::FileId;
+use super::host::{self, FileId};
 use super::nodes::Inode;
-use super::records::Record;
+use super::privileges::View;
+use super::records::{self, Record};
+use crate::Cache;
 
 pub(crate) struct OpenFile {
     pub fd: OwnedFd,
-    /// Whether its file system knows `RWF_NOWAIT`, as far as has been seen.
+    /// Whether the file's file system knows `RWF_NOWAIT`, as far as has been seen.
     pub tells_if_cached: AtomicBool,
     /// Whether the guest knows better than the host where the file ends.
     pub guest_owns_size: bool,
@@ -38,7 +41,7 @@ impl OpenFile {
     }
 
     pub(super) fn seek(&self, to: SeekFrom) -> io::Result<u64> {
-        let _position = self.position.lock();
+        let _position = lock(&self.position);
         Ok(fs::seek(&self.fd, to)?)
     }
 }
@@ -49,7 +52,7 @@ pub(crate) struct Opened {
     pub caching: OpenOptions,
 }
 
-/// Handles count up from 1.
+/// The guest's open files, by handles that count up from 1.
 #[derive(Default)]
 pub(super) struct OpenFiles {
     by_handle: RwLock<BTreeMap<u64, Arc<OpenFile>>>,
@@ -59,23 +62,23 @@ pub(super) struct OpenFiles {
 impl OpenFiles {
     fn insert(&self, file: OpenFile) -> u64 {
         let handle = self.latest.fetch_add(1, Relaxed) + 1;
-        self.by_handle.write().unwrap_or_else(PoisonError::into_inner).insert(handle, file.into());
+        write(&self.by_handle).insert(handle, file.into());
         handle
     }
 
     pub fn remove(&self, handle: u64) -> io::Result<Arc<OpenFile>> {
-        let file = self.by_handle.write().unwrap_or_else(PoisonError::into_inner).remove(&handle);
+        let file = write(&self.by_handle).remove(&handle);
         Ok(file.ok_or(Errno::BADF)?)
     }
 
     pub fn clear(&self) {
-        self.by_handle.write().unwrap_or_else(PoisonError::into_inner).clear();
+        write(&self.by_handle).clear();
     }
 }
 
 impl Share {
     pub fn file(&self, handle: u64) -> io::Result<Arc<OpenFile>> {
-        let files = self.files.by_handle.read().unwrap_or_else(PoisonError::into_inner);
+        let files = read(&self.files.by_handle);
         Ok(files.get(&handle).cloned().ok_or(Errno::BADF)?)
     }
 
@@ -122,6 +125,25 @@ impl Share {
         Ok(self.register(inode, fd, flags)?.handle)
     }
 
+    pub fn clear_set_id_for_write(&self, file: &OpenFile, caller: &Context) -> io::Result<()> {
+        self.clear_set_id(&file.inode, caller)
+    }
+
+    /// Linux removes a file's capabilities itself before a write, unless the file is uncached.
+    pub fn clear_capabilities_for_write(&self, file: &OpenFile) -> io::Result<()> {
+        let inode = &file.inode;
+        let is_cached = self.options.cache != Cache::Never;
+        if is_cached || inode.privileged || self.records.load(inode, records::CAPABILITY).is_none()
+        {
+            return Ok(());
+        }
+        let stat = host::stat(inode)?;
+        if !self.records_privileges(inode, &stat) {
+            return Ok(());
+        }
+        self.store_view(inode, &stat, &View { capability: None, ..self.view(inode, &stat) })
+    }
+
     /// Returns how many bytes the host has copied, which may be fewer than were asked for.
     pub fn copy_range(&self, request: &CopyFileRangeIn) -> io::Result<u32> {
         let CopyFileRangeIn { fh_in, mut offset_in, fh_out, mut offset_out, len, flags, .. } =
@@ -137,8 +159,8 @@ impl Share {
         copied.try_into().map_err(io::Error::other)
     }
 
-    /// Offers entries from `offset` on to `add`, until that has no room. It reads about `chunk`
-    /// bytes of them at a time.
+    /// Offers entries from `offset` on to `add`, until that has no room. About `chunk` bytes of
+    /// entries are read at a time.
     pub(super) fn list(
         &self,
         dir: &OpenFile,
@@ -148,7 +170,7 @@ impl Share {
     ) -> io::Result<()> {
         let device = fs::fstat(&dir.fd)?.st_dev;
         let mut buffer = Vec::with_capacity(chunk.clamp(1024, 32 << 10) as usize);
-        let _position = dir.position.lock();
+        let _position = lock(&dir.position);
         fs::seek(&dir.fd, SeekFrom::Start(offset))?;
         let mut entries = RawDir::new(&dir.fd, buffer.spare_capacity_mut());
         let mut any = false;

@@ -28,6 +28,7 @@ impl FileSystem for Share {
     }
 
     fn destroy(&self) {
+        log::debug!("the guest has unmounted the share");
         self.forget_all();
     }
 
@@ -260,7 +261,7 @@ impl FileSystem for Share {
             return Ok(());
         }
         let dir = self.file(handle)?;
-        // With its attributes an entry is over four times as long.
+        // An entry is over four times as long with its attributes.
         self.list(&dir, offset, room / 4, |listed, name| {
             // Node 0 means a name alone, which is all that `.` and `..` get.
             let entry = self.look_up((node, name)).unwrap_or_default();

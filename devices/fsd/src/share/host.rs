@@ -3,17 +3,20 @@
 use std::ffi::CStr;
 use std::os::fd::{AsFd, OwnedFd};
 
+use fuse_backend_rs::api::filesystem::Context;
 use rustix::buffer::spare_capacity;
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Statx, StatxAttributes, StatxFlags};
+use rustix::fs::{
+    self, AtFlags, FileType, Gid, Mode, OFlags, Statx, StatxAttributes, StatxFlags, Uid,
+};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
 /// Linux's limit for an xattr's value, and for a list of names.
 const MAX_XATTR_LEN: usize = 64 << 10;
 
-const ANCHOR: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+const PATH_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
-/// One of the host's files, by whatever name or mount it was reached.
+/// Identifies one of the host's files, by whatever name or mount it was reached.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct FileId {
     device: (u32, u32),
@@ -23,6 +26,37 @@ pub(super) struct FileId {
 impl FileId {
     pub fn of(stat: &Statx) -> Self {
         Self { device: (stat.stx_dev_major, stat.stx_dev_minor), inode: stat.stx_ino }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Owner {
+    pub const ROOT: Self = Self { uid: 0, gid: 0 };
+    pub const NOBODY: Self = Self { uid: 65534, gid: 65534 };
+
+    pub fn of(stat: &Statx) -> Self {
+        Self { uid: stat.stx_uid, gid: stat.stx_gid }
+    }
+
+    /// Makes this the owner of the host's file.
+    pub fn assign_to(self, file: impl AsFd) -> Result<()> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
+        fs::chownat(file, c"", Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)), flags)
+    }
+
+    pub fn of_this_process() -> Self {
+        Self { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() }
+    }
+}
+
+impl From<&Context> for Owner {
+    fn from(caller: &Context) -> Self {
+        Self { uid: caller.uid, gid: caller.gid }
     }
 }
 
@@ -38,7 +72,7 @@ pub(super) struct HostFile {
 impl HostFile {
     /// Follows no link.
     pub fn find(dir: impl AsFd, name: &CStr) -> Result<Self> {
-        let flags = ANCHOR | OFlags::NOFOLLOW;
+        let flags = PATH_ONLY | OFlags::NOFOLLOW;
         let file = Self::new(fs::openat(&dir, name, flags, Mode::empty())?)?;
         // NFS and virtio-fs mount their own submounts only for those who ask for a directory.
         if file.stat.stx_attributes.contains(StatxAttributes::AUTOMOUNT)
@@ -51,7 +85,7 @@ impl HostFile {
 
     /// The file that `fd` is open on, whatever its names.
     pub fn behind(fd: impl AsFd) -> Result<Self> {
-        Self::new(fs::open(path_of(&fd), ANCHOR, Mode::empty())?)
+        Self::new(fs::open(path_of(&fd), PATH_ONLY, Mode::empty())?)
     }
 
     fn new(fd: OwnedFd) -> Result<Self> {
@@ -84,8 +118,9 @@ pub(super) fn mode(stat: &Statx) -> Mode {
     Mode::from_raw_mode(stat.stx_mode.into())
 }
 
-/// For calls that take no `O_PATH` descriptor. The working directory is `/proc/self/fd`, and the
-/// kernel's jump from there ends at the file itself, even if that is a symbolic link.
+/// A path to the file, for calls that take no `O_PATH` descriptor. The working directory is
+/// `/proc/self/fd`, and the kernel's jump from there ends at the file itself, even if that is a
+/// symbolic link.
 pub(super) fn path_of(fd: impl AsFd) -> DecInt {
     DecInt::from_fd(fd)
 }
@@ -99,7 +134,7 @@ pub(super) fn xattr(fd: impl AsFd, name: &CStr) -> Result<Vec<u8>> {
     fetch(|value| fs::getxattr(path_of(&fd), name, spare_capacity(value)))
 }
 
-/// Each name ends with a NUL.
+/// The names of a file's xattrs, each with a NUL.
 pub(super) fn xattr_names(fd: impl AsFd) -> Result<Vec<u8>> {
     fetch(|list| fs::listxattr(path_of(&fd), spare_capacity(list)))
 }

@@ -1,17 +1,18 @@
 //! The owners of the symbolic links, FIFOs and sockets in an ordinary user's share.
 //!
-//! These files can have no record, so their directory has one for them all. It is a list of 32-bit
-//! little-endian numbers: for each owner a user, a group, a count, and that many inode numbers. So
-//! about a thousand fit in the one block that ext4 gives a file's xattrs.
+//! Such a file can have no record, so its directory has one for them all: a list of 32-bit
+//! little-endian numbers, with a user, a group, a count and that many inode numbers for each owner.
+//! About a thousand fit in the one block that ext4 gives a file's xattrs.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use rustix::fs::Statx;
 use rustix::io::Result;
+use turnstile_sys::lock;
 
-use super::owners::Owner;
+use super::host::Owner;
 use super::records::{LINK_OWNERS, Records};
 
 type Table = BTreeMap<Owner, Vec<u32>>;
@@ -36,7 +37,7 @@ impl LinkOwners {
         link: &Statx,
         owner: Option<Owner>,
     ) -> Result<()> {
-        let _editing = self.editing.lock().unwrap_or_else(PoisonError::into_inner);
+        let _editing = lock(&self.editing);
         let old = load(records, &dir);
         let mut new = old.clone();
         for links in new.values_mut() {

@@ -20,13 +20,14 @@ mod owners;
 mod privileges;
 mod records;
 mod scope;
+mod shown_mtime;
 mod stand_ins;
 mod xattr;
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use fuse_backend_rs::api::filesystem::FsOptions;
 use rustix::fs::{FileType, Mode, OFlags, Statx};
@@ -51,7 +52,7 @@ pub(crate) struct Share {
     locks: Locks,
     records: Records,
     hidden_mounts: HiddenMounts,
-    /// There is none if the guest's users are the host's.
+    /// There is no map if the guest's users are the host's.
     owner_map: Option<OwnerMap>,
     /// The user who runs the server.
     user: u32,
@@ -78,7 +79,7 @@ impl Share {
         })
     }
 
-    /// With write-back the guest knows better than the host where a file ends.
+    /// Whether the guest knows better than the host where a file ends, as it does with write-back.
     fn guest_owns_sizes(&self) -> bool {
         self.writeback.load(Relaxed)
     }
@@ -111,19 +112,21 @@ impl Share {
             wanted |= FsOptions::HANDLE_KILLPRIV_V2 | FsOptions::ATOMIC_O_TRUNC;
         }
         let agreed = wanted & offered;
+        log::debug!("the guest has mounted the share, with {agreed:?}");
         self.writeback.store(agreed.contains(FsOptions::WRITEBACK_CACHE), Relaxed);
         self.announces_submounts.store(agreed.contains(FsOptions::SUBMOUNTS), Relaxed);
         wanted
     }
 
-    fn forget_all(&self) {
+    /// Ends a mount.
+    pub fn forget_all(&self) {
         self.locks.clear();
         self.files.clear();
         self.nodes().clear();
     }
 
     fn nodes(&self) -> MutexGuard<'_, Nodes> {
-        self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
+        turnstile_sys::lock(&self.nodes)
     }
 
     fn inode(&self, node: u64) -> io::Result<Inode> {

@@ -3,42 +3,29 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustix::fs::{self, FileType, Mode, OFlags, Statx};
+use turnstile_sys::lock;
 
 use super::host::{self, HostFile, path_of};
-use super::nodes::Inode;
+use super::nodes::{GuestMount, Inode};
 use super::{Share, acl};
-
-/// On which of the guest's file systems a file lies.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum GuestMount {
-    /// The one that the guest has mounted by the share's tag.
-    Top,
-    /// The file is a directory that the guest mounts as a file system of its own.
-    SubmountRoot,
-    Submount,
-}
 
 /// The mounts that are no file systems of their own to the guest, so that no `FUSE_SYNCFS` names
 /// them, and that may have been written since the last one.
 #[derive(Default)]
 pub(super) struct HiddenMounts {
-    /// `O_PATH` descriptors by mount ID. One that was open for writing would keep a program from
-    /// being run.
+    /// `O_PATH` descriptors by mount ID. A descriptor that was open for writing would keep a
+    /// program from being run.
     roots: Mutex<HashMap<u64, OwnedFd>>,
 }
 
 impl HiddenMounts {
     pub fn add(&self, root: impl AsFd, stat: &Statx) -> io::Result<()> {
-        self.roots().insert(stat.stx_mnt_id, root.as_fd().try_clone_to_owned()?);
+        lock(&self.roots).insert(stat.stx_mnt_id, root.as_fd().try_clone_to_owned()?);
         Ok(())
-    }
-
-    fn roots(&self) -> MutexGuard<'_, HashMap<u64, OwnedFd>> {
-        self.roots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -73,8 +60,8 @@ impl Share {
 
     fn sync_hidden_mounts(&self) -> io::Result<()> {
         let mut result = Ok(());
-        self.hidden_mounts.roots().retain(|_, root| {
-            // One that the guest has forgotten is added again before its next write.
+        lock(&self.hidden_mounts.roots).retain(|_, root| {
+            // A mount that the guest has forgotten is added again before its next write.
             let is_in_use = host::stat(&root).is_ok_and(|stat| self.nodes().knows(&stat));
             if let Err(errno) = sync_mount(root) {
                 result = Err(errno.into());

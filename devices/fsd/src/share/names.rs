@@ -10,13 +10,12 @@ use rustix::io::Errno;
 
 use super::Share;
 use super::host::{HostFile, path_of};
-use super::mounts::GuestMount;
-use super::nodes::{Inode, Name};
+use super::nodes::{GuestMount, Inode, Name};
 
 /// The file behind a name that is about to change.
 struct Target {
     stat: Statx,
-    /// Its node, if the guest knows it. This keeps it in reach while its names change.
+    /// The file's node, if the guest knows it. This keeps the file in reach while its names change.
     inode: Option<Inode>,
 }
 
@@ -119,7 +118,7 @@ impl Share {
         }
     }
 
-    /// The guest need not know the file, so it gets a node for the while.
+    /// The guest need not know the file, so it gets a temporary node.
     fn guard_move(&self, name: Name<'_>) -> io::Result<()> {
         let node = self.look_up(name)?.inode;
         let guarded = self.inode(node).and_then(|inode| self.guard_host_privileges(&inode));

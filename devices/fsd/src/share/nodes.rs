@@ -15,10 +15,9 @@ use rustix::fs::{FileType, Statx};
 use rustix::io::{Errno, Result};
 use rustix::process::Resource;
 
-use super::caching::ShownMtime;
 use super::host::{self, HostFile};
-use super::mounts::GuestMount;
 use super::scope::{PrivilegedPath, Scope};
+use super::shown_mtime::ShownMtime;
 
 /// Descriptors that are kept only to save opening them again.
 const MAX_CACHED: usize = 1024;
@@ -26,17 +25,27 @@ const MAX_CACHED: usize = 1024;
 /// A node with more hard links forgets the oldest.
 const MAX_NAMES: usize = 8;
 
-/// As many inodes as a guest caches in some 10 GiB. One that never forgets any is stopped here.
+/// As many inodes as a guest caches in some 10 GiB. A guest that never forgets any is stopped here.
 const MAX_NODES: usize = 8 << 20;
 
 /// The host can rename directories so that the remembered names form a circle.
 const MAX_DEPTH: usize = 4096;
 
 /// An `O_PATH` descriptor, which opens nothing: not a device, nor a FIFO, nor a link's target.
-type Anchor = Arc<OwnedFd>;
+type PathFd = Arc<OwnedFd>;
 
 /// A directory's node, and an entry in it.
 pub(super) type Name<'a> = (u64, &'a CStr);
+
+/// On which of the guest's file systems a file lies.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum GuestMount {
+    /// The file system that the guest has mounted by the share's tag.
+    Top,
+    /// The file is a directory that the guest mounts as a file system of its own.
+    SubmountRoot,
+    Submount,
+}
 
 /// A node's file, which stays in reach for as long as this lives.
 #[derive(Clone)]
@@ -47,12 +56,12 @@ pub(super) struct Inode {
     /// Whether set-ID bits, device nodes and capabilities reach the host here.
     pub privileged: bool,
     pub mount: GuestMount,
-    anchor: Anchor,
+    path_fd: PathFd,
 }
 
 impl AsFd for Inode {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.anchor.as_fd()
+        self.path_fd.as_fd()
     }
 }
 
@@ -72,12 +81,12 @@ impl Key {
 
 /// Tells a file from a later one that was given its inode number.
 #[derive(Clone, Copy, PartialEq)]
-struct Life {
+struct Generation {
     kind: FileType,
     birth: (i64, u32),
 }
 
-impl Life {
+impl Generation {
     fn of(stat: &Statx) -> Self {
         match host::kind(stat) {
             // overlayfs gives a directory a new birth when anything below it changes.
@@ -89,16 +98,16 @@ impl Life {
 
 struct Node {
     key: Key,
-    life: Life,
+    generation: Generation,
     lookups: u64,
-    /// The latest is last.
+    /// The names by which the file was reached. The latest is last.
     names: Vec<(u64, CString)>,
-    /// Alive while it is cached, or while the guest has the file open.
-    anchor: Weak<OwnedFd>,
-    /// A node without a name keeps this for good.
-    kept: Option<Anchor>,
-    /// Its key in [`Nodes::cached`], if it is there.
-    ticket: u64,
+    /// The descriptor, which lives while it is cached or the guest has the file open.
+    path_fd: Weak<OwnedFd>,
+    /// Keeps the descriptor while the node is cached, or has no name.
+    kept: Option<PathFd>,
+    /// The node's key in [`Nodes::cached`], if it is there.
+    cache_key: u64,
     scope: Scope,
     mount: GuestMount,
     mtime: ShownMtime,
@@ -108,12 +117,12 @@ impl Node {
     fn new(stat: &Statx, scope: Scope, mount: GuestMount) -> Self {
         Self {
             key: Key::of(stat),
-            life: Life::of(stat),
+            generation: Generation::of(stat),
             lookups: 0,
             names: Vec::new(),
-            anchor: Weak::new(),
+            path_fd: Weak::new(),
             kept: None,
-            ticket: 0,
+            cache_key: 0,
             scope,
             mount,
             mtime: ShownMtime::default(),
@@ -124,20 +133,20 @@ impl Node {
         self.names.iter().any(|known| (known.0, &*known.1) == name)
     }
 
-    fn hold(&mut self, fd: OwnedFd) -> Anchor {
-        let anchor = Arc::new(fd);
-        self.anchor = Arc::downgrade(&anchor);
-        self.kept = Some(anchor.clone());
-        anchor
+    fn hold(&mut self, fd: OwnedFd) -> PathFd {
+        let path_fd = Arc::new(fd);
+        self.path_fd = Arc::downgrade(&path_fd);
+        self.kept = Some(path_fd.clone());
+        path_fd
     }
 
-    fn inode(&self, id: u64, anchor: Anchor) -> Inode {
+    fn inode(&self, id: u64, path_fd: PathFd) -> Inode {
         Inode {
             id,
-            kind: self.life.kind,
+            kind: self.generation.kind,
             privileged: self.scope == Scope::Inside,
             mount: self.mount,
-            anchor,
+            path_fd,
         }
     }
 }
@@ -146,12 +155,12 @@ pub(super) struct Nodes {
     nodes: HashMap<u64, Node>,
     /// Several nodes have one key where [`HostFile::may_split`] holds.
     by_key: BTreeSet<(Key, u64)>,
-    /// The nodes that keep a descriptor only to save opening it again, by their tickets.
+    /// The nodes that keep a descriptor only to save opening it again, oldest first.
     cached: BTreeMap<u64, u64>,
-    /// Tickets count up from 1, so the lowest is the oldest.
-    last_ticket: u64,
+    /// The keys of `cached` count up from 1.
+    last_cache_key: u64,
     capacity: usize,
-    /// Numbers are never used twice.
+    /// The ID of the next node. No ID is used twice.
     next: u64,
     privileged_path: PrivilegedPath,
 }
@@ -166,7 +175,7 @@ impl Nodes {
             by_key: BTreeSet::from([(node.key, ROOT_ID)]),
             nodes: HashMap::from([(ROOT_ID, node)]),
             cached: BTreeMap::new(),
-            last_ticket: 0,
+            last_cache_key: 0,
             capacity: usize::try_from(limit / 4).unwrap_or(usize::MAX).min(MAX_CACHED),
             next: ROOT_ID + 1,
             privileged_path,
@@ -187,7 +196,7 @@ impl Nodes {
         for &(_, id) in self.by_key.range((key, 0)..=(key, u64::MAX)) {
             let node = self.nodes.get(&id)?;
             // While a descriptor holds the inode, its number cannot have passed to another.
-            if node.life != Life::of(&file.stat) && node.anchor.strong_count() == 0 {
+            if node.generation != Generation::of(&file.stat) && node.path_fd.strong_count() == 0 {
                 continue;
             }
             if node.has_name(name) {
@@ -215,16 +224,16 @@ impl Nodes {
         };
         let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
         node.lookups = node.lookups.saturating_add(1);
-        node.life = Life::of(&file.stat);
+        node.generation = Generation::of(&file.stat);
         if let Some(name) = name {
             self.add_name(id, (parent, name));
         }
         let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
-        if let Some(anchor) = node.anchor.upgrade() {
-            return Ok(node.inode(id, anchor));
+        if let Some(path_fd) = node.path_fd.upgrade() {
+            return Ok(node.inode(id, path_fd));
         }
-        let anchor = node.hold(file.fd);
-        let inode = node.inode(id, anchor);
+        let path_fd = node.hold(file.fd);
+        let inode = node.inode(id, path_fd);
         self.cache(id);
         Ok(inode)
     }
@@ -237,7 +246,7 @@ impl Nodes {
         node.lookups = node.lookups.saturating_sub(lookups);
         if node.lookups == 0 {
             self.by_key.remove(&(node.key, id));
-            self.cached.remove(&node.ticket);
+            self.cached.remove(&node.cache_key);
             self.nodes.remove(&id);
         }
     }
@@ -245,7 +254,7 @@ impl Nodes {
     /// Follows a file whose inode number or birth has changed, as when overlayfs copies it up.
     pub fn refresh(&mut self, id: u64, stat: &Statx) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
-        node.life = Life::of(stat);
+        node.generation = Generation::of(stat);
         if node.key != Key::of(stat) {
             self.by_key.remove(&(node.key, id));
             node.key = Key::of(stat);
@@ -280,7 +289,7 @@ impl Nodes {
             return;
         }
         let was_nameless = node.names.is_empty();
-        let room = if node.life.kind == FileType::Directory { 1 } else { MAX_NAMES };
+        let room = if node.generation.kind == FileType::Directory { 1 } else { MAX_NAMES };
         if node.names.len() == room {
             node.names.remove(0);
         }
@@ -296,13 +305,13 @@ impl Nodes {
         let Some(node) = self.nodes.get_mut(&inode.id) else { return };
         node.names.retain(|known| (known.0, &*known.1) != name);
         if node.names.is_empty() {
-            node.kept = Some(inode.anchor);
+            node.kept = Some(inode.path_fd);
         }
     }
 
     pub fn inode(&mut self, id: u64) -> Result<Inode> {
-        let anchor = self.anchor(id)?;
-        Ok(self.nodes.get(&id).ok_or(Errno::STALE)?.inode(id, anchor))
+        let path_fd = self.path_fd(id)?;
+        Ok(self.nodes.get(&id).ok_or(Errno::STALE)?.inode(id, path_fd))
     }
 
     /// The directory in which a node was last found.
@@ -322,10 +331,10 @@ impl Nodes {
         Ok(id)
     }
 
-    fn anchor(&mut self, id: u64) -> Result<Anchor> {
+    fn path_fd(&mut self, id: u64) -> Result<PathFd> {
         let node = self.nodes.get(&id).ok_or(Errno::STALE)?;
-        if let Some(anchor) = node.anchor.upgrade() {
-            return Ok(anchor);
+        if let Some(path_fd) = node.path_fd.upgrade() {
+            return Ok(path_fd);
         }
         let mut result = Err(Errno::STALE);
         for (parent, name) in node.names.clone().iter().rev() {
@@ -338,40 +347,46 @@ impl Nodes {
     }
 
     /// Climbs to the nearest directory that has a descriptor, and comes down again.
-    fn directory(&mut self, mut id: u64) -> Result<Anchor> {
-        let mut way = Vec::new();
-        let top = loop {
-            let node = self.nodes.get(&id).filter(|_| way.len() < MAX_DEPTH).ok_or(Errno::STALE)?;
-            if let Some(anchor) = node.anchor.upgrade() {
-                break anchor;
+    fn directory(&mut self, mut id: u64) -> Result<PathFd> {
+        let mut steps = Vec::new();
+        let mut dir = loop {
+            if steps.len() >= MAX_DEPTH {
+                return Err(Errno::STALE);
+            }
+            let node = self.nodes.get(&id).ok_or(Errno::STALE)?;
+            if let Some(path_fd) = node.path_fd.upgrade() {
+                break path_fd;
             }
             let (parent, name) = node.names.last().ok_or(Errno::STALE)?;
-            way.push((id, name.clone()));
+            steps.push((id, name.clone()));
             id = *parent;
         };
-        way.iter().rev().try_fold(top, |dir, (id, name)| self.reopen(*id, &dir, name))
+        for (id, name) in steps.iter().rev() {
+            dir = self.reopen(*id, &dir, name)?;
+        }
+        Ok(dir)
     }
 
-    fn reopen(&mut self, id: u64, dir: &Anchor, name: &CStr) -> Result<Anchor> {
+    fn reopen(&mut self, id: u64, dir: &PathFd, name: &CStr) -> Result<PathFd> {
         let file = match HostFile::find(dir, name) {
             Err(Errno::NOENT | Errno::NOTDIR) => return Err(Errno::STALE),
             file => file?,
         };
         let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
-        if node.key != Key::of(&file.stat) || node.life != Life::of(&file.stat) {
+        if node.key != Key::of(&file.stat) || node.generation != Generation::of(&file.stat) {
             return Err(Errno::STALE);
         }
-        let anchor = node.hold(file.fd);
+        let path_fd = node.hold(file.fd);
         self.cache(id);
-        Ok(anchor)
+        Ok(path_fd)
     }
 
     fn cache(&mut self, id: u64) {
         let Some(node) = self.nodes.get_mut(&id) else { return };
-        self.cached.remove(&node.ticket);
-        self.last_ticket += 1;
-        node.ticket = self.last_ticket;
-        self.cached.insert(node.ticket, id);
+        self.cached.remove(&node.cache_key);
+        self.last_cache_key += 1;
+        node.cache_key = self.last_cache_key;
+        self.cached.insert(node.cache_key, id);
         if self.cached.len() > self.capacity
             && let Some(oldest) =
                 self.cached.pop_first().and_then(|(_, id)| self.nodes.get_mut(&id))

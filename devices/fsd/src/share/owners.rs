@@ -1,44 +1,13 @@
-//! Whose files are whose.
+//! The owners that the guest sees, where they are not those on the host.
 
-use std::io;
-use std::os::fd::AsFd;
+use rustix::fs::Statx;
 
-use fuse_backend_rs::api::filesystem::Context;
-use rustix::fs::{self, AtFlags, Gid, Mode, Statx, Uid};
-use rustix::io::Errno;
-use rustix::{process, thread};
-
+use super::Share;
+use super::host::{self, Owner};
 use super::link_owners::LinkOwners;
 use super::nodes::Inode;
-use super::privileges::View;
 use super::records::{self, Record, Records};
-use super::{Share, host};
 use crate::Options;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Owner {
-    pub uid: u32,
-    pub gid: u32,
-}
-
-impl Owner {
-    pub const ROOT: Self = Self { uid: 0, gid: 0 };
-    pub const NOBODY: Self = Self { uid: 65534, gid: 65534 };
-
-    pub fn of(stat: &Statx) -> Self {
-        Self { uid: stat.stx_uid, gid: stat.stx_gid }
-    }
-
-    /// Makes this the owner of the host's file.
-    pub fn take(self, file: impl AsFd) -> rustix::io::Result<()> {
-        let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW;
-        fs::chownat(file, c"", Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)), flags)
-    }
-
-    pub fn of_this_process() -> Self {
-        Self { uid: process::geteuid().as_raw(), gid: process::getegid().as_raw() }
-    }
-}
 
 /// The owners of a server that an ordinary user runs. Every file that it makes is that user's on
 /// the host, so the owner that the guest sees is kept in a record.
@@ -73,7 +42,7 @@ impl OwnerMap {
     }
 
     /// Root's links take no room in their directory's table, unless they would seem another's.
-    fn set_link_owner(
+    pub fn set_link_owner(
         &self,
         records: &Records,
         dir: &Inode,
@@ -103,84 +72,6 @@ impl Share {
         recorded.unwrap_or_else(|| map.without_record(stat))
     }
 
-    pub(super) fn set_owner(&self, inode: &Inode, old: Owner, new: Owner) -> io::Result<()> {
-        if new.uid == u32::MAX || new.gid == u32::MAX {
-            return Err(Errno::INVAL.into());
-        }
-        let stat = host::stat(inode)?;
-        if new != old {
-            self.refuse_host_device(inode, &stat)?;
-        }
-        let Some(map) = &self.owner_map else {
-            if self.records_privileges(inode, &stat) {
-                let view = View { owner: new, capability: None, ..self.view(inode, &stat) };
-                self.store_view(inode, &stat, &view)?;
-                return Ok(host::touch_owner(inode)?);
-            }
-            return Ok(new.take(inode)?);
-        };
-        if !self.acts_as_owner(&stat) {
-            return Err(Errno::PERM.into());
-        }
-        let stored = if records::fits(inode.kind) {
-            self.records.set_stat(inode, Record { owner: Some(new), ..self.records.stat(inode) })
-        } else {
-            let dir = self.nodes().parent(inode.id)?;
-            map.set_link_owner(&self.records, &dir, &stat, new)
-        };
-        if new != old {
-            stored?;
-        }
-        Ok(host::touch_owner(inode)?)
-    }
-
-    /// Runs `create` so that what it makes belongs to the caller from the start, if the server can
-    /// act for any user.
-    pub(super) fn create_as<T>(
-        &self,
-        caller: &Context,
-        create: impl FnOnce() -> rustix::io::Result<T>,
-    ) -> io::Result<T> {
-        let own = Owner::of_this_process();
-        let caller = Owner { uid: caller.uid, gid: caller.gid };
-        if self.owner_map.is_some() || caller == own {
-            return Ok(create()?);
-        }
-        let capabilities = thread::capabilities(None)?;
-        // The change takes the capabilities away. They are needed, because only the guest knows
-        // the caller's other groups; and it has checked the permissions.
-        let switch = |ids| set_file_ids(ids).and(thread::set_capabilities(None, capabilities));
-        let created = switch(caller).and_then(|()| create());
-        switch(own)?;
-        Ok(created?)
-    }
-
-    /// Records the caller as the owner of a new file in `dir`, if the host's file cannot say so.
-    pub(super) fn record_creator(
-        &self,
-        caller: &Context,
-        dir: &Inode,
-        file: impl AsFd,
-        stat: &Statx,
-    ) -> io::Result<()> {
-        let Some(map) = &self.owner_map else { return Ok(()) };
-        let mut owner = Owner { uid: caller.uid, gid: caller.gid };
-        let dir_stat = host::stat(dir)?;
-        if host::mode(&dir_stat).contains(Mode::SGID) {
-            owner.gid = self.owner(dir, &dir_stat, &self.record(dir, &dir_stat)).gid;
-        }
-        if !records::fits(host::kind(stat)) {
-            // A table that is full, or in another user's directory, is no reason to refuse a link.
-            let _ = map.set_link_owner(&self.records, dir, stat, owner);
-            return Ok(());
-        }
-        match self.records.set_stat(file, Record { owner: Some(owner), ..Record::EMPTY }) {
-            // The file system has no user xattrs, or is itself a share, which reserves these.
-            Err(Errno::OPNOTSUPP | Errno::PERM) => Ok(()),
-            result => Ok(result?),
-        }
-    }
-
     /// Takes a link's recorded owner along when it gains a name in `to`, or loses one in `from`.
     ///
     /// The names have changed already, so a failure here cannot fail the request. The link then
@@ -190,24 +81,13 @@ impl Share {
         if records::fits(host::kind(link)) || to.is_some_and(|to| to.id == from.id) {
             return;
         }
+        // Both results are ignored, for the reason above.
         if let Some(to) = to {
-            let _ =
-                map.links.set(&self.records, to, link, map.links.get(&self.records, from, link));
+            let owner = map.links.get(&self.records, from, link);
+            let _ = map.links.set(&self.records, to, link, owner);
         }
         if link.stx_nlink == 1 {
             let _ = map.links.set(&self.records, from, link, None);
         }
     }
-}
-
-/// For this thread alone.
-fn set_file_ids(owner: Owner) -> rustix::io::Result<()> {
-    let Owner { uid, gid } = owner;
-    // SAFETY: these take no pointers. They report no failure, but return the ID that was in force.
-    let now = unsafe {
-        libc::setfsgid(gid);
-        libc::setfsuid(uid);
-        Owner { uid: libc::setfsuid(uid).cast_unsigned(), gid: libc::setfsgid(gid).cast_unsigned() }
-    };
-    if now == owner { Ok(()) } else { Err(Errno::PERM) }
 }

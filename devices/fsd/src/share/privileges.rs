@@ -14,11 +14,10 @@ use fuse_backend_rs::api::filesystem::Context;
 use rustix::fs::{FileType, Mode, Statx};
 use rustix::io::Errno;
 
+use super::Share;
+use super::host::{self, Owner};
 use super::nodes::Inode;
-use super::owners::Owner;
 use super::records::{self, Device, Record, SET_ID, WRITABLE_BY_OTHERS};
-use super::{OpenFile, Share, host};
-use crate::Cache;
 
 pub(super) const CAPABILITY: &CStr = c"security.capability";
 
@@ -37,7 +36,7 @@ impl Share {
         inode.kind == FileType::RegularFile && !inode.privileged && self.acts_as_owner(stat)
     }
 
-    /// As much of a file's record as counts.
+    /// The part of a file's record that can be trusted.
     pub(super) fn record(&self, inode: &Inode, stat: &Statx) -> Record {
         let has_owner =
             self.owner_map.is_some() && records::fits(inode.kind) && self.acts_as_owner(stat);
@@ -53,6 +52,12 @@ impl Share {
             withheld: if has_mode { stored.withheld } else { Mode::empty() },
             device: if is_trusted { stored.device } else { None },
         }
+    }
+
+    /// The owner that the guest sees on a file now.
+    pub(super) fn shown_owner(&self, inode: &Inode) -> io::Result<Owner> {
+        let stat = host::stat(inode)?;
+        Ok(self.owner(inode, &stat, &self.record(inode, &stat)))
     }
 
     /// The `security.capability` that the guest sees on a file whose privileges are in its records.
@@ -119,7 +124,7 @@ impl Share {
             self.records.chmod(inode, mode)?;
         }
         if owner != Owner::of(stat) {
-            owner.take(inode)?;
+            owner.assign_to(inode)?;
         } else if host::xattr(inode, CAPABILITY).is_ok() {
             host::touch_owner(inode)?;
         }
@@ -156,7 +161,7 @@ impl Share {
         }
     }
 
-    /// For a change that may bring a file within reach of more of the host's users.
+    /// Must precede a change that may bring a file within reach of more of the host's users.
     pub(super) fn guard_host_privileges(&self, inode: &Inode) -> io::Result<()> {
         self.refuse_host_device(inode, &host::stat(inode)?)?;
         self.strip_host_privileges(inode)
@@ -198,24 +203,5 @@ impl Share {
         let is_in_group = caller.uid == 0 || caller.gid == self.owner(inode, &stat, &record).gid;
         let cleared = if mode.contains(Mode::XGRP) || !is_in_group { SET_ID } else { Mode::SUID };
         if mode.intersects(cleared) { self.set_mode(inode, mode - cleared) } else { Ok(()) }
-    }
-
-    pub fn clear_set_id_for_write(&self, file: &OpenFile, caller: &Context) -> io::Result<()> {
-        self.clear_set_id(&file.inode, caller)
-    }
-
-    /// Linux removes a file's capabilities itself before a write, unless the file is uncached.
-    pub fn clear_capabilities_for_write(&self, file: &OpenFile) -> io::Result<()> {
-        let inode = &file.inode;
-        let is_cached = self.options.cache != Cache::Never;
-        if is_cached || inode.privileged || self.records.load(inode, records::CAPABILITY).is_none()
-        {
-            return Ok(());
-        }
-        let stat = host::stat(inode)?;
-        if !self.records_privileges(inode, &stat) {
-            return Ok(());
-        }
-        self.store_view(inode, &stat, &View { capability: None, ..self.view(inode, &stat) })
     }
 }

@@ -6,13 +6,13 @@
 use std::ffi::CStr;
 use std::fmt;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use rustix::fs::{self, FileType, Mode, XattrFlags};
 use rustix::io::{Errno, Result};
+use turnstile_sys::lock;
 
-use super::host::{self, path_of};
-use super::owners::Owner;
+use super::host::{self, Owner, path_of};
 
 /// The guest can neither see nor set an xattr whose name begins with this.
 pub(super) const PREFIX: &[u8] = b"user.turnstile.";
@@ -108,7 +108,7 @@ pub(super) fn fits(kind: FileType) -> bool {
 /// Reads and writes records.
 pub(super) struct Records {
     read_only: bool,
-    /// Held while a file has a mode that is lent, and while any mode changes.
+    /// Held while a file has a temporary mode, and while any mode changes.
     modes: Mutex<()>,
 }
 
@@ -154,18 +154,18 @@ impl Records {
     }
 
     pub fn chmod(&self, file: impl AsFd, mode: Mode) -> Result<()> {
-        let _modes = self.modes.lock().unwrap_or_else(PoisonError::into_inner);
+        let _modes = lock(&self.modes);
         fs::chmod(path_of(&file), mode)
     }
 
     /// A server without capabilities can use a file whose mode forbids that only as its owner can:
-    /// by lending itself the permission for a moment.
+    /// by granting itself the permission for a moment.
     pub fn as_owner<T>(&self, file: impl AsFd, call: impl Fn() -> Result<T>) -> Result<T> {
         match call() {
             Err(Errno::ACCESS) if !self.read_only => {}
             result => return result,
         }
-        let _modes = self.modes.lock().unwrap_or_else(PoisonError::into_inner);
+        let _modes = lock(&self.modes);
         let mode = host::mode(&host::stat(&file)?);
         fs::chmod(path_of(&file), mode | Mode::RUSR | Mode::WUSR).map_err(|_| Errno::ACCESS)?;
         let result = call();

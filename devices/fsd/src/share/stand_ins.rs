@@ -1,8 +1,8 @@
 //! Empty files that exist only for the guest, in a share that is its root.
 //!
-//! Some let the guest mount on a root that lacks them: directories at the top, and `/etc/hosts`. They can be looked up and described, but are
-//! not listed, and nothing can be made in them. Others take the place of the directories that the
-//! server may not read, so that the guest can put files there in an overlay.
+//! Some are mount points that the root lacks: directories at the top, and `/etc/hosts`. They can be
+//! looked up and described, but are not listed, and nothing can be made in them. Others take the
+//! place of directories that the server may not read, so that an overlay can have files there.
 
 use std::io;
 use std::time::Duration;

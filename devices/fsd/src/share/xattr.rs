@@ -19,7 +19,7 @@ enum Storage {
     Acl(AclKind),
     /// In a record of the file, whose status this is.
     CapabilityRecord(Box<Statx>),
-    /// It is a label by which the host grants access, so the guest may only read it.
+    /// The xattr is a label by which the host grants access, so the guest may only read it.
     HostReadOnly,
     /// The name is that of a record.
     Reserved,

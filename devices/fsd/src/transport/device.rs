@@ -1,9 +1,14 @@
 //! The frontend's messages. A running queue belongs to its thread, so each change stops that
 //! thread and starts another, and requests need no lock on the ring.
+//!
+//! A frontend pauses with `GET_VRING_BASE`, which stops a queue until its next `SET_VRING_KICK`.
 
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use turnstile_devices::virtio::{BackendEvents, Features, QueueThread, Ring};
+use turnstile_sys::Event;
 use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::{
     VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
@@ -15,45 +20,47 @@ use vhost::vhost_user::{
     VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
 };
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
-use virtio_queue::{Queue, QueueState};
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
+use virtio_queue::QueueState;
 
 use super::memory::Memory;
-use super::worker::{Ring, Running};
+use super::waiting::Waiting;
+use super::worker::{self, Stopped};
 use crate::Options;
 use crate::fuse::Dispatcher;
-use crate::lending::Borrower;
+use crate::remote_memory::RemoteClient;
 use crate::window::Window;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-const EVENT_IDX: u64 = 1 << VIRTIO_RING_F_EVENT_IDX;
-const FEATURES: u64 =
-    1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | EVENT_IDX | PROTOCOL_FEATURES;
+const FEATURES: u64 = Features::RINGS.with(VIRTIO_F_VERSION_1).0 | PROTOCOL_FEATURES;
 
-/// It carries only what needs no quick answer, such as `FUSE_FORGET` (5.11.6.2).
-const HIGH_PRIORITY_QUEUE: usize = 0;
+/// This queue carries only what needs no quick answer, such as `FUSE_FORGET` (5.11.6.2).
+const HIGH_PRIORITY_QUEUE: u16 = 0;
 
 const MAX_QUEUE_SIZE: u16 = 32768;
 
 pub(crate) struct Device {
     dispatcher: Arc<Dispatcher>,
     window: Option<Window>,
-    borrower: Option<Arc<Borrower>>,
+    remote: Arc<RemoteClient>,
     poll: bool,
     features: u64,
     protocol: Protocol,
-    memory: Option<Arc<Memory>>,
+    memory: Option<Memory>,
     queues: Vec<Slot>,
 }
 
+/// One queue, as the frontend has set it up.
 #[derive(Default)]
 struct Slot {
     state: QueueState,
     enabled: bool,
-    kick: Option<Arc<File>>,
-    call: Option<Arc<File>>,
-    error: Option<Arc<File>>,
-    running: Option<Running>,
+    kick: Option<Arc<Event>>,
+    call: Option<Arc<Event>>,
+    error: Option<Arc<Event>>,
+    thread: Option<QueueThread<Stopped>>,
+    /// The requests that wait for a lock, while the queue has no thread.
+    waiting: Waiting,
 }
 
 impl Device {
@@ -61,12 +68,12 @@ impl Device {
         options: &Options,
         dispatcher: Dispatcher,
         window: Option<Window>,
-        borrower: Option<Arc<Borrower>>,
+        remote: RemoteClient,
     ) -> Self {
         Self {
             dispatcher: Arc::new(dispatcher),
             window,
-            borrower,
+            remote: Arc::new(remote),
             poll: options.poll,
             features: 0,
             protocol: Protocol::empty(),
@@ -75,13 +82,16 @@ impl Device {
         }
     }
 
+    /// Stops a queue, applies `edit`, and starts the queue again if it is ready then.
     fn change<T>(&mut self, index: impl Into<u32>, edit: impl FnOnce(&mut Slot) -> T) -> Result<T> {
-        let index = index.into() as usize;
-        let slot = self.queues.get_mut(index).ok_or(Error::InvalidOperation(
+        let index = u16::try_from(index.into()).unwrap_or(u16::MAX);
+        let slot = self.queues.get_mut(usize::from(index)).ok_or(Error::InvalidOperation(
             "it uses more request queues than the server was started with",
         ))?;
-        if let Some(running) = slot.running.take() {
-            slot.state.next_avail = running.stop().map_err(Error::ReqHandlerError)?;
+        if let Some(thread) = slot.thread.take() {
+            let stopped = thread.suspend().ok_or(Error::BackendInternalError)?;
+            slot.state.next_avail = stopped.next_available;
+            slot.waiting = stopped.waiting;
         }
         let result = edit(slot);
         self.start_if_ready(index)?;
@@ -89,35 +99,52 @@ impl Device {
     }
 
     fn change_all(&mut self, edit: impl Fn(&mut Slot)) -> Result<()> {
-        (0u32..).take(self.queues.len()).try_for_each(|index| self.change(index, &edit))
-    }
-
-    fn start_if_ready(&mut self, index: usize) -> Result<()> {
-        let slot = &mut self.queues[index];
-        let enabled = slot.enabled || self.features & PROTOCOL_FEATURES == 0;
-        let (Some(memory), Some(kick), true) =
-            (&self.memory, &slot.kick, enabled && slot.state.ready && slot.state.size > 0)
-        else {
-            return Ok(());
-        };
-        let event_idx_enabled = self.features & EVENT_IDX != 0;
-        let state = QueueState { max_size: MAX_QUEUE_SIZE, event_idx_enabled, ..slot.state };
-        // A size or an alignment that is wrong comes from the guest. A queue that is not ready
-        // is reported as broken, and the server lives to see the reset.
-        let queue = Queue::try_from(state).unwrap_or_default();
-        let ring = Ring {
-            index,
-            queue,
-            memory: memory.clone(),
-            kick: kick.clone(),
-            call: slot.call.clone(),
-            error: slot.error.clone(),
-            poll: self.poll && index != HIGH_PRIORITY_QUEUE,
-        };
-        let running = Running::start(ring, &self.dispatcher).map_err(Error::ReqHandlerError)?;
-        slot.running = Some(running);
+        for index in (0u32..).take(self.queues.len()) {
+            self.change(index, &edit)?;
+        }
         Ok(())
     }
+
+    fn start_if_ready(&mut self, index: u16) -> Result<()> {
+        let slot = &mut self.queues[usize::from(index)];
+        let Some(memory) = &self.memory else { return Ok(()) };
+        let Some(kick) = slot.kick.clone() else { return Ok(()) };
+        let enabled = slot.enabled || self.features & PROTOCOL_FEATURES == 0;
+        if !enabled || !slot.state.ready || slot.state.size == 0 {
+            return Ok(());
+        }
+        let event_idx_enabled = Features(self.features).has(VIRTIO_RING_F_EVENT_IDX);
+        let state = QueueState { max_size: MAX_QUEUE_SIZE, event_idx_enabled, ..slot.state };
+        let events = BackendEvents { kick, call: slot.call.clone(), error: slot.error.clone() };
+        let ring = match Ring::for_backend(index, state, memory.ram.clone(), events) {
+            Ok(ring) => ring,
+            // A wrong size or alignment comes from the guest, so the server lives to see the reset.
+            Err(broken) => {
+                log::debug!("queue {index} cannot start: {broken}");
+                if let Some(error) = &slot.error {
+                    error.raise();
+                }
+                return Ok(());
+            }
+        };
+        // After a pause the ring still lacks the replies to the waiting requests. After a reset it
+        // lacks none, and their buffers are no longer the device's.
+        let mut waiting = std::mem::take(&mut slot.waiting);
+        if waiting.len() != usize::from(ring.in_flight()) {
+            waiting = Waiting::default();
+        }
+        log::debug!("queue {index} starts at {}, with {} entries", state.next_avail, state.size);
+        let poll = self.poll && index != HIGH_PRIORITY_QUEUE;
+        let thread = worker::start(ring, waiting, self.dispatcher.clone(), poll);
+        slot.thread = Some(thread.map_err(Error::ReqHandlerError)?);
+        Ok(())
+    }
+}
+
+fn shared_event(file: Option<File>) -> Result<Option<Arc<Event>>> {
+    let Some(file) = file else { return Ok(None) };
+    let event = Event::try_from(OwnedFd::from(file)).map_err(Error::ReqHandlerError)?;
+    Ok(Some(Arc::new(event)))
 }
 
 fn not_offered<T>() -> Result<T> {
@@ -134,7 +161,10 @@ impl VhostUserBackendReqHandlerMut for Device {
     }
 
     fn reset_device(&mut self) -> Result<()> {
-        self.change_all(|slot| *slot = Slot::default())
+        log::debug!("the VMM resets the device");
+        self.change_all(|slot| *slot = Slot::default())?;
+        self.dispatcher.forget_all();
+        Ok(())
     }
 
     fn get_features(&mut self) -> Result<u64> {
@@ -145,6 +175,7 @@ impl VhostUserBackendReqHandlerMut for Device {
         if features & !FEATURES != 0 {
             return not_offered();
         }
+        log::debug!("the VMM accepts the features {features:#x}");
         self.features = features;
         self.change_all(|_| ())
     }
@@ -171,8 +202,9 @@ impl VhostUserBackendReqHandlerMut for Device {
         files: Vec<File>,
         _postcopy: Option<bool>,
     ) -> Result<Option<Vec<VhostUserMemoryRegionBase>>> {
-        let memory = Memory::map(table, files, self.borrower.clone());
-        self.memory = Some(Arc::new(memory.map_err(Error::ReqHandlerError)?));
+        let memory = Memory::map(table, files, self.remote.clone());
+        self.memory = Some(memory.map_err(Error::ReqHandlerError)?);
+        log::debug!("mapped {} regions of the guest's memory", table.len());
         self.change_all(|_| ()).map(|()| None)
     }
 
@@ -209,20 +241,27 @@ impl VhostUserBackendReqHandlerMut for Device {
     fn get_vring_base(&mut self, index: u32) -> Result<VhostUserVringState> {
         self.change(index, |slot| {
             slot.kick = None;
+            log::debug!(
+                "queue {index} has stopped; {} requests wait for locks",
+                slot.waiting.len()
+            );
             VhostUserVringState::new(index, slot.state.next_avail.into())
         })
     }
 
     fn set_vring_kick(&mut self, index: u8, event: Option<File>) -> Result<()> {
-        self.change(index, |slot| slot.kick = event.map(Arc::new))
+        let event = shared_event(event)?;
+        self.change(index, |slot| slot.kick = event)
     }
 
     fn set_vring_call(&mut self, index: u8, event: Option<File>) -> Result<()> {
-        self.change(index, |slot| slot.call = event.map(Arc::new))
+        let event = shared_event(event)?;
+        self.change(index, |slot| slot.call = event)
     }
 
     fn set_vring_err(&mut self, index: u8, event: Option<File>) -> Result<()> {
-        self.change(index, |slot| slot.error = event.map(Arc::new))
+        let event = shared_event(event)?;
+        self.change(index, |slot| slot.error = event)
     }
 
     fn set_vring_enable(&mut self, index: u32, enable: bool) -> Result<()> {

@@ -1,238 +1,171 @@
 //! The thread that serves one queue.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use turnstile_devices::virtio::Poller;
-use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
-use virtio_queue::{Queue, QueueOwnedT, QueueT};
-use vm_memory::{Bytes, GuestAddress};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+use turnstile_devices::virtio::{
+    BrokenRing, Chain, IoPool, Poller, QueueThread, Ring, Spawner, StopSignal,
+};
 
-use super::Chain;
-use super::helpers::Helpers;
-use super::memory::Memory;
 use super::waiting::Waiting;
 use crate::fuse::{Attempt, Dispatcher, Handler};
 
 /// While more requests wait, replies share an interrupt for this long.
 const BATCH: Duration = Duration::from_micros(100);
 
-/// All that a queue needs to run.
-pub(super) struct Ring {
-    pub index: usize,
-    pub queue: Queue,
-    pub memory: Arc<Memory>,
-    pub kick: Arc<File>,
-    pub call: Option<Arc<File>>,
-    pub error: Option<Arc<File>>,
-    pub poll: bool,
+/// What a queue's thread leaves for the next one.
+pub(super) struct Stopped {
+    pub next_available: u16,
+    pub waiting: Waiting,
 }
 
-pub(super) struct Running {
-    thread: JoinHandle<u16>,
-    stopping: Arc<AtomicBool>,
-    wake: Arc<EventFd>,
-}
-
-impl Running {
-    pub fn start(ring: Ring, dispatcher: &Arc<Dispatcher>) -> io::Result<Self> {
-        let stopping = Arc::new(AtomicBool::new(false));
-        let wake = Arc::new(EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC)?);
-        let builder = thread::Builder::new().name(format!("queue{}", ring.index));
-        let worker = Worker {
-            chain: Chain::new(&ring.memory),
-            handler: Handler::new(dispatcher.clone(), ring.index)?,
-            helpers: Helpers::new(dispatcher.clone(), ring.index, wake.clone()),
-            waiting: Waiting::new(ring.queue.size()),
-            stopping: stopping.clone(),
-            wake: wake.clone(),
-            unannounced: false,
-            ring,
-        };
-        Ok(Self { thread: builder.spawn(|| worker.run())?, stopping, wake })
-    }
-
-    /// Answers what was taken off the queue, and returns the index of the next request.
-    pub fn stop(self) -> io::Result<u16> {
-        self.stopping.store(true, Ordering::Relaxed);
-        self.wake.write(1)?;
-        self.thread.join().map_err(|_| io::Error::other("a queue's thread failed"))
-    }
-}
-
-/// The guest or the frontend has left the queue unusable.
-struct Broken;
-
-impl From<virtio_queue::Error> for Broken {
-    fn from(_: virtio_queue::Error) -> Self {
-        Self
-    }
+/// Serves `ring` until the thread is stopped. By then every request that was taken off the ring has
+/// been answered, except those that wait for a lock.
+pub(super) fn start(
+    ring: Ring,
+    waiting: Waiting,
+    dispatcher: Arc<Dispatcher>,
+    poll: bool,
+) -> io::Result<QueueThread<Stopped>> {
+    let name = format!("queue{}", ring.index());
+    let pool_spawner = Spawner::plain(format!("{name}-io"));
+    let handler = Handler::new(dispatcher, ring.index().into())?;
+    QueueThread::spawn(&Spawner::plain(name), move |stop| {
+        let pool = IoPool::new(pool_spawner, stop.waker().clone());
+        let mut worker = Worker { chain: ring.new_chain(), ring, handler, pool, waiting, poll };
+        let served = worker.serve_until_stopped(stop);
+        if let Err(error) = served.and(worker.finish_slow_requests()) {
+            worker.ring.fail(&error);
+        }
+        Stopped { next_available: worker.ring.next_available(), waiting: worker.waiting }
+    })
 }
 
 struct Worker {
     ring: Ring,
+    /// The request that was last taken off the ring.
     chain: Chain,
     handler: Handler,
-    helpers: Helpers,
+    /// Takes a request with the time when it left the ring, and gives it back with its reply's length.
+    pool: IoPool<(Chain, Instant), (Chain, u32)>,
     waiting: Waiting,
-    stopping: Arc<AtomicBool>,
-    wake: Arc<EventFd>,
-    unannounced: bool,
+    poll: bool,
 }
 
 impl Worker {
-    fn run(mut self) -> u16 {
-        if self.serve_until_stopped().is_err() {
-            signal(self.ring.error.as_deref());
-        }
-        while let Some((head, written)) = self.helpers.await_one() {
-            let _ = self.complete(head, written);
-        }
-        while let Some((head, written)) = self.waiting.refuse_one(&self.handler) {
-            let _ = self.complete(head, written);
-        }
-        let _ = self.announce();
-        self.ring.queue.next_avail()
-    }
-
-    fn serve_until_stopped(&mut self) -> Result<(), Broken> {
-        let memory = self.ring.memory.clone();
-        let ram = &memory.ram;
-        if !self.ring.queue.is_valid(ram) {
-            return Err(Broken);
-        }
-        let used = self.ring.queue.used_idx(ram, Ordering::Acquire)?;
-        self.ring.queue.set_next_used(used.0);
+    fn serve_until_stopped(&mut self, stop: &StopSignal) -> io::Result<()> {
         let mut poller = Poller::default();
-        self.ring.queue.disable_notification(ram)?;
-        while !self.stopping.load(Ordering::Relaxed) {
-            let served = self.serve_batch()?;
-            if self.has_work()
-                || served && self.ring.poll && poller.spin(&mut Instant::now(), || self.has_work())
+        self.ring.silence_doorbell()?;
+        while !stop.is_requested() {
+            let has_replied = self.serve_batch()?;
+            if self.ring.has_work() {
+                continue;
+            }
+            // A guest that has got a reply may well ask again.
+            if has_replied && self.poll && poller.spin(&mut Instant::now(), || self.ring.has_work())
             {
                 continue;
             }
-            // 2.7.10: ask for a kick, then look once more.
-            if !self.ring.queue.enable_notification(ram)? {
-                self.sleep()?;
+            if !self.ring.arm_doorbell()? {
+                self.sleep(stop)?;
                 poller.woke(Instant::now());
             }
-            self.ring.queue.disable_notification(ram)?;
+            self.ring.silence_doorbell()?;
         }
         Ok(())
     }
 
-    /// Returns whether the guest got a reply, after which it may well ask again.
-    fn serve_batch(&mut self) -> Result<bool, Broken> {
+    /// Returns whether the guest got a reply.
+    fn serve_batch(&mut self) -> Result<bool, BrokenRing> {
+        let next_used = |ring: &Ring| ring.next_available().wrapping_sub(ring.in_flight());
+        let used_before = next_used(&self.ring);
         let start = Instant::now();
         let mut now = start;
-        while now - start < BATCH && self.take_request()? {
-            match self.handler.try_serve(&mut self.chain, &mut now) {
-                Attempt::Done(written) => self.complete(self.chain.head, written)?,
-                Attempt::Blocked(request) => {
-                    let chain = self.take_chain();
-                    if let Some((head, written)) = self.waiting.add(&self.handler, chain, request) {
-                        self.complete(head, written)?;
-                    }
+        while now - start < BATCH {
+            match self.ring.pop(&mut self.chain) {
+                Ok(false) => break,
+                Ok(true) if !self.chain.has_stray_buffer() => self.serve_request(&mut now)?,
+                // A malformed chain has no place for a reply, so it goes back empty.
+                Ok(true) | Err(BrokenRing::EndlessChain | BrokenRing::ReadableAfterWritable) => {
+                    self.ring.push(&self.chain, 0)?;
                     now = Instant::now();
                 }
-                Attempt::Slow if self.helpers.hire() => {
-                    let chain = self.take_chain();
-                    self.helpers.submit(chain, now);
-                    now = Instant::now();
-                }
-                Attempt::Slow => {
-                    let written = self.handler.serve(&mut self.chain, now);
-                    self.complete(self.chain.head, written)?;
-                    now = Instant::now();
-                }
+                Err(broken) => return Err(broken),
             }
         }
-        while let Some((head, written)) = self.helpers.collect() {
-            self.complete(head, written)?;
+        while let Some((chain, written)) = self.pool.take_finished() {
+            self.ring.push(&chain, written)?;
         }
-        for (head, written) in self.waiting.retry(&self.handler) {
-            self.complete(head, written)?;
-        }
-        let served = self.unannounced;
-        self.announce()?;
-        Ok(served)
+        self.waiting.retry(&self.handler, &mut self.ring)?;
+        self.ring.announce()?;
+        Ok(next_used(&self.ring) != used_before)
     }
 
-    /// For a request that will be answered later.
-    fn take_chain(&mut self) -> Chain {
-        std::mem::replace(&mut self.chain, Chain::new(&self.ring.memory))
-    }
-
-    fn has_work(&self) -> bool {
-        let Ring { queue, memory, .. } = &self.ring;
-        !queue.avail_idx(&memory.ram, Ordering::Relaxed).is_ok_and(|i| i.0 == queue.next_avail())
-    }
-
-    fn take_request(&mut self) -> Result<bool, Broken> {
-        let Ring { queue, memory, .. } = &mut self.ring;
-        let Some(descriptors) = queue.iter(&memory.ram)?.next() else { return Ok(false) };
-        // Offering descriptors that are in flight would pile up work without bound.
-        if queue.next_avail().wrapping_sub(queue.next_used()) > queue.size() {
-            return Err(Broken);
+    /// `now` says when the request began, and is moved to its end.
+    fn serve_request(&mut self, now: &mut Instant) -> Result<(), BrokenRing> {
+        match self.handler.try_serve(&self.chain, now) {
+            Attempt::Done(written) => return self.ring.push(&self.chain, written),
+            // Half the queue stays free, since the request that frees a lock must get through.
+            Attempt::Blocked(request)
+                if self.waiting.len() >= usize::from(self.ring.size() / 2) =>
+            {
+                self.ring.push(&self.chain, self.handler.refuse(&self.chain, request))?;
+            }
+            Attempt::Blocked(request) => {
+                let chain = self.take_chain();
+                self.waiting.add(chain, request);
+            }
+            Attempt::Slow => self.serve_slow_request(*now)?,
         }
-        self.chain.fill(descriptors.head_index(), descriptors);
-        Ok(true)
-    }
-
-    fn complete(&mut self, head: u16, written: u32) -> Result<(), Broken> {
-        self.unannounced = true;
-        Ok(self.ring.queue.add_used(&self.ring.memory.ram, head, written)?)
-    }
-
-    /// One interrupt for all replies since the last, if the driver wants it (2.7.7).
-    fn announce(&mut self) -> Result<(), Broken> {
-        let Ring { queue, memory, call, .. } = &mut self.ring;
-        if !std::mem::take(&mut self.unannounced) || !queue.needs_notification(&memory.ram)? {
-            return Ok(());
-        }
-        // virtio-queue looks at the event index, but never at the flag.
-        let flags = memory.ram.load::<u16>(GuestAddress(queue.avail_ring()), Ordering::Relaxed);
-        let declined = u32::from(flags.map_err(|_| Broken)?) & VRING_AVAIL_F_NO_INTERRUPT != 0;
-        if queue.event_idx_enabled() || !declined {
-            signal(call.as_deref());
-        }
+        *now = Instant::now();
         Ok(())
     }
 
-    fn sleep(&self) -> Result<(), Broken> {
-        // SAFETY: `self.wake` stays open during this call.
-        let wake = unsafe { BorrowedFd::borrow_raw(self.wake.as_raw_fd()) };
-        let mut events =
-            [PollFd::new(&self.ring.kick, PollFlags::IN), PollFd::new(&wake, PollFlags::IN)];
-        let timeout = self.waiting.timeout().and_then(|timeout| Timespec::try_from(timeout).ok());
-        if rustix::event::poll(&mut events, timeout.as_ref())
-            .is_err_and(|errno| errno != Errno::INTR)
-        {
-            return Err(Broken);
-        }
-        let [kicked, woken] = events.map(|event| !event.revents().is_empty());
-        if woken {
-            let _ = self.wake.read();
-        }
-        match kicked.then(|| (&*self.ring.kick).read(&mut [0; 8])) {
-            Some(Ok(0)) => Err(Broken),
-            Some(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => Err(Broken),
-            _ => Ok(()),
+    /// Hands the request to the pool, or serves it here if the host has no thread to give.
+    fn serve_slow_request(&mut self, since: Instant) -> Result<(), BrokenRing> {
+        let job = (self.take_chain(), since);
+        let new_runner = || {
+            let mut handler = self.handler.try_clone()?;
+            Ok(move |(chain, since): (Chain, Instant)| {
+                let written = handler.serve(&chain, since);
+                (chain, written)
+            })
+        };
+        match self.pool.submit(job, new_runner) {
+            Ok(()) => Ok(()),
+            Err((chain, since)) => self.ring.push(&chain, self.handler.serve(&chain, since)),
         }
     }
-}
 
-fn signal(event: Option<&File>) {
-    if let Some(mut event) = event {
-        let _ = event.write(&1u64.to_ne_bytes());
+    /// Takes the current request, which will be answered later.
+    fn take_chain(&mut self) -> Chain {
+        std::mem::replace(&mut self.chain, self.ring.new_chain())
+    }
+
+    /// After an error the pool's drop waits for the requests that have started.
+    fn finish_slow_requests(&mut self) -> io::Result<()> {
+        while let Some((chain, written)) = self.pool.wait_finished() {
+            self.ring.push(&chain, written)?;
+        }
+        Ok(self.ring.announce()?)
+    }
+
+    fn sleep(&self, stop: &StopSignal) -> io::Result<()> {
+        let sources = [self.ring.doorbell(), stop.waker().fd()];
+        let [kicked, woken] = turnstile_sys::wait_readable(sources, self.waiting.timeout())?;
+        if woken {
+            stop.waker().take();
+        }
+        if kicked {
+            // The frontend chose this descriptor. One that has ended would stay readable for ever.
+            match rustix::io::read(self.ring.doorbell(), &mut [0; 8]) {
+                Ok(1..) | Err(Errno::AGAIN) => {}
+                Ok(0) => return Err(io::Error::other("the queue's doorbell has been closed")),
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(())
     }
 }

@@ -2,8 +2,8 @@
 
 use rustix::io::Errno;
 
-use crate::command::Host;
 use crate::guest::*;
+use crate::host::Host;
 use crate::site::Site;
 
 const ACCESS: &str = "system.posix_acl_access";

@@ -1,79 +1,14 @@
 //! `turnstile-fsd` by itself, and on hosts that give it less.
 
-use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::{Command, Stdio};
 
 use crate::confinement::{assert_no_way_out, assert_read_only};
 use crate::guest::*;
+use crate::host::{Host, PROGRAM, end};
 use crate::owners::assert_owners_last;
-use crate::site::{Site, eventually};
-
-const PROGRAM: &str = env!("CARGO_BIN_EXE_turnstile-fsd");
-const USER: u32 = 4321;
-
-/// How the host treats the server.
-#[derive(Clone, Copy, Default)]
-pub struct Host {
-    pub ordinary_user: bool,
-    pub forbidden: &'static [i64],
-}
-
-impl Host {
-    fn start(self, site: &Site, flags: &[&str]) -> (Child, UnixStream) {
-        // Another user may have no way to the build directory.
-        let program = File::open(PROGRAM).unwrap();
-        let mut command = Command::new(format!("/proc/self/fd/{}", program.as_raw_fd()));
-        let socket = site.outside().join("socket");
-        command.arg("--socket").arg(&socket).arg("--dir").arg(site.share()).args(flags);
-        if self.ordinary_user && rustix::process::geteuid().is_root() {
-            for path in [site.outside(), &site.share(), &site.path("file")] {
-                chown(path, Some(USER), Some(USER)).unwrap();
-            }
-            command.uid(USER).gid(USER);
-        }
-        let filter = self.filter();
-        // SAFETY: installing a finished filter takes only system calls.
-        unsafe {
-            command.pre_exec(move || {
-                seccompiler::apply_filter(&filter).map_err(|_| io::Error::last_os_error())
-            });
-        }
-        let child = command.stderr(Stdio::piped()).spawn().unwrap();
-        (child, eventually("it listens", || UnixStream::connect(&socket).ok()))
-    }
-
-    fn with_guest(self, flags: &[&str], test: impl FnOnce(&Site, &mut Guest)) {
-        let site = Site::new();
-        self.run(&site, flags, |guest| test(&site, guest));
-    }
-
-    /// Serves `site` for as long as `test` takes.
-    pub fn run(self, site: &Site, flags: &[&str], test: impl FnOnce(&mut Guest)) {
-        let (child, stream) = self.start(site, flags);
-        test(&mut Guest::new(stream));
-        assert_eq!(end(child), (Some(0), String::new()));
-        assert!(!site.outside().join("socket").exists());
-    }
-
-    fn filter(self) -> BpfProgram {
-        let rules = self.forbidden.iter().map(|&call| (call, vec![])).collect();
-        let refuse = SeccompAction::Errno(libc::EPERM as u32);
-        let arch = std::env::consts::ARCH.try_into().unwrap();
-        SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch).unwrap().try_into().unwrap()
-    }
-}
-
-fn end(child: Child) -> (Option<i32>, String) {
-    let output = child.wait_with_output().unwrap();
-    (output.status.code(), String::from_utf8(output.stderr).unwrap())
-}
+use crate::site::Site;
 
 #[test]
 fn flags_reach_the_guest() {
@@ -91,6 +26,19 @@ fn flags_reach_the_guest() {
         let file = guest.node("file");
         assert_eq!(guest.map(file, (0, 0), 4096, false), Ok(()));
     });
+}
+
+#[test]
+fn the_debug_log_has_each_step() {
+    let site = Site::new();
+    let (child, stream) = Host::default().start(&site, &["--log-level=debug"]);
+    drop(Guest::new(stream));
+    let (status, log) = end(child);
+    assert_eq!(status, Some(0));
+    for step in ["waiting for a VMM", "confined", "queue 1 starts", "has mounted", "has hung up"] {
+        assert!(log.contains(step), "{step}: {log}");
+    }
+    assert!(log.lines().all(|line| line.starts_with("turnstile-fsd: ")), "{log}");
 }
 
 #[test]

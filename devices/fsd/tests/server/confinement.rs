@@ -12,7 +12,8 @@ use crate::site::{Site, snapshot, status};
 /// Tries names and links that lead to `secret`.
 pub fn assert_no_way_out(site: &Site, guest: &mut Guest) {
     let before = site.surroundings();
-    let (file, dir) = (guest.node("file"), guest.mkdir(ROOT, "dir").unwrap());
+    let file = guest.node("file");
+    let dir = guest.mkdir(ROOT, "dir").unwrap();
     let secret = site.outside().join("secret").display().to_string();
     for name in ["", ".", "..", "../secret", "dir/../../new", &secret] {
         let errors = [
@@ -90,7 +91,8 @@ fn the_process_has_only_the_share_and_few_capabilities() {
 
 pub fn assert_read_only(site: &Site, guest: &mut Guest) {
     let before = snapshot(&site.share());
-    let (file, fh) = (guest.node("file"), guest.open_path("file", READ_ONLY));
+    let file = guest.node("file");
+    let fh = guest.open_path("file", READ_ONLY);
     let hole = FallocateIn { fh, length: 4, mode: 3, ..Default::default() };
     let errors = [
         guest.open(file, READ_WRITE).err(),

@@ -84,9 +84,9 @@ fn without_dax_there_is_no_window() {
     );
 }
 
-struct Lent(GuestMemoryMmap);
+struct Windows(GuestMemoryMmap);
 
-impl DeviceMemory for Lent {
+impl DeviceMemory for Windows {
     fn slice(&self, address: u64, len: usize) -> Option<VolatileSlice<'_>> {
         self.0.get_slice(GuestAddress(address), len).ok()
     }
@@ -106,7 +106,7 @@ fn transfer(guest: &mut Guest, opcode: Opcode, fh: u64, address: u64) -> Result<
 }
 
 #[test]
-fn buffers_in_the_window_work_once_it_is_lent() {
+fn buffers_in_the_window_work_once_the_parent_serves_it() {
     let site = Site::new();
     let (mut server, mut guest) = serve(&site);
     let handle = guest.open_path("file", READ_WRITE);
@@ -115,7 +115,7 @@ fn buffers_in_the_window_work_once_it_is_lent() {
 
     let window = GuestMemoryMmap::from_ranges(&[(GuestAddress(WINDOW), 4096)]).unwrap();
     window.write_slice(b"....pate", GuestAddress(WINDOW)).unwrap();
-    server.lend(Lent(window.clone()), &Default::default()).unwrap();
+    server.serve_device_memory(Windows(window.clone()), &Default::default()).unwrap();
     transfer(&mut guest, Opcode::Read, handle, WINDOW).unwrap();
     transfer(&mut guest, Opcode::Write, handle, WINDOW + 4).unwrap();
     assert_eq!(window.read_obj::<[u8; 8]>(GuestAddress(WINDOW)).unwrap(), *b"contpate");

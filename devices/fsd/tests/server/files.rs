@@ -19,7 +19,8 @@ fn pattern(len: u32) -> Vec<u8> {
 
 #[test]
 fn a_mebibyte_goes_each_way_in_one_request_on_any_queue() {
-    let (site, data) = (Site::new(), pattern(1 << 20));
+    let site = Site::new();
+    let data = pattern(1 << 20);
     let (_server, mut guest) = site.serve_with(|options| options.queues = 3);
     let (_, handle) = guest.create(ROOT, b"caf\xe9").unwrap();
     assert_eq!(guest.write(handle, 0, &data), Ok(1 << 20));
@@ -32,10 +33,12 @@ fn a_mebibyte_goes_each_way_in_one_request_on_any_queue() {
 
 #[test]
 fn a_read_is_whole_when_the_host_has_cached_only_part_or_none() {
-    let (site, data) = (Site::new(), pattern(1 << 20));
+    let site = Site::new();
+    let data = pattern(1 << 20);
     let (_server, mut guest) = site.serve();
     fs::write(site.path("file"), &data).unwrap();
-    let (file, handle) = (File::open(site.path("file")).unwrap(), guest.open_path("file", 0));
+    let file = File::open(site.path("file")).unwrap();
+    let handle = guest.open_path("file", 0);
     file.sync_all().unwrap();
     for cached in [512 << 10, 0] {
         rustix::fs::fadvise(&file, cached, None, Advice::DontNeed).unwrap();
@@ -81,7 +84,8 @@ fn appends_go_to_the_hosts_end_unless_written_back_or_direct() {
 fn modes_sizes_times_and_links_reach_the_host() {
     let site = Site::new();
     let (_server, mut guest) = site.serve();
-    let (file, dir) = (guest.node("file"), guest.mkdir(ROOT, "dir").unwrap());
+    let file = guest.node("file");
+    let dir = guest.mkdir(ROOT, "dir").unwrap();
     let new = SetattrIn { mode: 0o751, size: 3, mtime: 1000, mtimensec: 7, ..Default::default() };
     guest.setattr(file, SetattrValid::SIZE | SetattrValid::MTIME, new).unwrap();
     guest.setattr(file, SetattrValid::MODE, new).unwrap();
@@ -123,7 +127,8 @@ fn new_files_belong_to_their_maker() {
 
 #[test]
 fn extended_attributes_are_measured_fetched_and_removed() {
-    let (site, value) = (Site::new(), pattern(1000));
+    let site = Site::new();
+    let value = pattern(1000);
     let (_server, mut guest) = site.serve();
     let file = guest.node("file");
     guest.setxattr(file, "user.a", &value).unwrap();

@@ -1,6 +1,8 @@
 //! Starting, counting, idling and ending.
 
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -22,6 +24,16 @@ fn bad_options_are_refused_by_name() {
     assert!(refusal("", |it| it.queues = 0).contains("1 to 64 request queues"));
     assert!(refusal("", |it| it.dax_window = 4096).contains("multiple of 2 MiB"));
     assert!(refusal("", |it| (it.writeback, it.cache) = (true, Cache::Never)).contains("cache"));
+}
+
+#[test]
+fn a_directory_whose_name_is_not_utf_8_is_served() {
+    let site = Site::new();
+    let dir = site.path(OsStr::from_bytes(b"caf\xe9"));
+    fs::create_dir(&dir).unwrap();
+    fs::write(dir.join("inside"), "").unwrap();
+    let (_server, mut guest) = site.serve_with(|options| options.dir = dir);
+    assert!(guest.lookup(ROOT, "inside").is_ok());
 }
 
 #[test]

@@ -18,22 +18,22 @@ const WAITING: u64 = 8 << 20;
 
 /// A process in the guest, whose ID is also its lock owner, with an open file.
 #[derive(Clone, Copy)]
-struct Process {
+pub struct Process {
     id: u32,
     fh: u64,
 }
 
 impl Process {
-    fn open(guest: &mut Guest, id: u32, flags: u32) -> Self {
+    pub fn open(guest: &mut Guest, id: u32, flags: u32) -> Self {
         Self { id, fh: guest.open_path("file", flags) }
     }
 
-    fn range(self, kind: i32, start: u64, end: u64) -> LkIn {
+    pub fn range(self, kind: i32, start: u64, end: u64) -> LkIn {
         let lk = FileLock { start, end, type_: kind.cast_unsigned(), pid: self.id };
         LkIn { fh: self.fh, owner: self.id.into(), lk, ..Default::default() }
     }
 
-    fn flock(self, kind: i32) -> LkIn {
+    pub fn flock(self, kind: i32) -> LkIn {
         LkIn { lk_flags: LK_FLOCK, ..self.range(kind, 0, END) }
     }
 
@@ -43,7 +43,7 @@ impl Process {
     }
 }
 
-fn set(guest: &mut Guest, request: LkIn) -> Result<()> {
+pub fn set(guest: &mut Guest, request: LkIn) -> Result<()> {
     guest.call(Opcode::Setlk, 0, &[request.as_slice()]).map(drop)
 }
 
@@ -54,7 +54,7 @@ fn test(guest: &mut Guest, request: LkIn) -> (i32, u64, u64, u32) {
 }
 
 /// Asks for a lock in the descriptors from `head` on, and does not wait for the reply.
-fn start_waiting(guest: &mut Guest, head: u16, request: LkIn) {
+pub fn start_waiting(guest: &mut Guest, head: u16, request: LkIn) {
     let message = guest.message(Opcode::Setlkw as u32, 0, &[request.as_slice()]);
     let place = WAITING + 256 * u64::from(head);
     guest.store(place, &message);
@@ -62,19 +62,19 @@ fn start_waiting(guest: &mut Guest, head: u16, request: LkIn) {
 }
 
 /// The head and the error of the next request to end its wait.
-fn next_answer(guest: &mut Guest) -> (u32, i32) {
+pub fn next_answer(guest: &mut Guest) -> (u32, i32) {
     let (head, written) = guest.rings[1].next_used();
     assert_eq!(written, 16);
     (head, -parse::<OutHeader>(&guest.load(WAITING + 256 * u64::from(head) + 128, 16)).error)
 }
 
 /// The queue has taken every request before this one, and has answered none of them.
-fn assert_all_wait(guest: &mut Guest) {
+pub fn assert_all_wait(guest: &mut Guest) {
     assert_eq!(guest.lookup(ROOT, "file").unwrap().attr.size, 8);
     assert!(!guest.rings[1].has_used());
 }
 
-fn host_file(site: &Site) -> File {
+pub fn host_file(site: &Site) -> File {
     File::options().read(true).write(true).open(site.path("file")).unwrap()
 }
 
@@ -155,7 +155,7 @@ fn waiters_take_turns_and_a_circle_of_them_is_refused() {
 }
 
 #[test]
-fn a_wait_ends_when_it_is_interrupted_or_its_queue_stops() {
+fn a_wait_ends_when_it_is_interrupted() {
     let site = Site::new();
     let (_server, mut guest) = site.serve();
     let process = Process::open(&mut guest, 1, READ_ONLY);
@@ -174,11 +174,6 @@ fn a_wait_ends_when_it_is_interrupted_or_its_queue_stops() {
     assert_eq!(guest.getxattr(ROOT, "trusted.turnstile.lock_wait.0", 20).unwrap(), b"7");
     guest.getxattr(ROOT, "trusted.turnstile.interrupt.7", 1).unwrap();
     assert_eq!(next_answer(&mut guest), (2, libc::EINTR));
-
-    start_waiting(&mut guest, 2, process.flock(F_RDLCK));
-    assert_all_wait(&mut guest);
-    vhost::VhostBackend::get_vring_base(&guest.frontend, 1).unwrap();
-    assert_eq!(next_answer(&mut guest), (2, libc::ENOLCK));
 }
 
 #[test]

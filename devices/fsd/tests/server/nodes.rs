@@ -69,7 +69,8 @@ fn nodes_follow_the_guests_renames_links_and_removals() {
 fn what_the_host_moved_is_stale_until_looked_up_but_open_files_stay() {
     let site = Site::new();
     let (_server, mut guest) = site.serve();
-    let (moved, (open, _)) = (guest.node("file"), guest.create(ROOT, "open").unwrap());
+    let moved = guest.node("file");
+    let (open, _) = guest.create(ROOT, "open").unwrap();
     fs::rename(site.path("file"), site.path("moved")).unwrap();
     fs::write(site.path("file"), "another").unwrap();
     fs::remove_file(site.path("open")).unwrap();

@@ -3,8 +3,8 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::command::Host;
 use crate::guest::*;
+use crate::host::Host;
 use crate::site::Site;
 
 fn owner(guest: &mut Guest, path: &str) -> (u32, u32) {

@@ -7,8 +7,8 @@ use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 use turnstile_fsd::Cache;
 
-use crate::command::Host;
 use crate::guest::*;
+use crate::host::Host;
 use crate::site::Site;
 
 const CAPABILITY: &str = "security.capability";

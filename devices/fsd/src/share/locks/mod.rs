@@ -11,7 +11,7 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use fuse_backend_rs::abi::fuse_abi::{FileLock, InHeader, LK_FLOCK, LkIn};
 use rustix::fs::{self, FlockOperation, OFlags};
@@ -39,7 +39,7 @@ impl Locks {
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+        turnstile_sys::lock(&self.table)
     }
 
     fn count_change(&self) {
@@ -164,6 +164,7 @@ impl Share {
         drop(table);
         if has_flock {
             // Closing the descriptor does the same, but a request in flight may keep that open.
+            // If this fails, the close still frees the lock.
             let _ = fs::flock(&file.fd, FlockOperation::NonBlockingUnlock);
         }
         if freed {

@@ -67,7 +67,7 @@ impl Lock {
     }
 }
 
-/// In ascending order. No two overlap, and no two of one kind touch.
+/// An owner's locks, in ascending order. No two overlap, and no two of one kind touch.
 #[derive(Default)]
 pub(super) struct Ranges(Vec<Lock>);
 

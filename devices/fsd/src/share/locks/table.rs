@@ -16,7 +16,7 @@ use super::ofd;
 use super::ranges::{Lock, LockKind, Ranges};
 use crate::share::host::FileId;
 
-/// For all files together. Each range also takes memory of the host's kernel.
+/// The limit for all files together. Each range also takes memory of the host's kernel.
 const MAX_RANGES: usize = 1 << 16;
 
 /// A lock owner of the guest's, in one file.
@@ -36,14 +36,14 @@ struct Holder {
     ranges: Ranges,
 }
 
-/// A request that waits for a lock. It counts for as long as its `Arc` lives.
+/// A request that waits for a lock. The waiter counts for as long as its `Arc` lives.
 pub(super) struct Waiter {
     /// The number by which the guest interrupts the request.
     pub unique: u64,
     /// The ID of the thread in the guest.
     pub thread: u32,
     pub is_interrupted: AtomicBool,
-    /// Nothing for `flock`, whose deadlocks Linux does not detect either.
+    /// The lock that is awaited. Nothing for `flock`, whose deadlocks Linux does not detect either.
     pub wanted: Option<(HolderId, Lock)>,
 }
 
@@ -96,6 +96,7 @@ impl Table {
         let Some(holder) = self.holders.remove(&id) else { return false };
         self.range_count -= holder.ranges.locks().len();
         // Closing the descriptor does the same, but on a FUSE file system only some time later.
+        // If this fails, the close still frees the locks.
         let _ = ofd::set(&holder.fd, &Lock::UNLOCK_ALL);
         !holder.ranges.locks().is_empty()
     }

@@ -27,7 +27,8 @@ pub fn parse<T: ByteValued + Default>(bytes: &[u8]) -> T {
 
 impl Guest {
     pub fn message(&self, opcode: u32, nodeid: u64, body: &[&[u8]]) -> Vec<u8> {
-        let (body, (uid, gid)) = (body.concat(), self.user);
+        let body = body.concat();
+        let (uid, gid) = self.user;
         let len = (size_of::<InHeader>() + body.len()) as u32;
         let header = InHeader { len, opcode, unique: 7, nodeid, uid, gid, ..Default::default() };
         [header.as_slice(), &body].concat()
@@ -202,7 +203,8 @@ impl Guest {
             let mut rest = &page[..];
             while !rest.is_empty() {
                 let Direntplus { entry_out, dirent } = parse(rest);
-                let (name, len) = (&rest[size_of::<Direntplus>()..], dirent.namelen as usize);
+                let name = &rest[size_of::<Direntplus>()..];
+                let len = dirent.namelen as usize;
                 entries.push((name[..len].to_vec(), entry_out.nodeid, dirent.type_));
                 (request.offset, rest) = (dirent.off, &name[len.next_multiple_of(8)..]);
             }
@@ -211,7 +213,8 @@ impl Guest {
 
     /// `offsets` are in the file and in the window.
     pub fn map(&mut self, node: u64, offsets: (u64, u64), len: u64, write: bool) -> Result<()> {
-        let ((foffset, moffset), flags) = (offsets, 2 | u64::from(write));
+        let (foffset, moffset) = offsets;
+        let flags = 2 | u64::from(write);
         let request = SetupmappingIn { fh: u64::MAX, foffset, len, flags, moffset };
         self.call(Opcode::SetupMapping, node, &[request.as_slice()]).map(drop)
     }

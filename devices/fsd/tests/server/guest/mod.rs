@@ -32,9 +32,9 @@ pub struct Guest {
     pub ram: GuestMemoryMmap,
     /// The high-priority queue comes first.
     pub rings: Vec<Ring>,
-    /// The one that requests take.
+    /// The queue that requests take.
     pub queue: usize,
-    /// Whom they come from.
+    /// The user and group that requests come from.
     pub user: (u32, u32),
     pub window: Arc<Mutex<Window>>,
     pub window_size: Option<u64>,
@@ -51,10 +51,11 @@ impl Guest {
         frontend.set_protocol_features(protocol).unwrap();
         frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
         let window = Arc::default();
-        let window_size = protocol.contains(Protocol::SHMEM).then(|| {
+        let mut window_size = None;
+        if protocol.contains(Protocol::SHMEM) {
             Window::attach(&window, &mut frontend);
-            frontend.get_shmem_config().unwrap().memory_sizes[0]
-        });
+            window_size = Some(frontend.get_shmem_config().unwrap().memory_sizes[0]);
+        }
         let ram = share_memory(&frontend);
         let queues = 0..frontend.get_queue_num().unwrap().try_into().unwrap();
         let rings = queues.map(|index| Ring::start(index, &ram, &mut frontend)).collect();
@@ -68,6 +69,18 @@ impl Guest {
         for index in 0..self.rings.len() {
             self.frontend.get_vring_base(index).unwrap();
             self.rings[index] = Ring::start(index, &self.ram, &mut self.frontend);
+        }
+    }
+
+    /// Stops every queue, and returns where each has stopped.
+    pub fn pause(&mut self) -> Vec<u16> {
+        let stop = |index| self.frontend.get_vring_base(index).unwrap().try_into().unwrap();
+        (0..self.rings.len()).map(stop).collect()
+    }
+
+    pub fn resume(&mut self, positions: &[u16]) {
+        for (index, ring) in self.rings.iter().enumerate() {
+            ring.hand_over(index, positions[index], &mut self.frontend);
         }
     }
 

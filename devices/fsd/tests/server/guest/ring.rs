@@ -43,6 +43,15 @@ impl Ring {
         let base = index as u64 * u64::from(SPAN);
         ram.write_slice(&[0; SPAN as usize], GuestAddress(base)).unwrap();
         let [kick, call, error] = [(); 3].map(|()| EventFd::new(EFD_CLOEXEC).unwrap());
+        let spin = Duration::ZERO;
+        let ring = Self { ram: ram.clone(), base, offered: 0, seen: 0, kick, call, error, spin };
+        ring.hand_over(index, 0, frontend);
+        ring
+    }
+
+    /// Has the server go on with the request at `next_available`.
+    pub(super) fn hand_over(&self, index: usize, next_available: u16, frontend: &mut Frontend) {
+        let Self { base, kick, call, error, .. } = self;
         let addresses = VringConfigData {
             queue_max_size: SIZE,
             queue_size: SIZE,
@@ -53,13 +62,11 @@ impl Ring {
         };
         frontend.set_vring_num(index, SIZE).unwrap();
         frontend.set_vring_addr(index, &addresses).unwrap();
-        frontend.set_vring_base(index, 0).unwrap();
-        frontend.set_vring_call(index, &call).unwrap();
-        frontend.set_vring_err(index, &error).unwrap();
-        frontend.set_vring_kick(index, &kick).unwrap();
+        frontend.set_vring_base(index, next_available).unwrap();
+        frontend.set_vring_call(index, call).unwrap();
+        frontend.set_vring_err(index, error).unwrap();
+        frontend.set_vring_kick(index, kick).unwrap();
         frontend.set_vring_enable(index, true).unwrap();
-        let spin = Duration::ZERO;
-        Self { ram: ram.clone(), base, offered: 0, seen: 0, kick, call, error, spin }
     }
 
     /// Offers a chain in the descriptors from `head` on.
@@ -95,8 +102,13 @@ impl Ring {
         }
     }
 
+    /// How many chains the server has given back.
+    pub fn used_index(&self) -> u16 {
+        self.get(USED + 2)
+    }
+
     pub fn has_used(&self) -> bool {
-        self.get(USED + 2) != self.seen
+        self.used_index() != self.seen
     }
 
     /// Waits for a chain to come back. Returns its head, and how much was written.

@@ -12,7 +12,7 @@ use vhost::vhost_user::{
 
 #[derive(Default)]
 pub struct Window {
-    /// One without a file unmaps.
+    /// A message without a file unmaps.
     pub messages: Vec<(VhostUserMMap, Option<File>)>,
     pub refusing: bool,
 }
