@@ -38,8 +38,8 @@ impl Disk {
         for slot in 0..u64::from(depth) {
             self.requests = self.requests.wrapping_add(1);
             let block = self.requests.wrapping_mul(0x9e37_79b1) % (IMAGE_BYTES / len);
-            let (header, status) =
-                (GuestAddress(0x10_0000 + 64 * slot), GuestAddress(0x10_0010 + 64 * slot));
+            let header = GuestAddress(0x10_0000 + 64 * slot);
+            let status = GuestAddress(0x10_0010 + 64 * slot);
             let data = GuestAddress(0x20_0000 + slot * u64::from(len));
             self.guest
                 .memory

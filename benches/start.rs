@@ -10,7 +10,8 @@ fn start(criterion: &mut Criterion) {
             NamedTempFile::new().and_then(|file| std::fs::write(&file, contents).map(|()| file));
         file.expect("cannot write a temporary file")
     };
-    let (kernel, image) = (file(turnstile_bare::ELF), file(&[0; 4096]));
+    let kernel = file(turnstile_bare::ELF);
+    let image = file(&[0; 4096]);
     let start = |cpus| {
         let builder =
             Vm::builder().kernel(kernel.path()).disk(Disk::new(image.path()).read_only(true));

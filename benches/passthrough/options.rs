@@ -48,7 +48,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,
 
-    /// Cargo passes it.
+    /// Cargo passes this flag.
     #[arg(long = "bench", hide = true)]
     _bench: bool,
 }
@@ -60,7 +60,7 @@ impl Options {
             turnstile: env!("CARGO_BIN_EXE_turnstile").into(),
             kernel: self.kernel.clone(),
             cloud_hypervisor: self.cloud_hypervisor.clone(),
-            addresses: given.unwrap_or_else(turnstile_lab::virtual_functions),
+            addresses: given.unwrap_or_else(turnstile_emulator::virtual_functions),
             stop: None,
         }
     }

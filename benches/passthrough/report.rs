@@ -1,52 +1,52 @@
 //! The results as Markdown and as JSON.
 
-use turnstile_study::describe_machine;
+use anyhow::Result;
+use turnstile_emulator::is_emulated_host;
+use turnstile_harness::host::describe;
+use turnstile_harness::markdown::{self, cell};
+use turnstile_harness::stats::{LEGEND, Spread, figure, mean, p99};
 use turnstile_study::passthrough::{
     BLOCK_READ, Bench, Fill, GUEST_STARTED, LAUNCHED, MEMORY_MIB, ROOT_MIB, STAGES,
 };
 
-use crate::results::{Results, mean};
-use crate::target::{self, Target};
-
-const NOTHING: &str = "–";
+use crate::results::{Results, Target, added, rounds, targets, times};
 
 pub fn progress(results: &Results) -> String {
-    let time = || format!("{} s", figure(results.rounds().last()));
-    format!("{}: {}", results.row.name, results.failure.clone().unwrap_or_else(time))
+    let time = || format!("{} s", cell(rounds(results).pop().map(figure)));
+    format!("{}: {}", results.contender.name, results.failure.clone().unwrap_or_else(time))
 }
 
-pub fn json(rows: &[Results]) -> String {
+pub fn json(rows: &[Results]) -> Result<String> {
     let report = serde_json::json!({
-        "is_emulated": turnstile_lab::is_emulated_host(),
-        "host": describe_machine(),
+        "is_emulated": is_emulated_host(),
+        "host": describe()?.to_string(),
         "rows": rows,
-        "targets": target::all(rows),
+        "targets": targets(rows),
     });
-    format!("{report:#}\n")
+    Ok(format!("{report:#}\n"))
 }
 
-pub fn markdown(bench: &Bench<'_>, rows: &[Results]) -> String {
-    let mut parts = Vec::new();
-    parts.extend(turnstile_lab::is_emulated_host().then(|| {
-        "**These times are emulated.** They compare the rows, and are not those of hardware.\n"
-            .into()
-    }));
-    parts.push(format!(
+pub fn markdown(bench: &Bench<'_>, rows: &[Results]) -> Result<String> {
+    let mut text = String::new();
+    if is_emulated_host() {
+        text += "**These times are emulated.** They compare the rows, and are not those of hardware.\n\n";
+    }
+    text += &format!(
         "{} VMs of {MEMORY_MIB} MiB at once, on a pmem root of {ROOT_MIB} MiB. Host: {}.\n\
-         Seconds from the common start. ± is half the range of the rounds.\n",
+         Seconds from the common start. {LEGEND}, of each round's mean.\n\n{}\n",
         bench.setup.addresses.len(),
-        describe_machine()
-    ));
-    parts.push(totals(rows));
-    parts.extend(
-        rows.iter().filter_map(|it| {
-            Some(format!("**{} failed:** {}\n", it.row.title, it.failure.as_ref()?))
-        }),
+        describe()?,
+        totals(rows)
     );
-    parts.extend(["When each stage was done, mean / p99:\n".into(), stages(rows)]);
-    parts.extend(["Filling the pool:\n".into(), fills(rows)]);
-    parts.push(target::all(rows).iter().map(verdict).collect());
-    parts.join("\n")
+    for results in rows {
+        if let Some(failure) = &results.failure {
+            text += &format!("**{} failed:** {failure}\n\n", results.contender.title);
+        }
+    }
+    text += &format!("When each stage was done, mean / p99:\n\n{}\n", stages(rows));
+    text += &format!("Filling the pool:\n\n{}\n", fills(rows));
+    text.extend(targets(rows).iter().map(verdict));
+    Ok(text)
 }
 
 fn totals(rows: &[Results]) -> String {
@@ -55,34 +55,36 @@ fn totals(rows: &[Results]) -> String {
     table(rows, &headings, |it| {
         Some(vec![
             it.trials.len().to_string(),
-            figure(it.mean(GUEST_STARTED)),
-            figure(it.p99(GUEST_STARTED)),
-            spread(&it.rounds().collect::<Vec<_>>()),
-            figure(it.p99(BLOCK_READ)),
-            spread(&it.added(rows)),
-            figure(mean(it.starts().map(|start| start.cpu_s))),
+            cell(it.spread(|trial| mean(trial.times(GUEST_STARTED)))),
+            cell(p99(times(it, GUEST_STARTED)).map(figure)),
+            cell(Spread::of(rounds(it))),
+            cell(p99(times(it, BLOCK_READ)).map(figure)),
+            cell(Spread::of(added(rows, it.contender.name))),
+            cell(it.spread(|trial| mean(trial.vms.iter().map(|vm| vm.cpu_s)))),
         ])
     })
 }
 
 fn stages(rows: &[Results]) -> String {
     table(rows, &STAGES, |it| {
-        let cell = |stage| Some(format!("{:.2} / {:.2}", it.mean(stage)?, it.p99(stage)?));
-        it.mean(LAUNCHED).map(|_| STAGES.map(|stage| cell(stage).unwrap_or(NOTHING.into())).into())
+        let both =
+            |stage| Some(format!("{:.2} / {:.2}", mean(times(it, stage))?, p99(times(it, stage))?));
+        // Only Turnstile has a timeline.
+        both(LAUNCHED)?;
+        Some(STAGES.map(|stage| cell(both(stage))).into())
     })
 }
 
 fn fills(rows: &[Results]) -> String {
     let headings = ["Ready", "VMs served", "Wall time", "Wall time a VF", "CPU time a VF"];
     table(rows, &headings, |it| {
-        let fills: Vec<_> = it.trials.iter().filter_map(|trial| trial.fill.as_ref()).collect();
-        let each = |value: fn(&Fill) -> f64| {
-            spread(&fills.iter().map(|fill| value(fill)).collect::<Vec<_>>())
-        };
-        let served = it.starts().filter(|start| start.is_pooled).count();
+        let each =
+            |value: fn(&Fill) -> f64| cell(it.spread(|trial| trial.fill.as_ref().map(value)));
         Some(vec![
-            fills.first()?.devices.to_string(),
-            format!("{:.1}", served as f64 / fills.len() as f64),
+            it.trials.first()?.fill.as_ref()?.devices.to_string(),
+            cell(
+                it.spread(|trial| Some(trial.vms.iter().filter(|vm| vm.is_pooled).count() as f64)),
+            ),
             each(|fill| fill.wall_s),
             each(|fill| fill.wall_s / fill.devices as f64),
             each(|fill| fill.cpu_s / fill.devices as f64),
@@ -91,43 +93,25 @@ fn fills(rows: &[Results]) -> String {
 }
 
 fn verdict(target: &Target) -> String {
-    let rounds: Vec<_> = target.percent_by_round.iter().map(|it| format!("{it:.0}%")).collect();
-    let outcome = target.percent.zip(target.is_met).map(|(percent, is_met)| {
+    let Target { against, most_percent, .. } = target;
+    let mut outcome = String::from("not measured");
+    if let (Some(percent), Some(is_met)) = (target.percent, target.is_met) {
         let word = if is_met { "met" } else { "missed" };
-        format!("**{word}**, at {percent:.0}% (by round: {})", rounds.join(", "))
-    });
+        let rounds: Vec<_> = target.percent_by_round.iter().map(|it| format!("{it:.0}%")).collect();
+        outcome = format!("**{word}**, at {percent:.0}% (by round: {})", rounds.join(", "));
+    }
     format!(
-        "- Target: all four changes add at most {}% of what {} adds: {}.\n",
-        target.most_percent,
-        target.against,
-        outcome.unwrap_or("not measured".into())
+        "- Target: all four changes add at most {most_percent}% of what {against} adds: {outcome}.\n"
     )
 }
 
-/// It leaves out the rows that have failed, and those that have no cells.
+/// Leaves out the rows that have failed, and those that have no cells.
 fn table(
     rows: &[Results],
     headings: &[&str],
     cells: impl Fn(&Results) -> Option<Vec<String>>,
 ) -> String {
-    let head =
-        format!("| | {} |\n| --- |{}\n", headings.join(" | "), " ---: |".repeat(headings.len()));
-    let line = |it: &Results| Some(format!("| {} | {} |\n", it.row.title, cells(it)?.join(" | ")));
-    [head]
-        .into_iter()
-        .chain(rows.iter().filter(|it| it.failure.is_none()).filter_map(line))
-        .collect()
-}
-
-fn figure(seconds: Option<f64>) -> String {
-    seconds.map_or(NOTHING.into(), |seconds| format!("{seconds:.2}"))
-}
-
-fn spread(values: &[f64]) -> String {
-    let middle = figure(mean(values.iter().copied()));
-    let [least, most] = [f64::min, f64::max].map(|pick| values.iter().copied().reduce(pick));
-    match least.zip(most).filter(|_| values.len() > 1) {
-        Some((least, most)) => format!("{middle} ± {:.2}", (most - least) / 2.0),
-        None => middle,
-    }
+    let row = |it: &Results| Some([vec![it.contender.title.into()], cells(it)?].concat());
+    let rows = rows.iter().filter(|it| it.failure.is_none()).filter_map(row);
+    markdown::table(&[&[""], headings].concat(), 1, rows.collect())
 }

@@ -1,70 +1,53 @@
-//! A row's trials, and the figures that come of them.
-
-use std::io;
+//! The figures that come of a row's trials, and the targets.
 
 use serde::Serialize;
-use turnstile_study::passthrough::{BLOCK_READ, Row, Start, Trial};
+use turnstile_harness::rounds::Series;
+use turnstile_harness::stats::{Spread, mean};
+use turnstile_study::passthrough::{BLOCK_READ, Row, Trial};
 
+pub type Results = Series<Row, Trial>;
+
+/// The rows that the targets are computed from.
+pub const TARGET_ROWS: [&str; 5] = ["none", "plain", "all", "ch-none", "ch"];
+
+/// How much time passthrough may add with all four changes, as a share of what it adds elsewhere.
 #[derive(Serialize)]
-pub struct Results {
-    #[serde(flatten)]
-    pub row: Row,
-    pub trials: Vec<Trial>,
-    pub failure: Option<String>,
+pub struct Target {
+    pub against: &'static str,
+    pub most_percent: f64,
+    /// The outcome is absent if a row is, or if the other row added no time.
+    pub percent: Option<f64>,
+    pub percent_by_round: Vec<f64>,
+    pub is_met: Option<bool>,
 }
 
-impl Results {
-    pub fn new(row: Row) -> Self {
-        Self { row, trials: Vec::new(), failure: None }
-    }
-
-    pub fn add(&mut self, trial: io::Result<Trial>) {
-        match trial {
-            Ok(trial) => self.trials.push(trial),
-            Err(error) => self.failure = Some(error.to_string()),
-        }
-    }
-
-    /// Those of all its trials.
-    pub fn starts(&self) -> impl Iterator<Item = &Start> {
-        self.trials.iter().flat_map(|trial| &trial.vms)
-    }
-
-    pub fn mean(&self, stage: &str) -> Option<f64> {
-        mean(times(self.starts(), stage))
-    }
-
-    /// By nearest rank, so of fewer than 100 starts it is the slowest.
-    pub fn p99(&self, stage: &str) -> Option<f64> {
-        let mut times: Vec<_> = times(self.starts(), stage).collect();
-        times.sort_by(f64::total_cmp);
-        times.get((times.len() * 99).div_ceil(100).checked_sub(1)?).copied()
-    }
-
-    /// Each round's mean time to the workload.
-    pub fn rounds(&self) -> impl Iterator<Item = f64> {
-        self.trials.iter().filter_map(|trial| mean(times(trial.vms.iter(), BLOCK_READ)))
-    }
-
-    /// What passthrough added to that in each round, against the same round without it.
-    pub fn added(&self, rows: &[Self]) -> Vec<f64> {
-        let base = find(rows, self.row.base()).filter(|_| self.row.has_device);
-        let pairs = self.rounds().zip(base.into_iter().flat_map(Self::rounds));
-        pairs.map(|(with, without)| with - without).collect()
-    }
+/// When each VM of each round was done with `stage`.
+pub fn times(results: &Results, stage: &str) -> Vec<f64> {
+    results.valid_trials().iter().flat_map(|trial| trial.times(stage)).collect()
 }
 
-/// Unless it has failed, or was left out.
-pub fn find<'a>(rows: &'a [Results], name: &str) -> Option<&'a Results> {
-    rows.iter().find(|it| it.row.name == name && it.failure.is_none())
+/// Each round's mean time to the workload.
+pub fn rounds(results: &Results) -> Vec<f64> {
+    results.valid_trials().iter().filter_map(|trial| mean(trial.times(BLOCK_READ))).collect()
 }
 
-pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let (count, sum) =
-        values.into_iter().fold((0.0, 0.0), |(count, sum), it| (count + 1.0, sum + it));
-    (count > 0.0).then(|| sum / count)
+/// What passthrough added to each round of the row `name`, against the same round without it.
+pub fn added(rows: &[Results], name: &str) -> Vec<f64> {
+    let find = |name| rows.iter().find(|it| it.contender.name == name);
+    let Some(with) = find(name).filter(|it| it.contender.has_device) else { return Vec::new() };
+    let without = find(with.contender.base()).map(rounds).unwrap_or_default();
+    rounds(with).iter().zip(without).map(|(with, without)| with - without).collect()
 }
 
-fn times<'a>(starts: impl Iterator<Item = &'a Start>, stage: &str) -> impl Iterator<Item = f64> {
-    starts.filter_map(move |start| start.stages_s.get(stage).copied())
+pub fn targets(rows: &[Results]) -> [Target; 2] {
+    let share =
+        |(ours, theirs): (f64, f64)| if theirs > 0.0 { Some(100.0 * ours / theirs) } else { None };
+    let median = |name| Some(Spread::of(added(rows, name))?.median);
+    let targets = [("plain", "plain passthrough", 10.0), ("ch", "Cloud Hypervisor", 25.0)];
+    targets.map(|(name, against, most_percent)| {
+        let by_round = added(rows, "all").into_iter().zip(added(rows, name)).filter_map(share);
+        let percent = median("all").zip(median(name)).and_then(share);
+        let is_met = percent.map(|percent| percent <= most_percent);
+        Target { against, most_percent, percent, percent_by_round: by_round.collect(), is_met }
+    })
 }

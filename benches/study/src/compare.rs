@@ -4,11 +4,12 @@ use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::Result;
+use itertools::iproduct;
+use turnstile_harness::stats::figure;
 
 use crate::experiments::ALL;
 use crate::results::Results;
-use crate::settings::name;
-use crate::summary::{Summary, figure};
+use crate::summary::Summary;
 
 #[derive(Default)]
 struct Tally {
@@ -23,24 +24,12 @@ pub fn compare(before: &Path, after: &Path) -> Result<String> {
 }
 
 fn describe(before: &Results, after: &Results) -> Result<String> {
-    let (mut text, mut tally) = (circumstances(before, after)?, Tally::default());
+    let mut text = circumstances(before, after)?;
+    let mut tally = Tally::default();
     for experiment in ALL {
-        let [before, after] = [before, after].map(|it| Summary::new(it, experiment));
-        for (one, other, which) in [(&before, &after, "earlier"), (&after, &before, "later")] {
-            for stack in one.stacks() {
-                let has = |run: &Summary<'_>, case| {
-                    run.figures(case).iter().any(|it| run.spread(stack, case, it).is_some())
-                };
-                let only = one.cases().into_iter().filter(|it| has(one, it) && !has(other, it));
-                if let count @ 1.. = only.count() {
-                    let study = experiment.name;
-                    writeln!(
-                        text,
-                        "{study}: {stack}: only the {which} run has {count} of its cases."
-                    )?;
-                }
-            }
-        }
+        let [before, after] = [before, after].map(|it| experiment.summary(it));
+        text += &unmatched(&before, &after, "earlier")?;
+        text += &unmatched(&after, &before, "later")?;
         text += &changes(&before, &after, &mut tally)?;
     }
     let Tally { judged, changed, unjudged } = tally;
@@ -59,7 +48,7 @@ fn circumstances(before: &Results, after: &Results) -> Result<String> {
     }
     let [was, is] = [&before.settings, &after.settings].map(|it| {
         let file = &it.file_io;
-        format!("size {}, file-io on {} MiB for {} s", name(&it.size), file.file_mib, file.seconds)
+        format!("size {}, file-io on {} MiB for {} s", it.size, file.file_mib, file.seconds)
     });
     if was != is {
         writeln!(text, "The settings differ: {was}; then {is}.")?;
@@ -72,13 +61,29 @@ fn circumstances(before: &Results, after: &Results) -> Result<String> {
     Ok(text)
 }
 
+/// Counts the cases that only `run` has.
+fn unmatched(run: &Summary<'_>, other: &Summary<'_>, which: &str) -> Result<String> {
+    let mut text = String::new();
+    for stack in run.stacks() {
+        let has = |run: &Summary<'_>, case| {
+            run.figures(case).iter().any(|it| run.spread(stack, case, it).is_some())
+        };
+        let count = run.cases().into_iter().filter(|it| has(run, it) && !has(other, it)).count();
+        if count > 0 {
+            writeln!(
+                text,
+                "{}: {stack}: only the {which} run has {count} of its cases.",
+                run.study
+            )?;
+        }
+    }
+    Ok(text)
+}
+
 fn changes(before: &Summary<'_>, after: &Summary<'_>, tally: &mut Tally) -> Result<String> {
-    let (mut text, study) = (String::new(), before.experiment.name);
-    for (stack, case) in before
-        .stacks()
-        .into_iter()
-        .flat_map(|stack| before.cases().into_iter().map(move |case| (stack, case)))
-    {
+    let mut text = String::new();
+    let study = before.study;
+    for (stack, case) in iproduct!(before.stacks(), before.cases()) {
         for name in before.figures(case) {
             match [before, after].map(|it| it.spread(stack, case, name)) {
                 [Some(was), Some(is)] if was.count > 1 && is.count > 1 => {

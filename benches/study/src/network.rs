@@ -10,8 +10,8 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use turnstile_harness::program::{Program, output_of};
 
-use crate::program::{Program, output_of};
 use crate::stack::Stack;
 
 pub const PREFIX: u8 = 30;
@@ -21,8 +21,8 @@ pub struct Link {
     number: u16,
     pub own_address: Ipv4Addr,
     pub sandbox_address: Ipv4Addr,
-    own_side: Namespace,
-    /// A VM has the tap in its place.
+    pub own_side: Namespace,
+    /// A VM has none, but a tap.
     pub sandbox_side: Option<Namespace>,
 }
 
@@ -32,8 +32,8 @@ impl Link {
     /// As Docker and the hypervisors' manuals have it: a veth or a tap, on a bridge. The host itself
     /// does without the bridge. Each `number` has its own addresses.
     pub fn new(own_side: &Namespace, stack: &Stack, number: u16) -> Result<Self> {
-        if turnstile_lab::is_emulated_host() {
-            turnstile_lab::load_pod_network_modules();
+        if turnstile_emulator::is_emulated_host() {
+            turnstile_emulator::load_pod_network_modules()?;
         }
         // From the range for benchmarks, RFC 2544.
         let address = |last| Ipv4Addr::from_bits(0xc612_0000 + 4 * u32::from(number) + last);
@@ -42,9 +42,10 @@ impl Link {
             own_address: address(1),
             sandbox_address: address(2),
             own_side: Namespace(own_side.0.try_clone()?),
-            sandbox_side: (!stack.has_sized_guest()).then(Namespace::new).transpose()?,
+            sandbox_side: if stack.is_vm() { None } else { Some(Namespace::new()?) },
         };
-        let (port, bridge) = (link.port(), format!("bridge{number}"));
+        let port = link.port();
+        let bridge = format!("bridge{number}");
         let mut steps = vec![match &link.sandbox_side {
             Some(it) => format!("link add {port} type veth peer eth0 netns {}", it.path()),
             None => format!("tuntap add {port} mode tap"),
@@ -65,10 +66,6 @@ impl Link {
     pub fn port(&self) -> String {
         format!("port{}", self.number)
     }
-
-    pub fn own_side(&self) -> &Namespace {
-        &self.own_side
-    }
 }
 
 impl Namespace {
@@ -80,7 +77,8 @@ impl Namespace {
         };
         let namespace =
             on_own_thread(make).context("cannot make a network namespace, which takes root")?;
-        namespace.run_ip(&["link set lo up".into()]).map(|()| namespace)
+        namespace.run_ip(&["link set lo up".into()])?;
+        Ok(namespace)
     }
 
     pub fn current() -> Result<Self> {
@@ -91,17 +89,18 @@ impl Namespace {
         format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
     }
 
-    /// Has `command` start in it.
-    pub fn hold(&self, command: &mut Command) -> Result<()> {
+    pub fn start_inside(&self, command: &mut Command) -> Result<()> {
         let namespace = Self(self.0.try_clone()?);
-        // SAFETY: it only makes a system call.
+        // SAFETY: the closure only makes a system call.
         unsafe { command.pre_exec(move || namespace.enter()) };
         Ok(())
     }
 
-    /// Does `work` in it.
-    pub fn visit<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        on_own_thread(|| self.enter().map_err(Into::into).and_then(|()| work()))
+    pub fn run_inside<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        on_own_thread(|| {
+            self.enter()?;
+            work()
+        })
     }
 
     fn enter(&self) -> io::Result<()> {
@@ -119,7 +118,7 @@ impl Namespace {
         let batch = tempfile::NamedTempFile::new()?;
         std::fs::write(&batch, steps.join("\n"))?;
         let mut ip = Program::IP.command()?;
-        self.hold(&mut ip)?;
+        self.start_inside(&mut ip)?;
         output_of(ip.arg("-batch").arg(batch.path())).map(drop)
     }
 }

@@ -2,25 +2,27 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Args, Subcommand};
 
-use crate::experiments::ALL;
-use crate::settings::Choices;
+use crate::choices::Choices;
+use crate::experiments::{ALL, overwritten_device};
+use crate::settings::{Settings, Size};
 
 /// The name for every study at once.
-pub const EVERY: &str = "all";
+const EVERY: &str = "all";
 
 /// What to do.
 #[derive(Clone, Debug, Args)]
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 #[command(arg_required_else_help = true, disable_help_subcommand = true)]
 pub struct Study {
-    /// In place of a run.
+    /// A subcommand, in place of a run.
     #[command(subcommand)]
     pub other: Option<Other>,
 
-    /// Unless there is `other`.
+    /// The run, unless there is a subcommand.
     #[command(flatten)]
     pub run: Run,
 }
@@ -39,7 +41,7 @@ pub enum Other {
     },
 }
 
-/// Those of a run.
+/// The flags of a run.
 #[derive(Clone, Debug, Args)]
 pub struct Run {
     /// Which to run
@@ -53,11 +55,11 @@ pub struct Run {
 
     /// Short for --size quick
     #[arg(long, conflicts_with = "size")]
-    pub(crate) quick: bool,
+    quick: bool,
 
     /// A TOML file whose keys are the flags from --size on. Flags outrank it
     #[arg(long, value_name = "FILE")]
-    pub(crate) config: Option<PathBuf>,
+    config: Option<PathBuf>,
 
     /// A directory on the storage to measure [default: $TMPDIR, or /var/tmp]
     #[arg(long, value_name = "DIR")]
@@ -65,10 +67,29 @@ pub struct Run {
 
     /// Confirm that the stack vfio may destroy all that is on the first --device
     #[arg(long)]
-    pub(crate) destroy_device_contents: bool,
+    destroy_device_contents: bool,
 
     #[command(flatten)]
-    pub(crate) choices: Choices,
+    choices: Choices,
+}
+
+impl Run {
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let is_named = |name: &String| self.studies.iter().any(|it| it == name || it == EVERY);
+        let studies = ALL.iter().map(|it| it.name.into()).filter(is_named).collect();
+        let mut choices = self.choices.clone();
+        if self.quick {
+            choices.size = Some(Size::Quick);
+        }
+        let settings = choices.settings(studies, self.config.as_deref())?;
+        if let Some(device) = overwritten_device(&settings) {
+            ensure!(
+                self.destroy_device_contents,
+                "the study overwrites all that is on {device}; confirm with --destroy-device-contents"
+            );
+        }
+        Ok(settings)
+    }
 }
 
 fn names() -> PossibleValuesParser {

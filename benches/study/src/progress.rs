@@ -19,16 +19,21 @@ impl Progress {
             ProgressDrawTarget::hidden()
         };
         let bar = ProgressBar::with_draw_target(Some(trials as u64), target);
-        let style = ProgressStyle::with_template("[{bar:16}] {wide_msg}");
-        Self(style.into_iter().fold(bar, |bar, style| bar.with_style(style.progress_chars("=> "))))
+        let style =
+            ProgressStyle::with_template("[{bar:16}] {wide_msg}").expect("the template is valid");
+        Self(bar.with_style(style.progress_chars("=> ")))
     }
 
-    /// It is drawn only here, so nothing of it runs during a trial.
+    /// The bar is drawn only here, so nothing of it runs during a trial.
     pub fn begin(&self, done: usize, what: impl Display) {
-        let (bar, done) = (&self.0, done as u64);
+        let bar = &self.0;
+        let done = done as u64;
         let total = bar.length().unwrap_or(0);
-        let left = (done > 0).then(|| bar.elapsed().mul_f64((total - done) as f64 / done as f64));
-        let left = left.map(|left| format!(", {} left", HumanDuration(left))).unwrap_or_default();
+        let mut left = String::new();
+        if done > 0 {
+            let time = bar.elapsed().mul_f64((total - done) as f64 / done as f64);
+            left = format!(", {} left", HumanDuration(time));
+        }
         let text = format!("{}/{total}{left}: {what}", done + 1);
         if bar.is_hidden() {
             say(&text);
@@ -48,7 +53,7 @@ impl Drop for Progress {
     }
 }
 
-/// A closed stderr is no reason to lose hours of work.
 pub fn say(text: impl Display) {
+    // A closed stderr is no reason to lose hours of work.
     let _ = writeln!(io::stderr(), "turnstile: {text}");
 }

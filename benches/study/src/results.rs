@@ -1,21 +1,21 @@
 //! What a run keeps: `results.json`, in format 1. Keys are only ever added.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
-use crate::plan::Job;
 use crate::settings::Settings;
+use crate::stack::Stack;
 
 pub const FILE: &str = "results.json";
 const FORMAT: u64 = 1;
 
-/// By name.
 pub type Counts = BTreeMap<String, u64>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Results {
     format: u64,
     pub host: Host,
     pub settings: Settings,
-    /// Of each stack that is there, and of the tools.
+    /// By the name of a stack that is there, or of a tool.
     pub versions: BTreeMap<String, String>,
     /// The studies, stacks and probes that this host lacks, each with the reason.
     pub unavailable: BTreeMap<String, String>,
@@ -38,11 +38,25 @@ pub struct Record {
     pub outcome: Outcome,
 }
 
+/// One trial's place in a run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub study: String,
+    pub stack: Stack,
+    pub case: String,
+    /// From 1.
+    pub round: u32,
+}
+
+/// The error of a trial that takes what this host lacks, which is no failure.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Skip(pub String);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Measured(Measurement),
-    /// This host lacks something for it.
     Skipped(String),
     Failed(String),
 }
@@ -52,7 +66,7 @@ pub enum Outcome {
 pub struct Measurement {
     /// What is drawn and compared. A name ends in its unit, or for a point of a curve in `@ X`.
     pub figures: BTreeMap<String, f64>,
-    /// What they were worked out from.
+    /// What the figures were worked out from.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub counts: Counts,
     /// The names of what was counted.
@@ -73,8 +87,9 @@ impl Results {
             let text = fs::read_to_string(&path)?;
             let json: serde_json::Value =
                 serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-            let format = json["format"].as_u64().filter(|_| json["trials"].is_array());
-            let format = format.context("these are not a study's results")?;
+            let (Some(format), true) = (json["format"].as_u64(), json["trials"].is_array()) else {
+                bail!("these are not a study's results");
+            };
             ensure!(format == FORMAT, "format {format} is for a newer Turnstile");
             Ok(serde_json::from_value(json)?)
         };
@@ -87,6 +102,12 @@ impl Results {
 
     pub fn save(&self, dir: &Path) -> Result<()> {
         replace(&dir.join(FILE), &serde_json::to_vec_pretty(self)?)
+    }
+}
+
+impl fmt::Display for Job {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}: {}, {}, round {}", self.study, self.stack, self.case, self.round)
     }
 }
 
@@ -107,7 +128,9 @@ impl Outcome {
 impl Measurement {
     /// Leaves out what is no number, such as a share of nothing.
     pub fn add(&mut self, name: impl Into<String>, value: f64) {
-        self.figures.extend(value.is_finite().then(|| (name.into(), value)));
+        if value.is_finite() {
+            self.figures.insert(name.into(), value);
+        }
     }
 
     pub fn with(mut self, name: impl Into<String>, value: f64) -> Self {
@@ -115,14 +138,14 @@ impl Measurement {
         self
     }
 
-    /// Each under `group: NAME`.
+    /// Adds each under `group: NAME`.
     pub fn add_counts(&mut self, group: &str, counts: &Counts) {
         self.counts.extend(counts.iter().map(|(name, it)| (format!("{group}: {name}"), *it)));
     }
 }
 
 /// The name of the figure for one point of the curve `name`.
-pub fn point(name: &str, x: impl std::fmt::Display) -> String {
+pub fn point(name: &str, x: impl fmt::Display) -> String {
     format!("{name} @ {x}")
 }
 
@@ -131,7 +154,8 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let draft = path.with_added_extension("new");
     let write = || {
         let mut file = File::create(&draft)?;
-        file.write_all(bytes).and_then(|()| file.sync_data())?;
+        file.write_all(bytes)?;
+        file.sync_data()?;
         fs::rename(&draft, path)
     };
     write().with_context(|| format!("cannot write {}", path.display()))

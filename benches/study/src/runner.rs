@@ -1,30 +1,41 @@
 //! Runs the trials that are still due, and keeps each result as it comes.
 
+use std::env;
+use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use itertools::Itertools;
+use rustix::process::Resource;
+use turnstile_harness::host::{file_system, raise_limit};
+use turnstile_harness::process::{Interrupted, Limits};
 
-use crate::experiments::Case;
+use crate::experiment::Case;
+use crate::experiments::{self, startup};
 use crate::host::{self, Host};
-use crate::plan::{self, Job};
+use crate::options::Run;
 use crate::probe::Probes;
-use crate::progress::{Progress, say};
-use crate::results::{self, Outcome, Record, Results};
-use crate::session::Interrupted;
+use crate::progress::{Progress, TERMINAL_VARIABLE, say};
+use crate::results::{self, Job, Outcome, Record, Results, Skip};
+use crate::root::Root;
+use crate::sandbox::{Launcher, NO_START};
 use crate::settings::Settings;
-use crate::stack::Launcher;
-use crate::trial::{NO_START, Skip, Trial};
-use crate::workshop::Workshop;
-use crate::{Run, report, table};
+use crate::trial::Trial;
+use crate::work_dir::{ROOT_VARIABLE, WorkDir};
+use crate::{csv_table, report};
 
 const TABLE: &str = "results.csv";
 const REPORT: &str = "report.html";
 
 /// A stack that has not started so often in one study, and never has, is not tried again.
-const TRIES: usize = 2;
+const MAX_FAILED_STARTS: usize = 2;
+
+/// More than all the studies put into the root.
+const ROOT_MIB: u64 = 1024;
 
 /// A study whose settings are known to be good.
 pub struct Runner {
@@ -40,14 +51,14 @@ pub enum Ending {
     Complete,
     /// Some have failed, or a whole study is missing.
     WithFailures,
-    /// It can be resumed.
+    /// The run can be resumed.
     Interrupted,
 }
 
 impl Runner {
     /// Fails if the flags are wrong.
     pub fn new(options: &Run) -> Result<Self> {
-        let settings = Settings::choose(options)?;
+        let settings = options.settings()?;
         let named =
             options.out.clone().unwrap_or(format!("study-{}", options.studies.join("-")).into());
         let out = fs::create_dir_all(&named).and_then(|()| named.canonicalize());
@@ -81,13 +92,26 @@ impl Runner {
         // A lock taken there would not be seen here.
         let _lock = self.lock()?;
         say("this machine's KVM cannot run Linux, so the whole study runs on the emulated host");
-        host::run_emulated(&Workshop::open(&self.settings, &self.out, None)?, &self.out)
+        let work_dir = self.open_work_dir()?;
+        // The emulated host's writes to the report's directory reach this machine.
+        let mut host =
+            turnstile_emulator::Host { writable: vec![self.out.clone()], ..Default::default() };
+        host.memory_bytes = host.memory_bytes.max(self.settings.file_io.host_mib() << 20);
+        host.devices.virtual_functions = startup::emulated_functions(&self.settings);
+        let root = format!("{ROOT_VARIABLE}={}", work_dir.dir().display());
+        let mut command: Vec<OsString> = vec!["env".into(), root.into()];
+        if io::stderr().is_terminal() {
+            command.push(format!("{TERMINAL_VARIABLE}=1").into());
+        }
+        command.push(env::current_exe()?.into());
+        command.extend(env::args_os().skip(1));
+        Ok(host.run(command, File::open("/dev/null")?)?)
     }
 
     /// Writes the table and the report of the trials so far.
     pub fn report(&self) -> Result<()> {
         let Some(results) = self.earlier()? else { return Ok(()) };
-        results::replace(&self.out.join(TABLE), &table::csv(&results)?)?;
+        results::replace(&self.out.join(TABLE), &csv_table::csv(&results)?)?;
         results::replace(&self.out.join(REPORT), report::html(&results)?.as_bytes())?;
         say(format!("the report is {}", self.out.join(REPORT).display()));
         Ok(())
@@ -96,38 +120,35 @@ impl Runner {
     /// Gives up in good order once `stop` is readable.
     pub fn run(&self, stop: BorrowedFd<'_>) -> Result<Ending> {
         let _lock = self.lock()?;
-        // A crowd takes several for each sandbox.
-        let files = getrlimit(Resource::Nofile);
-        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+        // A crowd takes several descriptors for each sandbox.
+        raise_limit(Resource::Nofile)?;
         let mut results = Results::new(Host::describe()?, self.settings.clone());
-        let workshop = Workshop::open(&self.settings, &self.out, self.work_dir.as_deref())?;
-        results.versions.extend(workshop.versions());
+        let work_dir = self.open_work_dir()?;
+        note_versions(&work_dir, &mut results);
         let mut probes = Probes::find(&mut results);
-        let Some(launchers) = find_stacks(&workshop, &mut results, stop) else {
+        let Some(launchers) = find_stacks(&work_dir, &mut results, stop) else {
             return Ok(Ending::Interrupted);
         };
         let mut studies = Vec::new();
-        for experiment in self.settings.experiments() {
+        for experiment in experiments::chosen(&self.settings) {
             match experiment.find_programs().and_then(|()| experiment.check_user()) {
-                Ok(()) => studies.push((experiment, plan::cases(experiment, &self.settings))),
+                Ok(()) => studies.push((experiment, experiment.chosen_cases(&self.settings))),
                 Err(error) => results.note_unavailable(experiment.name, &error),
             }
         }
         self.resume(&mut results)?;
-        results.unavailable.iter().for_each(|(name, why)| say(format!("without {name}: {why}")));
+        for (name, why) in &results.unavailable {
+            say(format!("without {name}: {why}"));
+        }
         if studies.iter().any(|(it, _)| it.measures_storage) {
-            let dir = workshop.dir().display();
+            let dir = work_dir.dir().display();
             say(format!(
                 "before each trial, the data in {dir} is dropped from the host's page cache"
             ));
         }
 
-        let mut jobs = Vec::new();
-        for (experiment, cases) in &studies {
-            let mut stacks = self.settings.stacks_of(experiment).to_vec();
-            stacks.retain(|stack| launchers.iter().any(|it| it.stack == *stack));
-            jobs.extend(plan::jobs(experiment.name, cases, &stacks));
-        }
+        let mut jobs: Vec<_> =
+            studies.iter().flat_map(|(it, cases)| it.jobs(cases, &results)).collect();
         jobs.retain(|(job, _)| results.trials.iter().all(|trial| trial.job != *job));
         let is_whole = self.try_all(jobs, &mut results, &launchers, &mut probes, stop)?;
         results.save(&self.out)?;
@@ -152,16 +173,21 @@ impl Runner {
         probes: &mut Probes,
         stop: BorrowedFd<'_>,
     ) -> Result<bool> {
+        // For each step of a script. Only a hang should run into it.
+        let fio = Duration::from_secs(self.settings.file_io.seconds.into());
+        let timeout = Duration::from_mins(self.settings.size.of(5, 15, 120)) + fio;
+        let limits = Limits { timeout, stop: Some(stop) };
         let progress = Progress::new(jobs.len());
         for (done, (job, case)) in jobs.into_iter().enumerate() {
-            let launcher = launchers.iter().find(|it| it.stack == job.stack);
-            let Some(launcher) = launcher.filter(|_| !is_hopeless(results, &job)) else {
+            if never_starts(results, &job) {
                 let outcome = Outcome::Failed("it was not tried, after the failures before".into());
                 results.trials.push(Record { job, outcome });
                 continue;
-            };
+            }
+            let launcher =
+                launchers.iter().find(|it| it.stack == job.stack).context("a stack is lost")?;
             progress.begin(done, &job);
-            let outcome = match (case.measure)(&mut Trial { launcher, probes, stop }) {
+            let outcome = match (case.measure)(&mut Trial { launcher, probes, limits }) {
                 Ok(measurement) => Outcome::Measured(measurement),
                 Err(error) if error.is::<Interrupted>() => return Ok(false),
                 Err(error) if error.is::<Skip>() => {
@@ -194,8 +220,22 @@ impl Runner {
         Ok(())
     }
 
+    fn open_work_dir(&self) -> Result<WorkDir<'_>> {
+        let needs_storage = experiments::chosen(&self.settings).any(|it| it.measures_storage);
+        let work_dir =
+            WorkDir::open(&self.settings, &self.out, self.work_dir.as_deref(), needs_storage)?;
+        if env::var_os(ROOT_VARIABLE).is_none() {
+            make_root(&work_dir).context("cannot make the sandboxes' root")?;
+        }
+        Ok(work_dir)
+    }
+
     fn earlier(&self) -> Result<Option<Results>> {
-        self.out.join(results::FILE).exists().then(|| Results::load(&self.out)).transpose()
+        if self.out.join(results::FILE).exists() {
+            Ok(Some(Results::load(&self.out)?))
+        } else {
+            Ok(None)
+        }
     }
 
     fn mismatch(&self, how: &str) -> String {
@@ -210,16 +250,45 @@ impl Runner {
     }
 }
 
+fn make_root(work_dir: &WorkDir<'_>) -> Result<()> {
+    let possible = experiments::chosen(work_dir.settings).filter(|it| it.find_programs().is_ok());
+    let programs: Vec<_> = possible.clone().flat_map(|it| it.programs).copied().unique().collect();
+    let root = Root::gather(work_dir.dir().into(), &programs)?;
+    for experiment in possible {
+        (experiment.make_inputs)(&root, work_dir.settings.size)?;
+    }
+    root.pack(ROOT_MIB)
+}
+
+fn note_versions(work_dir: &WorkDir<'_>, results: &mut Results) {
+    for program in experiments::chosen(work_dir.settings).flat_map(|it| it.programs).unique() {
+        // A program that is missing is reported with its study.
+        if let Ok(version) = program.version() {
+            results.versions.insert(program.name.into(), version);
+        }
+    }
+    if let Some(name) = work_dir.kernel.file_name() {
+        results.versions.insert("guest kernel".into(), name.display().to_string());
+    }
+    if let Some(parent) = work_dir.dir().parent()
+        && let Ok(kind) = file_system(parent)
+    {
+        results.versions.insert("storage".into(), format!("{kind} at {}", parent.display()));
+    }
+}
+
 /// Returns nothing if it was interrupted.
 fn find_stacks<'a>(
-    workshop: &'a Workshop<'a>,
+    work_dir: &'a WorkDir<'a>,
     results: &mut Results,
     stop: BorrowedFd<'_>,
 ) -> Option<Vec<Launcher<'a>>> {
     let mut launchers = Vec::new();
-    for stack in workshop.settings.all_stacks() {
-        match Launcher::find(&stack, workshop, stop) {
-            Ok(launcher) => {
+    let settings = work_dir.settings;
+    for stack in experiments::chosen(settings).flat_map(|it| it.chosen_stacks(settings)).unique() {
+        match Launcher::find(stack.clone(), work_dir, stop) {
+            Ok(mut launcher) => {
+                launcher.may_overwrite_device = experiments::overwritten_device(settings).is_some();
                 results.versions.insert(stack.to_string(), launcher.version.clone());
                 launchers.push(launcher);
             }
@@ -230,9 +299,9 @@ fn find_stacks<'a>(
     Some(launchers)
 }
 
-fn is_hopeless(results: &Results, job: &Job) -> bool {
+fn never_starts(results: &Results, job: &Job) -> bool {
     let is_alike = |it: &&Record| (&it.job.study, &it.job.stack) == (&job.study, &job.stack);
     let reasons = || results.trials.iter().filter(is_alike).map(|it| it.outcome.reason());
     reasons().all(|it| it.is_some())
-        && reasons().flatten().filter(|it| it.starts_with(NO_START)).count() >= TRIES
+        && reasons().flatten().filter(|it| it.starts_with(NO_START)).count() >= MAX_FAILED_STARTS
 }

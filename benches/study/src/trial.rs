@@ -1,36 +1,27 @@
 //! What a case can do in one of its trials.
 
-use std::fmt;
-use std::os::fd::BorrowedFd;
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
+use turnstile_harness::process::{Input, Limits, Process};
 
 use crate::network::{Link, Namespace};
 use crate::probe::{Probes, Seen};
 use crate::results::Measurement;
-use crate::session::Session;
+use crate::sandbox::{Launcher, Sandbox, Task};
 use crate::settings::Size;
-use crate::stack::{Launcher, Sandbox, Stack, Task};
-use crate::workshop::Workshop;
-
-/// Begins the reason of a failure that no case is to blame for.
-pub const NO_START: &str = "it did not start";
+use crate::stack::Stack;
+use crate::work_dir::WorkDir;
 
 /// A script prints these just before and after what the probes are to see. Each time it then reads
 /// a line.
 pub const START: &str = "@@start";
 pub const STOP: &str = "@@stop";
 
-/// This host lacks what the trial takes, which is no failure.
-#[derive(Debug)]
-pub struct Skip(pub String);
-
 pub struct Trial<'a> {
     pub launcher: &'a Launcher<'a>,
     pub probes: &'a mut Probes,
-    pub stop: BorrowedFd<'a>,
+    pub limits: Limits<'a>,
 }
 
 impl<'a> Trial<'a> {
@@ -38,38 +29,32 @@ impl<'a> Trial<'a> {
         &self.launcher.stack
     }
 
-    pub fn workshop(&self) -> &'a Workshop<'a> {
-        self.launcher.workshop
+    pub fn work_dir(&self) -> &'a WorkDir<'a> {
+        self.launcher.work_dir
     }
 
     pub fn size(&self) -> Size {
-        self.workshop().settings.size
-    }
-
-    /// For one step of a script. Only a hang should run into it.
-    pub fn patience(&self) -> Duration {
-        let fio = Duration::from_secs(self.workshop().settings.file_io.seconds.into());
-        Duration::from_mins(self.size().of(5, 15, 120)) + fio
+        self.work_dir().settings.size
     }
 
     /// Returns once the task's script is running.
     pub fn start(&self, task: &Task<'_>) -> Result<Sandbox<'a>> {
-        self.launcher.prepare(task)?.start(self.patience(), self.stop)
+        self.launcher.prepare(task)?.start(self.limits)
     }
 
-    /// Returns what it has printed.
+    /// Returns what the task has printed.
     pub fn run(&self, task: &Task<'_>) -> Result<String> {
         self.start(task)?.finish()
     }
 
-    /// Likewise, and what the probes have seen between [`START`] and [`STOP`].
+    /// Returns what the task has printed, and what the probes saw between [`START`] and [`STOP`].
     pub fn watch(&mut self, task: &Task<'_>) -> Result<(String, Seen)> {
         let mut sandbox = self.start(task)?;
         let before = sandbox.wait_for(START)?;
-        let watch = self.probes.start()?;
-        sandbox.send("");
-        sandbox.wait_for(STOP)?;
-        let seen = watch.stop()?;
+        let seen = self.probes.watch(|| {
+            sandbox.send("");
+            sandbox.wait_for(STOP).map(drop)
+        })?;
         sandbox.send("");
         Ok((before + &sandbox.finish()?, seen))
     }
@@ -82,9 +67,9 @@ impl<'a> Trial<'a> {
     /// Runs one of the root's programs outside the sandbox, and returns what it has printed.
     pub fn run_client(&self, link: &Link, words: &str) -> Result<String> {
         let (program, args) = words.split_once(' ').unwrap_or((words, ""));
-        let mut command = Command::new(self.workshop().root.bin(program));
-        link.own_side().hold(command.args(args.split_whitespace()))?;
-        Session::start(command, self.patience(), self.stop)?.finish()
+        let mut command = Command::new(self.work_dir().root.bin(program));
+        link.own_side.start_inside(command.args(args.split_whitespace()))?;
+        Process::start(command, Input::pipe()?, self.limits)?.finish()
     }
 }
 
@@ -111,14 +96,6 @@ pub fn number_after(output: &str, label: &str) -> Result<f64> {
     let digits = word.map(|it| it.trim_matches(|it: char| !it.is_ascii_digit()));
     digits.and_then(|it| it.parse().ok()).with_context(|| format!("no `{label}` in:\n{output}"))
 }
-
-impl fmt::Display for Skip {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Skip {}
 
 #[cfg(test)]
 mod tests {

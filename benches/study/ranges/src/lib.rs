@@ -37,7 +37,7 @@ pub fn all(limit: u64) -> [Box<dyn Space>; 3] {
 
 /// Takes the ranges with these numbers, with a gap after each that is too small for [`search`].
 pub fn fragment(space: &mut dyn Space, numbers: Range<u64>) {
-    numbers.for_each(|number| space.take(2 * number..2 * number + 1));
+    for number in numbers { space.take(2 * number..2 * number + 1); }
 }
 
 /// Allocates beyond all that [`fragment`] has taken, and frees that again.
@@ -62,7 +62,8 @@ mod tests {
 
         #[test]
         fn all_find_the_same_places(steps in vec((1..24_u64, any::<Option<usize>>()), 0..200)) {
-            let (mut spaces, mut taken) = (all(400), Vec::<Range<u64>>::new());
+            let mut spaces = all(400);
+            let mut taken = Vec::<Range<u64>>::new();
             for (len, victim) in steps {
                 let [first, others @ ..] = spaces.each_mut().map(|it| it.allocate(len));
                 prop_assert_eq!(others, [first; 2]);
@@ -73,7 +74,7 @@ mod tests {
                 }
                 if let Some(index) = victim.and_then(|it| it.checked_rem(taken.len())) {
                     let range = taken.swap_remove(index);
-                    spaces.iter_mut().for_each(|it| it.free(range.clone()));
+                    for it in &mut spaces { it.free(range.clone()); }
                 }
             }
         }

@@ -69,7 +69,8 @@ impl Node {
 
     /// Between its range and each child's span.
     fn gaps(&self) -> [Range<u64>; 2] {
-        let ([low, high], Range { start, end }) = (&self.children, self.range.clone());
+        let [low, high] = &self.children;
+        let Range { start, end } = self.range.clone();
         [
             low.as_ref().map_or(start, |it| it.span.end)..start,
             end..high.as_ref().map_or(end, |it| it.span.start),
@@ -150,7 +151,7 @@ mod tests {
         let mut tree = GapTree::new(u64::MAX);
         crate::fragment(&mut tree, 0..4095);
         assert_eq!(tree.root.as_ref().unwrap().height, 12);
-        (0..4000).for_each(|number| tree.free(2 * number..2 * number + 1));
+        for number in (0..4000) { tree.free(2 * number..2 * number + 1); }
         assert!(tree.root.unwrap().height <= 8);
     }
 }

@@ -1,14 +1,15 @@
 //! A cache and a database, under load from outside the sandbox.
 
 use anyhow::Result;
+use turnstile_harness::program::Program;
+use turnstile_harness::vmm::DiskMode;
 
-use super::claim::{self, Claim, Finding, is_less};
-use super::{Case, Experiment, many_cpus};
-use crate::program::Program;
-use crate::report::Chart;
+use crate::chart::Chart;
+use crate::claim::{self, Claim, Finding, is_less};
+use crate::experiment::{Case, Experiment, many_cpus};
 use crate::results::{Measurement, point};
+use crate::sandbox::Task;
 use crate::stack::Stack::{self, Gvisor, Runc};
-use crate::stack::{Data, Task};
 use crate::summary::Summary;
 use crate::trial::{Trial, number_after, read_figures, serve};
 
@@ -52,11 +53,12 @@ pub const EXPERIMENT: Experiment = Experiment {
             Some((format!("{threads} threads"), (30.0..=70.0).contains(&threads)))
         }),
     ],
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
 fn load_cache(trial: &mut Trial<'_>) -> Result<Measurement> {
-    let (link, cpus) = (trial.link()?, many_cpus());
+    let link = trial.link()?;
+    let cpus = many_cpus();
     let script =
         serve(&format!("memcached -u root -m 256 -c 256 -t {cpus} -l {}", link.sandbox_address));
     let sandbox = trial.start(&Task { link: Some(&link), cpus, ..Task::new(script) })?;
@@ -64,13 +66,15 @@ fn load_cache(trial: &mut Trial<'_>) -> Result<Measurement> {
     let client =
         format!("workloads cache-load {}:11211 {records_seconds_clients}", link.sandbox_address);
     let output = trial.run_client(&link, &client)?;
-    sandbox.stop().and_then(|()| read_figures(&output))
+    sandbox.stop()?;
+    read_figures(&output)
 }
 
 fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
-    let (link, size) = (trial.link()?, trial.size());
+    let link = trial.link()?;
+    let size = trial.size();
     let (pool_mib, log_mib) = size.of((16, 4), (64, 16), (2048, 96));
-    trial.workshop().provide_room(size.of(128, 256, 8192))?;
+    trial.work_dir().provide_room(size.of(128, 256, 8192))?;
     let server = format!(
         "mariadbd --no-defaults --user=root --datadir=\"$DATA/db\" --tmpdir=\"$DATA\" --socket= \
          --bind-address={} --skip-grant-tables --skip-name-resolve --max-connections=200 \
@@ -78,8 +82,9 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
         link.sandbox_address
     );
     let task = Task::new(format!("mkdir -p \"$DATA/db/sbtest\"; {}", serve(&server)));
-    let (cpus, memory_mib) = (many_cpus(), 512 + 2 * pool_mib);
-    let task = Task { link: Some(&link), data: Some(Data::Cached), cpus, memory_mib, ..task };
+    let cpus = many_cpus();
+    let memory_mib = 512 + 2 * pool_mib;
+    let task = Task { link: Some(&link), data: Some(DiskMode::Cached), cpus, memory_mib, ..task };
     let mut sandbox = trial.start(&task)?;
     sandbox.wait_for("ready for connections")?;
 
@@ -96,7 +101,8 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
         let rate = number_after(&output, "transactions:")? / number_after(&output, "total time:")?;
         measurement.add(point(TRANSACTIONS, threads), rate);
     }
-    sandbox.stop().map(|()| measurement)
+    sandbox.stop()?;
+    Ok(measurement)
 }
 
 fn peak(run: &Summary<'_>, stack: &Stack) -> Option<(f64, f64)> {

@@ -5,21 +5,26 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use turnstile_harness::program::Program;
+use turnstile_harness::vmm::DiskMode;
 
-use super::claim::{Claim, is_less, is_more};
-use super::{Case, Experiment, Scores, network};
+use super::network;
+use crate::claim::{Claim, is_less, is_more};
+use crate::experiment::{Case, Experiment};
 use crate::probe::ftrace::{Reached, Symbols, Tracer};
-use crate::program::Program;
-use crate::results::Measurement;
+use crate::results::{Measurement, Skip};
+use crate::sandbox::Task;
+use crate::scores::Scores;
 use crate::stack::Stack::{self, CloudHypervisor, Gvisor, Qemu, Runc};
-use crate::stack::{Data, Task};
 use crate::summary::Summary;
-use crate::trial::{Skip, Trial, serve};
+use crate::trial::{Trial, serve};
 
 const CASE: &str = "all workloads";
 const UNWEIGHTED: &str = "kernel functions, unweighted";
 const WEIGHTED: &str = "kernel functions, weighted";
 const LOST: &str = "lost calls";
+const UNWEIGHTED_NOTE: &str =
+    "These counts are unweighted. The paper weighs each function by how exploitable it is.";
 
 pub const EXPERIMENT: Experiment = Experiment {
     name: "attack-surface",
@@ -33,7 +38,7 @@ pub const EXPERIMENT: Experiment = Experiment {
     cases: |settings| {
         let symbols = Rc::new(OnceCell::new());
         let case = Case::new(CASE, settings.rounds_or(3), move |it| measure(it, &symbols));
-        // The daemon starts those.
+        // containerd's daemon starts those processes, so they are no descendants.
         vec![case.only(|it| !matches!(it, Stack::Containerd(_)))]
     },
     findings,
@@ -51,7 +56,7 @@ pub const EXPERIMENT: Experiment = Experiment {
             run.against([&CloudHypervisor, run.firecracker()], [CASE, basis(run)], is_less)
         }),
     ],
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
 fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Measurement> {
@@ -59,7 +64,7 @@ fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Mea
     let symbols =
         symbols.map_err(|error| Skip(format!("ftrace cannot trace functions here: {error}")))?;
     let (seconds, file_mib, idle_seconds) = trial.size().of((1, 1, 0), (1, 8, 2), (10, 1024, 60));
-    trial.workshop().provide_room(2 * file_mib + 32)?;
+    trial.work_dir().provide_room(2 * file_mib + 32)?;
     let files = format!("sysbench fileio --file-num=4 --file-total-size={file_mib}M");
     let script = format!(
         "sysbench cpu --time={seconds} run && sysbench memory --time={seconds} run && (cd \"$DATA\" && \
@@ -68,11 +73,11 @@ fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Mea
         serve(network::SERVER)
     );
     let link = trial.link()?;
-    let task = Task { link: Some(&link), data: Some(Data::Cached), ..Task::new(script) };
+    let task = Task { link: Some(&link), data: Some(DiskMode::Cached), ..Task::new(script) };
     let mut ready = trial.launcher.prepare(&task)?;
     let tracer = Tracer::attach(&mut ready.command).context("cannot trace")?;
     let reached = tracer.follow(symbols, || {
-        let mut sandbox = ready.start(trial.patience(), trial.stop)?;
+        let mut sandbox = ready.start(trial.limits)?;
         sandbox.wait_for(network::LISTENING)?;
         trial.run_client(
             &link,
@@ -80,20 +85,19 @@ fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Mea
         )?;
         sandbox.stop()
     })?;
-    let scores = trial.workshop().settings.scores.as_deref().map(Scores::load).transpose()?;
-    Ok(count(reached, scores))
+    match &trial.work_dir().settings.scores {
+        Some(file) => Ok(count(reached, Some(Scores::load(file)?))),
+        None => Ok(count(reached, None)),
+    }
 }
 
 fn count(Reached { functions, lost_calls }: Reached, scores: Option<Scores>) -> Measurement {
     // A call without arguments has its other entry points as aliases.
-    let call = |it: &String| {
-        let prefixes = ["__x64_sys_", "__ia32_sys_", "__do_sys_"];
-        prefixes
-            .iter()
-            .find_map(|prefix| it.strip_prefix(prefix)?.split('.').next())
-            .map(String::from)
-    };
-    let calls: BTreeSet<_> = functions.iter().filter_map(call).collect();
+    let prefixes = ["__x64_sys_", "__ia32_sys_", "__do_sys_"];
+    let calls =
+        functions.iter().filter_map(|name| prefixes.iter().find_map(|it| name.strip_prefix(it)));
+    let calls: BTreeSet<String> =
+        calls.filter_map(|it| Some(it.split('.').next()?.into())).collect();
     let mut measurement = Measurement::default()
         .with("system calls", calls.len() as f64)
         .with(UNWEIGHTED, functions.len() as f64);
@@ -113,13 +117,16 @@ fn basis(run: &Summary<'_>) -> &'static str {
 }
 
 fn findings(run: &Summary<'_>) -> Vec<String> {
-    let unweighted = run.settings().scores.is_none().then(|| {
-        "These counts are unweighted. The paper weighs each function by how exploitable it is."
-            .into()
-    });
-    let gaps = run.trials().filter_map(|trial| {
-        let lost = trial.outcome.measurement()?.counts.get(LOST).filter(|it| **it > 0)?;
-        Some(format!("{}'s counts are lower bounds: the trace lost {lost} calls.", trial.job.stack))
-    });
-    unweighted.into_iter().chain(gaps).collect()
+    let mut findings = Vec::new();
+    if run.settings().scores.is_none() {
+        findings.push(UNWEIGHTED_NOTE.into());
+    }
+    for trial in run.trials() {
+        if let Some(lost @ 1..) = trial.outcome.measurement().and_then(|it| it.counts.get(LOST)) {
+            let stack = &trial.job.stack;
+            findings
+                .push(format!("{stack}'s counts are lower bounds: the trace lost {lost} calls."));
+        }
+    }
+    findings
 }

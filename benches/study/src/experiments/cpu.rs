@@ -1,15 +1,15 @@
 //! Work that needs only the processor.
 
 use anyhow::Result;
+use turnstile_harness::program::{Program, output_of};
 
-use super::claim::{Claim, is_level};
-use super::{Case, Experiment, many_cpus};
-use crate::program::{Program, output_of};
+use crate::claim::{Claim, is_level};
+use crate::experiment::{Case, Experiment, many_cpus};
 use crate::results::Measurement;
 use crate::root::Root;
+use crate::sandbox::Task;
 use crate::settings::Size;
 use crate::stack::Stack::{Gvisor, Host, Runc};
-use crate::stack::Task;
 use crate::trial::{Trial, number_after};
 
 const PRIMES: [&str; 2] = ["sysbench", "events/s"];
@@ -40,7 +40,7 @@ pub const EXPERIMENT: Experiment = Experiment {
             run.against([run.firecracker(), &Host], PRIMES, is_level)
         }),
     ],
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
 fn make_inputs(root: &Root, size: Size) -> Result<()> {

@@ -3,16 +3,18 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use turnstile_harness::fio::Job;
+use turnstile_harness::program::{Program, output_of};
+use turnstile_harness::vmm::DiskMode;
 
-use super::claim::{Claim, is_less, is_level, is_more};
 use super::fio::{self, BANDWIDTH};
-use super::{Case, Experiment};
-use crate::program::{Program, output_of};
+use crate::claim::{Claim, is_less, is_level, is_more};
+use crate::experiment::{Case, Experiment};
 use crate::results::Measurement;
+use crate::sandbox::Task;
 use crate::stack::Stack::{Gvisor, Host, Qemu, Runc};
-use crate::stack::{Data, Task};
 use crate::trial::{Trial, number_after};
-use crate::workshop::FILE;
+use crate::work_dir::FILE;
 
 const READ: &str = "read 128 KiB";
 const RANDOM: &str = "randread 4 KiB";
@@ -26,15 +28,16 @@ pub const EXPERIMENT: Experiment = Experiment {
     programs: &[Program::FIO, Program::FINCORE],
     measures_storage: true,
     cases: |settings| {
-        let case =
-            |(name, flags)| Case::new(name, settings.rounds_or(10), move |it| measure(it, flags));
-        [
-            (READ, "--rw=read --bs=128k"),
-            ("write 128 KiB", "--rw=write --bs=128k --end_fsync=1"),
-            (RANDOM, "--rw=randread --bs=4k --io_size=2%"),
+        let case = |name, operation, block_kib, flags| {
+            Case::new(name, settings.rounds_or(10), move |it| {
+                measure(it, operation, block_kib, flags)
+            })
+        };
+        vec![
+            case(READ, "read", 128, ""),
+            case("write 128 KiB", "write", 128, "--end_fsync=1"),
+            case(RANDOM, "randread", 4, "--io_size=2%"),
         ]
-        .map(case)
-        .into()
     },
     claims: &[
         Claim::of_times("A container reads as fast as the host", "In a chart", |run| {
@@ -47,20 +50,36 @@ pub const EXPERIMENT: Experiment = Experiment {
             run.against([&Gvisor, &Host], [READ, BANDWIDTH], |it| it <= 0.5)
         }),
         Claim::of_times("A hypervisor adds to a random read's latency", "In a chart", |run| {
-            run.against([&Qemu, &Host], [RANDOM, &fio::latency("50")], is_more)
+            run.against([&Qemu, &Host], [RANDOM, &fio::latency(50.0)], is_more)
         }),
     ],
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
-fn measure(trial: &mut Trial<'_>, flags: &str) -> Result<Measurement> {
-    let (workshop, mib) = (trial.workshop(), trial.size().of(8, 128, 4096));
-    workshop.provide_cold_file(mib).context("cannot provide the file")?;
-    let script = fio::script(&format!("{flags} --ioengine=libaio --direct=1"), mib);
-    let (output, seen) = trial.watch(&Task { data: Some(Data::Direct), ..Task::new(script) })?;
+fn measure(
+    trial: &mut Trial<'_>,
+    operation: &str,
+    block_kib: u32,
+    flags: &str,
+) -> Result<Measurement> {
+    let work_dir = trial.work_dir();
+    let mib = trial.size().of(8, 128, 4096);
+    work_dir.provide_cold_file(mib).context("cannot provide the file")?;
+    let job = Job {
+        file: fio::FILE,
+        operation,
+        block_kib,
+        engine: "libaio",
+        depth: 1,
+        direct: true,
+        millis: None,
+    };
+    let script = fio::script(&job, mib, flags);
+    let (output, seen) =
+        trial.watch(&Task { data: Some(DiskMode::Direct), ..Task::new(script) })?;
     let (io, _) = fio::parse(&output)?;
-    let cached = cached_bytes(&workshop.image())? + cached_bytes(&workshop.data().join(FILE))?;
-    let mut measurement = io.measurement();
+    let cached = cached_bytes(&work_dir.image())? + cached_bytes(&work_dir.data().join(FILE))?;
+    let mut measurement = fio::measurement(&io)?;
     seen.add_to(&mut measurement);
     Ok(measurement.with("left in the host's cache, % of the I/O", 100.0 * cached / io.bytes as f64))
 }

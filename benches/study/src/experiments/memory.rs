@@ -1,14 +1,15 @@
 //! The latency and the bandwidth of memory.
 
 use anyhow::Result;
+use turnstile_harness::stats::figure;
 
-use super::claim::{self, Claim, is_less, is_level, is_more};
-use super::{Case, Experiment};
-use crate::report::Chart;
+use crate::chart::Chart;
+use crate::claim::{self, Claim, is_less, is_level, is_more};
+use crate::experiment::{Case, Experiment};
 use crate::results::Measurement;
+use crate::sandbox::Task;
 use crate::stack::Stack::{self, *};
-use crate::stack::Task;
-use crate::summary::{Summary, figure};
+use crate::summary::Summary;
 use crate::trial::{Trial, read_figures};
 
 const CASE: &str = "memory";
@@ -30,10 +31,14 @@ pub const EXPERIMENT: Experiment = Experiment {
     },
     claims: &[
         Claim::of_times("A container's memory is as quick as the host's", "In a chart", |run| {
-            claim::times(farthest(run, &Runc)? / farthest(run, &Host)?, Host, is_level)
+            claim::times(last_latency(run, &Runc)? / last_latency(run, &Host)?, Host, is_level)
         }),
         Claim::of_times("Firecracker's has a higher latency", "The outlier", |run| {
-            claim::times(farthest(run, run.firecracker())? / farthest(run, &Host)?, Host, is_more)
+            claim::times(
+                last_latency(run, run.firecracker())? / last_latency(run, &Host)?,
+                Host,
+                is_more,
+            )
         }),
         Claim::of_counts(
             "The cause is vm-memory, in Firecracker's own process",
@@ -46,13 +51,13 @@ pub const EXPERIMENT: Experiment = Experiment {
         ),
         Claim::of_times("Huge pages cut the latency of large buffers", "About 30% lower", |run| {
             let (_, huge) = *run.curve(&Host, CASE, "latency with huge pages, ns").last()?;
-            claim::times(huge / farthest(run, &Host)?, "small pages", is_less)
+            claim::times(huge / last_latency(run, &Host)?, "small pages", is_less)
         }),
         Claim::of_times("Firecracker copies more slowly than the host", "In a chart", |run| {
             run.against([run.firecracker(), &Host], [CASE, COPY], is_less)
         }),
     ],
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
 fn measure(trial: &mut Trial<'_>) -> Result<Measurement> {
@@ -71,22 +76,18 @@ fn measure(trial: &mut Trial<'_>) -> Result<Measurement> {
 }
 
 /// The latency in the largest working set.
-fn farthest(run: &Summary<'_>, stack: &Stack) -> Option<f64> {
+fn last_latency(run: &Summary<'_>, stack: &Stack) -> Option<f64> {
     run.curve(stack, CASE, LATENCY).last().map(|(_, latency)| *latency)
 }
 
 fn findings(run: &Summary<'_>) -> Vec<String> {
-    let sentence = || {
-        let [huge, small] = [Turnstile, FirecrackerLike].map(|it| farthest(run, &it).map(figure));
-        let real =
-            farthest(run, &Firecracker).map(|it| format!(" Firecracker has {}.", figure(it)));
-        Some(format!(
-            "With the same vm-memory, an access to the largest working set takes {} ns on the host's \
-             huge pages and {} on small ones.{}",
-            huge?,
-            small?,
-            real.unwrap_or_default()
-        ))
+    let latency = |stack| last_latency(run, &stack).map(figure);
+    let [Some(huge), Some(small)] = [Turnstile, FirecrackerLike].map(latency) else {
+        return Vec::new();
     };
-    sentence().into_iter().collect()
+    let real = latency(Firecracker).map_or(String::new(), |it| format!(" Firecracker has {it}."));
+    vec![format!(
+        "With the same vm-memory, an access to the largest working set takes {huge} ns on the host's \
+         huge pages and {small} on small ones.{real}"
+    )]
 }

@@ -2,13 +2,13 @@
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use turnstile_harness::program::Program;
 
-use super::claim::{Claim, is_less};
-use super::{Case, Experiment, many_cpus};
-use crate::program::Program;
+use crate::claim::{Claim, is_less};
+use crate::experiment::{Case, Experiment, many_cpus};
 use crate::results::Measurement;
+use crate::sandbox::Task;
 use crate::stack::Stack::{Gvisor, Host, Runc};
-use crate::stack::Task;
 use crate::trial::{Trial, read_figures, serve};
 
 const STREAM: &str = "iperf3";
@@ -44,13 +44,15 @@ pub const EXPERIMENT: Experiment = Experiment {
             run.against([&Gvisor, &Runc], [REQUESTS, "p90 round trip, µs"], |it| it >= 3.0)
         }),
     ],
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
 fn stream(trial: &mut Trial<'_>) -> Result<Measurement> {
-    let (link, seconds) = (trial.link()?, trial.size().of(1, 3, 10));
+    let link = trial.link()?;
+    let seconds = trial.size().of(1, 3, 10);
     let task = Task { link: Some(&link), cpus: many_cpus(), ..Task::new(serve(SERVER)) };
-    let (mut sandbox, mut measurement) = (trial.start(&task)?, Measurement::default());
+    let mut sandbox = trial.start(&task)?;
+    let mut measurement = Measurement::default();
     for (name, flag) in [(RECEIVED, ""), ("from the sandbox, Gbit/s", "--reverse")] {
         sandbox.wait_for(LISTENING)?;
         let client =
@@ -59,16 +61,18 @@ fn stream(trial: &mut Trial<'_>) -> Result<Measurement> {
         let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
         measurement.add(name, rate.with_context(|| format!("iperf3: {}", report["error"]))? / 1e9);
     }
-    sandbox.stop().map(|()| measurement)
+    sandbox.stop()?;
+    Ok(measurement)
 }
 
 fn time_requests(trial: &mut Trial<'_>) -> Result<Measurement> {
     let link = trial.link()?;
-    let (address, count) =
-        (format!("{}:7007", link.sandbox_address), trial.size().of(20, 1000, 100_000));
+    let address = format!("{}:7007", link.sandbox_address);
+    let count = trial.size().of(20, 1000, 100_000);
     let script = serve(&format!("workloads echo {address}"));
     let sandbox =
         trial.start(&Task { link: Some(&link), cpus: many_cpus(), ..Task::new(script) })?;
     let output = trial.run_client(&link, &format!("workloads requests {address} {count}"))?;
-    sandbox.stop().and_then(|()| read_figures(&output))
+    sandbox.stop()?;
+    read_figures(&output)
 }

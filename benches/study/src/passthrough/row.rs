@@ -8,13 +8,13 @@ pub struct Row {
     pub title: &'static str,
     pub vmm: Vmm,
     pub has_device: bool,
-    pub pool: Option<Stock>,
+    pub pool: Option<Pool>,
 }
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Vmm {
-    /// With the values of the flags of these names.
+    /// Turnstile, with the values of the flags of these names.
     Turnstile {
         fast_start: &'static str,
         dma_map: &'static str,
@@ -24,12 +24,12 @@ pub enum Vmm {
 
 /// What a pool holds when the VMs start.
 #[derive(Clone, Copy, Serialize)]
-pub struct Stock {
+pub struct Pool {
     pub ready_percent: usize,
     pub has_memory: bool,
 }
 
-const FULL: Stock = Stock { ready_percent: 100, has_memory: true };
+const FULL: Pool = Pool { ready_percent: 100, has_memory: true };
 
 pub const ROWS: [Row; 12] = [
     turnstile("none", "No passthrough", "all", "ram").without_device(),
@@ -40,11 +40,11 @@ pub const ROWS: [Row; 12] = [
     turnstile("but-open", "All but opening ahead", "memory,probe", "ram"),
     turnstile("but-image", "All but leaving the image unmapped", "all", "ram+pmem").with(FULL),
     turnstile("but-memory", "All but zeroing ahead", "open,probe", "ram")
-        .with(Stock { has_memory: false, ..FULL }),
+        .with(Pool { has_memory: false, ..FULL }),
     turnstile("but-probe", "All but the background probe", "open,memory", "ram").with(FULL),
     turnstile("pool-0", "No pool", "all", "ram"),
-    turnstile("pool-10", "Pool 10% ready", "all", "ram").with(Stock { ready_percent: 10, ..FULL }),
-    turnstile("pool-50", "Pool 50% ready", "all", "ram").with(Stock { ready_percent: 50, ..FULL }),
+    turnstile("pool-10", "Pool 10% ready", "all", "ram").with(Pool { ready_percent: 10, ..FULL }),
+    turnstile("pool-50", "Pool 50% ready", "all", "ram").with(Pool { ready_percent: 50, ..FULL }),
 ];
 
 const fn turnstile(
@@ -65,8 +65,8 @@ impl Row {
         Self { has_device: false, ..self }
     }
 
-    const fn with(self, stock: Stock) -> Self {
-        Self { pool: Some(stock), ..self }
+    const fn with(self, pool: Pool) -> Self {
+        Self { pool: Some(pool), ..self }
     }
 
     /// The name of the row with the same VMM and no passthrough.

@@ -7,19 +7,18 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 use std::{panic, thread};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use turnstile_harness::tracefs::{Instance, TRACEFS};
 
 use super::tracepoints::online_cpus;
-use crate::undo::Undo;
 
-const TRACEFS: &str = "/sys/kernel/tracing";
-/// Over all processors.
+/// The sum over all processors.
 const BUFFER_KIB: usize = 256 << 10;
 const PAGE: usize = 4096;
 /// Muting patches the kernel's code, which is worth it only after so many calls.
@@ -33,11 +32,7 @@ pub struct Symbols {
     numbers: BTreeMap<String, Vec<usize>>,
 }
 
-/// An instance of ftrace, so that other users of it are not disturbed.
-pub struct Tracer {
-    dir: PathBuf,
-    _removal: Undo,
-}
+pub struct Tracer(Instance);
 
 pub struct Reached {
     pub functions: BTreeSet<String>,
@@ -56,7 +51,7 @@ impl Symbols {
             let (address, rest) = line.split_once(' ')?;
             let name = rest.strip_prefix(['t', 'T', 'w', 'W'])?.split_whitespace().next()?;
             let address = u64::from_str_radix(address, 16).ok()?;
-            numbers.contains_key(name).then(|| (address, name.into()))
+            if numbers.contains_key(name) { Some((address, name.into())) } else { None }
         };
         let names = fs::read_to_string("/proc/kallsyms")?.lines().filter_map(parse).collect();
         Ok(Self { names, numbers })
@@ -68,28 +63,24 @@ impl Symbols {
 }
 
 impl Tracer {
-    /// For `command`, from the moment that it is executed.
+    /// Traces `command`, from the moment that it is executed.
     pub fn attach(command: &mut Command) -> Result<Self> {
-        let dir = PathBuf::from(format!("{TRACEFS}/instances/turnstile-{}", process::id()));
-        let quoted = format!("'{}'", dir.display());
-        let removal = format!("while test -d {quoted} && ! rmdir {quoted}; do sleep 1; done");
-        let tracer = Self { _removal: Undo::with(&removal)?, dir };
-        fs::create_dir(&tracer.dir)?;
-        tracer.set("buffer_size_kb", &(BUFFER_KIB / online_cpus()?.len()).to_string())?;
-        tracer.set("options/function-fork", "1")?;
+        let tracer = Self(Instance::create("functions")?);
+        tracer.0.set("buffer_size_kb", &(BUFFER_KIB / online_cpus()?.len()).to_string())?;
+        tracer.0.set("options/function-fork", "1")?;
         // An empty list would stand for every task. This is the last number that one could get.
         let limit: u32 = fs::read_to_string("/proc/sys/kernel/pid_max")?.trim().parse()?;
-        tracer.set("set_ftrace_pid", &(limit - 1).to_string())?;
-        tracer.set("current_tracer", "function")?;
+        tracer.0.set("set_ftrace_pid", &(limit - 1).to_string())?;
+        tracer.0.set("current_tracer", "function")?;
 
         let mut tasks = tracer.append_to("set_ftrace_pid")?;
-        let enlist = move || {
+        let add_own_id = move || {
             let mut digits = [b' '; 12];
             write!(&mut digits[..], "{}", process::id())?;
             tasks.write_all(&digits)
         };
-        // SAFETY: it neither allocates nor takes a lock.
-        unsafe { command.pre_exec(enlist) };
+        // SAFETY: the closure neither allocates nor takes a lock.
+        unsafe { command.pre_exec(add_own_id) };
         Ok(tracer)
     }
 
@@ -102,26 +93,23 @@ impl Tracer {
             is_over.store(true, Ordering::Release);
             outcome.and(reader.join().unwrap_or_else(|it| panic::resume_unwind(it)))
         })?;
-        let mut lost_calls = 0;
-        for cpu in online_cpus()? {
-            let stats = fs::read_to_string(self.dir.join(format!("per_cpu/cpu{cpu}/stats")))?;
-            let lost = stats.lines().find_map(|it| it.strip_prefix("overrun: "));
-            lost_calls += lost.context("the trace has no count of lost calls")?.parse::<u64>()?;
-        }
         let functions = addresses.into_iter().filter_map(|it| symbols.name(it)).cloned().collect();
-        Ok(Reached { functions, lost_calls })
+        Ok(Reached { functions, lost_calls: self.0.count("overrun")? })
     }
 
     fn collect(&self, symbols: &Symbols, is_over: &AtomicBool) -> Result<BTreeSet<u64>> {
         let open = |cpu| {
-            let path = self.dir.join(format!("per_cpu/cpu{cpu}/trace_pipe_raw"));
+            let path = self.0.dir.join(format!("per_cpu/cpu{cpu}/trace_pipe_raw"));
             File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)
         };
         let mut buffers: Vec<_> =
             online_cpus()?.into_iter().map(open).collect::<io::Result<_>>()?;
-        let (mut seen, mut loud, mut calls) = (BTreeSet::new(), Vec::new(), 0);
+        let mut seen = BTreeSet::new();
+        let mut unmuted = Vec::new();
+        let mut calls = 0;
         loop {
-            let (was_over, before) = (is_over.load(Ordering::Acquire), calls);
+            let was_over = is_over.load(Ordering::Acquire);
+            let before = calls;
             for buffer in &mut buffers {
                 let mut page = [0; PAGE];
                 match buffer.read(&mut page) {
@@ -129,15 +117,15 @@ impl Tracer {
                     read => {
                         let addresses = addresses_in(&page[..read?]);
                         calls += addresses.len();
-                        loud.extend(addresses.into_iter().filter(|it| seen.insert(*it)));
+                        unmuted.extend(addresses.into_iter().filter(|it| seen.insert(*it)));
                     }
                 }
             }
             match (calls == before, was_over) {
                 (true, true) => return Ok(seen),
                 (true, false) => thread::sleep(Duration::from_millis(20)),
-                (false, false) if calls >= CALLS_BEFORE_MUTING && !loud.is_empty() => {
-                    self.mute(symbols, loud.drain(..))?;
+                (false, false) if calls >= CALLS_BEFORE_MUTING && !unmuted.is_empty() => {
+                    self.mute(symbols, unmuted.drain(..))?;
                     calls = 0;
                 }
                 (false, _) => {}
@@ -148,27 +136,28 @@ impl Tracer {
     fn mute(&self, symbols: &Symbols, addresses: impl Iterator<Item = u64>) -> Result<()> {
         let numbers = addresses.filter_map(|it| symbols.numbers.get(symbols.name(it)?)).flatten();
         let mut muted = self.append_to("set_ftrace_notrace")?;
-        // One that is refused only stays loud.
-        numbers.for_each(|number| drop(muted.write_all(format!("{number}\n").as_bytes())));
+        for number in numbers {
+            // A function that is refused only goes on being traced.
+            let _ = muted.write_all(format!("{number}\n").as_bytes());
+        }
         Ok(())
     }
 
-    fn set(&self, name: &str, value: &str) -> Result<()> {
-        fs::write(self.dir.join(name), value).with_context(|| format!("ftrace: cannot set {name}"))
-    }
-
     fn append_to(&self, name: &str) -> io::Result<File> {
-        File::options().append(true).open(self.dir.join(name))
+        File::options().append(true).open(self.0.dir.join(name))
     }
 }
 
 /// The functions in one page of the ring buffer, as `events/header_page` and `header_event` have it.
 fn addresses_in(page: &[u8]) -> Vec<u64> {
     let word = |at: usize| Some(u32::from_le_bytes(*page.get(at..)?.first_chunk()?) as usize);
-    let (mut at, mut addresses) = (16, Vec::new());
+    let mut at = 16;
+    let mut addresses = Vec::new();
     // The high bits of the length say that calls were lost.
     let end = at + word(8).unwrap_or(0) % (1 << 27);
-    while let Some(header) = word(at).filter(|_| at < end) {
+    while at < end
+        && let Some(header) = word(at)
+    {
         at += match header % 32 {
             words @ 1..=28 => {
                 // After the header and the fields that all events have.

@@ -1,34 +1,29 @@
 //! What watches the host during a trial. Each sees all of it, so that every stack is counted alike.
 
-mod cpu;
 pub mod ftrace;
 pub mod perf;
 pub mod rules;
 mod tracepoints;
 
-use anyhow::Result;
+use std::time::Instant;
 
-pub use cpu::STATES;
+use anyhow::Result;
 use perf::Perf;
 pub use tracepoints::{EPT_VIOLATION, REASONS};
 use tracepoints::{Exits, Tracepoint};
+use turnstile_harness::host::{CPU_STATES, CpuTimes};
 
-use crate::experiments::file_io::Profile;
 use crate::results::{Counts, Measurement, Results};
+use crate::settings::file_io::Profile;
 
-/// Those that this host allows.
+/// The probes that this host allows.
 pub struct Probes {
     exits: Option<Exits>,
     system_calls: Option<Tracepoint>,
     pub perf: Option<Perf>,
 }
 
-pub struct Watch<'a> {
-    probes: &'a mut Probes,
-    cpu: cpu::Reading,
-}
-
-/// Of the whole host, while it was watched.
+/// What the whole host did while it was watched.
 #[derive(Default)]
 pub struct Seen {
     pub elapsed_ms: u64,
@@ -49,29 +44,41 @@ impl Probes {
         let system_calls = keep(results, "system calls", Tracepoint::system_calls());
         let settings = &results.settings;
         let is_wanted = settings.has("file-io") && settings.file_io.profile != Profile::None;
-        let perf = is_wanted.then(|| keep(results, "profiles", Perf::find())).flatten();
-        results.versions.extend(perf.iter().map(|perf| ("perf".into(), perf.version.clone())));
+        let perf = if is_wanted { keep(results, "profiles", Perf::find()) } else { None };
+        if let Some(perf) = &perf {
+            results.versions.insert("perf".into(), perf.version.clone());
+        }
         Self { exits, system_calls, perf }
     }
 
-    pub fn start(&mut self) -> Result<Watch<'_>> {
-        self.exits.iter_mut().try_for_each(Exits::start)?;
-        self.system_calls.iter_mut().try_for_each(Tracepoint::start)?;
-        Ok(Watch { probes: self, cpu: cpu::Reading::now()? })
-    }
-}
-
-impl Watch<'_> {
-    pub fn stop(self) -> Result<Seen> {
-        let (elapsed_ms, cpu_ms) = cpu::Reading::now()?.since(&self.cpu);
-        let system_calls = self.probes.system_calls.as_mut().map(Tracepoint::stop).transpose()?;
-        let exits = self.probes.exits.as_mut().map(Exits::stop).transpose()?;
-        Ok(Seen { elapsed_ms, cpu_ms, exits, system_calls })
+    pub fn watch(&mut self, work: impl FnOnce() -> Result<()>) -> Result<Seen> {
+        if let Some(exits) = &mut self.exits {
+            exits.start()?;
+        }
+        if let Some(calls) = &mut self.system_calls {
+            calls.start()?;
+        }
+        let before = CpuTimes::now()?.busy_ms;
+        let start = Instant::now();
+        work()?;
+        let after = CpuTimes::now()?.busy_ms;
+        let mut seen =
+            Seen { elapsed_ms: start.elapsed().as_millis().try_into()?, ..Seen::default() };
+        if let Some(calls) = &mut self.system_calls {
+            seen.system_calls = Some(calls.stop()?);
+        }
+        if let Some(exits) = &mut self.exits {
+            seen.exits = Some(exits.stop()?);
+        }
+        for (index, state) in CPU_STATES.into_iter().enumerate() {
+            seen.cpu_ms.insert(state.into(), after[index].saturating_sub(before[index]));
+        }
+        Ok(seen)
     }
 }
 
 impl Seen {
-    /// No number if they were not counted.
+    /// Returns NaN if exits were not counted.
     pub fn exits_for(&self, reason: &str) -> f64 {
         self.exits.as_ref().and_then(|it| it.get(reason)).map_or(f64::NAN, |it| *it as f64)
     }
@@ -80,6 +87,8 @@ impl Seen {
         measurement.counts.insert("elapsed ms".into(), self.elapsed_ms);
         measurement.counts.extend(self.system_calls.map(|it| ("system calls".into(), it)));
         measurement.add_counts("CPU ms", &self.cpu_ms);
-        self.exits.iter().for_each(|it| measurement.add_counts("exits", it));
+        if let Some(exits) = &self.exits {
+            measurement.add_counts("exits", exits);
+        }
     }
 }

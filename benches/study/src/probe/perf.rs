@@ -1,18 +1,15 @@
 //! Samples with their kernel call stacks, from `perf` on the host or in a guest.
 
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::Result;
 use perf_event::Builder;
 use perf_event::events::Hardware;
+use turnstile_harness::process::{Input, Limits, Process};
+use turnstile_harness::program::{find, version_of};
 
-use crate::program::{find, version_of};
-use crate::session::Session;
-
-/// It starts with its event off, and takes `enable` and `stop` on its control descriptor.
+/// perf starts with its event off, and takes `enable` and `stop` on its control descriptor.
 const RECORD: &str = "record -q -a -g --kernel-callchains -F 499 -D -1 -B -N --no-bpf-event";
 const SCRIPT: &str = "script -F comm,ip,sym";
 
@@ -26,13 +23,6 @@ pub struct Perf {
     pub version: String,
 }
 
-pub struct Recording<'a> {
-    recorder: Session<'a>,
-    reader: Command,
-    patience: Duration,
-    stop: BorrowedFd<'a>,
-}
-
 impl Perf {
     pub fn find() -> Result<Self> {
         let program = find("perf")?;
@@ -42,24 +32,26 @@ impl Perf {
         Ok(Self { version: format!("{}, on {event}", version_of(&program)?), program, event })
     }
 
-    /// Returns once it is sampling.
-    pub fn record<'a>(
+    /// Samples the host during `work`, and returns what `perf script` then prints.
+    pub fn record(
         &self,
         dir: &Path,
-        patience: Duration,
-        stop: BorrowedFd<'a>,
-    ) -> Result<Recording<'a>> {
-        let [mut recorder, mut reader] = [RECORD, SCRIPT].map(|words| {
+        limits: Limits<'_>,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<String> {
+        let start = |words: &str| {
             let mut command = Command::new(&self.program);
             command.args(words.split(' ')).current_dir(dir);
-            command
-        });
-        recorder.args(["-e", self.event, "--control", "fd:0,1", "-o", "perf.data"]);
-        reader.args(["-i", "perf.data"]);
-        let mut recorder = Session::start(recorder, patience, stop)?;
+            Process::start(command, Input::pipe()?, limits)
+        };
+        let mut recorder =
+            start(&format!("{RECORD} -e {} --control fd:0,1 -o perf.data", self.event))?;
         recorder.send("enable");
         recorder.wait_for("ack\n")?;
-        Ok(Recording { recorder, reader, patience, stop })
+        work()?;
+        recorder.send("stop");
+        recorder.finish()?;
+        start(&format!("{SCRIPT} -i perf.data"))?.finish()
     }
 
     /// Wraps `script`, for a guest that has the host's files at `/host`. The samples follow its output.
@@ -71,14 +63,5 @@ impl Perf {
              {perf} {RECORD} -e cpu-clock --control fifo:/dev/shm/control,/dev/shm/ack -o /dev/shm/data || kill $$ &
              {script}; wait; {perf} {SCRIPT} -i /dev/shm/data"
         )
-    }
-}
-
-impl Recording<'_> {
-    /// Returns the samples, as `perf script` prints them.
-    pub fn stop(mut self) -> Result<String> {
-        self.recorder.send("stop");
-        self.recorder.finish()?;
-        Session::start(self.reader, self.patience, self.stop)?.finish()
     }
 }

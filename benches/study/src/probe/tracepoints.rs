@@ -6,13 +6,14 @@ use std::{fs, io};
 
 use anyhow::{Context, Result, ensure};
 use perf_event::{Builder, Counter, events};
+use turnstile_harness::tracefs::TRACEFS;
 use turnstile_vmm::Host;
 
 use crate::results::Counts;
 
 pub const EPT_VIOLATION: &str = "ept_violation";
 
-/// By the names of Turnstile's own counters.
+/// The names are those of Turnstile's own counters.
 pub const REASONS: [&str; 7] =
     [EPT_VIOLATION, "ept_misconfig", "io", "msr", "hlt", "interrupt", "other"];
 
@@ -51,56 +52,55 @@ impl Tracepoint {
         Self::open("raw_syscalls/sys_enter", None)
     }
 
-    fn open(name: &str, filter: Option<String>) -> Result<Self> {
-        let filter = filter.map(CString::new).transpose()?;
-        let open = || {
-            let id = fs::read_to_string(format!("/sys/kernel/tracing/events/{name}/id"))?;
-            let event = events::Tracepoint::with_id(id.trim().parse()?);
-            let on = |cpu| {
-                let mut builder = Builder::new(event);
-                let counter = builder
-                    .any_pid()
-                    .one_cpu(cpu)
-                    .exclude_kernel(false)
-                    .exclude_hv(false)
-                    .build()?;
-                if let Some(filter) = &filter {
-                    // SAFETY: the call reads a C string.
-                    let status = unsafe {
-                        libc::ioctl(counter.as_raw_fd(), PERF_EVENT_IOC_SET_FILTER, filter.as_ptr())
-                    };
-                    ensure!(status == 0, io::Error::last_os_error());
-                }
-                Ok(counter)
-            };
-            online_cpus()?.into_iter().map(on).collect::<Result<_>>()
-        };
-        open()
-            .map(Self)
-            .with_context(|| format!("cannot count {name}, which takes root and tracefs"))
+    fn open(name: &str, filter: Option<&str>) -> Result<Self> {
+        let counters = online_cpus()?.into_iter().map(|cpu| counter(name, filter, cpu));
+        let counters = counters.collect::<Result<_>>();
+        Ok(Self(
+            counters
+                .with_context(|| format!("cannot count {name}, which takes root and tracefs"))?,
+        ))
     }
 
     pub fn start(&mut self) -> Result<()> {
-        Ok(self.0.iter_mut().try_for_each(|it| it.reset().and_then(|()| it.enable()))?)
+        for counter in &mut self.0 {
+            counter.reset()?;
+            counter.enable()?;
+        }
+        Ok(())
     }
 
     pub fn stop(&mut self) -> Result<u64> {
-        Ok(self
-            .0
-            .iter_mut()
-            .map(|it| it.disable().and_then(|()| it.read()))
-            .sum::<io::Result<_>>()?)
+        let mut total = 0;
+        for counter in &mut self.0 {
+            counter.disable()?;
+            total += counter.read()?;
+        }
+        Ok(total)
     }
+}
+
+fn counter(tracepoint: &str, filter: Option<&str>, cpu: usize) -> Result<Counter> {
+    let id = fs::read_to_string(format!("{TRACEFS}/events/{tracepoint}/id"))?;
+    let mut builder = Builder::new(events::Tracepoint::with_id(id.trim().parse()?));
+    let counter = builder.any_pid().one_cpu(cpu).exclude_kernel(false).exclude_hv(false).build()?;
+    if let Some(filter) = filter {
+        let filter = CString::new(filter)?;
+        // SAFETY: the call reads a C string.
+        let status =
+            unsafe { libc::ioctl(counter.as_raw_fd(), PERF_EVENT_IOC_SET_FILTER, filter.as_ptr()) };
+        ensure!(status == 0, io::Error::last_os_error());
+    }
+    Ok(counter)
 }
 
 impl Exits {
     pub fn open(is_vmx: bool) -> Result<Self> {
-        let open = |filter| Tracepoint::open("kvm/kvm_exit", filter);
+        let open = |filter: Option<&str>| Tracepoint::open("kvm/kvm_exit", filter);
         let mut filters = if is_vmx { VMX } else { SVM };
         if !is_vmx && !Host::marks_mmio_pages() {
             filters[..SVM_WITHOUT_FLAG.len()].copy_from_slice(&SVM_WITHOUT_FLAG);
         }
-        let by_reason = filters.iter().map(|test| open(Some(format!("exit_reason {test}"))));
+        let by_reason = filters.iter().map(|test| open(Some(&format!("exit_reason {test}"))));
         Ok(Self { all: open(None)?, by_reason: by_reason.collect::<Result<_>>()? })
     }
 

@@ -1,25 +1,21 @@
 //! The report: one HTML file that needs no other, and runs no script.
 
-mod bars;
-mod chart;
-mod lines;
-mod standing;
+mod peers;
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-pub use bars::Bar;
-pub use chart::{Chart, Panel};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use turnstile_harness::stats::{Spread, figure};
 
+use crate::experiment::Experiment;
+use crate::experiments;
 use crate::results::Results;
-use crate::summary::{Spread, Summary, figure};
+use crate::summary::Summary;
 
 pub fn html(results: &Results) -> Result<String> {
-    let studies: Vec<_> =
-        results.settings.experiments().map(|it| Summary::new(results, it)).collect();
-    let title =
-        if let [only] = &studies[..] { only.experiment.title } else { "Secure container runtimes" };
+    let studies: Vec<_> = experiments::chosen(&results.settings).collect();
+    let title = if let [only] = &studies[..] { only.title } else { "Secure container runtimes" };
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -33,29 +29,28 @@ pub fn html(results: &Results) -> Result<String> {
                 h1 { (title) }
                 p #host { (results.host.sentence()) }
                 @if studies.len() > 1 {
-                    nav { @for it in &studies { a href={ "#" (it.experiment.name) } { (it.experiment.name) } " " } }
+                    nav { @for it in &studies { a href={ "#" (it.name) } { (it.name) } " " } }
                 }
-                @for summary in &studies {
-                    section id=(summary.experiment.name) {
-                        @if studies.len() > 1 { h2 { (summary.experiment.title) } }
-                        (study(summary)?)
+                @for experiment in &studies {
+                    section id=(experiment.name) {
+                        @if studies.len() > 1 { h2 { (experiment.title) } }
+                        (study(experiment, &experiment.summary(results))?)
                     }
                 }
                 (gaps(results))
-                (setting(results)?)
+                (notes(results)?)
             }
         }
     };
     Ok(page.into_string())
 }
 
-fn study(summary: &Summary<'_>) -> Result<Markup> {
-    let experiment = summary.experiment;
-    let findings = (experiment.findings)(summary).into_iter().chain(standing::all(summary));
+fn study(experiment: &Experiment, summary: &Summary<'_>) -> Result<Markup> {
+    let findings = (experiment.findings)(summary).into_iter().chain(peers::findings(summary));
     let charts = (experiment.charts)(summary).into_iter().filter(|it| !it.panels.is_empty());
     Ok(html! {
-        ul { @for finding in findings { li { (finding) } } }
-        (claims(summary))
+        ul { @for finding in findings { li { (finding) } } li { (coverage(experiment, summary)) } }
+        (claims(experiment, summary))
         @for chart in charts { (chart.draw()?) }
         (cases(summary))
         h3 { "Method" }
@@ -63,12 +58,21 @@ fn study(summary: &Summary<'_>) -> Result<Markup> {
     })
 }
 
-fn claims(summary: &Summary<'_>) -> Markup {
+fn coverage(experiment: &Experiment, summary: &Summary<'_>) -> String {
+    let done = summary.trials().filter(|it| it.outcome.measurement().is_some()).count();
+    let planned =
+        experiment.jobs(&experiment.chosen_cases(summary.settings()), summary.results).len();
+    let present = summary.stacks().len();
+    let all = experiment.chosen_stacks(summary.settings()).len();
+    format!("{done} of {planned} trials have a result, on {present} of {all} stacks.")
+}
+
+fn claims(experiment: &Experiment, summary: &Summary<'_>) -> Markup {
     html! {
         h3 { "The paper's claims" }
         table.claims {
             thead { tr { th { "Claim" } th { "Paper" } th { "This run" } th { "Verdict" } } }
-            @for claim in summary.experiment.claims {
+            @for claim in experiment.claims {
                 @let (found, verdict) = claim.judge(summary);
                 tr {
                     td { (claim.text) }
@@ -82,7 +86,7 @@ fn claims(summary: &Summary<'_>) -> Markup {
 }
 
 fn cases(summary: &Summary<'_>) -> Markup {
-    let show = |Spread { median, low, high, count }| {
+    let show = |Spread { median, low, high, count, .. }| {
         html! { (figure(median)) @if count > 1 { small { (figure(low)) "–" (figure(high)) } } }
     };
     let stacks = summary.stacks();
@@ -126,7 +130,7 @@ fn gaps(results: &Results) -> Markup {
     }
 }
 
-fn setting(results: &Results) -> Result<Markup> {
+fn notes(results: &Results) -> Result<Markup> {
     Ok(html! {
         h2 { "How to read this" }
         p {

@@ -21,7 +21,8 @@ pub fn run(address: SocketAddr, records: usize, seconds: usize, clients: usize) 
     let first = clients.first_mut().ok_or("it takes a client")?;
     (0..records).try_for_each(|key| first.update(key))?;
 
-    let (weights, start) = (&cumulative_weights(records), Instant::now());
+    let weights = &cumulative_weights(records);
+    let start = Instant::now();
     let end = start + Duration::from_secs(seconds as u64);
     let times = thread::scope(|scope| {
         let spawn =
@@ -49,11 +50,13 @@ impl Client {
     /// Returns each operation's microseconds.
     fn load(mut self, weights: &[f64], seed: usize, end: Instant) -> Result<Vec<f64>> {
         const STEPS: usize = 1 << 40;
-        let (mut random, mut times) = (Random::new(seed), Vec::new());
+        let mut random = Random::new(seed);
+        let mut times = Vec::new();
         let total = weights.last().ok_or("it takes a record")?;
         while Instant::now() < end {
             let mark = total * random.below(STEPS) as f64 / STEPS as f64;
-            let (key, start) = (weights.partition_point(|sum| *sum < mark), Instant::now());
+            let key = weights.partition_point(|sum| *sum < mark);
+            let start = Instant::now();
             if random.below(2) == 0 { self.read(key) } else { self.update(key) }?;
             times.push(nanoseconds_since(start) / 1e3);
         }

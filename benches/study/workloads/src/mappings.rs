@@ -25,7 +25,8 @@ impl Method {
     /// Nanoseconds a call, in the median trial. Nothing is freed while the clock runs, and one trial
     /// in six only warms up.
     fn time<T>(self, make: impl Fn() -> io::Result<T>) -> Result<f64> {
-        let (mut times, mut made) = (Vec::new(), Vec::with_capacity(self.calls));
+        let mut times = Vec::new();
+        let mut made = Vec::with_capacity(self.calls);
         for _ in 0..self.trials {
             let start = Instant::now();
             while start.elapsed() < self.warm_up {

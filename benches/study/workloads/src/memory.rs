@@ -55,7 +55,7 @@ pub fn copy(bytes: usize, times: usize) -> Result {
         words.fill(1);
         let (from, to) = words.split_at_mut(bytes / WORD);
         let start = Instant::now();
-        (0..times).for_each(|_| black_box(&mut *to).copy_from_slice(from));
+        for _ in (0..times) { black_box(&mut *to).copy_from_slice(from); }
         let megabytes = (bytes * times) as f64 / 1e6;
         output::figure(format_args!("copy{kind}, MB/s"), megabytes / start.elapsed().as_secs_f64());
     }
@@ -64,8 +64,9 @@ pub fn copy(bytes: usize, times: usize) -> Result {
 
 /// Has each cache line name the next of one cycle through all, by Sattolo's shuffle.
 fn link_at_random(words: &mut [usize]) -> &[usize] {
-    let (lines, mut random) = (words.len() / CACHE_LINE, Random::new(0));
-    (0..lines).for_each(|line| words[line * CACHE_LINE] = line * CACHE_LINE);
+    let lines = words.len() / CACHE_LINE;
+    let mut random = Random::new(0);
+    for line in (0..lines) { words[line * CACHE_LINE] = line * CACHE_LINE; }
     (1..lines)
         .rev()
         .for_each(|line| words.swap(line * CACHE_LINE, random.below(line) * CACHE_LINE));

@@ -13,7 +13,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn echo(address: SocketAddr) -> Result {
     for stream in TcpListener::bind(address)?.incoming() {
-        let (mut stream, mut byte) = (stream?, [0]);
+        let mut stream = stream?;
+        let mut byte = [0];
         stream.set_nodelay(true)?;
         while stream.read(&mut byte)? > 0 {
             stream.write_all(&byte)?;

@@ -17,7 +17,9 @@ pub fn search_graph(nodes: usize) -> Result {
         neighbours[from].push(to);
         neighbours[to].push(from);
     }
-    let (mut is_seen, mut queue, mut reached) = (vec![false; nodes], VecDeque::from([0]), 0);
+    let mut is_seen = vec![false; nodes];
+    let mut queue = VecDeque::from([0]);
+    let mut reached = 0;
     while let Some(node) = queue.pop_front() {
         if !mem::replace(&mut is_seen[node], true) {
             reached += 1;
@@ -38,7 +40,7 @@ pub fn infer(uses: usize) -> Result {
         for vector in &mut vectors {
             let mut sums = [0.0_f32; WIDTH];
             for (input, row) in vector.iter().zip(layer) {
-                sums.iter_mut().zip(row).for_each(|(sum, weight)| *sum += input * weight);
+                for (sum, weight) in sums.iter_mut().zip(row) { *sum += input * weight; }
             }
             *vector = sums.map(|sum| sum.max(0.0));
         }

@@ -1,12 +1,14 @@
 //! The paper's Figures 5 to 11 from this run, and those that it lacks.
 
-use super::cell::Operation::{Randread, Randwrite, Read, Write};
-use super::cell::{Cell, Mode, Side};
+use turnstile_harness::host::CPU_STATES;
+
 use super::figures::{self, CPU, EPT_VIOLATIONS, EXITS, SYSTEM_CALLS};
+use crate::chart::{Bar, Chart, Panel};
 use crate::experiments::fio::BANDWIDTH;
+use crate::probe::REASONS;
 use crate::probe::rules::CATEGORIES;
-use crate::probe::{REASONS, STATES};
-use crate::report::{Bar, Chart, Panel};
+use crate::settings::file_io::Operation::{Randread, Randwrite, Read, Write};
+use crate::settings::file_io::{Cell, Mode, Side};
 use crate::stack::Stack;
 use crate::summary::Summary;
 
@@ -26,10 +28,10 @@ pub fn all(summary: &Summary<'_>) -> Vec<Chart> {
         bars("Figure 8: CPU use, random", CPU, &random),
         host("Figure 9: the host's profile with virtio-fs", has_shares),
         host("Figure 10: the host's profile without a VM", |it| {
-            !has_shares(it) && !it.has_sized_guest()
+            !has_shares(it) && !it.is_vm()
         }),
         host("Figure 11: the host's profile with a disk", |it| {
-            !has_shares(it) && it.has_sized_guest()
+            !has_shares(it) && it.is_vm()
         }),
         profiles(summary, "Profiles inside the guest", Side::Guest, |_| true),
         bars("EPT violations", EPT_VIOLATIONS, &buffered),
@@ -52,18 +54,17 @@ fn has_shares(stack: &Stack) -> bool {
 /// A panel for each cell, with a bar for each stack.
 fn by_cell(summary: &Summary<'_>, title: &str, figure: &str, cells: &[Cell]) -> Chart {
     let legend: &[&str] = match figure {
-        CPU => &STATES,
+        CPU => &CPU_STATES,
         EXITS => &REASONS,
         _ => &[],
     };
     let bar = |stack, case: &str| {
-        let bar = Bar::of(stack, summary.spread(stack, case, figure)?);
-        let parts = legend.iter().map(|it| summary.median(stack, case, &figures::part(figure, it)));
-        Some(if legend.is_empty() {
-            bar
-        } else {
-            Bar { parts: parts.collect::<Option<_>>()?, ..bar }
-        })
+        let mut bar = Bar::of(stack, summary.spread(stack, case, figure)?);
+        if !legend.is_empty() {
+            let part = |it: &&str| summary.median(stack, case, &figures::part(figure, it));
+            bar.parts = legend.iter().map(part).collect::<Option<_>>()?;
+        }
+        Some(bar)
     };
     let panel = |case: String| {
         let bars = summary.stacks().into_iter().filter_map(|it| bar(it, &case)).collect();

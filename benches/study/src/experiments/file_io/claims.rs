@@ -1,12 +1,15 @@
 //! The paper's sections 5 and 6.
 
-use super::cell::Operation::{self, Randread, Read, Write};
-use super::figures::{CPU, EPT_VIOLATIONS, SYSTEM_CALLS, part};
-use crate::experiments::claim::{Claim, Finding, exceeds, is_above, is_less, is_more, times};
+use turnstile_harness::stats::figure;
+
+use super::figures::{CPU, EPT_VIOLATIONS, SYSTEM_CALLS, part, share};
+use crate::claim::{Claim, Finding, exceeds, is_above, is_less, is_more, times};
 use crate::experiments::fio::BANDWIDTH;
 use crate::probe::rules::{CATEGORIES, FILE_SYSTEM, HANDLING_EPT};
+use crate::settings::file_io::Operation::{self, Randread, Read, Write};
+use crate::settings::file_io::{Cell, Side};
 use crate::stack::Stack::{self, Gvisor, Runc};
-use crate::summary::{Summary, figure};
+use crate::summary::Summary;
 
 const BOTH: &[Operation] = &[Read, Write];
 
@@ -14,22 +17,15 @@ pub const ALL: [Claim; 16] = [
     Claim::of_times(
         "Firecracker reads sequentially at least as fast as runc",
         "1.04× runc",
-        |run| {
-            times(run.speed(run.firecracker(), &[Read])? / run.speed(&Runc, &[Read])?, Runc, |it| {
-                !is_less(it)
-            })
-        },
+        |run| run.speed_against([run.firecracker(), &Runc], &[Read], |it| !is_less(it)),
     ),
     Claim::of_times("Firecracker writes sequentially faster than runc", "1.21× runc", |run| {
-        times(run.speed(run.firecracker(), &[Write])? / run.speed(&Runc, &[Write])?, Runc, is_more)
+        run.speed_against([run.firecracker(), &Runc], &[Write], is_more)
     }),
     Claim::of_times(
         "gVisor is slower than Firecracker, sequentially",
         "0.29× Firecracker",
-        |run| {
-            let base = run.firecracker();
-            times(run.speed(&Gvisor, BOTH)? / run.speed(base, BOTH)?, base, is_less)
-        },
+        |run| run.speed_against([&Gvisor, run.firecracker()], BOTH, is_less),
     ),
     Claim::of_times("Kata is the slowest of the three, sequentially", "0.14× Firecracker", |run| {
         let [kata, gvisor, firecracker] = run.trio(BOTH, BANDWIDTH)?;
@@ -53,8 +49,8 @@ pub const ALL: [Claim; 16] = [
         },
     ),
     Claim::of_times("runc has the fastest random reads", "2,458 MB/s", |run| {
-        let best = run.trio(&[Randread], BANDWIDTH)?.into_iter().fold(0.0, f64::max);
-        exceeds(run.speed(&Runc, &[Randread])?, best, " MB/s")
+        let best = run.trio(&[Randread], BANDWIDTH)?.into_iter().reduce(f64::max)?;
+        exceeds(run.over(&Runc, &[Randread], BANDWIDTH)?, best, " MB/s")
     }),
     Claim::of_times(
         "Random reads wait longer for I/O than sequential ones, under runc",
@@ -112,18 +108,24 @@ impl Summary<'_> {
         self.mean(stack, &self.settings().file_io.buffered_cells(operations), figure)
     }
 
-    fn speed(&self, stack: &Stack, operations: &[Operation]) -> Option<f64> {
-        self.over(stack, operations, BANDWIDTH)
+    fn speed_against(
+        &self,
+        stacks: [&Stack; 2],
+        operations: &[Operation],
+        holds: fn(f64) -> bool,
+    ) -> Finding {
+        let [one, base] = stacks.map(|it| self.over(it, operations, BANDWIDTH));
+        times(one? / base?, stacks[1], holds)
     }
 
-    /// Kata's, gVisor's and Firecracker's.
+    /// The figure of Kata, gVisor and Firecracker.
     fn trio(&self, operations: &[Operation], figure: &str) -> Option<[f64; 3]> {
         let [kata, gvisor, firecracker] =
             [self.kata(), &Gvisor, self.firecracker()].map(|it| self.over(it, operations, figure));
         Some([kata?, gvisor?, firecracker?])
     }
 
-    /// For sequential reads of the smallest and of the largest blocks.
+    /// The figure for sequential reads of the smallest and of the largest blocks.
     fn ends(&self, stack: &Stack, figure: &str) -> Option<(f64, f64)> {
         let [small, .., large] = self.settings().file_io.buffered_cells(&[Read])[..] else {
             return None;
@@ -136,14 +138,17 @@ impl Summary<'_> {
         exceeds(writes?, reads?, " violations a MiB")
     }
 
-    /// It holds if `category` is the largest in every profile.
+    /// The claim holds if `category` is the largest in every profile.
     fn least_share(&self, stack: &Stack, operations: &[Operation], category: &str) -> Finding {
         let mut cells = self.settings().file_io.profiled_cells();
         cells.retain(|cell| operations.contains(&cell.operation));
-        let (mut least, mut is_largest) = (None::<f64>, true);
+        let share =
+            |cell: Cell, it: &str| self.median(stack, &cell.profile(Side::Host), &share(it));
+        let mut least = None::<f64>;
+        let mut is_largest = true;
         for cell in cells {
-            let own = self.share(stack, cell, category)?;
-            is_largest &= CATEGORIES.into_iter().all(|it| self.share(stack, cell, it) <= Some(own));
+            let own = share(cell, category)?;
+            is_largest &= CATEGORIES.into_iter().all(|it| share(cell, it) <= Some(own));
             least = Some(least.map_or(own, |least| least.min(own)));
         }
         least.map(|least| (format!("at least {least:.1}%"), is_largest))
@@ -163,7 +168,7 @@ mod tests {
             if let Outcome::Measured(profile) = &mut results.trials[3].outcome {
                 profile.add("handling EPT, %", share);
             }
-            let summary = Summary::new(&results, &super::super::EXPERIMENT);
+            let summary = super::super::EXPERIMENT.summary(&results);
             assert_eq!(
                 ALL[0].judge(&summary),
                 ("Not measured".into(), "cannot be judged on this host")

@@ -1,12 +1,13 @@
 //! What tuning removes, and who is fastest.
 
 use clap::ValueEnum;
+use turnstile_harness::stats::figure;
 
-use super::cell::{Cell, Operation, Side};
 use super::figures::{EPT_SAMPLES, EPT_VIOLATIONS};
 use crate::experiments::fio::BANDWIDTH;
+use crate::settings::file_io::{Cell, Operation, Side};
 use crate::stack::Stack;
-use crate::summary::{Summary, figure, mean};
+use crate::summary::Summary;
 
 /// Each look-alike, and a tuned path that does its job.
 const PAIRS: [(Stack, Stack); 3] = [
@@ -29,17 +30,17 @@ fn removal(
     tuned: &Stack,
 ) -> Option<String> {
     let [before, after] = [untuned, tuned].map(|it| summary.mean(it, cells, EPT_VIOLATIONS));
-    let (before, after) = (before.filter(|it| *it > 0.0)?, after?);
+    let before = before.filter(|it| *it > 0.0)?;
+    let after = after?;
     let mut text = format!(
         "{tuned} {} of {untuned}'s EPT violations: {} for each MiB of the file, against {}.",
         change(before, after),
         figure(after),
         figure(before)
     );
-    let samples = |stack| {
-        let cells = summary.settings().file_io.profiled_cells().into_iter();
-        mean(cells.map(|cell| summary.median(stack, &cell.profile(Side::Host), EPT_SAMPLES)))
-    };
+    let profiled = summary.settings().file_io.profiled_cells();
+    let profiles: Vec<_> = profiled.iter().map(|cell| cell.profile(Side::Host)).collect();
+    let samples = |stack| summary.mean(stack, &profiles, EPT_SAMPLES);
     if let (Some(before), Some(after)) = (samples(untuned).filter(|it| *it > 0.0), samples(tuned)) {
         let change = change(before, after);
         text += &format!(" By the host's profile, it {change} of the time spent handling EPT.");
@@ -60,7 +61,8 @@ fn ranking(summary: &Summary<'_>, cells: &[Cell]) -> Option<String> {
     speeds.sort_by(|left, right| left.1.total_cmp(&right.1));
     let [(slowest, low), .., (fastest, high)] = speeds[..] else { return None };
     let kind = if summary.results.host.emulated { "in emulated time, " } else { "" };
-    let (high, low) = (figure(high), figure(low));
+    let high = figure(high);
+    let low = figure(low);
     Some(format!(
         "Over all buffered cells, {kind}{fastest} is the fastest sandbox at {high} MB/s, and {slowest} the slowest at {low}."
     ))
@@ -73,7 +75,7 @@ mod tests {
     #[test]
     fn the_first_says_what_tuning_removes() {
         assert_eq!(
-            all(&Summary::new(&crate::results::sample(), &super::super::EXPERIMENT))[0],
+            all(&super::super::EXPERIMENT.summary(&crate::results::sample()))[0],
             "blk removes 99.6% of firecracker-like's EPT violations: 1.00 for each MiB of the file, against 256."
         );
     }

@@ -1,24 +1,25 @@
 //! File I/O, after Lee et al.
 
-mod cell;
 mod charts;
 mod claims;
 mod figures;
 mod findings;
 
 use anyhow::{Context, Result};
-use cell::{Cell, Side};
-pub use cell::{Mode, Operation, Profile, Settings};
+use turnstile_harness::fio::Job;
+use turnstile_harness::program::Program;
+use turnstile_harness::vmm::DiskMode;
 
-use super::{Case, Experiment, fio};
+use super::fio;
+use crate::experiment::{Case, Experiment};
 use crate::probe::perf::{self, Perf};
 use crate::probe::rules;
-use crate::program::Program;
-use crate::results::Measurement;
-use crate::settings::name;
+use crate::results::{Measurement, Skip};
+use crate::sandbox::Task;
+use crate::settings::Settings;
+use crate::settings::file_io::{Cell, Mode, Profile, Side};
 use crate::stack::Stack::{self, *};
-use crate::stack::{Data, Task};
-use crate::trial::{START, STOP, Skip, Trial};
+use crate::trial::{START, STOP, Trial};
 
 /// The paper's guests had no limit on their memory, so the file never made them throttle a writer.
 const ALLOW_DIRTY_PAGES: &str = "sysctl -qw vm.dirty_ratio=90 vm.dirty_background_ratio=80";
@@ -52,40 +53,41 @@ pub const EXPERIMENT: Experiment = Experiment {
     findings: findings::all,
     charts: charts::all,
     claims: &claims::ALL,
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
-fn cases(settings: &crate::settings::Settings) -> Vec<Case> {
-    let (own, mut cases) = (&settings.file_io, Vec::new());
+fn cases(settings: &Settings) -> Vec<Case> {
+    let own = &settings.file_io;
+    let mut cases = Vec::new();
     for cell in own.cells() {
-        let case = Case::new(cell.to_string(), settings.rounds_or(3), move |it| measure(it, cell));
-        cases.push(if cell.mode == Mode::SmallGuest {
-            case.only(Stack::has_sized_guest)
-        } else {
-            case
-        });
+        let case = Case::new(cell, settings.rounds_or(3), move |it| measure(it, cell));
+        cases.push(if cell.mode == Mode::SmallGuest { case.only(Stack::is_vm) } else { case });
     }
     for cell in own.profiled_cells() {
-        let host = Case::new(cell.profile(Side::Host), 1, move |it| profile_host(it, cell));
-        let guest = Case::new(cell.profile(Side::Guest), 1, move |it| profile_guest(it, cell));
-        cases.extend((own.profile != Profile::None).then_some(host));
-        cases.extend((own.profile == Profile::Both).then_some(guest.only(Stack::is_turnstile)));
+        if own.profile != Profile::None {
+            cases.push(Case::new(cell.profile(Side::Host), 1, move |it| profile_host(it, cell)));
+        }
+        if own.profile == Profile::Both {
+            let case = Case::new(cell.profile(Side::Guest), 1, move |it| profile_guest(it, cell));
+            cases.push(case.only(Stack::is_turnstile));
+        }
     }
     cases
 }
 
 fn measure(trial: &mut Trial<'_>, cell: Cell) -> Result<Measurement> {
     let (output, seen) = trial.watch(&prepare(trial, cell)?)?;
-    Ok(figures::of_io(&fio::parse(&output)?.0, &seen, file_mib(trial)))
+    figures::of_io(&fio::parse(&output)?.0, &seen, file_mib(trial))
 }
 
 fn profile_host(trial: &mut Trial<'_>, cell: Cell) -> Result<Measurement> {
-    let (perf, mut sandbox) = (find_perf(trial)?, trial.start(&prepare(trial, cell)?)?);
+    let perf = find_perf(trial)?;
+    let mut sandbox = trial.start(&prepare(trial, cell)?)?;
     sandbox.wait_for(START)?;
-    let recording = perf.record(trial.workshop().dir(), trial.patience(), trial.stop)?;
-    sandbox.send("");
-    sandbox.wait_for(STOP)?;
-    let samples = recording.stop()?;
+    let samples = perf.record(trial.work_dir().dir(), trial.limits, || {
+        sandbox.send("");
+        sandbox.wait_for(STOP).map(drop)
+    })?;
     sandbox.send("");
     let (io, _) = fio::parse(&sandbox.finish()?)?;
     Ok(figures::of_profile(&io, &rules::classify(&samples)?, file_mib(trial)))
@@ -105,24 +107,26 @@ fn profile_guest(trial: &mut Trial<'_>, cell: Cell) -> Result<Measurement> {
     Ok(figures::of_profile(&io, &rules::classify(samples)?, file_mib(trial)))
 }
 
-/// Also leaves the file cold.
+/// Makes the task of a cell, and leaves the file cold.
 fn prepare(trial: &Trial<'_>, cell: Cell) -> Result<Task<'static>> {
-    let settings = &trial.workshop().settings.file_io;
-    trial.workshop().provide_cold_file(settings.file_mib).context("cannot provide the file")?;
-    // It would otherwise drop the sandbox's cache each time that it has been through the file.
-    let flags = format!(
-        "--rw={} --bs={}k --direct={} --ioengine=psync --invalidate=0 --time_based --runtime={}",
-        name(&cell.operation),
-        cell.block_kib,
-        u8::from(cell.mode == Mode::Direct),
-        settings.seconds
-    );
-    let mut script = fio::script(&flags, settings.file_mib);
-    if trial.stack().has_sized_guest() && cell.mode == Mode::Buffered {
+    let settings = &trial.work_dir().settings.file_io;
+    trial.work_dir().provide_cold_file(settings.file_mib).context("cannot provide the file")?;
+    let job = Job {
+        file: fio::FILE,
+        operation: &cell.operation.to_string(),
+        block_kib: cell.block_kib,
+        engine: "psync",
+        depth: 1,
+        direct: cell.mode == Mode::Direct,
+        millis: Some(1000 * u64::from(settings.seconds)),
+    };
+    // fio would otherwise drop the sandbox's cache each time that it has been through the file.
+    let mut script = fio::script(&job, settings.file_mib, "--invalidate=0");
+    if trial.stack().is_vm() && cell.mode == Mode::Buffered {
         script = format!("{ALLOW_DIRTY_PAGES}; {script}");
     }
     let memory_mib = settings.guest_mib(cell.mode);
-    Ok(Task { memory_mib, data: Some(Data::Cached), ..Task::new(script) })
+    Ok(Task { memory_mib, data: Some(DiskMode::Cached), ..Task::new(script) })
 }
 
 fn find_perf(trial: &Trial<'_>) -> Result<Perf> {
@@ -130,5 +134,5 @@ fn find_perf(trial: &Trial<'_>) -> Result<Perf> {
 }
 
 fn file_mib(trial: &Trial<'_>) -> f64 {
-    trial.workshop().settings.file_io.file_mib as f64
+    trial.work_dir().settings.file_io.file_mib as f64
 }

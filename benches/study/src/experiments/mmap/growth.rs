@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use crate::summary::figure;
+use turnstile_harness::stats::figure;
 
 /// Noise and caches can explain less than this, whatever fits best.
-const LEAST_LINEAR_FACTOR: f64 = 2.0;
+const MIN_LINEAR_FACTOR: f64 = 2.0;
 
 pub struct Growth {
     pub is_linear: bool,
@@ -13,11 +13,11 @@ pub struct Growth {
 }
 
 impl Growth {
-    /// Fits `a + b·n` and `a + b·ln n` by least squares. It takes three points.
+    /// Fits `a + b·n` and `a + b·ln n` by least squares. That takes three points.
     pub fn fit(points: &[(f64, f64)]) -> Option<Self> {
         let &[first, _, .., last] = points else { return None };
         let [linear, logarithmic] = [|n| n, f64::ln].map(|shape| explained(points, shape));
-        let is_linear = linear > logarithmic && last.1 > LEAST_LINEAR_FACTOR * first.1;
+        let is_linear = linear > logarithmic && last.1 > MIN_LINEAR_FACTOR * first.1;
         Some(Self { is_linear, ends: [first, last] })
     }
 }

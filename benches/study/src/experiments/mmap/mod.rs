@@ -6,18 +6,19 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use growth::Growth;
+use itertools::Itertools;
+use turnstile_harness::undo::Undo;
 
-use super::claim::{self, Claim, Finding, is_less, is_more};
-use super::{Case, Experiment};
+use crate::chart::{Chart, Panel};
+use crate::claim::{self, Claim, Finding, is_less, is_more};
+use crate::experiment::{Case, Experiment};
 use crate::probe::EPT_VIOLATION;
-use crate::report::{Chart, Panel};
-use crate::results::{Measurement, point};
+use crate::results::{Measurement, Skip, point};
+use crate::sandbox::Task;
 use crate::settings::{Settings, Size};
 use crate::stack::Stack::{self, Gvisor, Host, Runc};
-use crate::stack::Task;
 use crate::summary::Summary;
-use crate::trial::{Skip, Trial, read_figures};
-use crate::undo::Undo;
+use crate::trial::{Trial, read_figures};
 
 const SIZES: &str = "sizes";
 const GROWTH: &str = "growth";
@@ -29,7 +30,7 @@ const ANONYMOUS: &str = "mmap anonymous, ns";
 const VIOLATIONS: &str = "EPT violations a page";
 const SEARCH_NAMES: [&str; 3] = ["linear search", "gap tree", "vm-allocator"];
 
-/// Each with what it adds to the name of its case.
+/// What each kind of guest memory adds to the name of its case, and its flags.
 const BACKINGS: [(&str, &[&str]); 3] = [
     (", small pages", &["--huge-pages", "off"]),
     (", prefaulted", &["--prefault"]),
@@ -81,7 +82,7 @@ pub const EXPERIMENT: Experiment = Experiment {
             grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[1])], false)
         }),
     ],
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
 fn cases(settings: &Settings) -> Vec<Case> {
@@ -120,13 +121,14 @@ fn by_size(trial: &mut Trial<'_>) -> Result<Measurement> {
 }
 
 fn by_count(trial: &mut Trial<'_>) -> Result<Measurement> {
-    let (size, counts) = (trial.size(), counts(trial.size()));
+    let size = trial.size();
+    let counts = counts(size);
     let limit = u64::from(counts[counts.len() - 1]) + 10_000;
-    let counts: Vec<_> = counts.iter().map(u32::to_string).collect();
     let calls = size.of(20, 500, 1000);
-    let mut script = format!("workloads growth {} {calls} {}", trials(size), counts.join(" "));
+    let mut script =
+        format!("workloads growth {} {calls} {}", trials(size), counts.iter().join(" "));
     let mut _restore = None;
-    if trial.stack().has_sized_guest() {
+    if trial.stack().is_vm() {
         script = format!("sysctl -qw vm.max_map_count={limit} && {script}");
     } else {
         let raised = Undo::raise("/proc/sys/vm/max_map_count", limit);
@@ -150,11 +152,12 @@ fn time_searches(size: Size) -> Result<Measurement> {
         let mut taken = 0;
         for count in counts(size).iter().copied().map(u64::from) {
             turnstile_ranges::fragment(&mut *space, std::mem::replace(&mut taken, count)..count);
-            let (start, mut done) = (Instant::now(), 0.0);
+            let start = Instant::now();
+            let mut done = 0.0;
             while start.elapsed().as_millis() < size.of(10, 100, 500) {
-                (0..8)
-                    .try_for_each(|_| turnstile_ranges::search(&mut *space).map(drop))
-                    .context("no room")?;
+                for _ in 0..8 {
+                    turnstile_ranges::search(&mut *space).context("no room")?;
+                }
                 done += 8.0;
             }
             let time = start.elapsed().as_secs_f64() * 1e9 / done;

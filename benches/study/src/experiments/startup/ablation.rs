@@ -3,16 +3,15 @@
 use std::env;
 
 use anyhow::{Result, ensure};
+use turnstile_harness::stats::{mean, p99};
 
 use super::crowd::Crowd;
-use crate::experiments::Case;
+use crate::experiment::Case;
 use crate::passthrough::{Bench, MEMORY_MIB, ROWS, Row, STAGES, Setup};
-use crate::results::Measurement;
-use crate::session::Interrupted;
+use crate::results::{Measurement, Skip};
 use crate::settings::{Settings, Size};
 use crate::stack::Stack;
-use crate::summary::{mean, p99};
-use crate::trial::{Skip, Trial};
+use crate::trial::Trial;
 
 /// The benchmark's rows.
 pub const NAMES: [&str; 7] =
@@ -41,32 +40,26 @@ pub fn cases(settings: &Settings) -> impl Iterator<Item = Case> {
 }
 
 fn measure(trial: &Trial<'_>, row: Row) -> Result<Measurement> {
-    let workshop = trial.workshop();
+    let work_dir = trial.work_dir();
     ensure!(
-        workshop.settings.device_host.is_none(),
+        work_dir.settings.device_host.is_none(),
         Skip("it takes functions of an NVMe drive".into())
     );
-    let count = u16::try_from(workshop.devices.len())?.min(trial.size().of(1, 2, 200));
+    let count = u16::try_from(work_dir.devices.len())?.min(trial.size().of(1, 2, 200));
     Crowd { count, memory_mib: MEMORY_MIB }.check_memory(true)?;
     let bench = Bench::prepare(Setup {
         turnstile: env::current_exe()?,
-        kernel: workshop.kernel.clone(),
+        kernel: work_dir.kernel.clone(),
         cloud_hypervisor: None,
-        addresses: workshop.devices[..count.into()].to_vec(),
-        stop: Some(trial.stop),
+        addresses: work_dir.devices[..count.into()].to_vec(),
+        stop: trial.limits.stop,
     })?;
-    let starts = match bench.run(row, count.into()) {
-        Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {
-            return Err(Interrupted.into());
-        }
-        outcome => outcome?.vms,
-    };
+    let starts = bench.run(row, count.into())?;
     let mut measurement = Measurement::default();
     measurement.counts.insert("VMs".into(), count.into());
     for stage in STAGES {
-        let times = || starts.iter().map(|it| it.stages_s.get(stage).copied());
-        measurement.add(stage_mean(stage), mean(times()).unwrap_or(f64::NAN));
-        measurement.add(stage_p99(stage), p99(times().flatten().collect()).unwrap_or(f64::NAN));
+        measurement.add(stage_mean(stage), mean(starts.times(stage)).unwrap_or(f64::NAN));
+        measurement.add(stage_p99(stage), p99(starts.times(stage)).unwrap_or(f64::NAN));
     }
     Ok(measurement)
 }

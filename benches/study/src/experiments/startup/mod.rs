@@ -8,13 +8,13 @@ mod tasks;
 use std::time::Instant;
 
 use anyhow::Result;
+use turnstile_harness::program::Program;
 
-use super::{Case, Experiment};
-use crate::program::Program;
+use crate::experiment::{Case, Experiment};
 use crate::results::Measurement;
+use crate::sandbox::Task;
 use crate::settings::Settings;
 use crate::stack::Stack::*;
-use crate::stack::Task;
 use crate::trial::Trial;
 
 const ALONE: [&str; 2] = ["alone", "start to exit, ms"];
@@ -46,7 +46,7 @@ pub const EXPERIMENT: Experiment = Experiment {
     findings: report::findings,
     charts: report::charts,
     claims: &report::CLAIMS,
-    ..Experiment::USUAL
+    ..Experiment::DEFAULT
 };
 
 /// How many virtual functions an emulated host should have for these settings.
@@ -66,6 +66,6 @@ fn cases(settings: &Settings) -> Vec<Case> {
 fn start_alone(trial: &mut Trial<'_>) -> Result<Measurement> {
     let ready = trial.launcher.prepare(&Task::new("true"))?;
     let start = Instant::now();
-    ready.start(trial.patience(), trial.stop)?.finish()?;
+    ready.start(trial.limits)?.finish()?;
     Ok(Measurement::default().with(ALONE[1], start.elapsed().as_secs_f64() * 1e3))
 }

@@ -1,13 +1,15 @@
 //! What the report says of start-up.
 
+use turnstile_harness::stats::{figure, sorted};
+
 use super::ablation::{self, stage_mean, stage_p99};
 use super::crowd::{self, Crowd, MEAN, MEMORY, P99};
 use super::{ALONE, tasks};
-use crate::experiments::claim::{Claim, Finding, is_less, is_more, times};
+use crate::chart::{Bar, Chart, Panel};
+use crate::claim::{Claim, Finding, is_less, is_more, times};
 use crate::passthrough::{BLOCK_READ, STAGES};
-use crate::report::{Bar, Chart, Panel};
 use crate::stack::Stack::{self, Gvisor, Qemu, Runc, Turnstile, Vfio};
-use crate::summary::{Summary, figure, mean};
+use crate::summary::Summary;
 
 pub const CLAIMS: [Claim; 12] = [
     Claim::of_times(
@@ -47,8 +49,7 @@ pub const CLAIMS: [Claim; 12] = [
         crowds.iter().rev().find_map(judge)
     }),
     Claim::of_times("Tasks over one take no longer", "Not compared with software", |run| {
-        let all =
-            |stack| mean(tasks::NAMES.map(|it| run.median(stack, &tasks::case_name(it), MEAN)));
+        let all = |stack| run.mean(stack, &tasks::NAMES.map(tasks::case_name), MEAN);
         times(all(&Vfio)? / all(&Turnstile)?, Turnstile, |it| !is_more(it))
     }),
 ];
@@ -65,8 +66,10 @@ fn without(run: &Summary<'_>, row: &str) -> Finding {
 pub fn findings(run: &Summary<'_>) -> Vec<String> {
     let time = |it: &Stack| Some(format!("{it} {}", figure(run.median(it, ALONE[0], ALONE[1])?)));
     let times: Vec<_> = run.stacks().into_iter().filter_map(time).collect();
-    let sentence = format!("From start to exit, in the median and in ms: {}.", times.join(", "));
-    (!times.is_empty()).then_some(sentence).into_iter().collect()
+    if times.is_empty() {
+        return Vec::new();
+    }
+    vec![format!("From start to exit, in the median and in ms: {}.", times.join(", "))]
 }
 
 pub fn charts(run: &Summary<'_>) -> Vec<Chart> {
@@ -90,11 +93,12 @@ pub fn charts(run: &Summary<'_>) -> Vec<Chart> {
 
 fn distribution(run: &Summary<'_>) -> Chart {
     let line = |stack| {
-        let times = run.values(stack, ALONE[0], ALONE[1]);
+        let times = sorted(run.values(stack, ALONE[0], ALONE[1]).to_vec());
+        let count = times.len() as f64;
         times
-            .iter()
+            .into_iter()
             .zip(1..)
-            .map(|(time, rank)| (*time, f64::from(100 * rank) / times.len() as f64))
+            .map(|(time, rank)| (time, f64::from(100 * rank) / count))
             .collect()
     };
     let lines = Panel::Lines(run.stacks().into_iter().map(line).collect());

@@ -7,22 +7,22 @@ use std::time::{Duration, Instant};
 use std::{fmt::Write, thread};
 
 use anyhow::{Context, Result, ensure};
+use turnstile_harness::process::{Input, Process};
+use turnstile_harness::program::{Program, output_of};
 
 use super::crowd::{self, Crowd};
-use crate::experiments::Case;
+use crate::experiment::Case;
 use crate::network::Namespace;
-use crate::program::{Program, output_of};
-use crate::results::Measurement;
+use crate::results::{Measurement, Skip};
 use crate::root::Root;
-use crate::session::Session;
 use crate::settings::{Settings, Size};
 use crate::stack::Stack;
-use crate::trial::{Skip, Trial};
-use crate::workshop::write_noise;
+use crate::trial::Trial;
+use crate::work_dir::write_noise;
 
 const PORT: u16 = 18_080;
 
-/// Each is the name of its input too.
+/// A task's input has its name.
 pub const NAMES: [&str; 4] = ["image", "compression", "scientific", "inference"];
 
 /// Of the paper's inputs, this size has one in so many bytes.
@@ -65,28 +65,30 @@ fn measure(trial: &Trial<'_>, task: &str) -> Result<Measurement> {
     };
     // A real NIC is on the host's own network.
     let (own_side, address) = if *trial.stack() == Stack::Vfio {
-        let lack = || Skip("it takes functions of a NIC, and --device-host".into());
-        (Namespace::current()?, trial.workshop().settings.device_host.with_context(lack)?)
+        let no_nic = || Skip("it takes functions of a NIC, and --device-host".into());
+        (Namespace::current()?, trial.work_dir().settings.device_host.with_context(no_nic)?)
     } else {
         (Namespace::new()?, Ipv4Addr::UNSPECIFIED)
     };
     let _server = serve_inputs(trial, &own_side, address)?;
-    let crowd = Crowd { count: size.of(1, 1, 10), memory_mib: crowd::USUAL_MIB };
-    let timed = crowd.run(trial, &own_side, |link| {
+    let crowd = Crowd { count: size.of(1, 1, 10), memory_mib: crowd::DEFAULT_MIB };
+    let (measurement, _) = crowd.run(trial, &own_side, |link| {
         let server = link.map_or(address, |it| it.own_address);
         format!("set -o pipefail; wget -q -Y off -O - http://{server}:{PORT}/{task} | {work}")
-    });
-    timed.map(|it| it.measurement())
+    })?;
+    Ok(measurement)
 }
 
-/// Returns once it is listening.
-fn serve_inputs<'a>(trial: &Trial<'a>, side: &Namespace, address: Ipv4Addr) -> Result<Session<'a>> {
-    let root = &trial.workshop().root;
+/// Returns once the server listens.
+fn serve_inputs<'a>(trial: &Trial<'a>, side: &Namespace, address: Ipv4Addr) -> Result<Process<'a>> {
+    let root = &trial.work_dir().root;
     let mut httpd = Command::new(root.bin("httpd"));
-    side.hold(httpd.args(["-f", "-p", &format!("{address}:{PORT}"), "-h"]).arg(root.inputs()))?;
-    let (mut server, start) =
-        (Session::start(httpd, trial.patience(), trial.stop)?, Instant::now());
-    while side.visit(|| Ok(TcpStream::connect((address, PORT))?)).is_err() {
+    side.start_inside(
+        httpd.args(["-f", "-p", &format!("{address}:{PORT}"), "-h"]).arg(root.inputs()),
+    )?;
+    let mut server = Process::start(httpd, Input::pipe()?, trial.limits)?;
+    let start = Instant::now();
+    while side.run_inside(|| Ok(TcpStream::connect((address, PORT))?)).is_err() {
         ensure!(start.elapsed() < Duration::from_mins(1), server.explain("httpd does not listen"));
         thread::sleep(Duration::from_millis(20));
     }

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-/// By function.
 pub struct Scores(BTreeMap<String, f64>);
 
 impl Scores {
@@ -23,20 +22,21 @@ impl Scores {
     fn parse(text: &str) -> Result<Self> {
         let mut reader = csv::ReaderBuilder::new();
         reader.has_headers(false).flexible(true).comment(Some(b'#')).trim(csv::Trim::All);
-        let (mut scores, text) = (BTreeMap::new(), text.trim_start_matches('\u{feff}'));
+        let text = text.trim_start_matches('\u{feff}');
+        let mut scores = BTreeMap::new();
         for (index, row) in reader.from_reader(text.as_bytes()).records().enumerate() {
             let row = row?;
-            let (function, text) = (row.get(0).unwrap_or_default(), row.get(1).unwrap_or_default());
+            let function = row.get(0).unwrap_or_default();
             let is_heading = index == 0 && function.eq_ignore_ascii_case("function");
             if is_heading || row.iter().all(str::is_empty) {
                 continue;
             }
             let line = row.position().map_or(0, csv::Position::line);
-            let score = text.parse().ok().filter(|it| (0.0..f64::INFINITY).contains(it));
-            let score = score.filter(|_| row.iter().skip(2).all(str::is_empty));
-            let score = score.with_context(|| {
-                format!("line {line} is not FUNCTION,SCORE with a score from 0")
-            })?;
+            let score = row.get(1).and_then(|text| text.parse().ok()).unwrap_or(f64::NAN);
+            ensure!(
+                (0.0..f64::INFINITY).contains(&score) && row.iter().skip(2).all(str::is_empty),
+                "line {line} is not FUNCTION,SCORE with a score from 0"
+            );
             ensure!(
                 scores.insert(function.into(), score).is_none(),
                 "line {line}: {function} has a score already"

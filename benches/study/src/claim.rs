@@ -1,11 +1,15 @@
 //! What a paper says, and whether a run bears it out.
 
+use turnstile_harness::stats::{SMALLEST_CHANGE, figure};
+
 use crate::stack::Stack;
-use crate::summary::{SMALLEST_CHANGE, Summary, figure};
+use crate::summary::Summary;
+
+const UNJUDGED: &str = "cannot be judged on this host";
 
 pub struct Claim {
     pub text: &'static str,
-    /// Its figure.
+    /// The paper's figure.
     pub paper: &'static str,
     is_about_times: bool,
     find: fn(&Summary<'_>) -> Finding,
@@ -36,19 +40,19 @@ impl Claim {
     pub fn judge(&self, summary: &Summary<'_>) -> (String, &'static str) {
         let has_real_times =
             !summary.results.host.emulated && summary.trials().any(|it| it.job.round > 1);
-        let (found, holds) = (self.find)(summary).unzip();
-        let verdict = match holds.filter(|_| has_real_times || !self.is_about_times) {
-            Some(true) => "holds",
-            Some(false) => "differs",
-            None => "cannot be judged on this host",
+        let Some((found, holds)) = (self.find)(summary) else {
+            return ("Not measured".into(), UNJUDGED);
         };
-        (found.unwrap_or("Not measured".into()), verdict)
+        if self.is_about_times && !has_real_times {
+            return (found, UNJUDGED);
+        }
+        (found, if holds { "holds" } else { "differs" })
     }
 }
 
 impl Summary<'_> {
     /// Judges the ratio of one stack's figure to another's.
-    pub(super) fn against(
+    pub fn against(
         &self,
         [stack, base]: [&Stack; 2],
         [case, figure]: [&str; 2],
@@ -60,7 +64,11 @@ impl Summary<'_> {
 }
 
 pub fn times(ratio: f64, base: impl std::fmt::Display, holds: impl FnOnce(f64) -> bool) -> Finding {
-    ratio.is_finite().then(|| (format!("{}× {base}", figure(ratio)), holds(ratio)))
+    if ratio.is_finite() {
+        Some((format!("{}× {base}", figure(ratio)), holds(ratio)))
+    } else {
+        None
+    }
 }
 
 pub fn exceeds(first: f64, second: f64, unit: &str) -> Finding {
@@ -71,7 +79,6 @@ pub fn is_above(first: f64, second: f64) -> bool {
     first > second * (1.0 + SMALLEST_CHANGE)
 }
 
-/// These three judge ratios.
 pub fn is_more(ratio: f64) -> bool {
     is_above(ratio, 1.0)
 }

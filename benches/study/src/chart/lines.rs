@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use itertools::Itertools;
 use plotters::prelude::*;
 
-use super::chart::{COLOURS, WIDTH};
+use super::style::{COLOURS, WIDTH};
 
 const HEIGHT: u32 = 240;
 
@@ -21,8 +22,7 @@ struct Axis {
 
 impl Axis {
     fn over(values: impl Iterator<Item = f64>) -> Self {
-        let (low, high) =
-            values.fold((f64::MAX, 0.0), |(low, high), it| (it.min(low), it.max(high)));
+        let (low, high) = values.minmax().into_option().unwrap_or_default();
         if low > 0.0 && high > WIDEST_LINEAR * low {
             Self { is_logarithmic: true, range: low.log10() - 0.1..high.log10() + 0.1 }
         } else {
@@ -34,7 +34,7 @@ impl Axis {
         if self.is_logarithmic { value.log10() } else { value }
     }
 
-    /// A logarithmic one names only the powers of ten.
+    /// A logarithmic axis names only the powers of ten.
     fn label(&self, place: f64) -> String {
         let value = match self.is_logarithmic {
             true if (place - place.round()).abs() > 1e-6 => return String::new(),
@@ -47,10 +47,11 @@ impl Axis {
     }
 }
 
-/// As SVG.
+/// Returns SVG.
 pub fn draw(lines: &[Line]) -> Result<String> {
     let points = || lines.iter().flatten();
-    let (across, up) = (Axis::over(points().map(|it| it.0)), Axis::over(points().map(|it| it.1)));
+    let across = Axis::over(points().map(|it| it.0));
+    let up = Axis::over(points().map(|it| it.1));
     let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, (WIDTH, HEIGHT)).into_drawing_area();
@@ -58,7 +59,8 @@ pub fn draw(lines: &[Line]) -> Result<String> {
         let mut layout = ChartBuilder::on(&area);
         layout.margin_top(8).margin_right(20).x_label_area_size(24).y_label_area_size(52);
         let mut chart = layout.build_cartesian_2d(across.range.clone(), up.range.clone())?;
-        let (label_across, label_up) = (|it: &f64| across.label(*it), |it: &f64| up.label(*it));
+        let label_across = |it: &f64| across.label(*it);
+        let label_up = |it: &f64| up.label(*it);
         let mut mesh = chart.configure_mesh();
         mesh.max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style(("sans-serif", 15));
         mesh.x_labels(7)

@@ -1,20 +1,19 @@
-//! This study's own settings, and the cells that follow from them.
+//! The settings of the study `file-io`, and the cells that follow from them.
 
 use std::fmt;
 
-use anyhow::{Result, ensure};
 use clap::ValueEnum;
+use itertools::iproduct;
 use serde::{Deserialize, Serialize};
-
-use crate::settings::{Size, check_range, name};
+use strum_macros::Display;
 
 /// Less does not boot a distribution's kernel and hold fio.
-const SMALLEST_GUEST_MIB: u64 = 192;
-const LARGEST_FILE_MIB: u64 = 1 << 20;
+pub const MIN_GUEST_MIB: u64 = 192;
 
-/// By fio's names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+/// The names are fio's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Operation {
     Read,
     Write,
@@ -22,8 +21,9 @@ pub enum Operation {
     Randwrite,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Mode {
     /// The paper's: through the page cache, with memory well over the file's size
     Buffered,
@@ -67,35 +67,21 @@ pub enum Side {
 }
 
 impl Settings {
-    pub fn of(size: Size) -> Self {
-        let small = |file_mib| Self {
+    /// The settings of the sizes below the paper's.
+    pub fn small(file_mib: u64) -> Self {
+        Self {
             operations: vec![Operation::Read, Operation::Write],
             block_kib: vec![64],
             modes: vec![Mode::Buffered],
             file_mib,
             seconds: 1,
             profile: Profile::None,
-        };
-        size.of(small(4), small(32), Self::default())
-    }
-
-    pub fn check(&self) -> Result<()> {
-        check_range("file-mib", self.file_mib, LARGEST_FILE_MIB)?;
-        check_range("seconds", self.seconds.into(), 3600)?;
-        for &kib in &self.block_kib {
-            check_range("block-kib", kib.into(), self.file_mib << 10)?;
         }
-        ensure!(
-            !self.modes.contains(&Mode::SmallGuest) || self.file_mib > SMALLEST_GUEST_MIB,
-            "--modes: small-guest needs a --file-mib over {SMALLEST_GUEST_MIB}, the least that a \
-             guest has"
-        );
-        Ok(())
     }
 
     pub fn guest_mib(&self, mode: Mode) -> u64 {
         match mode {
-            Mode::SmallGuest => SMALLEST_GUEST_MIB.max(self.file_mib / 4),
+            Mode::SmallGuest => MIN_GUEST_MIB.max(self.file_mib / 4),
             _ => 2 * self.file_mib + 256,
         }
     }
@@ -106,14 +92,8 @@ impl Settings {
     }
 
     pub fn cells(&self) -> Vec<Cell> {
-        let mut cells = Vec::new();
-        for &mode in &self.modes {
-            for &operation in &self.operations {
-                let cell = |&block_kib| Cell { mode, operation, block_kib };
-                cells.extend(self.block_kib.iter().map(cell));
-            }
-        }
-        cells
+        let all = iproduct!(&self.modes, &self.operations, &self.block_kib);
+        all.map(|(&mode, &operation, &block_kib)| Cell { mode, operation, block_kib }).collect()
     }
 
     pub fn buffered_cells(&self, operations: &[Operation]) -> Vec<Cell> {
@@ -155,10 +135,10 @@ impl Cell {
 /// The name of its case.
 impl fmt::Display for Cell {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} {} KiB", name(&self.operation), self.block_kib)?;
+        write!(formatter, "{} {} KiB", self.operation, self.block_kib)?;
         match self.mode {
             Mode::Buffered => Ok(()),
-            mode => write!(formatter, ", {}", name(&mode)),
+            mode => write!(formatter, ", {mode}"),
         }
     }
 }

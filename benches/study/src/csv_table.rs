@@ -3,49 +3,26 @@
 use anyhow::Result;
 
 use crate::results::{Outcome, Record, Results};
-use crate::settings::name;
 
-const HEADS: [&str; 10] = [
-    "emulated_host",
-    "size",
-    "study",
-    "stack",
-    "version",
-    "case",
-    "round",
-    "kind",
-    "name",
-    "value",
-];
+const HEADINGS: &str = "emulated_host,size,study,stack,version,case,round,kind,name,value";
 
 pub fn csv(results: &Results) -> Result<Vec<u8>> {
     let mut table = csv::Writer::from_writer(Vec::new());
-    table.write_record(HEADS)?;
+    table.write_record(HEADINGS.split(','))?;
+    let run = [results.host.emulated.to_string(), results.settings.size.to_string()];
     for Record { job, outcome } in &results.trials {
         let stack = job.stack.to_string();
         let version = results.versions.get(&stack).cloned().unwrap_or_default();
-        let (host, size) = (results.host.emulated.to_string(), name(&results.settings.size));
-        let trial = [host, size, job.study.clone(), stack, version, job.case.clone()].map(as_text);
+        let trial = [job.study.clone(), stack, version, job.case.clone()].map(as_text);
         for (kind, name, value) in rows(outcome) {
             let rest = [job.round.to_string(), kind.into(), as_text(name.into()), value];
-            table.write_record(trial.iter().chain(&rest))?;
+            table.write_record(run.iter().chain(&trial).chain(&rest))?;
         }
     }
-    let (host, size) = (results.host.emulated.to_string(), name(&results.settings.size));
-    for (name, value) in serde_json::to_value(&results.settings)?.as_object().into_iter().flatten()
-    {
-        table.write_record([
-            &host,
-            &size,
-            "",
-            "",
-            "",
-            "",
-            "",
-            "setting",
-            name,
-            &value.to_string(),
-        ])?;
+    let settings = serde_json::to_value(&results.settings)?;
+    for (name, value) in settings.as_object().into_iter().flatten() {
+        let rest = ["", "", "", "", "", "setting", name, &value.to_string()].map(String::from);
+        table.write_record(run.iter().chain(&rest))?;
     }
     Ok(table.into_inner()?)
 }

@@ -3,15 +3,14 @@
 use anyhow::Result;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
+use turnstile_harness::stats::{Spread, figure};
 
-use super::chart::{COLOURS, WIDTH};
-use crate::summary::{Spread, figure};
+use super::style::{COLOURS, WIDTH};
 
 const ROW: u32 = 20;
 const LABELS: u32 = 124;
 const AXIS: u32 = 24;
-/// Of a label, in characters.
-const LONGEST: usize = 17;
+const MAX_LABEL_CHARS: usize = 17;
 
 pub struct Bar {
     pub label: String,
@@ -22,7 +21,7 @@ pub struct Bar {
 
 impl Bar {
     pub fn of(label: impl ToString, spread: Spread) -> Self {
-        let whisker = (spread.count > 1).then_some((spread.low, spread.high));
+        let whisker = if spread.count > 1 { Some((spread.low, spread.high)) } else { None };
         Self { label: label.to_string(), parts: vec![spread.median], whisker }
     }
 
@@ -30,15 +29,16 @@ impl Bar {
         self.parts.iter().sum()
     }
 
-    pub fn reach(&self) -> f64 {
+    pub fn extent(&self) -> f64 {
         self.whisker.map_or(0.0, |(_, high)| high).max(self.total())
     }
 }
 
-/// As SVG.
+/// Returns SVG.
 pub fn draw(bars: &[Bar], longest: f64) -> Result<String> {
     let scale = if longest > 0.0 { longest } else { 1.0 };
-    let (mut svg, rows) = (String::new(), u32::try_from(bars.len())?);
+    let rows = u32::try_from(bars.len())?;
+    let mut svg = String::new();
     {
         let area =
             SVGBackend::with_string(&mut svg, (WIDTH, rows * ROW + AXIS)).into_drawing_area();
@@ -71,7 +71,7 @@ pub fn draw(bars: &[Bar], longest: f64) -> Result<String> {
             }
             for (text, at, side, gap) in [
                 (shorten(&bar.label), 0.0, HPos::Right, -5),
-                (figure(bar.total()), bar.reach(), HPos::Left, 4),
+                (figure(bar.total()), bar.extent(), HPos::Left, 4),
             ] {
                 let (x, y) = plot.map_coordinate(&(at, middle));
                 area.draw_text(&text, &font.pos(Pos::new(side, VPos::Center)), (x + gap, y))?;
@@ -84,7 +84,7 @@ pub fn draw(bars: &[Bar], longest: f64) -> Result<String> {
 
 /// Runtimes' names differ at their ends.
 fn shorten(label: &str) -> String {
-    match label.char_indices().rev().nth(LONGEST - 1) {
+    match label.char_indices().rev().nth(MAX_LABEL_CHARS - 1) {
         Some((start @ 1.., _)) => format!("…{}", &label[start..]),
         _ => label.into(),
     }

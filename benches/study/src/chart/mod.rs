@@ -1,27 +1,18 @@
 //! A chart is a row of small panels, which read as well on a phone.
 
+mod bars;
+mod lines;
+mod style;
+
 use anyhow::Result;
+pub use bars::Bar;
+use itertools::Itertools;
+use lines::Line;
 use maud::{Markup, PreEscaped, html};
 use plotters::style::RGBColor;
+use style::COLOURS;
 
-use super::bars::{self, Bar};
-use super::lines::{self, Line};
-use crate::settings::without_repeats;
 use crate::summary::{Summary, split_point};
-
-pub const WIDTH: u32 = 380;
-
-/// Okabe and Ito's, which the colour-blind can tell apart, a grey and black.
-pub const COLOURS: [RGBColor; 8] = [
-    RGBColor(0, 114, 178),
-    RGBColor(230, 159, 0),
-    RGBColor(204, 121, 167),
-    RGBColor(0, 158, 115),
-    RGBColor(213, 94, 0),
-    RGBColor(86, 180, 233),
-    RGBColor(170, 170, 170),
-    RGBColor(0, 0, 0),
-];
 
 pub struct Chart {
     pub title: String,
@@ -29,7 +20,7 @@ pub struct Chart {
     /// The names of the lines, or of each bar's parts.
     pub legend: Vec<String>,
     pub panels: Vec<(String, Panel)>,
-    /// For its bars.
+    /// Whether the bars of all panels share a scale.
     pub has_one_scale: bool,
 }
 
@@ -55,23 +46,19 @@ impl Chart {
         }
     }
 
-    /// A panel for each of its figures that is no curve's, with a bar for each stack.
+    /// A panel for each figure of `case` that is no curve's, with a bar for each stack.
     pub fn of_case(summary: &Summary<'_>, case: &str) -> Self {
         let figures = summary.figures(case).into_iter().filter(|it| split_point(it).1.is_none());
         Self::new(case, "", figures.map(|it| (it.into(), Panel::of_stacks(summary, case, it))))
     }
 
-    /// A panel for each of its curves, with a line for each stack.
+    /// A panel for each curve of `case`, with a line for each stack.
     pub fn of_curves(summary: &Summary<'_>, case: &str, title: &str, across: &str) -> Self {
         let points = summary.figures(case).into_iter().map(split_point);
-        let names = without_repeats(points.filter_map(|(name, x)| x.and(Some(name))).collect());
+        let names = points.filter(|(_, x)| x.is_some()).map(|(name, _)| name).unique();
         let stacks = summary.stacks();
-        let panels = names.into_iter().map(|name| {
-            (
-                name.into(),
-                Panel::Lines(stacks.iter().map(|it| summary.curve(it, case, name)).collect()),
-            )
-        });
+        let lines = |name| stacks.iter().map(|it| summary.curve(it, case, name)).collect();
+        let panels = names.map(|name| (name.into(), Panel::Lines(lines(name))));
         Self::new(title, &format!("Against {across}"), panels).with_legend(&stacks)
     }
 
@@ -84,10 +71,10 @@ impl Chart {
     }
 
     pub fn draw(&self) -> Result<Markup> {
-        let longest = self.panels.iter().map(|(_, it)| it.reach()).fold(0.0, f64::max);
+        let longest = self.panels.iter().map(|(_, it)| it.extent()).fold(0.0, f64::max);
         let svg = |panel: &Panel| match panel {
             Panel::Bars(it) => {
-                bars::draw(it, if self.has_one_scale { longest } else { panel.reach() })
+                bars::draw(it, if self.has_one_scale { longest } else { panel.extent() })
             }
             Panel::Lines(it) => lines::draw(it),
         };
@@ -120,8 +107,8 @@ impl Panel {
         }
     }
 
-    fn reach(&self) -> f64 {
+    fn extent(&self) -> f64 {
         let Self::Bars(bars) = self else { return 0.0 };
-        bars.iter().map(Bar::reach).fold(0.0, f64::max)
+        bars.iter().map(Bar::extent).fold(0.0, f64::max)
     }
 }
