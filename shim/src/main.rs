@@ -9,10 +9,10 @@ mod guest;
 mod lifecycle;
 mod mount_flags;
 mod pod;
+mod rpc;
 mod spec;
 mod task;
 mod vm;
-mod wire;
 
 use std::env;
 use std::process::ExitCode;

@@ -13,14 +13,14 @@ use crate::cmdline::Cmdline;
 use crate::sys::{self, PATH};
 
 /// Those that the kernel tries, but for its last resort, `/bin/sh`.
-const USUAL_PLACES: [&str; 3] = ["/sbin/init", "/etc/init", "/bin/init"];
+const DEFAULT_PATHS: [&str; 3] = ["/sbin/init", "/etc/init", "/bin/init"];
 
 /// An empty `init=` asks for none.
 pub fn find(cmdline: &Cmdline) -> Option<&str> {
     match cmdline.init.as_deref() {
         Some("") => None,
         Some(named) => Some(named),
-        None => USUAL_PLACES.into_iter().find(|path| Path::new(path).is_file()),
+        None => DEFAULT_PATHS.into_iter().find(|path| Path::new(path).is_file()),
     }
 }
 

@@ -100,14 +100,14 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Res
     }
     let stays_pid_1 = setup.agent || image_init::find(cmdline).is_none();
     if stays_pid_1 {
-        mounts::furnish(points, setup.agent);
+        mounts::mount_api_file_systems(points, setup.agent);
     }
     mounts::mount_shares(&setup.mounts, points)?;
     // Under another init, nobody would take the file out of the root again.
     if stays_pid_1 || setup.ephemeral {
         best_effort(points.provide_hosts());
     }
-    points.seal_frames().context("cannot make mount points")
+    points.make_mirrors_read_only().context("cannot make mount points")
 }
 
 /// Returns when both are done: the drivers' modules and /sys go out of reach after that.

@@ -19,14 +19,14 @@ pub fn load_list(list: &str) {
 
 /// Loads one that the host has sent.
 pub fn load_image(image: &[u8]) {
-    best_effort(judge(init_module(image, c"")).context("cannot load a module"));
+    best_effort(ignore_harmless(init_module(image, c"")).context("cannot load a module"));
 }
 
 fn load(name: &str) -> io::Result<()> {
-    judge(finit_module(File::open(layout::module(name))?, c"", 0))
+    ignore_harmless(finit_module(File::open(layout::module(name))?, c"", 0))
 }
 
-fn judge(outcome: Result<(), Errno>) -> io::Result<()> {
+fn ignore_harmless(outcome: Result<(), Errno>) -> io::Result<()> {
     match outcome {
         // Lists overlap, and some modules are for processors of another kind.
         Ok(()) | Err(Errno::EXIST | Errno::NODEV) => Ok(()),

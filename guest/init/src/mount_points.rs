@@ -61,7 +61,7 @@ impl MountPoints {
         Ok(())
     }
 
-    /// Covers `dir` with a likeness, which takes new entries until [`Self::seal_frames`].
+    /// Covers `dir` with a likeness, which takes new entries until [`Self::make_mirrors_read_only`].
     pub fn cover(&mut self, dir: &Path) -> io::Result<()> {
         frame(dir)?;
         self.frames.push(dir.to_owned());
@@ -77,17 +77,17 @@ impl MountPoints {
         self.hosts.take().map_or(Ok(()), Hosts::withdraw)
     }
 
-    pub fn is_borrowed(&self, dir: &str) -> bool {
+    pub fn was_created(&self, dir: &str) -> bool {
         self.borrowed.iter().any(|borrowed| borrowed == Path::new(dir))
     }
 
     /// Once all are provided. A file that was written beside them would be lost.
-    pub fn seal_frames(&self) -> io::Result<()> {
+    pub fn make_mirrors_read_only(&self) -> io::Result<()> {
         Ok(self.frames.iter().try_for_each(|dir| mount_remount(dir, MountFlags::RDONLY, ""))?)
     }
 
     /// Removes the directories that were made, unless they have gained files.
-    pub fn give_back(self) {
+    pub fn remove_created(self) {
         for dir in self.borrowed.iter().rev() {
             while unmount(dir, UnmountFlags::DETACH).is_ok() {}
             let _ = fs::remove_dir(dir);

@@ -83,7 +83,7 @@ pub fn mount_shares(shares: &[Mount], points: &mut MountPoints) -> Result<()> {
 }
 
 /// Provides what programs expect of an init system, as far as the root has places for it.
-pub fn furnish(points: &mut MountPoints, is_container: bool) {
+pub fn mount_api_file_systems(points: &mut MountPoints, is_container: bool) {
     // A shared root is a directory of the user's, where nothing should appear unasked.
     if !statfs("/").is_ok_and(|root| root.f_type == libc::FUSE_SUPER_MAGIC) {
         let _ = ["/run", "/tmp"].map(|dir| points.provide(dir.as_ref()));
@@ -95,7 +95,7 @@ pub fn furnish(points: &mut MountPoints, is_container: bool) {
     }
     // A container keeps these of its root's own. A machine that boots starts with an empty /run.
     let is_usable = |dir| {
-        !points.is_borrowed(dir)
+        !points.was_created(dir)
             && access(dir, Access::WRITE_OK).is_ok()
             && fs::read_dir(dir).is_ok()
     };

@@ -20,11 +20,11 @@ const STORAGE: &str = "0x01";
 const NETWORK: &str = "0x02";
 
 /// The host is asked this often while it is still opening the devices.
-const ASKING_INTERVAL: Duration = Duration::from_millis(5);
+const HOST_POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// At least, whatever the drivers are allowed: the host has all of the guest's memory to zero.
-const HOST_PATIENCE: Duration = Duration::from_mins(2);
+const MIN_HOST_TIMEOUT: Duration = Duration::from_mins(2);
 /// For a change that the kernel does not announce.
-const LOOKING_INTERVAL: Duration = Duration::from_millis(250);
+const SYSFS_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Devices rank after virtio's interfaces for the default route.
 const FIRST_RANK: u32 = 100;
@@ -37,14 +37,14 @@ pub fn bring_up(passthrough: &Passthrough) -> Result<()> {
         let fix = "--device: this kernel has no ioperm(2); try --fast-start open,memory";
         let port = port.as_ref().ok().context(fix)?;
         let patience =
-            passthrough.devices.iter().map(|it| it.timeout).fold(HOST_PATIENCE, Duration::max);
+            passthrough.devices.iter().map(|it| it.timeout).fold(MIN_HOST_TIMEOUT, Duration::max);
         let start = Instant::now();
         while port.read() != 1 {
             ensure!(
                 start.elapsed() < patience,
                 "--device: the host has not made it ready in {patience:?}"
             );
-            thread::sleep(ASKING_INTERVAL);
+            thread::sleep(HOST_POLL_INTERVAL);
         }
         sysfs::rescan().context("--device: cannot scan the PCI bus")?;
     }
@@ -129,7 +129,7 @@ impl Changes {
 
     fn wait(&self) {
         let mut sources: Vec<_> = self.0.iter().map(|it| PollFd::new(it, PollFlags::IN)).collect();
-        let _ = poll(&mut sources, Timespec::try_from(LOOKING_INTERVAL).ok().as_ref());
+        let _ = poll(&mut sources, Timespec::try_from(SYSFS_POLL_INTERVAL).ok().as_ref());
         for socket in &self.0 {
             while rustix::io::read(socket, &mut [0]).is_ok() {}
         }

@@ -38,7 +38,7 @@ pub fn shut_down(end: End, mut points: MountPoints) -> Result<Infallible> {
     let (disks, command) = (mounts::disks(), end.command());
     let saved = points.withdraw_hosts();
     let outcome = last_sync::sync_all().and(saved);
-    points.give_back();
+    points.remove_created();
     mounts::seal(disks);
     last_sync::report(&outcome);
     sys::drain_console();

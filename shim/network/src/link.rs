@@ -17,7 +17,7 @@ pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) name: String,
     pub(crate) kind: Option<InfoKind>,
-    /// `None` unless it is Ethernet. The fallback tunnels `gretap0` and `erspan0` claim to be, but
+    /// `None` unless it is Ethernet. The fallback tunnels `gretap0` and `erspan0` reservation to be, but
     /// have no address.
     pub(crate) mac: Option<[u8; 6]>,
     pub(crate) mtu: u32,

@@ -4,11 +4,11 @@
 //! process's output, so that a reader who has gone cannot hold up the news of an exit. A message
 //! there marks the output's end.
 
-mod monitor;
 mod mounts;
+mod pod_agent;
+mod process_agent;
 mod relay;
 mod signals;
-mod steward;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::mount_flags::{Restrictions, TreeRestrictions};
-use crate::{set_oom_score, wire};
+use crate::{rpc, set_oom_score};
 
 pub const ROLE: &str = "run-in-guest";
 pub const EXECUTABLE: &str = "/bin/shim";
@@ -40,8 +40,8 @@ const CGROUPS: &str = "/sys/fs/cgroup";
 /// The first message.
 #[derive(Serialize, Deserialize)]
 pub enum Part {
-    Steward,
-    Monitor(Launch),
+    PodAgent,
+    ProcessAgent(Launch),
     /// Ends all containers, and exits when their monitors have.
     Shutdown,
 }
@@ -76,7 +76,7 @@ pub enum Report {
 
 /// To the steward, which answers each with a `Result` of [`Files`].
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum PodRequest {
     /// Mounts a root or a volume that the host has put in the pod's share.
     Mount {
         path: PathBuf,
@@ -125,9 +125,9 @@ pub fn serve() -> Result<()> {
     set_oom_score("-1000")?;
     // Without the standard library's buffers.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    match wire::receive(&input)? {
-        Part::Steward => steward::serve(&input),
-        Part::Monitor(launch) => monitor::serve(&launch, input),
+    match rpc::receive(&input)? {
+        Part::PodAgent => pod_agent::serve(&input),
+        Part::ProcessAgent(launch) => process_agent::serve(&launch, input),
         Part::Shutdown => signals::terminate_all(),
     }
 }

@@ -11,7 +11,7 @@ use rustix::io::retry_on_intr;
 use rustix::termios::{Winsize, tcsetwinsize};
 
 use super::Input;
-use crate::wire::{self, Kind};
+use crate::rpc::{self, Kind};
 
 /// After the exit, a pipe holds no more than this of the process's own. What it left behind could
 /// write for ever.
@@ -75,7 +75,7 @@ impl Streams {
                 match output.read(&mut chunk).unwrap_or(0) {
                     0 => drop(outputs.remove(index)),
                     len => {
-                        wire::send_frame(&to_shim, *kind, &chunk[..len])?;
+                        rpc::send_frame(&to_shim, *kind, &chunk[..len])?;
                         sent_after_exit += if has_exited { len } else { 0 };
                     }
                 }
@@ -88,7 +88,7 @@ impl Streams {
 fn feed(from_shim: &File, input: File, is_terminal: bool) -> io::Result<()> {
     let mut input = Some(input);
     loop {
-        let (kind, bytes) = wire::receive_frame(from_shim)?;
+        let (kind, bytes) = rpc::receive_frame(from_shim)?;
         if kind == Kind::Data {
             // What the process does not want is dropped, so that the rest still gets through.
             let _ = input.as_mut().map(|input| input.write_all(&bytes));

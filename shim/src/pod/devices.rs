@@ -5,42 +5,42 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::link::Link;
-use crate::guest::Order;
+use super::client::GuestClient;
+use crate::guest::PodRequest;
 use crate::spec::{Node, Spec};
 use crate::vm::Request;
 
 /// A device in the guest. One that was added is taken away when this is dropped.
-pub struct Plug {
-    link: Arc<Link>,
+pub struct AttachedDevice {
+    client: Arc<GuestClient>,
     id: String,
     is_added: bool,
 }
 
-impl Plug {
-    pub fn disk(link: &Arc<Link>, image: &Path) -> Result<Self> {
-        Ok(Self { link: Arc::clone(link), id: link.vm.add_disk(image)?, is_added: true })
+impl AttachedDevice {
+    pub fn disk(client: &Arc<GuestClient>, image: &Path) -> Result<Self> {
+        Ok(Self { client: Arc::clone(client), id: client.vm.add_disk(image)?, is_added: true })
     }
 
     /// The VM may have had it from the start.
-    pub fn function(link: &Arc<Link>, address: &str) -> Result<Self> {
-        Self::new(link, &Request::FindDevice(address.into()))
-            .or_else(|_| Self::new(link, &Request::AddDevice(address.into())))
+    pub fn function(client: &Arc<GuestClient>, address: &str) -> Result<Self> {
+        Self::new(client, &Request::FindDevice(address.into()))
+            .or_else(|_| Self::new(client, &Request::AddDevice(address.into())))
     }
 
-    fn new(link: &Arc<Link>, request: &Request) -> Result<Self> {
+    fn new(client: &Arc<GuestClient>, request: &Request) -> Result<Self> {
         let is_added = !matches!(request, Request::FindDevice(_));
-        Ok(Self { link: Arc::clone(link), id: link.vm.ask(request)?, is_added })
+        Ok(Self { client: Arc::clone(client), id: client.vm.ask(request)?, is_added })
     }
 
     /// Its block devices in the guest.
     pub fn disks(&self) -> Result<Vec<PathBuf>> {
-        self.link.vm.ask(&Request::DisksOf(self.id.clone()))
+        self.client.vm.ask(&Request::DisksOf(self.id.clone()))
     }
 
     /// The same, for a container that was granted the IOMMU group `group`.
     pub fn nodes(&self, group: u32) -> Result<Vec<Node>> {
-        let numbers = self.link.order(&Order::ReadNumbers(self.disks()?))?;
+        let numbers = self.client.order(&PodRequest::ReadNumbers(self.disks()?))?;
         let node = |(path, numbers): (String, String)| {
             let (major, minor) = numbers.split_once(':')?;
             Some(Node { path, major: major.parse().ok()?, minor: minor.parse().ok()?, group })
@@ -49,12 +49,12 @@ impl Plug {
     }
 }
 
-impl Drop for Plug {
+impl Drop for AttachedDevice {
     fn drop(&mut self) {
-        let remove = || self.link.vm.ask::<()>(&Request::Remove(self.id.clone()));
+        let remove = || self.client.vm.ask::<()>(&Request::Remove(self.id.clone()));
         if let Some(Err(error)) = self.is_added.then(remove) {
             // The host is about to give it to another pod, or to delete it.
-            self.link.vm.kill_switch.pull(&format!("it keeps {}: {error:#}", self.id));
+            self.client.vm.kill_handle.pull(&format!("it keeps {}: {error:#}", self.id));
         }
     }
 }

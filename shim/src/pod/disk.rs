@@ -8,11 +8,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use containerd_shim::api::CreateTaskRequest;
 
-use super::devices::Plug;
-use super::files::Files;
-use super::link::Link;
+use super::client::GuestClient;
+use super::devices::AttachedDevice;
+use super::directory::PodDirectory;
 use super::root;
-use crate::guest::Order;
+use crate::guest::PodRequest;
 use crate::mount_flags::Restrictions;
 use crate::spec::Spec;
 
@@ -24,9 +24,9 @@ pub struct Image {
 
 /// An image that the guest has mounted, until this is dropped.
 pub struct Disk {
-    link: Arc<Link>,
+    client: Arc<GuestClient>,
     container: String,
-    _plug: Plug,
+    _plug: AttachedDevice,
     _image: Image,
 }
 
@@ -34,7 +34,7 @@ impl Image {
     /// Copies a container's root.
     pub fn make(request: &CreateTaskRequest, spec: &Spec, mib: u64) -> Result<Self> {
         // Not among the pod's files: a guest could swap a link in while mke2fs reads them.
-        let files = Files::new()?;
+        let files = PodDirectory::new()?;
         let (root, restrictions) = root::attach(&files, "/root".as_ref(), &request.rootfs, spec)?;
         // containerd keeps `work` on a disk, and the rest of the bundle in memory.
         let path = Path::new(&request.bundle).join("work/root.ext4");
@@ -57,22 +57,27 @@ impl Image {
         Ok(image)
     }
 
-    pub fn mount(self, link: &Arc<Link>, container: &str) -> Result<Disk> {
-        let plug = Plug::disk(link, &self.path)?;
+    pub fn mount(self, client: &Arc<GuestClient>, container: &str) -> Result<Disk> {
+        let plug = AttachedDevice::disk(client, &self.path)?;
         let node = plug.disks()?.pop().context("the guest has lost the container's disk")?;
-        link.order(&Order::MountDisk {
+        client.order(&PodRequest::MountDisk {
             container: container.into(),
             node,
             restrictions: self.restrictions,
         })?;
-        Ok(Disk { link: Arc::clone(link), container: container.into(), _plug: plug, _image: self })
+        Ok(Disk {
+            client: Arc::clone(client),
+            container: container.into(),
+            _plug: plug,
+            _image: self,
+        })
     }
 }
 
 impl Drop for Disk {
     fn drop(&mut self) {
         // If it stays mounted, its removal fails and says so.
-        let _ = self.link.order(&Order::UnmountDisk(self.container.clone()));
+        let _ = self.client.order(&PodRequest::UnmountDisk(self.container.clone()));
     }
 }
 

@@ -10,23 +10,27 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::files::Entry;
-use super::link::Link;
-use crate::guest::Order;
+use super::client::GuestClient;
+use super::directory::Entry;
+use crate::guest::PodRequest;
 use crate::mount_flags::{Restrictions, TreeRestrictions};
 use crate::spec::Bind;
 
 /// Dropping it unmounts the tree in the guest, and then on the host.
 pub struct Export {
-    link: Arc<Link>,
+    client: Arc<GuestClient>,
     entry: Entry,
     restrictions: TreeRestrictions,
 }
 
 impl Export {
-    pub fn new(link: &Arc<Link>, entry: Entry, restrictions: TreeRestrictions) -> Result<Self> {
-        let export = Self { link: Arc::clone(link), entry, restrictions: restrictions.clone() };
-        link.order(&Order::Mount { path: export.path().into(), restrictions })?;
+    pub fn new(
+        client: &Arc<GuestClient>,
+        entry: Entry,
+        restrictions: TreeRestrictions,
+    ) -> Result<Self> {
+        let export = Self { client: Arc::clone(client), entry, restrictions: restrictions.clone() };
+        client.order(&PodRequest::Mount { path: export.path().into(), restrictions })?;
         Ok(export)
     }
 
@@ -59,7 +63,7 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        if let Err(error) = self.link.order(&Order::Unmount(self.path().into())) {
+        if let Err(error) = self.client.order(&PodRequest::Unmount(self.path().into())) {
             log::debug!("the guest did not unmount {}: {error:#}", self.path().display());
         }
     }

@@ -1,11 +1,11 @@
 //! One VM, and all that the host sets up for it. A container outside Kubernetes is a pod of one.
 
 mod cgroup;
+mod client;
 mod devices;
+mod directory;
 mod disk;
 mod export;
-mod files;
-mod link;
 mod programs;
 mod root;
 
@@ -24,30 +24,30 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use turnstile_pod_network::Joined;
 
 pub use cgroup::Cgroup;
-use devices::Plug;
+use client::GuestClient;
+use devices::AttachedDevice;
+use directory::{Entry, PodDirectory, Tree};
 use disk::{Disk, Image};
 use export::Export;
-use files::{Entry, Files, Tree};
-use link::Link;
 
 use crate::config::{Config, Rootfs};
-use crate::guest::{self, Launch, Order};
+use crate::guest::{self, Launch, PodRequest};
 use crate::lock;
 use crate::spec::{Bind, Place, Spec};
-use crate::vm::{KillSwitch, Plan, VmProcess};
+use crate::vm::{KillHandle, Plan, VmProcess};
 
 /// A source's mount, device and inode, and whether it is recursive and read-only.
 type VolumeKey = (u64, u64, u64, bool, bool);
 
 /// Dropping it after its berths stops the VM, and then undoes the rest.
 pub struct Pod {
-    link: Arc<Link>,
+    client: Arc<GuestClient>,
     config: Config,
-    files: Arc<Files>,
+    files: Arc<PodDirectory>,
     /// Containers that mount one source see one file system, so its locks and caches are shared.
     volumes: Shared<VolumeKey, Export>,
     /// By address.
-    functions: Shared<String, Plug>,
+    functions: Shared<String, AttachedDevice>,
     numbers: AtomicU64,
     sandbox_pid: OnceLock<i32>,
     _programs: Vec<Entry>,
@@ -56,7 +56,7 @@ pub struct Pod {
 }
 
 /// A container's files and devices, which go when this is dropped.
-pub struct Berth {
+pub struct ContainerResources {
     /// What the guest calls the container.
     pub name: String,
     /// Where the container has each, and where the guest does.
@@ -65,7 +65,7 @@ pub struct Berth {
     _disk: Option<Disk>,
     _root: Option<Export>,
     _volumes: Vec<Arc<Export>>,
-    _functions: Vec<Arc<Plug>>,
+    _functions: Vec<Arc<AttachedDevice>>,
     _bundle: Entry,
 }
 
@@ -81,7 +81,7 @@ impl Pod {
         let granted = devices::granted(spec)?.into_iter().map(|(_, address)| address);
         let of_network = network.iter().flat_map(Joined::virtual_functions).cloned();
         let taps = network.iter().flat_map(Joined::taps);
-        let files = Files::new().context("cannot make the pod's directory")?;
+        let files = PodDirectory::new().context("cannot make the pod's directory")?;
         let mut programs = programs::install(&files, &config.runtime)?;
 
         let cgroup = spec.cgroup().map(Cgroup::named).transpose()?;
@@ -103,12 +103,12 @@ impl Pod {
         if let Some(modules) = modules {
             programs.extend(programs::install_modules(&files, &modules)?);
         }
-        let link = Arc::new(Link::new(vm)?);
+        let client = Arc::new(GuestClient::new(vm)?);
         if let Some(network) = &network {
-            link.order(&Order::SetUpNetwork(network.plan().clone()))?;
+            client.order(&PodRequest::SetUpNetwork(network.plan().clone()))?;
         }
         Ok(Self {
-            link,
+            client,
             config,
             files,
             volumes: Shared(Mutex::default()),
@@ -123,7 +123,7 @@ impl Pod {
 
     /// Of the VM's process, which stands for every process in the guest.
     pub fn pid(&self) -> u32 {
-        self.link.vm.pid()
+        self.client.vm.pid()
     }
 
     /// Refuses a later container that would not get the namespaces or the policy that it expects.
@@ -153,7 +153,7 @@ impl Pod {
     }
 
     /// Gives the guest a container's root, mounts, devices and configuration.
-    pub fn admit(&self, request: &CreateTaskRequest, spec: &Spec) -> Result<Berth> {
+    pub fn admit(&self, request: &CreateTaskRequest, spec: &Spec) -> Result<ContainerResources> {
         let name = self.next_name();
         let bundle = self.files.make(&guest::bundle(&name), |_| Ok(()))?;
         let mut writable_mounts = Vec::new();
@@ -161,11 +161,11 @@ impl Pod {
         let mut disk = None;
         if self.config.rootfs == Rootfs::Blk {
             disk =
-                Some(Image::make(request, spec, self.config.disk_mib)?.mount(&self.link, &name)?);
+                Some(Image::make(request, spec, self.config.disk_mib)?.mount(&self.client, &name)?);
         } else {
             let path = bundle.path().join("root");
             let (entry, restrictions) = root::attach(&self.files, &path, &request.rootfs, spec)?;
-            let export = root.insert(Export::new(&self.link, entry, restrictions)?);
+            let export = root.insert(Export::new(&self.client, entry, restrictions)?);
             if !spec.is_root_read_only() {
                 writable_mounts.extend(export.writable_mounts("/"));
             }
@@ -173,7 +173,9 @@ impl Pod {
 
         let (mut functions, mut nodes, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
         for (group, address) in devices::granted(spec)? {
-            let plug = self.functions.get(address.clone(), || Plug::function(&self.link, &address));
+            let plug = self
+                .functions
+                .get(address.clone(), || AttachedDevice::function(&self.client, &address));
             nodes.extend(functions.push_mut(plug.context("linux.devices")?).nodes(group)?);
         }
         let place = Place {
@@ -192,14 +194,14 @@ impl Pod {
         })?;
         // Without them, iptables-legacy fails in the container and says what it lacks.
         if spec.may_administer_network()
-            && let Err(error) = self.order(&Order::LoadLegacyIptables)
+            && let Err(error) = self.order(&PodRequest::LoadLegacyIptables)
         {
             log::debug!("the guest has no iptables-legacy: {error:#}");
         }
         if !sysctls.is_empty() {
-            self.order(&Order::SetSysctls(sysctls))?;
+            self.order(&PodRequest::SetSysctls(sysctls))?;
         }
-        Ok(Berth {
+        Ok(ContainerResources {
             _config: self.files.write(&bundle.path().join("config.json"), &json.to_string())?,
             name,
             writable_mounts,
@@ -213,15 +215,15 @@ impl Pod {
 
     /// Returns the guest's ID of the process, and its monitor's input, output and reports.
     pub fn launch(&self, launch: Launch) -> Result<(i32, [UnixStream; 3])> {
-        self.link.launch(launch).inspect(|(pid, _)| _ = self.sandbox_pid.set(*pid))
+        self.client.launch(launch).inspect(|(pid, _)| _ = self.sandbox_pid.set(*pid))
     }
 
-    pub fn order(&self, order: &Order) -> Result<guest::Files> {
-        self.link.order(order)
+    pub fn order(&self, order: &PodRequest) -> Result<guest::Files> {
+        self.client.order(order)
     }
 
-    pub fn kill_switch(&self) -> KillSwitch {
-        self.link.vm.kill_switch.clone()
+    pub fn kill_handle(&self) -> KillHandle {
+        self.client.vm.kill_handle.clone()
     }
 
     fn volume(&self, bind: Bind) -> Result<Arc<Export>> {
@@ -235,7 +237,7 @@ impl Pod {
             let path = Path::new("/volumes").join(self.next_name());
             let restrictions = export::restrictions_of(&bind)?;
             let entry = self.files.attach(&path, Tree::copy(&Bind { is_read_only, ..bind })?)?;
-            Export::new(&self.link, entry, restrictions)
+            Export::new(&self.client, entry, restrictions)
         })
     }
 

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::files::{Entry, Files, Tree};
+use super::directory::{Entry, PodDirectory, Tree};
 use crate::guest::{self, MODPROBE};
 use crate::spec::Bind;
 
-pub fn install(files: &Arc<Files>, runtime: &Path) -> Result<Vec<Entry>> {
+pub fn install(files: &Arc<PodDirectory>, runtime: &Path) -> Result<Vec<Entry>> {
     let mut programs =
         vec![(guest::EXECUTABLE, Path::new("/proc/self/exe")), (guest::RUNTIME, runtime)];
     // Without it, what needs a module fails in the container as on a kernel that lacks the module.
@@ -31,14 +31,14 @@ pub fn install(files: &Arc<Files>, runtime: &Path) -> Result<Vec<Entry>> {
 
 /// Lets the guest's kernel load what a container needs, such as netfilter for an init container's
 /// rules. `modules` is named after the kernel's release.
-pub fn install_modules(files: &Arc<Files>, modules: &Path) -> Result<Vec<Entry>> {
+pub fn install_modules(files: &Arc<PodDirectory>, modules: &Path) -> Result<Vec<Entry>> {
     let release = modules.file_name().context("the kernel's modules have no release")?;
     // Each distribution builds modprobe for one of these.
     let places = ["/lib/modules", "/usr/lib/modules"].map(|dir| Path::new(dir).join(release));
     places.iter().map(|place| lend(files, place, modules.into())).collect()
 }
 
-fn lend(files: &Arc<Files>, place: &Path, source: PathBuf) -> Result<Entry> {
+fn lend(files: &Arc<PodDirectory>, place: &Path, source: PathBuf) -> Result<Entry> {
     let bind = Bind { source, is_recursive: false, is_read_only: true };
     let attached = Tree::copy(&bind).and_then(|tree| files.attach(place, tree));
     attached.with_context(|| format!("cannot give the guest {}", bind.source.display()))

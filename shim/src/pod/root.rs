@@ -9,14 +9,14 @@ use anyhow::{Context, Result, bail};
 use containerd_shim::protos::api::Mount;
 use rustix::mount::{MountFlags, mount};
 
+use super::directory::{Entry, PodDirectory, Tree};
 use super::export::restrictions_of;
-use super::files::{Entry, Files, Tree};
 use crate::mount_flags::{Restrictions, TreeRestrictions};
 use crate::spec::{Bind, Spec};
 
 /// Without a mount, the root is the directory that `spec` names.
 pub fn attach(
-    files: &Arc<Files>,
+    files: &Arc<PodDirectory>,
     path: &Path,
     mounts: &[Mount],
     spec: &Spec,

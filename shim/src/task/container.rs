@@ -11,20 +11,20 @@ use containerd_shim::protos::events::task::*;
 use containerd_shim::protos::ttrpc::Code;
 use serde_json::Value;
 
-use super::process::{Identity, Process};
+use super::process::{Identity, TaskProcess};
 use super::stdio::Stdio;
-use super::{Events, Refusal};
-use crate::guest::{Files, Order};
+use super::{Events, StatusError};
+use crate::guest::{Files, PodRequest};
 use crate::lock;
-use crate::pod::{Berth, Pod};
+use crate::pod::{ContainerResources, Pod};
 use crate::spec::{self, Spec};
 
 pub struct Container {
     pub bundle: String,
-    first: Arc<Process>,
-    execs: Mutex<HashMap<String, Arc<Process>>>,
+    first: Arc<TaskProcess>,
+    execs: Mutex<HashMap<String, Arc<TaskProcess>>>,
     events: Events,
-    berth: Berth,
+    resources: ContainerResources,
     pod: Arc<Pod>,
 }
 
@@ -35,7 +35,7 @@ impl Container {
         pod: Arc<Pod>,
         events: Events,
     ) -> Result<Self> {
-        let berth = pod.admit(&request, spec)?;
+        let resources = pod.admit(&request, spec)?;
         let CreateTaskRequest { id, bundle, rootfs, stdin, stdout, stderr, terminal, .. } = request;
         let stdio = Stdio {
             stdin: stdin.clone(),
@@ -45,10 +45,10 @@ impl Container {
         };
         let identity =
             Identity { container_id: id.clone(), exec_id: String::new(), pid: pod.pid() };
-        let first = Process::new(identity, stdio, None, events.clone());
+        let first = TaskProcess::new(identity, stdio, None, events.clone());
 
         let turn = lock(&first.turn);
-        first.launch(&pod, &berth)?;
+        first.launch(&pod, &resources)?;
         events.send(TaskCreate {
             container_id: id,
             bundle: bundle.clone(),
@@ -58,7 +58,7 @@ impl Container {
             ..Default::default()
         });
         drop(turn);
-        Ok(Self { bundle, first, execs: Mutex::default(), events, berth, pod })
+        Ok(Self { bundle, first, execs: Mutex::default(), events, resources, pod })
     }
 
     pub fn pid(&self) -> u32 {
@@ -66,17 +66,18 @@ impl Container {
     }
 
     /// An empty `exec_id` is the first process's.
-    pub fn process(&self, exec_id: &str) -> Result<Arc<Process>> {
+    pub fn process(&self, exec_id: &str) -> Result<Arc<TaskProcess>> {
         let process = if exec_id.is_empty() {
             Some(Arc::clone(&self.first))
         } else {
             lock(&self.execs).get(exec_id).cloned()
         };
-        process.with_context(|| Refusal(Code::NOT_FOUND, format!("there is no process {exec_id}")))
+        process
+            .with_context(|| StatusError(Code::NOT_FOUND, format!("there is no process {exec_id}")))
     }
 
     /// A container pauses with all its processes.
-    pub fn status(&self, process: &Process) -> Status {
+    pub fn status(&self, process: &TaskProcess) -> Status {
         let own = process.state().status;
         let first = self.first.state().status;
         if own == Status::RUNNING && first == Status::PAUSED { first } else { own }
@@ -91,13 +92,13 @@ impl Container {
         let mut execs = lock(&self.execs);
         let Entry::Vacant(place) = execs.entry(exec_id.clone()) else {
             return Err(
-                Refusal(Code::ALREADY_EXISTS, format!("there is a process {exec_id}")).into()
+                StatusError(Code::ALREADY_EXISTS, format!("there is a process {exec_id}")).into()
             );
         };
         let identity =
             Identity { container_id: id.clone(), exec_id: exec_id.clone(), pid: self.pid() };
         let stdio = Stdio { stdin, stdout, stderr, terminal };
-        place.insert(Process::new(identity, stdio, Some(process), self.events.clone()));
+        place.insert(TaskProcess::new(identity, stdio, Some(process), self.events.clone()));
         self.events.send(TaskExecAdded { container_id: id, exec_id, ..Default::default() });
         Ok(())
     }
@@ -110,10 +111,10 @@ impl Container {
         if exec_id.is_empty() {
             self.pod.check_network()?;
             process.connect_input()?;
-            self.pod.order(&Order::Start(self.name()))?;
+            self.pod.order(&PodRequest::Start(self.name()))?;
             self.events.send(TaskStart { container_id, pid, ..Default::default() });
         } else {
-            process.launch(&self.pod, &self.berth)?;
+            process.launch(&self.pod, &self.resources)?;
             process.connect_input()?;
             self.events.send(TaskExecStarted {
                 container_id,
@@ -130,24 +131,24 @@ impl Container {
         let process = self.process(exec_id)?;
         let pid = process
             .guest_pid()
-            .context(Refusal(Code::FAILED_PRECONDITION, "it has not started".into()))?;
+            .context(StatusError(Code::FAILED_PRECONDITION, "it has not started".into()))?;
         ensure!(
             process.state().exit.is_none(),
-            Refusal(Code::NOT_FOUND, "process already finished".into())
+            StatusError(Code::NOT_FOUND, "process already finished".into())
         );
         let signal = signal.cast_signed();
         if signal == libc::SIGKILL {
             process.set_output_deadline();
             if exec_id.is_empty() {
-                process.insist_on_exit(self.pod.kill_switch())?;
+                process.insist_on_exit(self.pod.kill_handle())?;
             }
         }
         let order = if all && exec_id.is_empty() {
-            Order::SignalAll { container: self.name(), signal }
+            PodRequest::SignalAll { container: self.name(), signal }
         } else if process.state().has_ended {
             return Ok(());
         } else {
-            Order::Signal { pid, signal }
+            PodRequest::Signal { pid, signal }
         };
         self.pod.order(&order).map(drop)
     }
@@ -157,11 +158,11 @@ impl Container {
         let container_id = self.first.identity.container_id.clone();
         if is_paused {
             expect(&self.first, &[Status::RUNNING], "pause")?;
-            self.pod.order(&Order::Pause(self.name()))?;
+            self.pod.order(&PodRequest::Pause(self.name()))?;
             self.events.send(TaskPaused { container_id, ..Default::default() });
         } else {
             expect(&self.first, &[Status::PAUSED], "resume")?;
-            self.pod.order(&Order::Resume(self.name()))?;
+            self.pod.order(&PodRequest::Resume(self.name()))?;
             self.events.send(TaskResumed { container_id, ..Default::default() });
         }
         self.first.state().status = if is_paused { Status::PAUSED } else { Status::RUNNING };
@@ -170,16 +171,16 @@ impl Container {
 
     pub fn update(&self, mut resources: Value) -> Result<()> {
         spec::resources_in_guest(&mut resources);
-        self.pod.order(&Order::Update { container: self.name(), resources }).map(drop)
+        self.pod.order(&PodRequest::Update { container: self.name(), resources }).map(drop)
     }
 
     pub fn read_cgroup(&self, files: &[&str]) -> Result<Files> {
         let files = files.iter().map(|name| name.to_string()).collect();
-        self.pod.order(&Order::ReadCgroup { container: self.name(), files })
+        self.pod.order(&PodRequest::ReadCgroup { container: self.name(), files })
     }
 
     /// Returns the process, which has ended.
-    pub fn delete(&self, exec_id: &str) -> Result<Arc<Process>> {
+    pub fn delete(&self, exec_id: &str) -> Result<Arc<TaskProcess>> {
         let process = self.process(exec_id)?;
         expect(&process, &[Status::CREATED, Status::STOPPED], "be deleted")?;
         if !exec_id.is_empty() {
@@ -188,7 +189,7 @@ impl Container {
             return Ok(process);
         }
         // With a guest that has died, or that is about to, the container goes all the same.
-        if let Err(error) = self.pod.order(&Order::Delete(self.name())) {
+        if let Err(error) = self.pod.order(&PodRequest::Delete(self.name())) {
             log::warn!("the guest did not delete {}: {error:#}", process.identity.container_id);
         }
         self.delete_execs();
@@ -222,13 +223,13 @@ impl Container {
     }
 
     fn name(&self) -> String {
-        self.berth.name.clone()
+        self.resources.name.clone()
     }
 }
 
-fn expect(process: &Process, allowed: &[Status], action: &str) -> Result<()> {
+fn expect(process: &TaskProcess, allowed: &[Status], action: &str) -> Result<()> {
     let status = process.state().status;
     let problem = format!("a process that is {status:?} cannot {action}").to_lowercase();
-    ensure!(allowed.contains(&status), Refusal(Code::FAILED_PRECONDITION, problem));
+    ensure!(allowed.contains(&status), StatusError(Code::FAILED_PRECONDITION, problem));
     Ok(())
 }

@@ -35,7 +35,7 @@ const SYNC_FAILED: u32 = 125;
 
 /// An error that containerd tells from others by its code.
 #[derive(Debug)]
-struct Refusal(Code, String);
+struct StatusError(Code, String);
 
 pub struct Service {
     containers: Mutex<HashMap<String, Arc<Container>>>,
@@ -62,7 +62,7 @@ impl Service {
         let (id, mut current) = (request.id.clone(), lock(&self.pod));
         ensure!(request.checkpoint.is_empty(), not_implemented());
         let is_new = !lock(&self.containers).contains_key(&id);
-        ensure!(is_new, Refusal(Code::ALREADY_EXISTS, format!("there is a container {id}")));
+        ensure!(is_new, StatusError(Code::ALREADY_EXISTS, format!("there is a container {id}")));
         let spec = Spec::load(Path::new(&request.bundle))?;
         spec.check()?;
         let pod = match (current.upgrade(), spec.sandbox_id()) {
@@ -114,7 +114,8 @@ impl Service {
 
     fn find(&self, id: &str) -> Result<Arc<Container>> {
         let container = lock(&self.containers).get(id).cloned();
-        container.with_context(|| Refusal(Code::NOT_FOUND, format!("there is no container {id}")))
+        container
+            .with_context(|| StatusError(Code::NOT_FOUND, format!("there is no container {id}")))
     }
 
     fn with<T>(&self, id: &str, work: impl FnOnce(&Container) -> Result<T>) -> TtrpcResult<T> {
@@ -255,21 +256,21 @@ impl Task for Service {
     }
 }
 
-fn not_implemented() -> Refusal {
-    Refusal(Code::UNIMPLEMENTED, "checkpoints are not implemented".into())
+fn not_implemented() -> StatusError {
+    StatusError(Code::UNIMPLEMENTED, "checkpoints are not implemented".into())
 }
 
 fn reply<T>(result: Result<T>) -> TtrpcResult<T> {
     result.map_err(|error| {
-        let code = error.downcast_ref().map_or(Code::UNKNOWN, |Refusal(code, _)| *code);
+        let code = error.downcast_ref().map_or(Code::UNKNOWN, |StatusError(code, _)| *code);
         ttrpc::Error::RpcStatus(ttrpc::get_status(code, format!("{error:#}")))
     })
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for StatusError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.1)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for StatusError {}

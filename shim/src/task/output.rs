@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 
 use super::stdio::{Reader, Sink};
 use crate::lock;
-use crate::wire::{self, Kind};
+use crate::rpc::{self, Kind};
 
 /// How long a reader has to take the rest, once the process is being killed or deleted.
 pub const READER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -103,7 +103,7 @@ impl Output {
         };
         let mut frames = BufReader::new(&self.stream);
         let ending = loop {
-            match wire::receive_frame(&mut frames) {
+            match rpc::receive_frame(&mut frames) {
                 Ok((Kind::Data, bytes)) => stdout.write(&bytes, keep_waiting).context("stdout")?,
                 Ok((Kind::Errors, bytes)) => {
                     stderr.write(&bytes, keep_waiting).context("stderr")?
@@ -152,9 +152,9 @@ mod tests {
         let path = dir.path().join("fifo");
         mkfifoat(CWD, &path, Mode::RWXU).unwrap();
         let (monitor, shim) = UnixStream::pair().unwrap();
-        wire::send_frame(&monitor, Kind::Data, &vec![7; len]).unwrap();
+        rpc::send_frame(&monitor, Kind::Data, &vec![7; len]).unwrap();
         if is_whole {
-            wire::send(&monitor, &()).unwrap();
+            rpc::send(&monitor, &()).unwrap();
         }
         (Output::new(shim), path.to_str().unwrap().into())
     }

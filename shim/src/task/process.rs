@@ -19,9 +19,9 @@ use super::stdio::{Sink, Source, Stdio};
 use super::{Events, KILLED, SYNC_FAILED};
 use crate::guest::{Input, Launch, Report};
 use crate::lock;
-use crate::pod::{Berth, Pod};
-use crate::vm::{KillSwitch, PATIENCE};
-use crate::wire::{self, Kind};
+use crate::pod::{ContainerResources, Pod};
+use crate::rpc::{self, Kind};
+use crate::vm::{GUEST_TIMEOUT, KillHandle};
 
 const OOM_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -37,7 +37,7 @@ pub struct Identity {
     pub pid: u32,
 }
 
-pub struct Process {
+pub struct TaskProcess {
     pub identity: Identity,
     pub stdio: Stdio,
     /// The OCI process, unless it is the container's first.
@@ -71,7 +71,7 @@ pub struct State {
     is_deleted: bool,
 }
 
-impl Process {
+impl TaskProcess {
     pub fn new(identity: Identity, stdio: Stdio, exec: Option<Value>, events: Events) -> Arc<Self> {
         let state = Mutex::new(State {
             status: Status::CREATED,
@@ -94,7 +94,7 @@ impl Process {
     }
 
     /// Creates the container, or adds this process to it.
-    pub fn launch(self: &Arc<Self>, pod: &Pod, container: &Berth) -> Result<()> {
+    pub fn launch(self: &Arc<Self>, pod: &Pod, container: &ContainerResources) -> Result<()> {
         let stdout = Sink::open(&self.stdio.stdout)?;
         let stderr = Sink::open(&self.stdio.stderr)?;
         let (guest_pid, [input, output, reports]) = pod.launch(Launch {
@@ -134,10 +134,10 @@ impl Process {
         Ok(self.in_background(move |process| {
             let mut chunk = vec![0; 64 << 10];
             while let Ok(len @ 1..) = source.read(&mut chunk, &reports)
-                && process.tell(|input| wire::send_frame(input, Kind::Data, &chunk[..len])).is_ok()
+                && process.tell(|input| rpc::send_frame(input, Kind::Data, &chunk[..len])).is_ok()
             {
             }
-            let _ = process.tell(|input| wire::send(input, &Input::End));
+            let _ = process.tell(|input| rpc::send(input, &Input::End));
         })?)
     }
 
@@ -149,7 +149,7 @@ impl Process {
     /// It takes its turn behind input that the process has yet to read.
     pub fn resize(&self, rows: u16, columns: u16) {
         // If the process has gone, so has its terminal.
-        let _ = self.tell(|input| wire::send(input, &Input::Resize { rows, columns }));
+        let _ = self.tell(|input| rpc::send(input, &Input::Resize { rows, columns }));
     }
 
     pub fn wait(&self) -> (u32, Timestamp) {
@@ -158,11 +158,15 @@ impl Process {
     }
 
     /// A hostile guest would say that it has killed a process, and never that it has ended.
-    pub fn insist_on_exit(self: &Arc<Self>, vm: KillSwitch) -> io::Result<()> {
+    pub fn insist_on_exit(self: &Arc<Self>, vm: KillHandle) -> io::Result<()> {
         self.in_background(move |process| {
             let is_running = |state: &mut State| state.exit.is_none();
             // Its last sync and its output take some of that.
-            drop(process.changed.wait_timeout_while(process.state(), 2 * PATIENCE, is_running));
+            drop(process.changed.wait_timeout_while(
+                process.state(),
+                2 * GUEST_TIMEOUT,
+                is_running,
+            ));
             if is_running(&mut process.state()) {
                 vm.pull("a process has outlived SIGKILL");
             }
@@ -235,7 +239,7 @@ impl Process {
         let Identity { container_id, pid, .. } = &self.identity;
         let mut last_oom: Option<Instant> = None;
         let mut status = loop {
-            match wire::receive(&monitor.reports) {
+            match rpc::receive(&monitor.reports) {
                 Ok(Report::Exited(status)) => break status.into(),
                 Ok(Report::SyncFailed(cause)) => {
                     log::warn!(

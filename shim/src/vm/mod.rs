@@ -31,12 +31,12 @@ use turnstile_sys::sandbox::{Access, Role, Uses};
 use turnstile_vmm::{Dax, Disk, DiskCache, End, Net, PciDevice, Sandbox, Share, Vm};
 
 use self::termination::TerminationSignals;
-use crate::{guest, lock, set_oom_score, wire};
+use crate::{guest, lock, rpc, set_oom_score};
 
 pub const ROLE: &str = "run-vm";
 
 /// For a boot, and for each answer of the guest's. Only a hang should run into it.
-pub const PATIENCE: Duration = Duration::from_mins(2);
+pub const GUEST_TIMEOUT: Duration = Duration::from_mins(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
@@ -71,14 +71,14 @@ pub enum Request {
 pub struct VmProcess {
     child: Child,
     socket: Mutex<UnixStream>,
-    pub kill_switch: KillSwitch,
+    pub kill_handle: KillHandle,
 }
 
 /// Ends a VM whose guest no longer does as it is told, whatever is waiting for that guest.
 #[derive(Clone)]
-pub struct KillSwitch(Arc<OwnedFd>);
+pub struct KillHandle(Arc<OwnedFd>);
 
-impl KillSwitch {
+impl KillHandle {
     pub fn pull(&self, why: &str) {
         if pidfd_send_signal(&*self.0, Signal::KILL).is_ok() {
             log::warn!("the VM is ended, because {why}");
@@ -90,15 +90,15 @@ impl VmProcess {
     /// It is in the caller's mount namespace, and does nothing until [`boot`](Self::boot).
     pub fn spawn() -> io::Result<Self> {
         let (socket, far_end) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(GUEST_TIMEOUT))?;
         let mut command = process::Command::new("/proc/self/exe");
         command.arg0("turnstile-vm").arg(ROLE).stdin(OwnedFd::from(far_end));
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
         let said =
             child.stderr.take().into_iter().flat_map(|stderr| BufReader::new(stderr).lines());
-        let kill_switch =
-            KillSwitch(Arc::new(pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?));
-        let vm = Self { child, socket: Mutex::new(socket), kill_switch };
+        let kill_handle =
+            KillHandle(Arc::new(pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?));
+        let vm = Self { child, socket: Mutex::new(socket), kill_handle };
         thread::Builder::new()
             .spawn(|| said.map_while(Result::ok).for_each(|line| log::warn!("{line}")))?;
         Ok(vm)
@@ -136,7 +136,7 @@ impl VmProcess {
 
 /// Silence ends the VM.
 fn ask<T: DeserializeOwned>(socket: &UnixStream, question: &impl Serialize) -> Result<T> {
-    wire::exchange(socket, socket, question)
+    rpc::exchange(socket, socket, question)
 }
 
 impl Drop for VmProcess {
@@ -155,13 +155,13 @@ pub fn serve() -> Result<()> {
     // It would otherwise be spared like containerd, while other pods die for want of memory.
     set_oom_score("0")?;
     turnstile_sys::sandbox::report_violations(1)?;
-    let plan: Plan = wire::receive(&*shim)?;
+    let plan: Plan = rpc::receive(&*shim)?;
     let control = ControlSocket::bind_near(&plan.name);
     if let Some(warning) = turnstile_api::control::directory_warning() {
         eprintln!("{warning}");
     }
     let started = start(plan);
-    wire::answer(&*shim, started.as_ref().map(|(_, modules)| modules))?;
+    rpc::answer(&*shim, started.as_ref().map(|(_, modules)| modules))?;
     let vm = Arc::new(started?.0);
     let observed = Arc::clone(&vm);
     control.iter().try_for_each(|control| {
@@ -170,7 +170,7 @@ pub fn serve() -> Result<()> {
     })?;
 
     thread::scope(|scope| {
-        let serve = || while wire::receive(&*shim).and_then(|it| obey(it, &vm, &shim)).is_ok() {};
+        let serve = || while rpc::receive(&*shim).and_then(|it| obey(it, &vm, &shim)).is_ok() {};
         thread::Builder::new().spawn_scoped(scope, serve)?;
         let outcome = signals.supervise(&vm, &shim);
         // It fails only if the shim has hung up already.
@@ -234,25 +234,25 @@ fn obey(request: Request, vm: &Vm, shim: &UnixStream) -> io::Result<()> {
         Request::Enter => enter(vm, shim),
         // The disk goes with the container, so nothing is gained by making it last.
         Request::AddDisk(path) => {
-            wire::answer(shim, io::Result::Ok(()))?;
-            let ([image], ()) = (descriptors::receive_exactly(shim)?, wire::receive(shim)?);
+            rpc::answer(shim, io::Result::Ok(()))?;
+            let ([image], ()) = (descriptors::receive_exactly(shim)?, rpc::receive(shim)?);
             let disk = Disk::new(path).known_raw(true).cache(DiskCache::Unsafe);
-            wire::answer(shim, vm.add_open_disk(&disk, image.into()))
+            rpc::answer(shim, vm.add_open_disk(&disk, image.into()))
         }
-        Request::AddDevice(address) => wire::answer(shim, vm.add_device(&PciDevice::new(address))),
+        Request::AddDevice(address) => rpc::answer(shim, vm.add_device(&PciDevice::new(address))),
         Request::FindDevice(address) => {
             let device = vm.stats().passthrough.into_iter().find(|it| it.address == address);
-            wire::answer(shim, device.map(|it| it.id).ok_or("the VM has no such device"))
+            rpc::answer(shim, device.map(|it| it.id).ok_or("the VM has no such device"))
         }
-        Request::DisksOf(id) => wire::answer(shim, vm.disks_of(&id)),
-        Request::Remove(id) => wire::answer(shim, vm.remove(&id)),
+        Request::DisksOf(id) => rpc::answer(shim, vm.disks_of(&id)),
+        Request::Remove(id) => rpc::answer(shim, vm.remove(&id)),
     }
 }
 
 fn enter(vm: &Vm, shim: &UnixStream) -> io::Result<()> {
     let process = vm.spawn(&guest::command());
     let explain = |error| format!("{error}\n{}", vm.console_tail()).trim_end().to_owned();
-    wire::answer(shim, process.as_ref().map(drop).map_err(explain))?;
+    rpc::answer(shim, process.as_ref().map(drop).map_err(explain))?;
     let Ok(process) = process else { return Ok(()) };
     let streams = [&process.stdin, &process.stdout, &process.stderr];
     let streams: Vec<_> = streams.into_iter().flatten().map(AsFd::as_fd).collect();

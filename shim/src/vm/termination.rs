@@ -17,7 +17,7 @@ use rustix::io::retry_on_intr;
 use turnstile_vmm::Vm;
 
 use crate::guest::{self, Part, STOP_TIMEOUT};
-use crate::wire;
+use crate::rpc;
 
 /// For the containers to end, and then for the guest to write their data. As long as systemd waits.
 const SHUTDOWN_TIMEOUT: Duration = STOP_TIMEOUT.saturating_mul(3);
@@ -92,7 +92,7 @@ fn shut_down(vm: &Vm) {
 
 fn terminate_containers(vm: &Vm) -> Result<()> {
     let process = vm.spawn(&guest::command())?;
-    wire::send(process.stdin.as_ref().context("it takes no input")?, &Part::Shutdown)?;
+    rpc::send(process.stdin.as_ref().context("it takes no input")?, &Part::Shutdown)?;
     process.wait()?;
     Ok(())
 }

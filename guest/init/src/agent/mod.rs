@@ -1,8 +1,8 @@
 //! Runs the host's commands. This thread starts and reaps them all, and others carry their streams.
 
-mod chores;
+mod command;
+mod devices;
 mod oom;
-mod process;
 mod streams;
 mod vsock;
 
@@ -18,18 +18,18 @@ use turnstile_init::protocol::{self, CONTROL_PORT, HOST_LIMIT, Order, VERSION};
 use crate::children::Exit;
 use crate::sys::Signals;
 use crate::{best_effort, children};
-use process::Process;
+use command::HostCommand;
 
 /// As systemd allows. Each process costs the agent up to nine.
-const MOST_FILES: u64 = 1 << 19;
+const MAX_OPEN_FILES: u64 = 1 << 19;
 
-/// Keeps a refusal, which may quote what the host sent, within the protocol's limit.
-const LONGEST_REFUSAL: usize = 1024;
+/// Keeps a error_text, which may quote what the host sent, within the protocol's limit.
+const MAX_ERROR_BYTES: usize = 1024;
 
 struct Agent {
     control: File,
     child_signals: Signals,
-    processes: Vec<Process>,
+    processes: Vec<HostCommand>,
     kill_timeout: Duration,
 }
 
@@ -37,7 +37,10 @@ struct Agent {
 pub fn serve(kill_timeout: Duration) -> Result<()> {
     // Unlike the kernel's `(none)`, this name resolves in any root.
     rustix::system::sethostname(b"localhost")?;
-    setrlimit(Resource::Nofile, Rlimit { current: Some(MOST_FILES), maximum: Some(MOST_FILES) })?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) },
+    )?;
     let control = vsock::connect(CONTROL_PORT)
         .context("cannot reach the host; the kernel needs CONFIG_VIRTIO_VSOCKETS")?;
     protocol::send(&control, &VERSION)?;
@@ -48,16 +51,16 @@ pub fn serve(kill_timeout: Duration) -> Result<()> {
     outcome
 }
 
-fn refusal(error: &anyhow::Error) -> String {
+fn error_text(error: &anyhow::Error) -> String {
     let mut reason = format!("{error:#}");
-    reason.truncate(reason.floor_char_boundary(LONGEST_REFUSAL));
+    reason.truncate(reason.floor_char_boundary(MAX_ERROR_BYTES));
     reason
 }
 
 impl Agent {
     fn run(&mut self) -> Result<()> {
         loop {
-            let mut sources: Vec<_> = self.processes.iter().map(Process::requests).collect();
+            let mut sources: Vec<_> = self.processes.iter().map(HostCommand::requests).collect();
             sources.push(PollFd::new(&self.control, PollFlags::IN));
             sources.push(PollFd::new(&self.child_signals, PollFlags::IN));
             retry_on_intr(|| poll(&mut sources, None))?;
@@ -66,7 +69,8 @@ impl Agent {
 
             let mut asked = asked.iter();
             // One that the host has let go of runs on, as an orphan does.
-            self.processes.retain(|process| asked.next() != Some(&true) || process.obey().is_ok());
+            self.processes
+                .retain(|process| asked.next() != Some(&true) || process.serve_request().is_ok());
             if has_ended {
                 self.child_signals.next()?;
                 self.reap();
@@ -74,9 +78,9 @@ impl Agent {
             if has_order {
                 match protocol::receive(&self.control, HOST_LIMIT).context("lost the host")? {
                     Order::Run(port) => {
-                        self.processes.extend(best_effort(Process::start(port)).flatten());
+                        self.processes.extend(best_effort(HostCommand::start(port)).flatten());
                     }
-                    Order::Tend(port) => drop(best_effort(chores::start(port))),
+                    Order::Tend(port) => drop(best_effort(devices::start(port))),
                     Order::ShutDown => return Ok(()),
                 }
             }

@@ -12,7 +12,7 @@ use crate::sys::check;
 const SO_VM_SOCKETS_CONNECT_TIMEOUT: libc::c_int = 6;
 
 /// The host always answers, but a crowded one may take longer than the default 2 s.
-const PATIENCE: libc::timeval = libc::timeval { tv_sec: 3600, tv_usec: 0 };
+const CONNECT_TIMEOUT: libc::timeval = libc::timeval { tv_sec: 3600, tv_usec: 0 };
 
 #[expect(clippy::cast_possible_truncation, reason = "a small constant, and the sizes of structs")]
 pub fn connect(port: u32) -> io::Result<File> {
@@ -24,7 +24,7 @@ pub fn connect(port: u32) -> io::Result<File> {
         svm_cid: libc::VMADDR_CID_HOST,
         svm_zero: [0; 4],
     };
-    let (fd, patience) = (socket.as_raw_fd(), PATIENCE);
+    let (fd, patience) = (socket.as_raw_fd(), CONNECT_TIMEOUT);
     // SAFETY: each call reads one struct, whose size it is told.
     unsafe {
         let (value, len) = ((&raw const patience).cast(), size_of_val(&patience) as _);

@@ -2,32 +2,33 @@
 
 use serde_json::Map;
 
-use super::claim::Claim;
 use super::config::{Network, Options};
 use super::dummy::Dummy;
 use super::environment::{self, Attachment};
 use super::error::{Code, Error};
 use super::mac::Mac;
 use super::nic::{Nic, Setting};
-use super::outcome::{Interface, Outcome};
+use super::reservation::Reservation;
+use super::result::{CniResult, Interface};
 use super::{function, ipam};
 use crate::netlink::Netlink;
 use crate::{namespace, pci};
 
-pub(super) fn add(network: &Network, attachment: &Attachment) -> Result<Outcome, Error> {
+pub(super) fn add(network: &Network, attachment: &Attachment) -> Result<CniResult, Error> {
     let options = network.options()?;
     let address = function::canonical_address(options.device_id()?)?;
     function::check(&address)?;
     let mut pod = connect()?;
     let Attachment { container, interface } = attachment;
-    if pod.link_named(interface)?.is_some() || Claim::held_by(&network.name, attachment)?.is_some()
+    if pod.link_named(interface)?.is_some()
+        || Reservation::held_by(&network.name, attachment)?.is_some()
     {
         return Err(Code::Taken.because(format!("{container} has {interface} already")));
     }
 
-    let mut claim = Claim::take(&address, &network.name, attachment)?;
+    let mut reservation = Reservation::take(&address, &network.name, attachment)?;
     // All that can be undone from here on is this call's own work.
-    let result = set_function(&options, &mut claim).and_then(|mac| {
+    let result = set_function(&options, &mut reservation).and_then(|mac| {
         let mut lease = ipam::lease(network)?;
         Dummy { name: interface, address: &address }.create(&mut pod, mac, options.mtu, &lease)?;
         lease.dns.extend(options.dns);
@@ -46,9 +47,10 @@ pub(super) fn check(network: &Network, attachment: &Attachment) -> Result<(), Er
     }
     let options = network.options()?;
     let Attachment { container, interface: name } = attachment;
-    let Claim { address, .. } = &Claim::held_by(&network.name, attachment)?.ok_or_else(|| {
-        Code::UnknownContainer.because(format!("{container} was not given {name}"))
-    })?;
+    let Reservation { address, .. } = &Reservation::held_by(&network.name, attachment)?
+        .ok_or_else(|| {
+            Code::UnknownContainer.because(format!("{container} was not given {name}"))
+        })?;
     let reported = network.prev_result.as_ref();
     let reported = reported.ok_or_else(|| Code::InvalidConfig.because("CHECK needs prevResult"))?;
 
@@ -72,41 +74,41 @@ pub(super) fn delete(network: &Network, attachment: &Attachment) -> Result<(), E
 }
 
 /// Returns the MAC that the guest will find on it.
-fn set_function(options: &Options, claim: &mut Claim) -> Result<Mac, Error> {
+fn set_function(options: &Options, reservation: &mut Reservation) -> Result<Mac, Error> {
     let mut wanted = options.settings();
-    let Some(nic) = Nic::of(&claim.address)? else {
+    let Some(nic) = Nic::of(&reservation.address)? else {
         let unmanaged = |problem| {
             let message =
-                format!("no interface of the host's manages {}, so {problem}", claim.address);
+                format!("no interface of the host's manages {}, so {problem}", reservation.address);
             Err(Code::InvalidConfig.because(message))
         };
         return match (wanted.first(), options.mac()) {
             (Some(setting), _) => unmanaged(format!("it cannot be given {setting:?}")),
             (None, Some(mac)) => Ok(mac),
-            (None, None) if pci::lacks_network(&claim.address) => Ok(Mac::random()),
+            (None, None) if pci::lacks_network(&reservation.address) => Ok(Mac::random()),
             (None, None) => unmanaged("mac must say what address it has".to_owned()),
         };
     };
     let mac = options.mac().or(nic.mac()).unwrap_or_else(Mac::random);
     // First, since some drivers check for spoofing only once they know the address.
     wanted.insert(0, Setting::Mac(mac.0));
-    claim.remember(nic.displaced_by(&wanted).into_iter().rev().collect())?;
+    reservation.remember(nic.displaced_by(&wanted).into_iter().rev().collect())?;
     nic.set(&wanted)?;
     Ok(mac)
 }
 
 fn return_function(network: &Network, attachment: &Attachment) -> Result<(), Error> {
-    let Some(claim) = Claim::held_by(&network.name, attachment)? else { return Ok(()) };
+    let Some(reservation) = Reservation::held_by(&network.name, attachment)? else { return Ok(()) };
     if let Ok(path) = environment::namespace()
         && let Some(mut pod) = namespace::connect_if_present(&path)?
     {
-        Dummy { name: &attachment.interface, address: &claim.address }.delete(&mut pod)?;
+        Dummy { name: &attachment.interface, address: &reservation.address }.delete(&mut pod)?;
     }
-    if let Some(nic) = Nic::of(&claim.address)? {
-        nic.set(&claim.to_restore)?;
+    if let Some(nic) = Nic::of(&reservation.address)? {
+        nic.set(&reservation.to_restore)?;
     }
     // Last, so that the next pod never gets it with this one's VLAN.
-    Ok(claim.release()?)
+    Ok(reservation.release()?)
 }
 
 fn connect() -> Result<Netlink, Error> {

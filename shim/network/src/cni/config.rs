@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use super::error::{Code, Error};
 use super::mac::Mac;
 use super::nic::{LinkState, Setting};
-use super::outcome::Outcome;
+use super::result::CniResult;
 
 pub(super) const VERSIONS: [&str; 4] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0"];
 
@@ -22,7 +22,7 @@ pub(super) struct Network {
     pub(super) name: String,
     #[serde(default)]
     pub(super) ipam: Ipam,
-    pub(super) prev_result: Option<Outcome>,
+    pub(super) prev_result: Option<CniResult>,
     /// The whole of it, which the IPAM plug-in is given too.
     #[serde(skip)]
     pub(super) text: String,

@@ -6,7 +6,7 @@ use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, L
 
 use super::error::{Code, Error};
 use super::mac::Mac;
-use super::outcome::Outcome;
+use super::result::CniResult;
 use crate::context::Context;
 use crate::link::VF_ALIAS_PREFIX;
 use crate::netlink::{Message, Netlink};
@@ -24,7 +24,7 @@ impl Dummy<'_> {
         pod: &mut Netlink,
         mac: Mac,
         mtu: Option<u16>,
-        lease: &Outcome,
+        lease: &CniResult,
     ) -> io::Result<()> {
         let mut message = LinkMessage::default();
         // A dummy starts without ARP, and the guest's interface is set as this one is.
@@ -52,7 +52,7 @@ impl Dummy<'_> {
     }
 
     /// Compares it with what the last plug-in of the chain reported.
-    pub(super) fn check(&self, pod: &mut Netlink, reported: &Outcome) -> Result<(), Error> {
+    pub(super) fn check(&self, pod: &mut Netlink, reported: &CniResult) -> Result<(), Error> {
         let changed = |problem: &str| Code::Changed.because(format!("{} {problem}", self.name));
         let links = pod.links()?;
         let link = links

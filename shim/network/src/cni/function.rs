@@ -6,7 +6,7 @@ use std::path::Path;
 use super::error::{Code, Error};
 use crate::pci;
 
-/// The address as sysfs spells it, so that one function has one claim.
+/// The address as sysfs spells it, so that one function has one reservation.
 pub(super) fn canonical_address(id: &str) -> Result<String, Error> {
     let numbers = id.split([':', '.']).map(|digits| u32::from_str_radix(digits, 16).ok());
     let (domain, bus, device, function) = match numbers.collect::<Option<Vec<_>>>().as_deref() {

@@ -8,12 +8,12 @@ use std::process::{Command, Stdio};
 use super::config::Network;
 use super::environment::variable;
 use super::error::{Code, Error};
-use super::outcome::Outcome;
+use super::result::CniResult;
 use crate::context::Context;
 
 /// Empty if the network has no IPAM.
-pub(super) fn lease(network: &Network) -> Result<Outcome, Error> {
-    let Some(answer) = delegate(network, "ADD")? else { return Ok(Outcome::default()) };
+pub(super) fn lease(network: &Network) -> Result<CniResult, Error> {
+    let Some(answer) = delegate(network, "ADD")? else { return Ok(CniResult::default()) };
     serde_json::from_slice(&answer)
         .map_err(|error| Code::Decoding.because(format!("in the IPAM plug-in's answer: {error}")))
 }

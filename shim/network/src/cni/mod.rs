@@ -4,7 +4,6 @@
 //! al., EuroSys 2025, section 5), a dummy carries its settings, and [`join`](crate::join) finds it.
 //! Sections are those of the CNI specification, version 1.0.0.
 
-mod claim;
 mod commands;
 mod config;
 mod dummy;
@@ -14,7 +13,8 @@ mod function;
 mod ipam;
 mod mac;
 mod nic;
-mod outcome;
+mod reservation;
+mod result;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

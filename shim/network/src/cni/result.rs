@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 /// before 1.0.0.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Outcome {
+pub(super) struct CniResult {
     pub(super) interfaces: Vec<Interface>,
     pub(super) ips: Vec<Ip>,
     pub(super) routes: Vec<Route>,
@@ -48,7 +48,7 @@ pub(super) struct Route {
     rest: Map<String, Value>,
 }
 
-impl Outcome {
+impl CniResult {
     /// A route that names none takes that of the first address of its family.
     pub(super) fn gateway(&self, route: &Route) -> Option<IpAddr> {
         let mut gateways = self.ips.iter().filter_map(|ip| ip.gateway);

@@ -8,7 +8,7 @@ use std::{io, thread};
 use anyhow::{Context, Result, ensure};
 use turnstile_init::protocol::{self, Answer, CHORE_LIMIT, Chore};
 
-use super::{refusal, vsock};
+use super::{error_text, vsock};
 use crate::{best_effort, modules, passthrough, sysfs};
 
 /// A driver may take its time, which the host's other commands should not wait for.
@@ -16,7 +16,7 @@ pub fn start(port: u32) -> Result<()> {
     let host = vsock::connect(port).context("cannot fetch a chore")?;
     let serve = move || {
         let chore = protocol::receive(&host, CHORE_LIMIT)?;
-        let answer: Answer = perform(chore).map_err(|error| refusal(&error));
+        let answer: Answer = perform(chore).map_err(|error| error_text(&error));
         Ok(protocol::send(&host, &answer)?)
     };
     Ok(thread::Builder::new().spawn(move || best_effort(serve())).map(drop)?)

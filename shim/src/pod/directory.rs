@@ -24,7 +24,7 @@ use crate::spec::Bind;
 /// Every pod's, each in its own namespace. In a bundle, they would be unmounted with its removal.
 const MOUNT_POINTS: &str = "/run/turnstile-pod";
 
-pub struct Files {
+pub struct PodDirectory {
     namespace: File,
     dir: PathBuf,
     view: PathBuf,
@@ -32,7 +32,7 @@ pub struct Files {
 
 /// A file or directory that goes, with what is mounted on it, when this is dropped.
 pub struct Entry {
-    files: Arc<Files>,
+    files: Arc<PodDirectory>,
     /// As the guest sees it.
     path: PathBuf,
 }
@@ -40,7 +40,7 @@ pub struct Entry {
 /// A copy of a mount of the host's that is attached nowhere yet.
 pub struct Tree(OwnedFd);
 
-impl Files {
+impl PodDirectory {
     /// Empty, in a new namespace.
     pub fn new() -> io::Result<Arc<Self>> {
         let [dir, view] = ["files", "view"].map(|name| Path::new(MOUNT_POINTS).join(name));

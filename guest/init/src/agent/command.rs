@@ -16,11 +16,11 @@ use turnstile_init::protocol::{self, HOST_LIMIT, Launch, Report, Request, Usage}
 
 use super::oom::OomLog;
 use super::streams::Streams;
-use super::{MOST_FILES, refusal, vsock};
+use super::{MAX_OPEN_FILES, error_text, vsock};
 use crate::children::Exit;
 use crate::sys::{self, PATH, Signals};
 
-pub struct Process {
+pub struct HostCommand {
     pub pid: Pid,
     pub is_main: bool,
     pub has_terminal: bool,
@@ -30,7 +30,7 @@ pub struct Process {
     oom_log: Option<OomLog>,
 }
 
-impl Process {
+impl HostCommand {
     /// Fetches a launch from the host's `port`. `None` if the host has been told why that failed.
     pub fn start(port: u32) -> Result<Option<Self>> {
         let host = vsock::connect(port).context("cannot fetch a command")?;
@@ -54,19 +54,19 @@ impl Process {
                 let number = error.raw_os_error();
                 number.map_or_else(|| Report::Refused(error.to_string()), Report::ExecFailed)
             }
-            Err(error) => Report::Refused(refusal(&error)),
+            Err(error) => Report::Refused(error_text(&error)),
         };
         protocol::send(&host, &report)?;
         Ok(None)
     }
 
-    /// Ready when [`obey`](Self::obey) has work.
+    /// Ready when [`serve_request`](Self::serve_request) has work.
     pub fn requests(&self) -> PollFd<'_> {
         PollFd::new(&self.host, PollFlags::IN)
     }
 
     /// Carries out one request. Fails if the host has let go of the process.
-    pub fn obey(&self) -> io::Result<()> {
+    pub fn serve_request(&self) -> io::Result<()> {
         let pid = self.pid.as_raw_nonzero().get();
         match protocol::receive(&self.host, HOST_LIMIT)? {
             Request::Signal(signal) => sys::signal(pid, signal),
@@ -117,7 +117,7 @@ fn prepare(launch: &Launch) -> Result<(Command, Streams)> {
             ioctl_tiocsctty(rustix::stdio::stdin())?;
         }
         // select(2) takes no more, so a program that can use more must ask.
-        setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(MOST_FILES) })?;
+        setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(MAX_OPEN_FILES) })?;
         fchdir(&directory)?;
         sys::become_user(account.uid, account.gid, &account.groups)?;
         Signals::release_all()

@@ -6,32 +6,32 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 
-use crate::guest::{Files, Launch, Order, Part};
-use crate::vm::{PATIENCE, VmProcess};
-use crate::{lock, wire};
+use crate::guest::{Files, Launch, Part, PodRequest};
+use crate::vm::{GUEST_TIMEOUT, VmProcess};
+use crate::{lock, rpc};
 
-pub struct Link {
+pub struct GuestClient {
     pub vm: VmProcess,
     /// Where the steward takes orders, and where it answers.
     steward: Mutex<[UnixStream; 2]>,
 }
 
-impl Link {
+impl GuestClient {
     /// Waits for the guest to boot.
     pub fn new(vm: VmProcess) -> Result<Self> {
         let [orders, _, answers] = vm.enter()?;
-        wire::send(&orders, &Part::Steward)?;
-        orders.set_write_timeout(Some(PATIENCE))?;
-        answers.set_read_timeout(Some(PATIENCE))?;
+        rpc::send(&orders, &Part::PodAgent)?;
+        orders.set_write_timeout(Some(GUEST_TIMEOUT))?;
+        answers.set_read_timeout(Some(GUEST_TIMEOUT))?;
         Ok(Self { vm, steward: Mutex::new([orders, answers]) })
     }
 
-    pub fn order(&self, order: &Order) -> Result<Files> {
+    pub fn order(&self, order: &PodRequest) -> Result<Files> {
         let [orders, answers] = &*lock(&self.steward);
         // Without the steward, no process could be killed.
-        wire::exchange(orders, answers, order).inspect_err(|error| {
+        rpc::exchange(orders, answers, order).inspect_err(|error| {
             if error.is::<io::Error>() {
-                self.vm.kill_switch.pull("its guest takes no more orders");
+                self.vm.kill_handle.pull("its guest takes no more orders");
             }
         })
     }
@@ -39,9 +39,9 @@ impl Link {
     /// Returns the guest's ID of the process, and its monitor's input, output and reports.
     pub fn launch(&self, launch: Launch) -> Result<(i32, [UnixStream; 3])> {
         let [input, output, reports] = self.vm.enter()?;
-        input.set_write_timeout(Some(PATIENCE))?;
-        reports.set_read_timeout(Some(PATIENCE))?;
-        let pid = wire::exchange(&input, &reports, &Part::Monitor(launch))?;
+        input.set_write_timeout(Some(GUEST_TIMEOUT))?;
+        reports.set_read_timeout(Some(GUEST_TIMEOUT))?;
+        let pid = rpc::exchange(&input, &reports, &Part::ProcessAgent(launch))?;
         input.set_write_timeout(None)?;
         reports.set_read_timeout(None)?;
         Ok((pid, [input, output, reports]))

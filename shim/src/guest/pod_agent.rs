@@ -10,22 +10,22 @@ use rustix::fs::{major, minor};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::signals::{kill, kill_cgroup};
-use super::{Files, MODPROBE, Order, cgroup, disk_root, mounts, runtime};
-use crate::wire;
+use super::{Files, MODPROBE, PodRequest, cgroup, disk_root, mounts, runtime};
+use crate::rpc;
 
 pub fn serve(orders: &File) -> Result<()> {
     loop {
         let mut files = Files::new();
-        let outcome = obey(wire::receive(orders)?, &mut files);
-        wire::answer(io::stderr(), outcome.map(|()| files))?;
+        let outcome = obey(rpc::receive(orders)?, &mut files);
+        rpc::answer(io::stderr(), outcome.map(|()| files))?;
     }
 }
 
-fn obey(order: Order, files: &mut Files) -> Result<()> {
+fn obey(order: PodRequest, files: &mut Files) -> Result<()> {
     match order {
-        Order::Mount { path, restrictions } => mounts::mount(&path, &restrictions),
-        Order::Unmount(path) => Ok(mounts::unmount_all(&path)?),
-        Order::MountDisk { container, node, restrictions } => {
+        PodRequest::Mount { path, restrictions } => mounts::mount(&path, &restrictions),
+        PodRequest::Unmount(path) => Ok(mounts::unmount_all(&path)?),
+        PodRequest::MountDisk { container, node, restrictions } => {
             // The runtime makes it read-only if need be, once it has made its mount points.
             let flags = restrictions.flags() - MountFlags::RDONLY;
             fs::create_dir_all(disk_root(&container))?;
@@ -33,44 +33,44 @@ fn obey(order: Order, files: &mut Files) -> Result<()> {
                 "cannot mount the container's disk, which takes a kernel with ext4 built in",
             )
         }
-        Order::UnmountDisk(container) => {
+        PodRequest::UnmountDisk(container) => {
             unmount(disk_root(&container), UnmountFlags::empty())?;
             Ok(fs::remove_dir(disk_root(&container))?)
         }
-        Order::ReadNumbers(nodes) => nodes.iter().try_for_each(|node| {
+        PodRequest::ReadNumbers(nodes) => nodes.iter().try_for_each(|node| {
             let device = fs::metadata(node)?.rdev();
             files
                 .insert(node.display().to_string(), format!("{}:{}", major(device), minor(device)));
             Ok(())
         }),
-        Order::SetUpNetwork(plan) => plan.apply().context("cannot set up the pod's network"),
-        Order::LoadLegacyIptables => {
+        PodRequest::SetUpNetwork(plan) => plan.apply().context("cannot set up the pod's network"),
+        PodRequest::LoadLegacyIptables => {
             run(Command::new(MODPROBE).args(["--all", "ip_tables", "ip6_tables"]), &[])
         }
-        Order::SetSysctls(settings) => settings.iter().try_for_each(|(key, value)| {
+        PodRequest::SetSysctls(settings) => settings.iter().try_for_each(|(key, value)| {
             fs::write(format!("/proc/sys/{}", key.replace('.', "/")), value)
                 .with_context(|| format!("linux.sysctl: cannot set {key}"))
         }),
-        Order::Start(container) => run(runtime("start").arg(container), &[]),
-        Order::Signal { pid, signal } => Ok(kill(pid, signal)?),
-        Order::SignalAll { container, signal } => kill_cgroup(&cgroup(&container), signal),
-        Order::Pause(container) => run(runtime("pause").arg(container), &[]),
-        Order::Resume(container) => run(runtime("resume").arg(container), &[]),
-        Order::Update { container, resources } => {
+        PodRequest::Start(container) => run(runtime("start").arg(container), &[]),
+        PodRequest::Signal { pid, signal } => Ok(kill(pid, signal)?),
+        PodRequest::SignalAll { container, signal } => kill_cgroup(&cgroup(&container), signal),
+        PodRequest::Pause(container) => run(runtime("pause").arg(container), &[]),
+        PodRequest::Resume(container) => run(runtime("resume").arg(container), &[]),
+        PodRequest::Update { container, resources } => {
             let mut update = runtime("update");
             run(
                 update.args(["--resources", "/dev/stdin", &container]),
                 resources.to_string().as_bytes(),
             )
         }
-        Order::ReadCgroup { container, files: names } => {
+        PodRequest::ReadCgroup { container, files: names } => {
             let read = |name: String| {
                 Some((fs::read_to_string(cgroup(&container).join(&name)).ok()?, name))
             };
             files.extend(names.into_iter().filter_map(read).map(|(text, name)| (name, text)));
             Ok(())
         }
-        Order::Delete(container) => run(runtime("delete").args(["--force", &container]), &[]),
+        PodRequest::Delete(container) => run(runtime("delete").args(["--force", &container]), &[]),
     }
 }
 

@@ -17,7 +17,7 @@ use crate::context::Context;
 const DIRECTORY: &str = "/run/turnstile-cni";
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Claim {
+pub(super) struct Reservation {
     pub(super) address: String,
     network: String,
     owner: Attachment,
@@ -25,16 +25,16 @@ pub(super) struct Claim {
     pub(super) to_restore: Vec<Setting>,
 }
 
-impl Claim {
+impl Reservation {
     pub(super) fn take(address: &str, network: &str, owner: &Attachment) -> Result<Self, Error> {
         let (address, network) = (address.to_owned(), network.to_owned());
-        let claim = Self { address, network, owner: owner.clone(), to_restore: Vec::new() };
-        match claim.publish(|draft, path| fs::hard_link(draft, path)) {
-            Ok(()) => Ok(claim),
+        let reservation = Self { address, network, owner: owner.clone(), to_restore: Vec::new() };
+        match reservation.publish(|draft, path| fs::hard_link(draft, path)) {
+            Ok(()) => Ok(reservation),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-                let holder = Self::read(&claim.path()).ok().flatten();
+                let holder = Self::read(&reservation.path()).ok().flatten();
                 let holder = holder.map_or("another".to_owned(), |held| held.owner.container);
-                Err(Code::Taken.because(format!("{} belongs to {holder}", claim.address)))
+                Err(Code::Taken.because(format!("{} belongs to {holder}", reservation.address)))
             }
             Err(error) => Err(error.into()),
         }
@@ -48,11 +48,11 @@ impl Claim {
         for entry in entries {
             let path = entry?.path();
             if path.extension().is_some_and(|extension| extension == "json")
-                && let Some(claim) = Self::read(&path)?
-                && claim.network == network
-                && claim.owner == *owner
+                && let Some(reservation) = Self::read(&path)?
+                && reservation.network == network
+                && reservation.owner == *owner
             {
-                return Ok(Some(claim));
+                return Ok(Some(reservation));
             }
         }
         Ok(None)
@@ -81,7 +81,7 @@ impl Claim {
         }
     }
 
-    /// Writes a draft first, so that nobody reads half a claim.
+    /// Writes a draft first, so that nobody reads half a reservation.
     fn publish(&self, place: impl FnOnce(&Path, &Path) -> io::Result<()>) -> io::Result<()> {
         let draft = Path::new(DIRECTORY).join(format!("{}.{}.draft", self.address, process::id()));
         let result = fs::create_dir_all(DIRECTORY)

@@ -20,7 +20,7 @@ use turnstile_sys::descriptors;
 use super::mounts::WritableMounts;
 use super::relay::Streams;
 use super::{Launch, Report, bundle, cgroup, runtime, signals};
-use crate::wire::{self, Kind};
+use crate::rpc::{self, Kind};
 
 pub fn serve(launch: &Launch, input: File) -> Result<()> {
     set_child_subreaper(Some(getpid()))?;
@@ -31,7 +31,7 @@ pub fn serve(launch: &Launch, input: File) -> Result<()> {
         Ok((start(launch, &scratch)?, mounts))
     });
     let _ = fs::remove_dir_all(scratch);
-    wire::answer(io::stderr(), launched.as_ref().map(|((pid, _), _)| pid.as_raw_nonzero().get()))?;
+    rpc::answer(io::stderr(), launched.as_ref().map(|((pid, _), _)| pid.as_raw_nonzero().get()))?;
     let Ok(((pid, streams), mounts)) = launched else { return Ok(()) };
 
     let ended = pidfd_open(pid, PidfdFlags::empty())?;
@@ -50,9 +50,9 @@ pub fn serve(launch: &Launch, input: File) -> Result<()> {
     let mut output = io::stdout();
     if let Report::SyncFailed(cause) = report? {
         let kind = if launch.has_terminal { Kind::Data } else { Kind::Errors };
-        wire::send_frame(&mut output, kind, format!("turnstile: {cause}\n").as_bytes())?;
+        rpc::send_frame(&mut output, kind, format!("turnstile: {cause}\n").as_bytes())?;
     }
-    wire::send(&mut output, &())?;
+    rpc::send(&mut output, &())?;
     Ok(output.flush()?)
 }
 
@@ -107,7 +107,7 @@ fn watch(ended: &OwnedFd, memory_events: Option<&File>) -> Result<()> {
         // Also at the end, since that may be the kill.
         if let Some(now) = memory_events.and_then(count_kills).filter(|now| *now > kills) {
             kills = now;
-            wire::send(io::stderr(), &Report::OutOfMemory)?;
+            rpc::send(io::stderr(), &Report::OutOfMemory)?;
         }
     }
     Ok(())
@@ -123,7 +123,7 @@ fn report_end(pid: Pid, mounts: WritableMounts) -> Result<Report> {
         Ok(()) => Report::Exited(code.context("no status")?.try_into()?),
         Err(error) => Report::SyncFailed(format!("{error:#}")),
     };
-    wire::send(io::stderr(), &report)?;
+    rpc::send(io::stderr(), &report)?;
     Ok(report)
 }
 
