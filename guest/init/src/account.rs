@@ -18,16 +18,18 @@ pub struct Account {
 }
 
 impl Account {
-    /// `USER[:GROUP]`, each a name or a number.
+    /// Looks up `USER[:GROUP]`, each a name or a number.
     pub fn find(wanted: &str) -> Result<Self> {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         Self::find_in(wanted, &read("/etc/passwd"), &read("/etc/group"))
     }
 
-    /// Like [`find`](Self::find), given the text of both files.
+    /// Does what [`find`](Self::find) does, given the text of both files.
     pub fn find_in(wanted: &str, passwd: &str, group: &str) -> Result<Self> {
-        let (user, only_group) =
-            wanted.split_once(':').map_or((wanted, None), |(a, b)| (a, Some(b)));
+        let (user, only_group) = match wanted.split_once(':') {
+            Some((user, group)) => (user, Some(group)),
+            None => (wanted, None),
+        };
         let entry = look_up(passwd, user);
         let field = |index| entry.as_ref().and_then(|entry| entry.get(index).copied());
         let uid = id(field(2).unwrap_or(user))
@@ -35,7 +37,7 @@ impl Account {
         let gid = match only_group {
             Some(name) => id(look_up(group, name).map_or(name, |entry| entry[2]))
                 .with_context(|| format!("--user: the guest's /etc/group has no group `{name}`"))?,
-            // Not 0, which would make a stranger a member of root's group.
+            // A default of 0 would make an unknown user a member of root's group.
             None => field(3).and_then(id).unwrap_or(uid),
         };
         let is_member = |entry: &Vec<&str>| {
@@ -53,7 +55,7 @@ fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
-/// In both files a line starts with a name, a password and a number, and has at least one more field.
+/// A line of either file starts with a name, a password and a number, and has at least one more field.
 fn entries(file: &str) -> impl Iterator<Item = Vec<&str>> {
     file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|fields| fields.len() >= 4)
 }

@@ -1,15 +1,16 @@
-//! Runs the work that goes on for as long as the guest does.
+//! Runs work beside PID 1's main thread.
 
 use std::ffi::CStr;
-use std::thread;
+use std::{io, thread};
 
 use anyhow::Result;
+use turnstile_init::signals;
 
-use crate::sys::{self, Signals};
+use crate::sys;
 
 const STACK_BYTES: usize = 64 << 10;
 
-/// Where such work runs.
+/// Where work runs that goes on for as long as the guest does.
 #[derive(Clone, Copy)]
 pub enum Place {
     /// A thread of PID 1, which ends all other processes and may go on afterwards.
@@ -18,17 +19,13 @@ pub enum Place {
     Process,
 }
 
-/// A process gets `name`.
+/// Starts `work`. Only a process gets `name`.
 pub fn spawn(place: Place, name: &CStr, work: impl FnOnce() + Send + 'static) -> Result<()> {
     match place {
-        Place::Thread => {
-            let builder = thread::Builder::new().stack_size(STACK_BYTES);
-            // A thread that took SIGCHLD would hide it from the agent.
-            Signals::blocked_during(|| builder.spawn(work))??;
-        }
+        Place::Thread => spawn_thread(work)?,
         Place::Process => {
             sys::fork(|| {
-                // Away from the console's signals.
+                // A new session is out of reach of the console's signals.
                 rustix::process::setsid()?;
                 rustix::thread::set_name(name)?;
                 work();
@@ -36,5 +33,12 @@ pub fn spawn(place: Place, name: &CStr, work: impl FnOnce() + Send + 'static) ->
             })?;
         }
     }
+    Ok(())
+}
+
+/// Starts a thread that takes no signals. One that took SIGCHLD would hide it from the agent.
+pub fn spawn_thread(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    let builder = thread::Builder::new().stack_size(STACK_BYTES);
+    signals::blocked_during(|| builder.spawn(work))?;
     Ok(())
 }

@@ -8,6 +8,8 @@ use std::path::Path;
 
 use libc::input_event;
 
+use crate::sysfs;
+
 // From linux/input-event-codes.h.
 const EV_KEY: u16 = 1;
 const KEY_POWER: u16 = 116;
@@ -17,12 +19,15 @@ pub struct Button(File);
 impl Button {
     /// `None` if the kernel lacks the button's driver or evdev.
     pub fn open() -> Option<Self> {
-        let mut inputs = fs::read_dir("/sys/class/input").ok()?.flatten();
-        inputs.find_map(|input| {
-            let name = fs::read_to_string(input.path().join("device/name")).ok()?;
-            let device = Path::new("/dev/input").join(input.file_name());
-            (name.trim_end() == "Power Button").then(|| File::open(device).ok().map(Self))?
-        })
+        for input in sysfs::entries("/sys/class/input") {
+            let name = fs::read_to_string(input.join("device/name")).unwrap_or_default();
+            if name.trim_end() == "Power Button"
+                && let Ok(device) = File::open(Path::new("/dev/input").join(input.file_name()?))
+            {
+                return Some(Self(device));
+            }
+        }
+        None
     }
 
     /// Waits for the next event, and says whether it is the button's.

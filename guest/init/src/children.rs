@@ -5,12 +5,16 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 use std::{io, iter, mem, thread};
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use rustix::process::Pid;
+use turnstile_init::signals;
 
-use crate::sys;
+use crate::{console, sys};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// For kill(2), every process but this one.
+const EVERY_PROCESS: i32 = -1;
 
 /// A child that has ended.
 pub struct Exit {
@@ -27,15 +31,15 @@ pub fn reap() -> Vec<Exit> {
 
 /// Returns once every other process has gone or cannot be killed, and tells `ended` of each child.
 ///
-/// Only `on_terminals` get SIGHUP, for an interactive shell ignores SIGTERM. It would kill any other
-/// process that is writing its data on SIGTERM.
+/// Only `on_terminals` get SIGHUP, since an interactive shell ignores SIGTERM. SIGHUP would kill
+/// any other process that is writing its data on SIGTERM.
 pub fn end_all(kill_timeout: Duration, on_terminals: &[Pid], mut ended: impl FnMut(Exit)) {
-    sys::signal_all(libc::SIGTERM);
+    signal(EVERY_PROCESS, libc::SIGTERM);
     for leader in on_terminals {
-        sys::signal(leader.as_raw_nonzero().get(), libc::SIGHUP);
+        signal(leader.as_raw_nonzero().get(), libc::SIGHUP);
     }
     // A stopped job acts on nothing until it continues.
-    sys::signal_all(libc::SIGCONT);
+    signal(EVERY_PROCESS, libc::SIGCONT);
     let start = Instant::now();
     let mut has_killed = false;
     loop {
@@ -49,7 +53,7 @@ pub fn end_all(kill_timeout: Duration, on_terminals: &[Pid], mut ended: impl FnM
                 break;
             }
             Ok(None) => {
-                sys::signal_all(libc::SIGKILL);
+                signal(EVERY_PROCESS, libc::SIGKILL);
                 has_killed = true;
                 thread::sleep(POLL_INTERVAL);
             }
@@ -59,10 +63,15 @@ pub fn end_all(kill_timeout: Duration, on_terminals: &[Pid], mut ended: impl FnM
     }
     if has_killed {
         let seconds = kill_timeout.as_secs_f32();
-        crate::warn(&anyhow!(
+        console::warn(&anyhow!(
             "killed what still ran {seconds:.1} s after SIGTERM; --stop-timeout allows more"
         ));
     }
+}
+
+/// Sends a signal, and logs a failure.
+pub fn signal(target: i32, number: i32) {
+    console::best_effort(signals::kill(target, number).context("cannot send a signal"));
 }
 
 fn try_wait() -> io::Result<Option<Exit>> {

@@ -110,16 +110,16 @@ fn step(offset_ns: i64) -> io::Result<()> {
         request.modes = libc::ADJ_SETOFFSET;
         request.time.tv_sec = offset_ns.div_euclid(NS_PER_SECOND);
         request.time.tv_usec = offset_ns.rem_euclid(NS_PER_SECOND) / 1000;
-    })
-    .map(drop)
+    })?;
+    Ok(())
 }
 
 fn slew(offset_ns: i64) -> io::Result<()> {
     adjtimex(|request| {
         request.modes = libc::ADJ_OFFSET_SINGLESHOT;
         request.offset = offset_ns / 1000;
-    })
-    .map(drop)
+    })?;
+    Ok(())
 }
 
 fn adjtimex(fill: impl FnOnce(&mut libc::timex)) -> io::Result<libc::timex> {

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-/// Where a parameter repeats, the last one holds, as in the kernel.
+/// The parameters. Where one repeats, the last one holds, as in the kernel.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Cmdline {
     pub root: Option<String>,
@@ -34,11 +34,21 @@ impl Cmdline {
         }
         cmdline
     }
+
+    /// Whether Turnstile has booted this guest, since only Turnstile names the transport.
+    ///
+    /// Studies boot the same initramfs under other monitors, where Turnstile's I/O ports must be left
+    /// alone: a device may be there, and under QEMU on the emulated host any access kills the process.
+    pub fn is_turnstile(&self) -> bool {
+        self.transport.is_some()
+    }
 }
 
 /// Splits at white space outside double quotes, and drops the quotes.
 fn words(text: &str) -> Vec<String> {
-    let (mut words, mut word, mut quoted) = (Vec::new(), String::new(), false);
+    let mut words = Vec::new();
+    let mut word = String::new();
+    let mut quoted = false;
     for character in text.trim_end().chars() {
         match character {
             '"' => quoted = !quoted,

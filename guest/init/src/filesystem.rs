@@ -12,7 +12,7 @@ pub enum FileSystem {
 }
 
 impl FileSystem {
-    /// All of them, longest magic first: ext4's two bytes can occur by chance in the others.
+    /// Every file system, longest magic first: ext4's two bytes can occur by chance in the others.
     pub const ALL: [Self; 3] = [Self::Squashfs, Self::Erofs, Self::Ext4];
 
     /// How many bytes from the start of a device [`Self::identify`] needs at most.

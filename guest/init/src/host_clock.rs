@@ -4,15 +4,16 @@ use std::io;
 
 use anyhow::{Context, Result};
 use turnstile_init::clock::Follower;
-use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_ID, CLOCK_LOW, CLOCK_MAGIC};
+use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_LOW};
 
 use crate::background::{self, Place};
+use crate::cmdline::Cmdline;
+use crate::console::best_effort;
 use crate::sys::{self, PortAccess};
-use crate::{best_effort, monitor};
 
 /// Sets the clock now, and corrects it in the background from then on.
-pub fn follow(place: Place) -> Result<()> {
-    if !monitor::is_turnstile() {
+pub fn follow(cmdline: &Cmdline, place: Place) -> Result<()> {
+    if !cmdline.is_turnstile() {
         return Ok(());
     }
     start(place).context(
@@ -21,12 +22,7 @@ pub fn follow(place: Place) -> Result<()> {
 }
 
 fn start(place: Place) -> Result<()> {
-    // The thread or process inherits the access, and keeps it when this one gives it up.
     let _access = PortAccess::open(CLOCK)?;
-    if sys::read_port_u32(CLOCK_ID) != CLOCK_MAGIC {
-        // Another monitor has been given Turnstile's command line.
-        return Ok(());
-    }
     let follower = Follower::start(read_host_clock)?;
     let run = move || {
         best_effort(follower.run().context("cannot follow the host's clock"));

@@ -21,14 +21,14 @@ const CONTENTS: &[u8] = b"# Turnstile provides this file because the root has no
 
 /// How the file has been provided.
 pub enum Hosts {
-    /// It is in the root, or in a likeness of `/etc`.
+    /// The file is in the root, or in a mirror of `/etc`.
     Written,
-    /// It is in memory, mounted on an empty file.
+    /// The file is in memory, mounted on an empty file.
     Mounted(File),
 }
 
 impl Hosts {
-    /// `None` if the root has its own.
+    /// Returns `None` if the root has its own file.
     pub fn provide(points: &mut MountPoints) -> Result<Option<Self>> {
         let provided = match fs::symlink_metadata(PATH) {
             Ok(metadata) if is_placeholder(&metadata) => mount_from_memory().map(Self::Mounted),
@@ -45,10 +45,10 @@ impl Hosts {
     }
 
     /// Leaves the root without the file, or with the one that the guest has made of it.
-    pub fn withdraw(self) -> Result<()> {
+    pub fn remove(self) -> Result<()> {
         match self {
             Self::Written if is_unchanged() => {
-                // It fails where the file is in a likeness, which goes with the guest.
+                // This fails where the file is in a mirror, which goes with the guest.
                 let _ = fs::remove_file(PATH);
                 Ok(())
             }
@@ -100,7 +100,7 @@ fn mount_from_memory() -> io::Result<File> {
     Ok(file)
 }
 
-/// A stand-in cannot be opened, but a file can be renamed onto it.
+/// A placeholder cannot be opened, but a file can be renamed onto it.
 fn save_if_changed(mut file: File) -> io::Result<()> {
     const NEW: &str = "/etc/.hosts.new";
     let mut contents = Vec::new();
@@ -108,7 +108,7 @@ fn save_if_changed(mut file: File) -> io::Result<()> {
     if contents == CONTENTS {
         return Ok(());
     }
-    // If it is still mounted, the rename fails.
+    // If this fails, so does the rename.
     let _ = unmount(PATH, UnmountFlags::DETACH);
     create(NEW, &contents)?;
     fs::rename(NEW, PATH)

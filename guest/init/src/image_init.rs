@@ -12,10 +12,10 @@ use crate::button::Button;
 use crate::cmdline::Cmdline;
 use crate::sys::{self, PATH};
 
-/// Those that the kernel tries, but for its last resort, `/bin/sh`.
+/// The inits that the kernel tries, but for its last resort, `/bin/sh`.
 const DEFAULT_PATHS: [&str; 3] = ["/sbin/init", "/etc/init", "/bin/init"];
 
-/// An empty `init=` asks for none.
+/// The init to run, if any. An empty `init=` asks for none.
 pub fn find(cmdline: &Cmdline) -> Option<&str> {
     match cmdline.init.as_deref() {
         Some("") => None,
@@ -35,9 +35,9 @@ pub fn exec(init: &str, button: Option<Button>) -> Result<Infallible> {
 
 /// Each init has its own way of being asked, which the image's `poweroff` knows.
 fn power_off_on_press(button: &Button) -> Result<Infallible> {
-    // Away from the console's signals, should the init take it as its terminal.
+    // A new session gets none of the console's signals, should the init take it as its terminal.
     rustix::process::setsid()?;
-    // For each press, since an init that has only just started may miss the request.
+    // Each press counts, since an init that has only just started may miss the request.
     loop {
         if button.next_is_press()? {
             Command::new("poweroff").env("PATH", PATH).status().context("cannot run poweroff")?;

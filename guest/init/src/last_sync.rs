@@ -9,26 +9,28 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use turnstile_init::mount_table;
 use turnstile_init::ports::LAST_SYNC;
 
-use crate::monitor;
-use crate::mounts;
-use crate::sys::Port;
+use crate::sys::{self, PortAccess};
+use crate::sysfs;
 
-/// Syncs everything, and returns the first failure. It needs `/proc`, `/sys` and `/dev`.
+/// Syncs everything, and returns the first failure. `/proc`, `/sys` and `/dev` must be mounted.
 pub fn sync_all() -> Result<()> {
     // This also reaches the file systems that a later mount has covered.
     rustix::fs::sync();
-    for target in mounts::persistent() {
-        if let Ok(file_system) = open(target.as_ref()) {
+    for mount in mount_table::read().unwrap_or_default() {
+        if (mount.is_disk || mount.kind == "virtiofs")
+            && let Ok(file_system) = open(&mount.target)
+        {
             rustix::fs::syncfs(file_system)
-                .with_context(|| format!("cannot sync {}", target.display()))?;
+                .with_context(|| format!("cannot sync {}", mount.target.display()))?;
         }
     }
     // A program may have written to a disk itself.
-    for disk in fs::read_dir("/sys/class/block").into_iter().flatten().flatten() {
-        let node = Path::new("/dev").join(disk.file_name());
-        if has_writes(&disk.path())
+    for disk in sysfs::entries("/sys/class/block") {
+        let node = sysfs::node(&disk);
+        if has_writes(&disk)
             && let Ok(device) = open(&node)
         {
             device.sync_all().with_context(|| format!("cannot sync {}", node.display()))?;
@@ -48,18 +50,16 @@ fn has_writes(sysfs: &Path) -> bool {
     stat.split_whitespace().nth(4) != Some("0")
 }
 
+/// Tells Turnstile what [`sync_all`] returned.
 pub fn report(outcome: &Result<()>) {
-    if !monitor::is_turnstile() {
-        return;
-    }
     let text = match outcome {
         Ok(()) => String::new(),
         Err(error) => format!("{error:#}"),
     };
     // Without a report, the host still goes by the writes that it has seen fail.
-    if let Ok(port) = Port::open(LAST_SYNC) {
+    if let Ok(_access) = PortAccess::open(LAST_SYNC..LAST_SYNC + 1) {
         for byte in text.bytes().chain([0]) {
-            port.write(byte);
+            sys::write_port(LAST_SYNC, byte);
         }
     }
 }

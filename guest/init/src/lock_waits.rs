@@ -23,7 +23,7 @@ const INTERRUPT: &str = "trusted.turnstile.interrupt.";
 
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_INTERVAL: Duration = Duration::from_secs(5);
-/// With many threads the search takes longer, and is then made less often.
+/// The sleep is this many times as long as the last search, which many threads make slow.
 const SLEEP_PER_SEARCH: u32 = 50;
 
 const VIRTIO_ID_FS: &str = "0x001a\n";

@@ -5,13 +5,13 @@ mod background;
 mod button;
 mod children;
 mod cmdline;
+mod console;
 mod host_clock;
 mod hosts;
 mod image_init;
 mod last_sync;
 mod lock_waits;
 mod modules;
-mod monitor;
 mod mount_points;
 mod mounts;
 mod network;
@@ -37,6 +37,8 @@ use turnstile_init::{layout, protocol};
 use background::Place;
 use button::Button;
 use cmdline::Cmdline;
+use console::{best_effort, warn};
+use hosts::Hosts;
 use mount_points::MountPoints;
 use power::End;
 
@@ -44,7 +46,7 @@ fn main() -> ExitCode {
     let Err(error) = boot();
     warn(&error);
     // The kernel panics when PID 1 exits, and drops what the console has yet to send.
-    sys::drain_console();
+    console::drain();
     ExitCode::FAILURE
 }
 
@@ -59,35 +61,43 @@ fn boot() -> Result<Infallible> {
 
     let cmdline = fs::read("/proc/cmdline").context("cannot read /proc/cmdline")?;
     let cmdline = Cmdline::parse(&String::from_utf8_lossy(&cmdline));
-    monitor::identify(&cmdline);
-    let read_setup = |file| protocol::receive(file, protocol::HOST_LIMIT);
-    let setup = File::open(layout::SETUP).map_or(Ok(Setup::default()), read_setup);
-    let setup = setup.context("cannot read the set-up")?;
+    let setup = match File::open(layout::SETUP) {
+        Ok(file) => {
+            protocol::receive(file, protocol::HOST_LIMIT).context("cannot read the set-up")?
+        }
+        Err(_) => Setup::default(),
+    };
     let mut points = MountPoints::default();
     if setup.agent {
-        best_effort(host_clock::follow(Place::Thread));
+        best_effort(host_clock::follow(&cmdline, Place::Thread));
         let entered = enter_root(&cmdline, &setup, &mut points);
         best_effort(lock_waits::watch(Place::Thread));
-        // A panic would bury the reason under its trace.
-        best_effort(entered.and_then(|()| agent::serve(setup.kill_timeout())));
-        return power::shut_down(End::PowerOff, points);
+        let mut hosts = None;
+        // An error must not end PID 1: the kernel's panic would bury the reason under its trace.
+        if let Some(provided) = best_effort(entered) {
+            hosts = provided;
+            best_effort(agent::serve(setup.kill_timeout()));
+        }
+        return power::shut_down(End::PowerOff, &cmdline, points, hosts);
     }
 
     // Opened early, so that a press during the rest of the boot waits in its queue.
     let button = Button::open();
-    best_effort(host_clock::follow(Place::Process));
-    enter_root(&cmdline, &setup, &mut points)?;
-    let init = image_init::find(&cmdline);
-    best_effort(lock_waits::watch(if init.is_some() { Place::Process } else { Place::Thread }));
-    match init {
-        Some(init) => image_init::exec(init, button),
-        None => power::shut_down(shell::run(button, setup.kill_timeout())?, points),
+    best_effort(host_clock::follow(&cmdline, Place::Process));
+    let hosts = enter_root(&cmdline, &setup, &mut points)?;
+    if let Some(init) = image_init::find(&cmdline) {
+        best_effort(lock_waits::watch(Place::Process));
+        return image_init::exec(init, button);
     }
+    best_effort(lock_waits::watch(Place::Thread));
+    let end = shell::run(button, setup.kill_timeout())?;
+    power::shut_down(end, &cmdline, points, hosts)
 }
 
-fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Result<()> {
+/// Mounts the root and the shares, and moves into the root. Returns the `/etc/hosts` that it added.
+fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Result<Option<Hosts>> {
     beside_passthrough(setup, || {
-        root::mount(cmdline, mounts::NEW_ROOT)?;
+        root::mount(cmdline, mount_points::NEW_ROOT)?;
         network::configure(&setup.interfaces)?;
         if setup.ephemeral {
             mounts::cover_root()?;
@@ -103,30 +113,30 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Res
         mounts::mount_api_file_systems(points, setup.agent);
     }
     mounts::mount_shares(&setup.mounts, points)?;
+    let mut hosts = None;
     // Under another init, nobody would take the file out of the root again.
     if stays_pid_1 || setup.ephemeral {
-        best_effort(points.provide_hosts());
+        hosts = best_effort(Hosts::provide(points)).flatten();
     }
-    points.make_mirrors_read_only().context("cannot make mount points")
+    points.make_mirrors_read_only().context("cannot make mount points")?;
+    Ok(hosts)
 }
 
-/// Returns when both are done: the drivers' modules and /sys go out of reach after that.
+/// Does `work`, and brings up the passed-through devices. Both must be done before the switch to the
+/// root, which puts the drivers' modules and /sys out of reach.
 fn beside_passthrough(setup: &Setup, work: impl FnOnce() -> Result<()>) -> Result<()> {
     if setup.passthrough.devices.is_empty() {
         return work();
     }
-    let passthrough = setup.passthrough.clone();
-    let bring_up = || {
-        let thread = thread::spawn(move || passthrough::bring_up(&passthrough));
-        || thread.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
-    };
     let outcome = if setup.passthrough.is_hidden {
-        let finish = bring_up();
+        // The host may still be opening the devices, so the wait for it runs beside `work`.
+        let passthrough = setup.passthrough.clone();
+        let thread = thread::spawn(move || passthrough::bring_up(&passthrough));
         work()?;
-        finish()
+        thread.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
     } else {
         work()?;
-        bring_up()()
+        passthrough::bring_up(&setup.passthrough)
     };
     match outcome {
         // Somebody at the console may be able to do without, or to find out why.
@@ -134,13 +144,4 @@ fn beside_passthrough(setup: &Setup, work: impl FnOnce() -> Result<()>) -> Resul
         outcome => outcome?,
     }
     Ok(())
-}
-
-fn warn(error: &anyhow::Error) {
-    eprintln!("turnstile-init: {error:#}");
-}
-
-/// For a step whose failure the guest can live with.
-fn best_effort<T>(result: Result<T>) -> Option<T> {
-    result.inspect_err(warn).ok()
 }

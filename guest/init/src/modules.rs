@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::system::{finit_module, init_module};
 use turnstile_init::layout;
 
-use crate::best_effort;
+use crate::console::best_effort;
 
 /// Loads a list, if the host packed one of that name.
 pub fn load_list(list: &str) {
@@ -17,7 +17,7 @@ pub fn load_list(list: &str) {
     }
 }
 
-/// Loads one that the host has sent.
+/// Loads a module that the host has sent.
 pub fn load_image(image: &[u8]) {
     best_effort(ignore_harmless(init_module(image, c"")).context("cannot load a module"));
 }

@@ -1,6 +1,7 @@
 //! Finds places to mount on in a root that lacks them, and leaves the root as it was.
 //!
-//! A shared root's server makes up those at the top, so they are never missing here.
+//! A shared root's server makes up the mount points at the top, so they are never missing here.
+//! Where no directory can be made, its parent is covered by a mirror: a tmpfs with the same entries.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -11,112 +12,110 @@ use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind_recursive, mount_move};
 use rustix::mount::{mount_remount, unmount};
 
-use crate::hosts::Hosts;
-use crate::mounts::NEW_ROOT;
+use crate::sysfs::entries;
+
+/// Where the root is mounted until PID 1 moves into it.
+pub const NEW_ROOT: &str = "/sysroot";
 
 #[derive(Default)]
 pub struct MountPoints {
     /// The directories that were made in the user's file systems, oldest first.
-    borrowed: Vec<PathBuf>,
-    /// The directories that are covered by a likeness, only to hold mount points.
-    frames: Vec<PathBuf>,
-    hosts: Option<Hosts>,
+    created: Vec<PathBuf>,
+    /// The directories that are covered by a mirror, only to hold mount points.
+    mirrors: Vec<PathBuf>,
 }
 
 impl MountPoints {
-    /// Sees to it that the root, which is still at [`NEW_ROOT`], has these entries.
+    /// Ensures that the root, which is still at [`NEW_ROOT`], has these entries.
     pub fn provide_at_top(&mut self, names: &[&str]) -> Result<()> {
         let root = Path::new(NEW_ROOT);
         for name in names.iter().filter(|name| root.join(name).symlink_metadata().is_err()) {
             if fs::create_dir(root.join(name)).is_ok() {
-                self.borrowed.push(Path::new("/").join(name));
+                self.created.push(Path::new("/").join(name));
             } else {
-                let framed = frame(root).and_then(|()| fs::create_dir(root.join(name)));
-                framed.context(format!("the root lacks /{name}"))?;
-                self.frames.push("/".into());
+                let mirrored = mirror(root).and_then(|()| fs::create_dir(root.join(name)));
+                mirrored.context(format!("the root lacks /{name}"))?;
+                self.mirrors.push("/".into());
             }
         }
         Ok(())
     }
 
-    /// Sees to it that `target` is a directory.
+    /// Ensures that `target` is a directory.
     pub fn provide(&mut self, target: &Path) -> io::Result<()> {
-        let Some(parent) = target.parent().filter(|_| !target.is_dir()) else { return Ok(()) };
+        if target.is_dir() {
+            return Ok(());
+        }
+        let Some(parent) = target.parent() else { return Ok(()) };
         self.provide(parent)?;
         // Nobody keeps files in an empty /mnt, and other VMs may be using the same one.
         let is_spare = parent == Path::new("/mnt") && entries(parent).next().is_none();
-        match (!is_spare).then(|| fs::create_dir(target)) {
-            Some(Ok(())) => self.borrowed.push(target.to_owned()),
-            // It is a file, or else the root, which cannot be covered any more.
-            Some(Err(error))
-                if error.kind() == ErrorKind::AlreadyExists || parent.parent().is_none() =>
-            {
-                return Err(error);
+        if !is_spare {
+            match fs::create_dir(target) {
+                Ok(()) => {
+                    self.created.push(target.to_owned());
+                    return Ok(());
+                }
+                // The target is a file.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => return Err(error),
+                // The root cannot be covered any more.
+                Err(error) if parent.parent().is_none() => return Err(error),
+                Err(_) => {}
             }
-            _ => {
-                self.cover(parent)?;
-                fs::create_dir(target)?;
-            }
+        }
+        self.cover(parent)?;
+        fs::create_dir(target)
+    }
+
+    /// Covers `dir` with a mirror, which takes new entries until [`Self::make_mirrors_read_only`].
+    pub fn cover(&mut self, dir: &Path) -> io::Result<()> {
+        mirror(dir)?;
+        self.mirrors.push(dir.to_owned());
+        Ok(())
+    }
+
+    pub fn was_created(&self, dir: &str) -> bool {
+        self.created.iter().any(|created| created == Path::new(dir))
+    }
+
+    /// Comes after the last mount point, because a file that was written to a mirror would be lost.
+    pub fn make_mirrors_read_only(&self) -> io::Result<()> {
+        for dir in &self.mirrors {
+            mount_remount(dir, MountFlags::RDONLY, "")?;
         }
         Ok(())
     }
 
-    /// Covers `dir` with a likeness, which takes new entries until [`Self::make_mirrors_read_only`].
-    pub fn cover(&mut self, dir: &Path) -> io::Result<()> {
-        frame(dir)?;
-        self.frames.push(dir.to_owned());
-        Ok(())
-    }
-
-    pub fn provide_hosts(&mut self) -> Result<()> {
-        self.hosts = Hosts::provide(self)?;
-        Ok(())
-    }
-
-    pub fn withdraw_hosts(&mut self) -> Result<()> {
-        self.hosts.take().map_or(Ok(()), Hosts::withdraw)
-    }
-
-    pub fn was_created(&self, dir: &str) -> bool {
-        self.borrowed.iter().any(|borrowed| borrowed == Path::new(dir))
-    }
-
-    /// Once all are provided. A file that was written beside them would be lost.
-    pub fn make_mirrors_read_only(&self) -> io::Result<()> {
-        Ok(self.frames.iter().try_for_each(|dir| mount_remount(dir, MountFlags::RDONLY, ""))?)
-    }
-
-    /// Removes the directories that were made, unless they have gained files.
+    /// Removes the directories that were made.
     pub fn remove_created(self) {
-        for dir in self.borrowed.iter().rev() {
+        for dir in self.created.iter().rev() {
             while unmount(dir, UnmountFlags::DETACH).is_ok() {}
+            // A directory that has gained files stays.
             let _ = fs::remove_dir(dir);
         }
     }
 }
 
-/// A directory that a server has made up cannot be listed.
-fn entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> {
-    fs::read_dir(dir).into_iter().flatten().flatten()
-}
-
-/// Covers `dir` with a likeness in memory, to which directories can be added.
-fn frame(dir: &Path) -> io::Result<()> {
-    let frame = Path::new("/dev/frame");
-    fs::create_dir(frame)?;
-    mount("tmpfs", frame, "tmpfs", MountFlags::empty(), c"mode=755")?;
-    for entry in entries(dir) {
-        let (original, likeness) = (entry.path(), frame.join(entry.file_name()));
-        match entry.file_type()? {
-            kind if kind.is_symlink() => {
-                symlink(fs::read_link(original)?, likeness)?;
-                continue;
-            }
-            kind if kind.is_dir() => fs::create_dir(&likeness)?,
-            _ => drop(File::create(&likeness)?),
+/// Covers `dir` with a mirror.
+fn mirror(dir: &Path) -> io::Result<()> {
+    let staging = Path::new("/dev/mirror");
+    fs::create_dir(staging)?;
+    mount("tmpfs", staging, "tmpfs", MountFlags::empty(), c"mode=755")?;
+    // A directory that a server has made up cannot be listed, and counts as empty.
+    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+        let copy = staging.join(entry.file_name());
+        let kind = entry.file_type()?;
+        if kind.is_symlink() {
+            symlink(fs::read_link(entry.path())?, copy)?;
+            continue;
         }
-        mount_bind_recursive(original, likeness)?;
+        if kind.is_dir() {
+            fs::create_dir(&copy)?;
+        } else {
+            File::create(&copy)?;
+        }
+        mount_bind_recursive(entry.path(), copy)?;
     }
-    mount_move(frame, dir)?;
-    fs::remove_dir(frame)
+    mount_move(staging, dir)?;
+    fs::remove_dir(staging)
 }

@@ -18,7 +18,7 @@ pub fn configure(interfaces: &[Interface]) -> Result<()> {
     Ok(())
 }
 
-/// The default route of the lowest rank is preferred.
+/// Configures one interface. The default route of the lowest rank is preferred.
 pub fn set_up(
     index: u32,
     addresses: &[(IpAddr, u8)],
@@ -28,12 +28,14 @@ pub fn set_up(
     let netlink = Netlink::open().context("cannot configure the network")?;
     netlink.bring_up(index).context("cannot bring up the interface")?;
     for &(address, prefix) in addresses {
-        let added = netlink.add_address(index, address, prefix);
-        added.context(format!("cannot set ip={address}/{prefix}"))?;
+        netlink
+            .add_address(index, address, prefix)
+            .context(format!("cannot set ip={address}/{prefix}"))?;
     }
     for &gateway in gateways {
-        let added = netlink.add_default_route(index, gateway, rank);
-        added.context(format!("cannot set gateway={gateway}"))?;
+        netlink
+            .add_default_route(index, gateway, rank)
+            .context(format!("cannot set gateway={gateway}"))?;
     }
     Ok(())
 }

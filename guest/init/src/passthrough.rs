@@ -1,4 +1,4 @@
-//! Starts the drivers of passed-through devices, and waits until those can be used.
+//! Starts the drivers of passed-through devices, and waits until the devices can be used.
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
 use turnstile_init::layout;
 use turnstile_init::setup::{Device, PASSTHROUGH_PORT, Passthrough};
 
-use crate::sys::Port;
+use crate::sys::{self, PortAccess};
 use crate::{modules, network, sysfs};
 
 /// Base classes, as sysfs writes them.
@@ -21,55 +21,60 @@ const NETWORK: &str = "0x02";
 
 /// The host is asked this often while it is still opening the devices.
 const HOST_POLL_INTERVAL: Duration = Duration::from_millis(5);
-/// At least, whatever the drivers are allowed: the host has all of the guest's memory to zero.
+/// The host gets at least this long, since it has all of the guest's memory to zero.
 const MIN_HOST_TIMEOUT: Duration = Duration::from_mins(2);
-/// For a change that the kernel does not announce.
+/// How often sysfs is read, since the kernel does not announce every change.
 const SYSFS_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Devices rank after virtio's interfaces for the default route.
 const FIRST_RANK: u32 = 100;
-const LATE_RANK: u32 = 200;
+const HOT_PLUG_RANK: u32 = 200;
 
 pub fn bring_up(passthrough: &Passthrough) -> Result<()> {
-    let (changes, port) = (Changes::watch(), Port::open(PASSTHROUGH_PORT));
+    let events = KernelEvents::watch();
+    let port_access = PortAccess::open(PASSTHROUGH_PORT..PASSTHROUGH_PORT + 1);
     modules::load_list(layout::PASSTHROUGH_LIST);
     if passthrough.is_hidden {
-        let fix = "--device: this kernel has no ioperm(2); try --fast-start open,memory";
-        let port = port.as_ref().ok().context(fix)?;
-        let patience =
-            passthrough.devices.iter().map(|it| it.timeout).fold(MIN_HOST_TIMEOUT, Duration::max);
+        ensure!(
+            port_access.is_ok(),
+            "--device: this kernel has no ioperm(2); try --fast-start open,memory"
+        );
+        let longest = passthrough.devices.iter().map(|device| device.timeout).max();
+        let timeout = MIN_HOST_TIMEOUT.max(longest.unwrap_or_default());
         let start = Instant::now();
-        while port.read() != 1 {
+        while sys::read_port(PASSTHROUGH_PORT) != 1 {
             ensure!(
-                start.elapsed() < patience,
-                "--device: the host has not made it ready in {patience:?}"
+                start.elapsed() < timeout,
+                "--device: the host has not made it ready in {timeout:?}"
             );
             thread::sleep(HOST_POLL_INTERVAL);
         }
         sysfs::rescan().context("--device: cannot scan the PCI bus")?;
     }
     let start = Instant::now();
-    for (rank, device) in
-        (FIRST_RANK..).zip(&passthrough.devices).filter(|(_, it)| !it.timeout.is_zero())
-    {
-        let wait = Wait { changes: &changes, start, timeout: device.timeout };
+    for (rank, device) in (FIRST_RANK..).zip(&passthrough.devices) {
+        let wait = Wait { events: &events, start, timeout: device.timeout };
         configure(device, rank, &wait).with_context(|| format!("--device {}", device.name))?;
     }
-    port.iter().for_each(|port| port.write(1));
+    if port_access.is_ok() {
+        sys::write_port(PASSTHROUGH_PORT, 1);
+    }
     Ok(())
 }
 
-/// For one that the host has added since the boot.
+/// Brings up a device that the host has added since the boot.
 pub fn add(device: &Device) -> Result<()> {
-    let wait = Wait { changes: &Changes::watch(), start: Instant::now(), timeout: device.timeout };
+    let wait =
+        Wait { events: &KernelEvents::watch(), start: Instant::now(), timeout: device.timeout };
     sysfs::rescan().context("cannot scan the PCI bus")?;
-    if device.timeout.is_zero() {
-        return Ok(());
-    }
-    configure(device, LATE_RANK + u32::try_from(device.slot)?, &wait).context(device.name.clone())
+    configure(device, HOT_PLUG_RANK + u32::try_from(device.slot)?, &wait)
+        .context(device.name.clone())
 }
 
 fn configure(device: &Device, rank: u32, wait: &Wait<'_>) -> Result<()> {
+    if device.timeout.is_zero() {
+        return Ok(());
+    }
     let dir = wait.until("place on the bus", || sysfs::function(device.slot))?;
     let read = |path: PathBuf| fs::read_to_string(path).ok().map(|text| text.trim_end().to_owned());
     let class = read(dir.join("class")).unwrap_or_default();
@@ -95,7 +100,7 @@ fn configure(device: &Device, rank: u32, wait: &Wait<'_>) -> Result<()> {
 }
 
 struct Wait<'a> {
-    changes: &'a Changes,
+    events: &'a KernelEvents,
     start: Instant,
     timeout: Duration,
 }
@@ -105,22 +110,22 @@ impl Wait<'_> {
         loop {
             match look() {
                 Some(found) => return Ok(found),
-                None if self.start.elapsed() < self.timeout => self.changes.wait(),
+                None if self.start.elapsed() < self.timeout => self.events.wait(),
                 None => bail!("timed out after {:?} with no {what}", self.timeout),
             }
         }
     }
 }
 
-/// The kernel's news of devices and of network links, as far as it gives any.
-struct Changes(Vec<OwnedFd>);
+/// The kernel's events about devices and network links, as far as it sends any.
+struct KernelEvents(Vec<OwnedFd>);
 
-impl Changes {
+impl KernelEvents {
     fn watch() -> Self {
         let subscribe = |protocol| {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
-            // In both, the first group is the one.
+            // Group 1 has the uevents of the one protocol, and the link events of the other.
             bind(&socket, &SocketAddrNetlink::new(0, 1))?;
             io::Result::Ok(socket)
         };
@@ -129,6 +134,7 @@ impl Changes {
 
     fn wait(&self) {
         let mut sources: Vec<_> = self.0.iter().map(|it| PollFd::new(it, PollFlags::IN)).collect();
+        // If the wait fails, the caller only looks again sooner.
         let _ = poll(&mut sources, Timespec::try_from(SYSFS_POLL_INTERVAL).ok().as_ref());
         for socket in &self.0 {
             while rustix::io::read(socket, &mut [0]).is_ok() {}

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// The host's real-time clock: the three 32-bit registers below.
+/// The host's real-time clock: the two 32-bit registers below.
 pub const CLOCK: Range<u16> = 0x530..0x53c;
 
 /// The low half of the nanoseconds since 1970. Reading it latches the high half.
@@ -11,7 +11,8 @@ pub const CLOCK_LOW: u16 = CLOCK.start;
 /// The high half, as of the last read of [`CLOCK_LOW`].
 pub const CLOCK_HIGH: u16 = CLOCK.start + 4;
 
-/// Reads as [`CLOCK_MAGIC`], which tells the clock from whatever another monitor has there.
+// INTERIM
+/// Reads as [`CLOCK_MAGIC`].
 pub const CLOCK_ID: u16 = CLOCK.start + 8;
 
 /// The value of [`CLOCK_ID`].

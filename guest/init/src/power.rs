@@ -6,8 +6,10 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use rustix::system::{RebootCommand, reboot};
 
+use crate::cmdline::Cmdline;
+use crate::hosts::Hosts;
 use crate::mount_points::MountPoints;
-use crate::{last_sync, mounts, sys};
+use crate::{console, last_sync, mounts};
 
 #[derive(Clone, Copy)]
 pub enum End {
@@ -32,16 +34,25 @@ impl End {
     }
 }
 
-/// No other process may be left: a file that is open for writing keeps its disk writable.
-pub fn shut_down(end: End, mut points: MountPoints) -> Result<Infallible> {
-    // Both need /proc or /sys, whose places may be among those given back.
-    let (disks, command) = (mounts::disks(), end.command());
-    let saved = points.withdraw_hosts();
+/// Syncs the disks and ends the guest. No other process may be left, since a file that is open for
+/// writing keeps its disk writable.
+pub fn shut_down(
+    end: End,
+    cmdline: &Cmdline,
+    points: MountPoints,
+    hosts: Option<Hosts>,
+) -> Result<Infallible> {
+    // These two need /proc and /sys, whose mount points may be among those removed below.
+    let disks = mounts::writable_disks();
+    let command = end.command();
+    let saved = hosts.map_or(Ok(()), Hosts::remove);
     let outcome = last_sync::sync_all().and(saved);
     points.remove_created();
-    mounts::seal(disks);
-    last_sync::report(&outcome);
-    sys::drain_console();
+    mounts::make_read_only(&disks);
+    if cmdline.is_turnstile() {
+        last_sync::report(&outcome);
+    }
+    console::drain();
     request(command)
 }
 

@@ -5,17 +5,16 @@
 //! of its own, on which the host sends a [`Launch`] and [`Request`]s and the agent [`Report`]s, and
 //! one for each standard stream. The host picks those ports at random, and accepts each once.
 //!
-//! A message is its length, in 4 little-endian bytes, and then its postcard encoding.
+//! Each message is one frame of `turnstile-frame`.
 
 use std::ffi::OsString;
-use std::io::{self, Read, Write};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+pub use turnstile_frame::{encode, receive, send};
 
 use crate::setup::Device;
 
-/// Changes whenever a message does.
+/// The protocol's version, which changes whenever a message does.
 pub const VERSION: u32 = 2;
 
 /// The host's port for orders.
@@ -27,10 +26,10 @@ pub const GUEST_LIMIT: usize = 4 << 10;
 /// The longest message from the host. Linux gives a program at most 6 MiB of arguments.
 pub const HOST_LIMIT: usize = 8 << 20;
 
-/// But for a [`Chore`], since the drivers of a GPU have tens of MiB.
-pub const CHORE_LIMIT: usize = 128 << 20;
+/// The longest [`Chore`]. The drivers of a GPU have tens of MiB.
+pub const DEVICE_REQUEST_LIMIT: usize = 128 << 20;
 
-/// From the host, on the control connection.
+/// A message from the host on the control connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Order {
     /// Connect to this port for a [`Launch`].
@@ -44,21 +43,21 @@ pub enum Order {
 /// What the host needs of the guest's kernel, for the device in a slot of the PCI bus.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Chore {
-    /// Find it, and wait until it can be used.
+    /// Find the device, and wait until it can be used.
     Add {
-        /// Its slot, and what to make of it.
+        /// The device's slot and settings.
         device: Device,
         /// The images of the modules to load first.
         modules: Vec<Vec<u8>>,
     },
-    /// Name its disks.
+    /// Name the device's disks.
     ListDisks {
-        /// Its slot.
+        /// The device's slot.
         slot: usize,
     },
-    /// Let go of it, unless one of its disks is in use.
+    /// Remove the device, unless one of its disks is in use.
     Remove {
-        /// Its slot.
+        /// The device's slot.
         slot: usize,
     },
 }
@@ -69,69 +68,70 @@ pub type Answer = Result<Vec<String>, String>;
 /// A process to start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Launch {
-    /// Looked for on the `PATH` unless it has a slash.
+    /// The program, which is looked for on the `PATH` unless it has a slash.
     pub program: OsString,
-    /// Those after the program's name.
+    /// The arguments after the program's name.
     pub args: Vec<OsString>,
-    /// Added to the defaults, in order.
+    /// Variables to add to the defaults, in order.
     pub env: Vec<(OsString, OsString)>,
-    /// `/` by default.
+    /// The working directory, `/` by default.
     pub workdir: Option<OsString>,
     /// `USER[:GROUP]`, each a name or a number. Root by default.
     pub user: Option<String>,
-    /// With one, the streams are a terminal.
+    /// The size of the terminal, if the streams are to be one.
     pub terminal: Option<WindowSize>,
-    /// Whether its end is that of all other processes.
+    /// Whether all other processes are ended when this one ends.
     pub is_main: bool,
-    /// The host's ports for its streams.
+    /// The host's ports for the process's streams.
     pub ports: Ports,
 }
 
 /// Where a process's streams lead.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ports {
-    /// Without one, there is nothing to read.
+    /// The port for input. `None` gives the process `/dev/null`.
     pub stdin: Option<u32>,
-    /// Always there.
+    /// The port for output.
     pub stdout: u32,
-    /// Without one, it goes where `stdout` does.
+    /// The port for errors. `None` sends them to `stdout`.
     pub stderr: Option<u32>,
 }
 
 /// A terminal's size in characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WindowSize {
-    /// Its height.
+    /// The height.
     pub rows: u16,
-    /// Its width.
+    /// The width.
     pub columns: u16,
 }
 
-/// From the host, about a running process.
+/// A message from the host about a running process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
-    /// Send it this signal.
+    /// Send this signal to the process.
     Signal(i32),
-    /// Send this signal to its process group.
+    /// Send this signal to the process's group.
     SignalGroup(i32),
-    /// Its terminal has a new size.
+    /// The process's terminal has a new size.
     Resize(WindowSize),
 }
 
-/// From the agent: one of the first three. `Started` is followed by `Used`, and by `Exited` or `Killed`.
+/// A message from the agent about a process. The first is `Started`, `ExecFailed` or `Refused`.
+/// `Started` is followed by `Used`, and then by `Exited` or `Killed`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Report {
     /// The program is running.
     Started,
     /// `execve` failed with this error number.
     ExecFailed(i32),
-    /// Something before that failed.
+    /// A step before `execve` failed.
     Refused(String),
-    /// It exited with this status.
+    /// The process exited with this status.
     Exited(u8),
-    /// This signal ended it.
+    /// This signal ended the process.
     Killed(u8),
-    /// It has ended, and this is what it used.
+    /// The process has ended, and this is what it used.
     Used(Usage),
 }
 
@@ -146,41 +146,9 @@ pub struct Usage {
     pub was_oom_killed: bool,
 }
 
-/// The bytes of one message.
-pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut bytes = postcard::to_extend(message, vec![0; 4]).map_err(malformed)?;
-    let len = u32::try_from(bytes.len() - 4).map_err(malformed)?;
-    bytes[..4].copy_from_slice(&len.to_le_bytes());
-    Ok(bytes)
-}
-
-/// Sends one message, in one write if it is small.
-pub fn send(mut sink: impl Write, message: &impl Serialize) -> io::Result<()> {
-    sink.write_all(&encode(message)?)
-}
-
-/// Waits for one message of at most `limit` bytes, and reads nothing beyond it.
-pub fn receive<T: DeserializeOwned>(mut source: impl Read, limit: usize) -> io::Result<T> {
-    let mut len = [0; 4];
-    source.read_exact(&mut len)?;
-    let len = u32::from_le_bytes(len) as usize;
-    if len > limit {
-        return Err(malformed(format_args!("it has {len} bytes")));
-    }
-    let mut bytes = vec![0; len];
-    source.read_exact(&mut bytes)?;
-    match postcard::take_from_bytes(&bytes).map_err(malformed)? {
-        (message, []) => Ok(message),
-        _ => Err(malformed("it goes on after its end")),
-    }
-}
-
-fn malformed(why: impl std::fmt::Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("a malformed message: {why}"))
-}
-
 #[cfg(test)]
 mod tests {
+    use std::io;
     use std::os::unix::ffi::OsStringExt;
 
     use super::*;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use turnstile_init::{FileSystem, layout};
@@ -17,13 +17,16 @@ use crate::{modules, sysfs};
 
 /// A virtio disk is there once its driver has loaded, but others are probed in the background.
 const DISK_TIMEOUT: Duration = Duration::from_secs(2);
-/// For one whose drivers are known to be at work.
+/// How long a pmem disk may take to appear once its drivers are bound.
 const PMEM_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn mount(cmdline: &Cmdline, target: &str) -> Result<()> {
     match &cmdline.transport {
         Some(transport) => modules::load_list(transport),
-        None => ["pci", "mmio"].into_iter().for_each(modules::load_list),
+        None => {
+            modules::load_list("pci");
+            modules::load_list("mmio");
+        }
     }
     await_pmem();
     let root = Path::new(cmdline.root.as_deref().unwrap_or("/dev/vda"));
@@ -68,12 +71,12 @@ fn find_on_disk<'a>(disk: &Path, cmdline: &'a Cmdline) -> Result<(PathBuf, &'a s
 }
 
 fn has_virtio_devices() -> bool {
-    fs::read_dir("/sys/bus/virtio/devices").is_ok_and(|mut devices| devices.next().is_some())
+    sysfs::entries("/sys/bus/virtio/devices").next().is_some()
 }
 
-/// The root or not, a command should find them all.
+/// Waits for every pmem disk, since a command should find them all.
 fn await_pmem() {
-    for number in 0..sysfs::pmem_to_come() {
+    for number in 0..sysfs::expected_pmem_count() {
         appears(format!("/dev/pmem{number}").as_ref(), PMEM_TIMEOUT);
     }
 }
@@ -116,11 +119,13 @@ fn locate(disk: &Path) -> Result<(PathBuf, FileSystem)> {
     }
     let mut found = Vec::new();
     for partition in partitions(disk) {
-        found.extend(identify(&partition)?.map(|kind| (partition, kind)));
+        if let Some(kind) = identify(&partition)? {
+            found.push((partition, kind));
+        }
     }
     let disk = disk.display();
     ensure!(found.len() < 2, "{disk} has several file systems; choose one: --cmdline root={disk}N");
-    found.pop().ok_or_else(|| anyhow!("{disk} holds no ext4, erofs or squashfs file system"))
+    found.pop().with_context(|| format!("{disk} holds no ext4, erofs or squashfs file system"))
 }
 
 fn identify(device: &Path) -> Result<Option<FileSystem>> {
@@ -132,9 +137,7 @@ fn identify(device: &Path) -> Result<Option<FileSystem>> {
 }
 
 fn partitions(disk: &Path) -> impl Iterator<Item = PathBuf> {
-    let sysfs = Path::new("/sys/class/block").join(disk.file_name().unwrap_or_default());
-    let entries = fs::read_dir(sysfs).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.path().join("partition").exists())
-        .map(|entry| Path::new("/dev").join(entry.file_name()))
+    let dir = Path::new("/sys/class/block").join(disk.file_name().unwrap_or_default());
+    let partitions = sysfs::entries(dir).filter(|entry| entry.join("partition").exists());
+    partitions.map(|partition| sysfs::node(&partition))
 }

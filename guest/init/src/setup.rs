@@ -13,7 +13,7 @@ pub const PASSTHROUGH_PORT: u16 = 0x521;
 /// How long a guest has to shut down, unless it is told otherwise.
 pub const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The default is a plain boot.
+/// The settings that the host puts in the initramfs. The default is a plain boot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Setup {
     /// Whether PID 1 runs the host's commands, in place of an init or a shell.
@@ -33,36 +33,36 @@ pub struct Setup {
 /// The devices of the host's that the guest drives.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Passthrough {
-    /// In their order on the bus.
+    /// The devices, in their order on the bus.
     pub devices: Vec<Device>,
     /// Whether the kernel has booted without them, and they must be asked for at
     /// [`PASSTHROUGH_PORT`].
     pub is_hidden: bool,
 }
 
-/// One of those.
+/// A passed-through device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
-    /// Its place on the guest's bus.
+    /// The device's place on the guest's bus.
     pub slot: usize,
-    /// What the user calls it.
+    /// What the user calls the device.
     pub name: String,
-    /// As for an [`Interface`].
+    /// The addresses of the device's interface, each with the length of its prefix.
     pub addresses: Vec<(IpAddr, u8)>,
-    /// Likewise.
+    /// The default routes of the device's interface.
     pub gateways: Vec<IpAddr>,
-    /// How long its driver may take. With zero, nobody waits.
+    /// How long the driver may take. Zero means that nobody waits for it.
     pub timeout: Duration,
 }
 
 /// A share, and its place.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
-    /// Its virtio-fs tag.
+    /// The share's virtio-fs tag.
     pub tag: String,
-    /// An absolute path, in UTF-8.
+    /// The mount point: an absolute path, in UTF-8.
     pub target: PathBuf,
-    /// Whether files are mapped through its window.
+    /// Whether files are mapped through the DAX window.
     pub dax: bool,
     /// Whether the host refuses changes.
     pub read_only: bool,
@@ -71,11 +71,11 @@ pub struct Mount {
 /// A network interface.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Interface {
-    /// What it is found by.
+    /// The address by which the interface is found.
     pub mac: [u8; 6],
-    /// Each with the length of its prefix.
+    /// The IP addresses, each with the length of its prefix.
     pub addresses: Vec<(IpAddr, u8)>,
-    /// Its default routes.
+    /// The gateways of the default routes.
     pub gateways: Vec<IpAddr>,
 }
 
@@ -88,10 +88,15 @@ impl Setup {
     /// The directories at the top of the root on or below which something is mounted.
     pub fn mount_points(&self) -> Vec<&str> {
         let mut names = vec!["dev", "proc", "sys"];
-        names.extend(["etc", "run", "tmp"].iter().filter(|_| self.agent));
+        if self.agent {
+            names.extend(["etc", "run", "tmp"]);
+        }
         for mount in &self.mounts {
-            if let Some(Component::Normal(top)) = mount.target.components().nth(1) {
-                names.extend(top.to_str().filter(|top| !names.contains(top)));
+            if let Some(Component::Normal(top)) = mount.target.components().nth(1)
+                && let Some(top) = top.to_str()
+                && !names.contains(&top)
+            {
+                names.push(top);
             }
         }
         names

@@ -1,4 +1,4 @@
-//! Stands in for an init: runs a shell on the console until something asks the guest to end.
+//! Takes the place of an init: runs a shell on the console until something asks the guest to end.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -10,10 +10,12 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{Pid, WaitOptions, ioctl_tiocsctty, setsid, waitpid};
+use turnstile_init::signals::{self, SignalFd};
 
 use crate::button::Button;
+use crate::console::best_effort;
 use crate::power::End;
-use crate::sys::{self, PATH, Signals};
+use crate::sys::{self, PATH};
 use crate::{children, mounts};
 
 const SHELL: &str = "/bin/sh";
@@ -27,17 +29,17 @@ pub fn run(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
         return supervise(button, kill_timeout);
     }
     let supervisor = sys::fork(|| {
-        let _ = mounts::mount_pseudo("proc", "/proc");
+        best_effort(mounts::mount_pseudo("proc", "/proc"));
         supervise(button, kill_timeout)?.request()
     })?;
     let ended = retry_on_intr(|| waitpid(Some(supervisor), WaitOptions::empty()))?;
-    // Uncovers this process's own /proc.
+    // This uncovers PID 1's own /proc. It fails only if the mount above has failed.
     let _ = unmount("/proc", UnmountFlags::DETACH);
     match ended.and_then(|(_, status)| status.terminating_signal()) {
         Some(libc::SIGINT) => Ok(End::PowerOff),
         Some(libc::SIGHUP) => Ok(End::Reboot),
         _ => {
-            mounts::seal(mounts::disks());
+            mounts::make_read_only(&mounts::writable_disks());
             bail!("the guest cannot go on without its shell")
         }
     }
@@ -45,11 +47,13 @@ pub fn run(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
 
 fn supervise(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
     // BusyBox's `halt`, `poweroff` and `reboot` send the last three, in that order.
-    let signals = Signals::catch(&[libc::SIGCHLD, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTERM])?;
+    let signals = SignalFd::catch(&[libc::SIGCHLD, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTERM])?;
     let shell = spawn_shell()?;
     let end = loop {
         let mut sources = vec![PollFd::new(&signals, PollFlags::IN)];
-        sources.extend(button.iter().map(|button| PollFd::new(button, PollFlags::IN)));
+        if let Some(button) = &button {
+            sources.push(PollFd::new(button, PollFlags::IN));
+        }
         retry_on_intr(|| poll(&mut sources, None))?;
         if !sources[0].revents().is_empty() {
             match signals.next()? {
@@ -76,7 +80,8 @@ fn spawn_shell() -> Result<Pid> {
         setsid()?;
         // Job control needs this, but a shell without it is better than none.
         let _ = ioctl_tiocsctty(rustix::stdio::stdin());
-        Signals::release_all()
+        signals::unblock_all();
+        Ok(())
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     let shell = unsafe { command.pre_exec(take_console) }.spawn();

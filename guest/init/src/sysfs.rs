@@ -8,24 +8,24 @@ pub fn rescan() -> io::Result<()> {
     fs::write("/sys/bus/pci/rescan", "1")
 }
 
-/// The directory of the one in `slot`.
+/// The directory of the PCI function in `slot`.
 pub fn function(slot: usize) -> Option<PathBuf> {
     let name = format!(":00:{slot:02x}.0");
     entries("/sys/bus/pci/devices").find(|entry| entry.to_string_lossy().ends_with(&name))
 }
 
-/// The directory of its network interface.
+/// The directory of a function's network interface.
 pub fn interface(function: &Path) -> Option<PathBuf> {
     entries("/sys/class/net").find(|interface| is_below(interface, function))
 }
 
-/// The names of those of its disks that can be opened.
+/// The names of a function's disks that can be opened.
 pub fn disks(function: &Path) -> Vec<String> {
-    let is_its = |disk: &PathBuf| {
+    let belongs = |disk: &PathBuf| {
         // A disk with several paths lies apart, and links to each controller.
         is_below(disk, function) || entries(disk.join("device")).any(|it| is_below(&it, function))
     };
-    let names = entries("/sys/block").filter(is_its);
+    let names = entries("/sys/block").filter(belongs);
     let names = names.filter_map(|disk| disk.file_name()?.to_str().map(String::from));
     names.filter(|name| can_open(&Path::new("/dev").join(name))).collect()
 }
@@ -38,13 +38,17 @@ pub fn can_open(node: &Path) -> bool {
 }
 
 /// How many pmem devices have both of their drivers. Their disks are made in the background.
-pub fn pmem_to_come() -> usize {
+pub fn expected_pmem_count() -> usize {
+    if !Path::new("/sys/bus/nd/drivers/nd_pmem").exists() {
+        return 0;
+    }
     let bound = entries("/sys/bus/virtio/drivers/virtio_pmem");
-    bound
-        .filter(|it| {
-            it.join("features").exists() && Path::new("/sys/bus/nd/drivers/nd_pmem").exists()
-        })
-        .count()
+    bound.filter(|device| device.join("features").exists()).count()
+}
+
+/// The node in `/dev` of the block device with this directory.
+pub fn node(block_device: &Path) -> PathBuf {
+    Path::new("/dev").join(block_device.file_name().unwrap_or_default())
 }
 
 /// The paths in a directory, or none if it cannot be read.
@@ -55,5 +59,5 @@ pub fn entries(dir: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
 /// A link from elsewhere in sysfs names each device on its way, so it need not be resolved, which
 /// would take a system call for each of them.
 fn is_below(link: &Path, device: &Path) -> bool {
-    link.read_link().is_ok_and(|way| way.iter().any(|step| Some(step) == device.file_name()))
+    link.read_link().is_ok_and(|target| target.iter().any(|step| Some(step) == device.file_name()))
 }

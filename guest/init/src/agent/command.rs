@@ -13,12 +13,16 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Resource, Rlimit, fchdir, ioctl_tiocsctty, setrlimit, setsid};
 use turnstile_init::account::Account;
 use turnstile_init::protocol::{self, HOST_LIMIT, Launch, Report, Request, Usage};
+use turnstile_init::signals;
 
 use super::oom::OomLog;
 use super::streams::Streams;
-use super::{MAX_OPEN_FILES, error_text, vsock};
-use crate::children::Exit;
-use crate::sys::{self, PATH, Signals};
+use super::vsock::{self, error_text};
+use crate::children::{self, Exit};
+use crate::sys::{self, PATH};
+
+/// The hard limit that systemd sets. Each command costs the agent up to nine descriptors.
+pub const MAX_OPEN_FILES: u64 = 1 << 19;
 
 pub struct HostCommand {
     pub pid: Pid,
@@ -36,41 +40,51 @@ impl HostCommand {
         let host = vsock::connect(port).context("cannot fetch a command")?;
         let launch: Launch = protocol::receive(&host, HOST_LIMIT)?;
         let oom_log = OomLog::open().ok();
-        let report = match prepare(&launch).map(|(mut command, streams)| (command.spawn(), streams))
-        {
-            Ok((Ok(child), streams)) => {
+        let (mut command, streams) = match prepare(&launch) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                protocol::send(&host, &Report::Refused(error_text(&error)))?;
+                return Ok(None);
+            }
+        };
+        let spawned = command.spawn();
+        // The command holds the child's ends of the streams.
+        drop(command);
+        match spawned {
+            Ok(child) => {
                 protocol::send(&host, &Report::Started)?;
-                return Ok(Some(Self {
+                Ok(Some(Self {
                     pid: Pid::from_child(&child),
                     is_main: launch.is_main,
                     has_terminal: launch.terminal.is_some(),
                     host,
                     streams,
                     oom_log,
-                }));
+                }))
             }
-            Ok((Err(error), streams)) => {
+            Err(error) => {
                 streams.end_input();
-                let number = error.raw_os_error();
-                number.map_or_else(|| Report::Refused(error.to_string()), Report::ExecFailed)
+                let report = match error.raw_os_error() {
+                    Some(number) => Report::ExecFailed(number),
+                    None => Report::Refused(error.to_string()),
+                };
+                protocol::send(&host, &report)?;
+                Ok(None)
             }
-            Err(error) => Report::Refused(error_text(&error)),
-        };
-        protocol::send(&host, &report)?;
-        Ok(None)
+        }
     }
 
-    /// Ready when [`serve_request`](Self::serve_request) has work.
+    /// The source that turns ready when [`serve_request`](Self::serve_request) has work.
     pub fn requests(&self) -> PollFd<'_> {
         PollFd::new(&self.host, PollFlags::IN)
     }
 
-    /// Carries out one request. Fails if the host has let go of the process.
+    /// Carries out one request. Fails if the host has closed the connection.
     pub fn serve_request(&self) -> io::Result<()> {
         let pid = self.pid.as_raw_nonzero().get();
         match protocol::receive(&self.host, HOST_LIMIT)? {
-            Request::Signal(signal) => sys::signal(pid, signal),
-            Request::SignalGroup(signal) => sys::signal(-pid, signal),
+            Request::Signal(signal) => children::signal(pid, signal),
+            Request::SignalGroup(signal) => children::signal(-pid, signal),
             Request::Resize(size) => self.streams.resize(size),
         }
         Ok(())
@@ -89,7 +103,7 @@ impl HostCommand {
             None => Report::Exited(exit.status.code().map_or(u8::MAX, byte)),
         };
         for report in [Report::Used(usage), end] {
-            // It fails only if the host has let go of the process.
+            // This fails only if the host has closed the connection.
             let _ = protocol::send(&self.host, &report);
         }
         self.streams.end_input();
@@ -110,7 +124,10 @@ fn prepare(launch: &Launch) -> Result<(Command, Streams)> {
     let mut command = Command::new(&launch.program);
     command.args(&launch.args).stdin(stdin).stdout(stdout).stderr(stderr);
     command.env_clear().env("PATH", PATH).env("HOME", &account.home);
-    command.envs(has_terminal.then_some(("TERM", "xterm"))).envs(launch.env.iter().cloned());
+    if has_terminal {
+        command.env("TERM", "xterm");
+    }
+    command.envs(launch.env.iter().cloned());
     let enter = move || {
         setsid()?;
         if has_terminal {
@@ -120,7 +137,8 @@ fn prepare(launch: &Launch) -> Result<(Command, Streams)> {
         setrlimit(Resource::Nofile, Rlimit { current: Some(1024), maximum: Some(MAX_OPEN_FILES) })?;
         fchdir(&directory)?;
         sys::become_user(account.uid, account.gid, &account.groups)?;
-        Signals::release_all()
+        signals::unblock_all();
+        Ok(())
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(enter) };

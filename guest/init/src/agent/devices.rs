@@ -1,4 +1,4 @@
-//! Takes the devices that the host adds, and lets go of them.
+//! Brings up the devices that the host adds, and removes them.
 
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
@@ -6,32 +6,40 @@ use std::path::Path;
 use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
-use turnstile_init::protocol::{self, Answer, CHORE_LIMIT, Chore};
+use turnstile_init::protocol::{self, Answer, Chore, DEVICE_REQUEST_LIMIT};
 
-use super::{error_text, vsock};
-use crate::{best_effort, modules, passthrough, sysfs};
+use super::vsock::{self, error_text};
+use crate::console::best_effort;
+use crate::{modules, passthrough, sysfs};
 
-/// A driver may take its time, which the host's other commands should not wait for.
+/// Serves one request on a thread of its own, so that a slow driver holds up no command.
 pub fn start(port: u32) -> Result<()> {
-    let host = vsock::connect(port).context("cannot fetch a chore")?;
+    let host = vsock::connect(port).context("cannot fetch a device request")?;
     let serve = move || {
-        let chore = protocol::receive(&host, CHORE_LIMIT)?;
-        let answer: Answer = perform(chore).map_err(|error| error_text(&error));
+        let request = protocol::receive(&host, DEVICE_REQUEST_LIMIT)?;
+        let answer: Answer = perform(request).map_err(|error| error_text(&error));
         Ok(protocol::send(&host, &answer)?)
     };
-    Ok(thread::Builder::new().spawn(move || best_effort(serve())).map(drop)?)
+    thread::Builder::new().spawn(move || best_effort(serve()))?;
+    Ok(())
 }
 
-fn perform(chore: Chore) -> Result<Vec<String>> {
-    match chore {
+fn perform(request: Chore) -> Result<Vec<String>> {
+    match request {
         Chore::Add { device, modules: images } => {
-            images.iter().for_each(|image| modules::load_image(image));
+            for image in &images {
+                modules::load_image(image);
+            }
             passthrough::add(&device)?;
         }
         Chore::ListDisks { slot } => {
             return Ok(sysfs::disks(&sysfs::function(slot).context("it is not on the bus")?));
         }
-        Chore::Remove { slot } => sysfs::function(slot).iter().try_for_each(|dir| remove(dir))?,
+        Chore::Remove { slot } => {
+            if let Some(function) = sysfs::function(slot) {
+                remove(&function)?;
+            }
+        }
     }
     Ok(Vec::new())
 }
@@ -39,9 +47,9 @@ fn perform(chore: Chore) -> Result<Vec<String>> {
 fn remove(function: &Path) -> Result<()> {
     for name in sysfs::disks(function) {
         let node = Path::new("/dev").join(name);
-        let claim = File::options().read(true).custom_flags(libc::O_EXCL).open(&node);
-        let is_busy = claim.is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
+        let opened = File::options().read(true).custom_flags(libc::O_EXCL).open(&node);
+        let is_busy = opened.is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
         ensure!(!is_busy, "{} is in use in the guest", node.display());
     }
-    fs::write(function.join("remove"), "1").context("the guest cannot let go of the device")
+    fs::write(function.join("remove"), "1").context("the guest cannot remove the device")
 }

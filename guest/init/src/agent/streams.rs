@@ -5,22 +5,23 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::thread;
 
+use rustix::net::{Shutdown, shutdown};
+use rustix::process::{Signal, kill_process_group};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
-use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::termios::{Winsize, tcgetpgrp, tcsetwinsize};
 use turnstile_init::account::Account;
 use turnstile_init::protocol::{Launch, WindowSize};
 
 use super::vsock;
+use crate::background::spawn_thread;
 
-const CHUNK: usize = 64 << 10;
-const STACK: usize = 64 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
 
 /// Ctrl-D, the only end of input that a terminal has. Within a line it takes two.
 const END_OF_INPUT: u8 = 4;
 
-/// The agent's hold on a process's streams.
+/// The agent's ends of a process's streams.
 pub struct Streams {
     input: Option<File>,
     terminal: Option<File>,
@@ -29,13 +30,17 @@ pub struct Streams {
 impl Streams {
     /// Also returns the process's own standard input, output and error.
     pub fn connect(launch: &Launch, owner: &Account) -> io::Result<(Self, [OwnedFd; 3])> {
-        let input = launch.ports.stdin.map(vsock::connect).transpose()?;
+        let input = match launch.ports.stdin {
+            Some(port) => Some(vsock::connect(port)?),
+            None => None,
+        };
         let output = vsock::connect(launch.ports.stdout)?;
         let mut streams = Self { input, terminal: None };
         let ends = match launch.terminal {
             Some(size) => streams.through_terminal(output, size)?,
             None => streams.through_pipes(output, launch.ports.stderr)?,
         };
+        // Without input, the first end may be /dev/null, which must keep its owner.
         for end in ends.iter().skip(usize::from(streams.input.is_none())) {
             std::os::unix::fs::fchown(end, Some(owner.uid), Some(owner.gid))?;
         }
@@ -44,23 +49,28 @@ impl Streams {
 
     pub fn resize(&self, size: WindowSize) {
         let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
-        let _ = self.terminal.as_ref().map(|terminal| tcsetwinsize(terminal, size));
+        if let Some(terminal) = &self.terminal {
+            // This fails only if the terminal has hung up.
+            let _ = tcsetwinsize(terminal, size);
+        }
     }
 
     /// Refuses further input. Output goes on until its last writer has gone.
     pub fn end_input(&self) {
-        let end = |input| rustix::net::shutdown(input, rustix::net::Shutdown::Both);
-        let _ = self.input.as_ref().map(end);
+        if let Some(input) = &self.input {
+            hang_up(input);
+        }
     }
 
     fn through_pipes(&self, output: File, errors: Option<u32>) -> io::Result<[OwnedFd; 3]> {
         let stdin = match &self.input {
             Some(input) => {
-                let (input, (stdin, sink)) = (input.try_clone()?, io::pipe()?);
-                in_background(move || {
+                let input = input.try_clone()?;
+                let (stdin, sink) = io::pipe()?;
+                spawn_thread(move || {
                     // The host then learns that nobody reads.
                     if copy(&input, sink).is_err() {
-                        let _ = rustix::net::shutdown(input, rustix::net::Shutdown::Both);
+                        hang_up(&input);
                     }
                 })?;
                 stdin.into()
@@ -69,7 +79,9 @@ impl Streams {
         };
         let pipe_to = |socket: File| {
             let (source, end) = io::pipe()?;
-            in_background(move || drop(copy(source, socket))).map(|()| OwnedFd::from(end))
+            // If the host stops reading, the pipe closes and the process gets SIGPIPE.
+            spawn_thread(move || drop(copy(source, socket)))?;
+            io::Result::Ok(OwnedFd::from(end))
         };
         let stdout = pipe_to(output)?;
         let stderr = match errors {
@@ -85,20 +97,22 @@ impl Streams {
         unlockpt(&terminal)?;
         let device = ioctl_tiocgptpeer(&terminal, flags)?;
         if let Some(input) = &self.input {
-            let (input, mut keyboard) = (input.try_clone()?, terminal.try_clone()?);
-            in_background(move || {
+            let input = input.try_clone()?;
+            let mut keyboard = terminal.try_clone()?;
+            spawn_thread(move || {
                 let presses =
                     if let Ok(None | Some(b'\n')) = copy(input, &keyboard) { 1 } else { 2 };
+                // This fails only if the terminal has hung up.
                 let _ = keyboard.write_all(&[END_OF_INPUT; 2][..presses]);
             })?;
         }
         let screen = terminal.try_clone()?;
-        in_background(move || {
-            // Nobody is looking any more, and a process that waited for them would wait for ever.
+        spawn_thread(move || {
+            // EIO is the terminal's normal end. Any other error means that the host has stopped
+            // reading, and a process that waited for it would wait for ever.
             if copy(&screen, output).is_err_and(|error| error.raw_os_error() != Some(libc::EIO)) {
-                let _ = rustix::termios::tcgetpgrp(&screen).map(|group| {
-                    rustix::process::kill_process_group(group, rustix::process::Signal::HUP)
-                });
+                // Both fail only once the terminal's processes have gone.
+                let _ = tcgetpgrp(&screen).and_then(|group| kill_process_group(group, Signal::HUP));
                 let _ = copy(&screen, io::sink());
             }
         })?;
@@ -108,13 +122,15 @@ impl Streams {
     }
 }
 
-fn in_background(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    thread::Builder::new().stack_size(STACK).spawn(work).map(drop)
+fn hang_up(socket: &File) {
+    // This fails only if the host has hung up already.
+    let _ = shutdown(socket, Shutdown::Both);
 }
 
 /// Returns the last byte. Unlike `io::copy` it moves as much at once as a pipe or a packet holds.
 fn copy(mut source: impl Read, mut sink: impl Write) -> io::Result<Option<u8>> {
-    let (mut chunk, mut last) = (vec![0; CHUNK], None);
+    let mut chunk = vec![0; CHUNK_BYTES];
+    let mut last = None;
     loop {
         match source.read(&mut chunk) {
             Ok(0) => return Ok(last),

@@ -11,8 +11,18 @@ use crate::sys::check;
 /// From linux/vm_sockets.h.
 const SO_VM_SOCKETS_CONNECT_TIMEOUT: libc::c_int = 6;
 
-/// The host always answers, but a crowded one may take longer than the default 2 s.
+/// The host always answers, but a busy one may take longer than the default 2 s.
 const CONNECT_TIMEOUT: libc::timeval = libc::timeval { tv_sec: 3600, tv_usec: 0 };
+
+/// Keeps an error, which may quote what the host sent, within the protocol's limit.
+const MAX_ERROR_BYTES: usize = 1024;
+
+/// The text of an error, as it is sent to the host.
+pub fn error_text(error: &anyhow::Error) -> String {
+    let mut text = format!("{error:#}");
+    text.truncate(text.floor_char_boundary(MAX_ERROR_BYTES));
+    text
+}
 
 #[expect(clippy::cast_possible_truncation, reason = "a small constant, and the sizes of structs")]
 pub fn connect(port: u32) -> io::Result<File> {
@@ -24,10 +34,12 @@ pub fn connect(port: u32) -> io::Result<File> {
         svm_cid: libc::VMADDR_CID_HOST,
         svm_zero: [0; 4],
     };
-    let (fd, patience) = (socket.as_raw_fd(), CONNECT_TIMEOUT);
+    let fd = socket.as_raw_fd();
+    let timeout = CONNECT_TIMEOUT;
     // SAFETY: each call reads one struct, whose size it is told.
     unsafe {
-        let (value, len) = ((&raw const patience).cast(), size_of_val(&patience) as _);
+        let value = (&raw const timeout).cast();
+        let len = size_of_val(&timeout) as _;
         check(libc::setsockopt(fd, libc::AF_VSOCK, SO_VM_SOCKETS_CONNECT_TIMEOUT, value, len))?;
         check(libc::connect(fd, (&raw const address).cast(), size_of_val(&address) as _))?;
     }

@@ -1,15 +1,17 @@
 //! Configures network interfaces, through rtnetlink(7).
+//!
+//! The four requests here are encoded by hand, because `netlink-packet-route` is too large for
+//! PID 1. The shim sends that crate's messages over the same [`Socket`].
 
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+mod socket;
+
 use std::net::IpAddr;
+use std::{fs, io};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-
-const HEADER_LEN: usize = size_of::<libc::nlmsghdr>();
+pub use socket::{Message, Socket, field};
 
 // From linux/netlink.h and linux/if.h.
-const REQUEST_ACK_CREATE: u16 = 0x1 | 0x4 | 0x400;
+const NLM_F_CREATE: u16 = 0x400;
 const IFF_UP: u32 = 1;
 /// From linux/if_addr.h. An IPv6 address is then usable at once.
 const IFA_F_NODAD: u8 = 2;
@@ -17,26 +19,32 @@ const IFA_F_NODAD: u8 = 2;
 const IFLA_MACVLAN_MODE: u16 = 1;
 const MACVLAN_MODE_PASSTHRU: u32 = 8;
 
+/// A MAC address as sysfs and ip(8) write it.
+pub fn format_mac(mac: [u8; 6]) -> String {
+    mac.map(|byte| format!("{byte:02x}")).join(":")
+}
+
 /// The index of the interface with this address.
 pub fn find(mac: [u8; 6]) -> Option<u32> {
-    let wanted = mac.map(|byte| format!("{byte:02x}")).join(":");
-    fs::read_dir("/sys/class/net").ok()?.flatten().find_map(|interface| {
-        let read = |name| fs::read_to_string(interface.path().join(name)).ok();
-        (read("address")?.trim_end() == wanted).then(|| read("ifindex")?.trim_end().parse().ok())?
-    })
+    for interface in fs::read_dir("/sys/class/net").ok()?.flatten() {
+        let read = |name| fs::read_to_string(interface.path().join(name)).unwrap_or_default();
+        if read("address").trim_end() == format_mac(mac) {
+            return read("ifindex").trim_end().parse().ok();
+        }
+    }
+    None
 }
 
 /// A connection to the kernel. Interfaces go by their indices.
-pub struct Netlink(File);
+pub struct Netlink(Socket);
 
 impl Netlink {
-    /// In the caller's network namespace.
+    /// Connects to the caller's network namespace.
     pub fn open() -> io::Result<Self> {
-        let flags = SocketFlags::CLOEXEC;
-        Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?.into()))
+        Socket::open(None).map(Self)
     }
 
-    /// As `ip link set up`.
+    /// Does what `ip link set up` does.
     pub fn bring_up(&self, index: u32) -> io::Result<()> {
         // struct ifinfomsg: family and type, index, flags, and the mask of those that change.
         let link = [0, index, IFF_UP, IFF_UP].map(u32::to_ne_bytes);
@@ -56,7 +64,7 @@ impl Netlink {
         self.request(libc::RTM_NEWLINK, link.as_flattened(), &attributes)
     }
 
-    /// As `ip address add`.
+    /// Does what `ip address add` does.
     pub fn add_address(&self, index: u32, address: IpAddr, prefix: u8) -> io::Result<()> {
         let (family, octets) = split(address);
         // struct ifaddrmsg
@@ -64,7 +72,7 @@ impl Netlink {
         self.request(libc::RTM_NEWADDR, head.as_flattened(), &[(libc::IFA_LOCAL, &octets)])
     }
 
-    /// The lowest rank is preferred.
+    /// Adds a default route. The one with the lowest `rank` is preferred.
     pub fn add_default_route(&self, index: u32, gateway: IpAddr, rank: u32) -> io::Result<()> {
         let (family, octets) = split(gateway);
         // struct rtmsg
@@ -82,21 +90,8 @@ impl Netlink {
     }
 
     fn request(&self, kind: u16, head: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<()> {
-        let mut message = [&[0; HEADER_LEN][..], head, &encode(attributes)?].concat();
-        let len = u32::try_from(message.len()).map_err(io::Error::other)?;
-        message[..4].copy_from_slice(&len.to_ne_bytes());
-        message[4..8]
-            .copy_from_slice([kind, REQUEST_ACK_CREATE].map(u16::to_ne_bytes).as_flattened());
-        (&self.0).write_all(&message)?;
-
-        // struct nlmsgerr starts with a negative error number, or 0. The rest is dropped.
-        let mut reply = [0; HEADER_LEN + 4];
-        (&self.0).read_exact(&mut reply)?;
-        let [.., a, b, c, d] = reply;
-        match i32::from_ne_bytes([a, b, c, d]) {
-            0 => Ok(()),
-            error => Err(io::Error::from_raw_os_error(-error)),
-        }
+        let payload = [head, &encode(attributes)?].concat();
+        self.0.request(&Message { kind, payload }, NLM_F_CREATE)
     }
 }
 
