@@ -7,7 +7,8 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
 
-use crate::context::Context;
+use turnstile_sys::Context;
+
 use crate::netlink::Netlink;
 use crate::plan::{self, Plan};
 use crate::tap::{self, Tap};
@@ -23,7 +24,7 @@ pub struct Joined {
     namespace: File,
     netlink: Netlink,
     taps: Vec<Tap>,
-    /// The kernel does not reuse these, so a later join's taps are not taken for this one's.
+    /// The kernel does not reuse an index, so a later join's taps are not taken for this one's.
     tap_indices: Vec<u32>,
     virtual_functions: Vec<String>,
     plan: Plan,
@@ -31,12 +32,13 @@ pub struct Joined {
 }
 
 impl Joined {
-    /// The guest needs an interface on each, in this order: ipvlans of one parent share a MAC.
+    /// The taps. The guest needs an interface on each in this order, since ipvlans of one parent
+    /// share a MAC.
     pub fn taps(&self) -> &[Tap] {
         &self.taps
     }
 
-    /// The PCI addresses of those that `turnstile-cni` gave the pod, to be passed through.
+    /// The PCI addresses of the functions that `turnstile-cni` gave the pod, to be passed through.
     pub fn virtual_functions(&self) -> &[String] {
         &self.virtual_functions
     }
@@ -50,9 +52,8 @@ impl Joined {
     pub fn check_policy(&self) -> io::Result<()> {
         let path = format!("/proc/self/fd/{}", self.namespace.as_raw_fd());
         namespace::within(path.as_ref(), || {
-            let mut netlink = Netlink::open()?;
-            let links = netlink.links()?;
-            policy::check(&mut netlink, &links)
+            let netlink = Netlink::open()?;
+            policy::check(&netlink, &netlink.links()?)
         })
     }
 }
@@ -60,9 +61,10 @@ impl Joined {
 impl Drop for Joined {
     fn drop(&mut self) {
         for link in self.netlink.links().unwrap_or_default() {
-            if self.tap_indices.contains(&link.index) {
-                // What stays goes with the namespace, or at the next `join` or `clear`.
-                let _ = tap::detach(&mut self.netlink, &link);
+            if self.tap_indices.contains(&link.index)
+                && let Err(error) = tap::detach(&self.netlink, &link)
+            {
+                log::warn!("the tap {} stays until the namespace's next VM: {error}", link.name);
             }
         }
     }
@@ -70,56 +72,66 @@ impl Drop for Joined {
 
 /// Wires each Ethernet interface of a network namespace to a new tap there.
 ///
-/// It replaces what a crash has left, and leaves nothing if it fails. It refuses the host's own
+/// A join replaces what a crash has left, and leaves nothing if it fails. It refuses the host's own
 /// namespace, one that another guest is using, one that routes through something other than
 /// Ethernet, and one with firewall rules or traffic filters that the guest would escape.
 pub fn join(namespace: &Path) -> io::Result<Joined> {
     namespace::within(namespace, || {
         let lock = lock()?;
-        let mut netlink = Netlink::open()?;
-        detach_all(&mut netlink)?;
-        attach_all(lock.try_clone()?).inspect_err(|_| drop(detach_all(&mut netlink)))
+        let netlink = Netlink::open()?;
+        detach_all(&netlink)?;
+        let joined = attach_all(lock.try_clone()?);
+        if joined.is_err()
+            && let Err(error) = detach_all(&netlink)
+        {
+            log::warn!("cannot remove the taps of a join that failed: {error}");
+        }
+        joined
     })
 }
 
 /// Removes what [`join`] made, after a crash. Does nothing if the namespace is gone, or in use.
 pub fn clear(namespace: &Path) -> io::Result<()> {
-    let Some(mut netlink) = namespace::connect_if_present(namespace)? else { return Ok(()) };
+    let Some(netlink) = namespace::connect_if_present(namespace)? else { return Ok(()) };
     // Taking the lock for nothing could turn away the namespace's next guest.
     if !netlink.links()?.iter().any(|link| tap::served_by(link).is_some()) {
         return Ok(());
     }
     match namespace::within(namespace, lock) {
-        Ok(_lock) => detach_all(&mut netlink),
+        Ok(_lock) => detach_all(&netlink),
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(()),
         Err(error) => Err(error),
     }
 }
 
-/// Claims this thread's namespace for one guest.
+/// Reserves this thread's namespace for one guest.
 fn lock() -> io::Result<UnixListener> {
     match UnixListener::bind_addr(&SocketAddr::from_abstract_name(LOCK_NAME)?) {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(io::Error::new(
             io::ErrorKind::ResourceBusy,
             "another VM is using this network namespace",
         )),
-        result => result.context("lock the network namespace"),
+        result => Ok(result.context("lock the network namespace")?),
     }
 }
 
 fn attach_all(lock: UnixListener) -> io::Result<Joined> {
     let namespace = File::open("/proc/thread-self/ns/net")?;
-    let mut netlink = Netlink::open()?;
+    let netlink = Netlink::open()?;
     let links = netlink.links()?;
-    policy::check(&mut netlink, &links)?;
-    let plan = Plan::read(&mut netlink, &links)?;
-    let (mut taps, mut tap_indices, mut virtual_functions) = (Vec::new(), Vec::new(), Vec::new());
+    policy::check(&netlink, &links)?;
+    let plan = Plan::read(&netlink, &links)?;
+    let mut taps = Vec::new();
+    let mut tap_indices = Vec::new();
+    let mut virtual_functions = Vec::new();
     for (link, mac) in plan::carried(&links) {
         if let Some(address) = link.virtual_function() {
+            log::debug!("the interface {} stands for the function {address}", link.name);
             virtual_functions.push(address.to_owned());
         } else {
-            let tap = tap::attach(&mut netlink, link)
-                .context(format_args!("give {} a tap", link.name))?;
+            let tap =
+                tap::attach(&netlink, link).context(format_args!("give {} a tap", link.name))?;
+            log::debug!("the interface {} is redirected to the tap {}", link.name, tap.name);
             tap_indices.push(tap.index);
             taps.push(Tap { name: tap.name, mac });
         }
@@ -127,6 +139,9 @@ fn attach_all(lock: UnixListener) -> io::Result<Joined> {
     Ok(Joined { namespace, netlink, taps, tap_indices, virtual_functions, plan, _lock: lock })
 }
 
-fn detach_all(netlink: &mut Netlink) -> io::Result<()> {
-    netlink.links()?.iter().try_for_each(|link| tap::detach(netlink, link))
+fn detach_all(netlink: &Netlink) -> io::Result<()> {
+    for link in netlink.links()? {
+        tap::detach(netlink, &link)?;
+    }
+    Ok(())
 }

@@ -14,7 +14,7 @@
 //! ```
 
 pub mod cni;
-mod context;
+mod error;
 mod join;
 mod link;
 mod namespace;

@@ -5,8 +5,9 @@ use std::io;
 use netlink_packet_route::link::{
     InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
 };
+use turnstile_sys::Context;
 
-use crate::context::{Context, tolerate};
+use crate::error::tolerate;
 use crate::netlink::{Message, Netlink};
 
 /// Starts the alias of a dummy that stands for a virtual function. Its PCI address follows.
@@ -17,12 +18,12 @@ pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) name: String,
     pub(crate) kind: Option<InfoKind>,
-    /// `None` unless it is Ethernet. The fallback tunnels `gretap0` and `erspan0` reservation to be, but
+    /// `None` unless the link is Ethernet. The fallback tunnels `gretap0` and `erspan0` reservation to be, but
     /// have no address.
     pub(crate) mac: Option<[u8; 6]>,
     pub(crate) mtu: u32,
     pub(crate) flags: LinkFlags,
-    /// Whether it belongs to a bridge or a bond, which then has its traffic.
+    /// Whether the link belongs to a bridge or a bond, which then has its traffic.
     pub(crate) is_port: bool,
     alias: String,
 }
@@ -30,7 +31,10 @@ pub(crate) struct Link {
 impl Link {
     /// The PCI address of the virtual function that this stands for.
     pub(crate) fn virtual_function(&self) -> Option<&str> {
-        self.alias.strip_prefix(VF_ALIAS_PREFIX).filter(|_| self.kind == Some(InfoKind::Dummy))
+        if self.kind != Some(InfoKind::Dummy) {
+            return None;
+        }
+        self.alias.strip_prefix(VF_ALIAS_PREFIX)
     }
 
     fn parse(message: LinkMessage) -> Self {
@@ -46,10 +50,11 @@ impl Link {
                     link.mac = mac.try_into().ok().filter(|mac| *mac != [0; 6]);
                 }
                 LinkAttribute::LinkInfo(infos) => {
-                    link.kind = infos.into_iter().find_map(|info| match info {
-                        LinkInfo::Kind(kind) => Some(kind),
-                        _ => None,
-                    });
+                    for info in infos {
+                        if let LinkInfo::Kind(kind) = info {
+                            link.kind = Some(kind);
+                        }
+                    }
                 }
                 _ => {}
             }
@@ -59,8 +64,8 @@ impl Link {
 }
 
 impl Netlink {
-    /// In the order of their indices.
-    pub(crate) fn links(&mut self) -> io::Result<Vec<Link>> {
+    /// Lists the links in the order of their indices.
+    pub(crate) fn links(&self) -> io::Result<Vec<Link>> {
         let replies =
             self.dump(Message::GetLink(LinkMessage::default())).context("list interfaces")?;
         let mut links = Vec::new();
@@ -73,36 +78,32 @@ impl Netlink {
         Ok(links)
     }
 
-    pub(crate) fn link_named(&mut self, name: &str) -> io::Result<Option<Link>> {
+    pub(crate) fn link_named(&self, name: &str) -> io::Result<Option<Link>> {
         Ok(self.links()?.into_iter().find(|link| link.name == name))
     }
 
-    pub(crate) fn set_link(&mut self, index: u32, attribute: LinkAttribute) -> io::Result<()> {
-        let mut message = about(index);
+    pub(crate) fn set_link(&self, index: u32, attribute: LinkAttribute) -> io::Result<()> {
+        let mut message = message_for(index);
         message.attributes.push(attribute);
         self.change(Message::SetLink(message))
     }
 
-    pub(crate) fn set_link_flag(
-        &mut self,
-        index: u32,
-        flag: LinkFlags,
-        on: bool,
-    ) -> io::Result<()> {
-        let mut message = about(index);
+    pub(crate) fn set_link_flag(&self, index: u32, flag: LinkFlags, on: bool) -> io::Result<()> {
+        let mut message = message_for(index);
         message.header.change_mask = flag;
         message.header.flags.set(flag, on);
         self.change(Message::SetLink(message))
     }
 
-    /// Succeeds if it is gone already.
-    pub(crate) fn delete_link(&mut self, link: &Link) -> io::Result<()> {
-        tolerate(&[libc::ENODEV], self.change(Message::DelLink(about(link.index))))
-            .context(format_args!("delete {}", link.name))
+    /// Succeeds if the link is gone already.
+    pub(crate) fn delete_link(&self, link: &Link) -> io::Result<()> {
+        tolerate(&[libc::ENODEV], self.change(Message::DelLink(message_for(link.index))))
+            .context(format_args!("delete {}", link.name))?;
+        Ok(())
     }
 }
 
-fn about(index: u32) -> LinkMessage {
+fn message_for(index: u32) -> LinkMessage {
     let mut message = LinkMessage::default();
     message.header.index = index;
     message

@@ -7,11 +7,11 @@ use std::path::Path;
 use std::{io, panic, thread};
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use turnstile_sys::Context;
 
-use crate::context::Context;
 use crate::netlink::Netlink;
 
-/// Runs `work` on a thread in the namespace. Sockets that it opens stay there wherever they go.
+/// Runs `work` on a thread in the namespace. Sockets that it opens stay in the namespace.
 pub(crate) fn within<T: Send>(
     path: &Path,
     work: impl FnOnce() -> io::Result<T> + Send,

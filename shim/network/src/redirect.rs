@@ -9,11 +9,12 @@ use netlink_packet_route::tc::{
     TcActionType, TcAttribute, TcFilterU32, TcFilterU32Option, TcHandle, TcMessage, TcMirror,
     TcMirrorActionType, TcOption, TcU32Key, TcU32Selector, TcU32SelectorFlags,
 };
+use turnstile_sys::Context;
 
-use crate::context::{Context, tolerate};
+use crate::error::tolerate;
 use crate::netlink::{Message, Netlink};
 
-/// Tells our filter from a plug-in's. It is the last, so that those still see each frame.
+/// The priority that tells our filter from a plug-in's. Ours comes last, so theirs see each frame.
 pub(crate) const REDIRECT_PRIORITY: u32 = 0xfff0;
 const ETH_P_ALL: u16 = 3;
 /// Both `ingress` and `clsact`, which a plug-in may have put there, take filters at this handle.
@@ -22,10 +23,10 @@ const INGRESS_FILTERS: TcHandle = TcHandle { major: 0xffff, minor: TcHandle::MIN
 const ABSENT: &[i32] = &[libc::ENODEV, libc::EINVAL, libc::ENOENT];
 
 impl Netlink {
-    pub(crate) fn redirect(&mut self, from: u32, to: u32) -> io::Result<()> {
+    pub(crate) fn redirect(&self, from: u32, to: u32) -> io::Result<()> {
         tolerate(&[libc::EEXIST], self.create(Message::NewQueueDiscipline(ingress_qdisc(from))))
             .context("add an ingress qdisc (module sch_ingress)")?;
-        // One whose tap was deleted by hand would come first, and drop everything.
+        // A filter whose tap was deleted by hand would come first, and drop everything.
         self.delete_filter(from)?;
         let mut filter = filter(from);
         filter.attributes = vec![
@@ -36,11 +37,12 @@ impl Netlink {
             ]),
         ];
         self.create(Message::NewTrafficFilter(filter))
-            .context("add a filter (modules cls_u32 and act_mirred)")
+            .context("add a filter (modules cls_u32 and act_mirred)")?;
+        Ok(())
     }
 
-    /// Leaves the qdisc only if it is another's, or has another's filters.
-    pub(crate) fn stop_redirecting(&mut self, from: u32) -> io::Result<()> {
+    /// Deletes the filter, and the qdisc unless that is a plug-in's or has a plug-in's filters.
+    pub(crate) fn stop_redirecting(&self, from: u32) -> io::Result<()> {
         self.delete_filter(from)?;
         if self.ingress_filters(from)?.is_empty() {
             // The request names its kind, so the kernel refuses to delete a `clsact`.
@@ -50,7 +52,7 @@ impl Netlink {
         Ok(())
     }
 
-    pub(crate) fn ingress_filters(&mut self, index: u32) -> io::Result<Vec<TcMessage>> {
+    pub(crate) fn ingress_filters(&self, index: u32) -> io::Result<Vec<TcMessage>> {
         let mut filters = Vec::new();
         for reply in self.dump(Message::GetTrafficFilter(under(index, INGRESS_FILTERS)))? {
             if let Message::NewTrafficFilter(filter) = reply {
@@ -61,15 +63,16 @@ impl Netlink {
     }
 
     /// A tap never pushes back, so a qdisc on each of its 256 queues would only cost memory.
-    pub(crate) fn disable_queueing(&mut self, index: u32) -> io::Result<()> {
+    pub(crate) fn disable_queueing(&self, index: u32) -> io::Result<()> {
         let mut qdisc = under(index, TcHandle::ROOT);
         qdisc.attributes.push(TcAttribute::Kind("noqueue".into()));
         self.create_or_replace(Message::NewQueueDiscipline(qdisc))
     }
 
-    fn delete_filter(&mut self, index: u32) -> io::Result<()> {
+    fn delete_filter(&self, index: u32) -> io::Result<()> {
         tolerate(ABSENT, self.change(Message::DelTrafficFilter(filter(index))))
-            .context("delete a filter")
+            .context("delete a filter")?;
+        Ok(())
     }
 }
 

@@ -5,19 +5,19 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkFlags};
+use turnstile_sys::Context;
 
-use crate::context::Context;
 use crate::link::Link;
 use crate::netlink::Netlink;
 
-/// The index of the interface follows, so the name alone says what to undo after a crash. With ten
-/// digits it still fits.
+/// A tap's name is this and the index of its interface, so the name alone says what to undo after a
+/// crash. Ten digits still fit.
 const NAME_PREFIX: &str = "tstap";
 
 /// A persistent `multi_queue` tap in the pod's namespace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tap {
-    /// Its name there.
+    /// The tap's name in that namespace.
     pub name: String,
     /// The address that the guest's interface must take.
     pub mac: [u8; 6],
@@ -25,15 +25,18 @@ pub struct Tap {
 
 /// The index of the interface that `link` serves, if it is one of these taps.
 pub(crate) fn served_by(link: &Link) -> Option<u32> {
-    link.name.strip_prefix(NAME_PREFIX).filter(|_| link.kind == Some(InfoKind::Tun))?.parse().ok()
+    if link.kind != Some(InfoKind::Tun) {
+        return None;
+    }
+    link.name.strip_prefix(NAME_PREFIX)?.parse().ok()
 }
 
 /// Makes a tap for `interface`, and wires the two together. The thread must be in their namespace.
-pub(crate) fn attach(netlink: &mut Netlink, interface: &Link) -> io::Result<Link> {
+pub(crate) fn attach(netlink: &Netlink, interface: &Link) -> io::Result<Link> {
     let name = format!("{NAME_PREFIX}{}", interface.index);
     create(&name).context("make one with /dev/net/tun")?;
     let tap = netlink.link_named(&name)?.ok_or(io::ErrorKind::NotFound)?;
-    // Or the host would solicit routers from the guest. A kernel without IPv6 has no such file.
+    // The host must not solicit routers from the guest. A kernel without IPv6 has no such file.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
     netlink.set_link(tap.index, LinkAttribute::Mtu(interface.mtu)).context("set its MTU")?;
     netlink.disable_queueing(tap.index).context("set its qdisc")?;
@@ -44,7 +47,7 @@ pub(crate) fn attach(netlink: &mut Netlink, interface: &Link) -> io::Result<Link
 }
 
 /// Undoes as much of [`attach`] as was done. Other links are left alone.
-pub(crate) fn detach(netlink: &mut Netlink, link: &Link) -> io::Result<()> {
+pub(crate) fn detach(netlink: &Netlink, link: &Link) -> io::Result<()> {
     let Some(interface) = served_by(link) else { return Ok(()) };
     // The tap goes last, since it is the only record of the filter.
     netlink.stop_redirecting(interface)?;

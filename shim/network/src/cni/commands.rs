@@ -18,7 +18,7 @@ pub(super) fn add(network: &Network, attachment: &Attachment) -> Result<CniResul
     let options = network.options()?;
     let address = function::canonical_address(options.device_id()?)?;
     function::check(&address)?;
-    let mut pod = connect()?;
+    let pod = connect()?;
     let Attachment { container, interface } = attachment;
     if pod.link_named(interface)?.is_some()
         || Reservation::held_by(&network.name, attachment)?.is_some()
@@ -30,7 +30,7 @@ pub(super) fn add(network: &Network, attachment: &Attachment) -> Result<CniResul
     // All that can be undone from here on is this call's own work.
     let result = set_function(&options, &mut reservation).and_then(|mac| {
         let mut lease = ipam::lease(network)?;
-        Dummy { name: interface, address: &address }.create(&mut pod, mac, options.mtu, &lease)?;
+        Dummy { name: interface, address: &address }.create(&pod, mac, options.mtu, &lease)?;
         lease.dns.extend(options.dns);
         let sandbox = environment::variable("CNI_NETNS")?;
         let made =
@@ -55,8 +55,8 @@ pub(super) fn check(network: &Network, attachment: &Attachment) -> Result<(), Er
     let reported = reported.ok_or_else(|| Code::InvalidConfig.because("CHECK needs prevResult"))?;
 
     function::check(address)?;
-    let mut pod = connect()?;
-    Dummy { name, address }.check(&mut pod, reported)?;
+    let pod = connect()?;
+    Dummy { name, address }.check(&pod, reported)?;
     if let Some(nic) = Nic::of(address)? {
         let mut wanted = options.settings();
         wanted.extend(pod.link_named(name)?.and_then(|link| link.mac).map(Setting::Mac));
@@ -67,13 +67,13 @@ pub(super) fn check(network: &Network, attachment: &Attachment) -> Result<(), Er
     ipam::check(network)
 }
 
-/// Succeeds whatever is gone already. Neither half's failure keeps the other from its work.
+/// Returns the function and the addresses, each even if the other fails or is gone already.
 pub(super) fn delete(network: &Network, attachment: &Attachment) -> Result<(), Error> {
-    let returned = return_function(network, attachment);
+    let returned = release_function(network, attachment);
     returned.and(ipam::release(network))
 }
 
-/// Returns the MAC that the guest will find on it.
+/// Returns the MAC that the guest will find on the function.
 fn set_function(options: &Options, reservation: &mut Reservation) -> Result<Mac, Error> {
     let mut wanted = options.settings();
     let Some(nic) = Nic::of(&reservation.address)? else {
@@ -97,17 +97,17 @@ fn set_function(options: &Options, reservation: &mut Reservation) -> Result<Mac,
     Ok(mac)
 }
 
-fn return_function(network: &Network, attachment: &Attachment) -> Result<(), Error> {
+fn release_function(network: &Network, attachment: &Attachment) -> Result<(), Error> {
     let Some(reservation) = Reservation::held_by(&network.name, attachment)? else { return Ok(()) };
     if let Ok(path) = environment::namespace()
-        && let Some(mut pod) = namespace::connect_if_present(&path)?
+        && let Some(pod) = namespace::connect_if_present(&path)?
     {
-        Dummy { name: &attachment.interface, address: &reservation.address }.delete(&mut pod)?;
+        Dummy { name: &attachment.interface, address: &reservation.address }.delete(&pod)?;
     }
     if let Some(nic) = Nic::of(&reservation.address)? {
         nic.set(&reservation.to_restore)?;
     }
-    // Last, so that the next pod never gets it with this one's VLAN.
+    // Last, so that the next pod never gets the function with this pod's VLAN.
     Ok(reservation.release()?)
 }
 

@@ -23,7 +23,7 @@ pub(super) struct Network {
     #[serde(default)]
     pub(super) ipam: Ipam,
     pub(super) prev_result: Option<CniResult>,
-    /// The whole of it, which the IPAM plug-in is given too.
+    /// The whole configuration, which the IPAM plug-in is given too.
     #[serde(skip)]
     pub(super) text: String,
 }
@@ -77,7 +77,8 @@ impl Network {
     pub(super) fn parse(text: &str) -> Result<Self, Error> {
         let network = Self { text: text.to_owned(), ..decode(text)? };
         if !VERSIONS.contains(&network.cni_version.as_str()) {
-            let (given, known) = (network.cni_version, VERSIONS.join(", "));
+            let given = network.cni_version;
+            let known = VERSIONS.join(", ");
             let message = format!("cniVersion is {given:?}, and must be one of {known}");
             return Err(Code::IncompatibleVersion.because(message));
         }
@@ -117,15 +118,18 @@ impl Options {
 
     /// What the physical function is to enforce, besides the MAC.
     pub(super) fn settings(&self) -> Vec<Setting> {
-        let (min, max) = (self.min_tx_rate, self.max_tx_rate);
-        let settings = [
-            self.vlan.map(|id| Setting::Vlan { id, qos: self.vlan_qos.unwrap_or(0) }),
-            min.or(max).map(|_| Setting::Rate { min: min.unwrap_or(0), max: max.unwrap_or(0) }),
-            self.spoofchk.map(|switch| Setting::SpoofCheck(switch == Switch::On)),
-            self.trust.map(|switch| Setting::Trust(switch == Switch::On)),
-            self.link_state.map(Setting::LinkState),
-        ];
-        settings.into_iter().flatten().collect()
+        let mut settings = Vec::new();
+        if let Some(id) = self.vlan {
+            settings.push(Setting::Vlan { id, qos: self.vlan_qos.unwrap_or(0) });
+        }
+        if self.min_tx_rate.is_some() || self.max_tx_rate.is_some() {
+            let min = self.min_tx_rate.unwrap_or(0);
+            settings.push(Setting::Rate { min, max: self.max_tx_rate.unwrap_or(0) });
+        }
+        settings.extend(self.spoofchk.map(|switch| Setting::SpoofCheck(switch == Switch::On)));
+        settings.extend(self.trust.map(|switch| Setting::Trust(switch == Switch::On)));
+        settings.extend(self.link_state.map(Setting::LinkState));
+        settings
     }
 
     fn validate(&self) -> Result<(), Error> {
@@ -135,7 +139,8 @@ impl Options {
             let message = format!("vlanProto is {protocol:?}, and only 802.1q is supported");
             return Err(Code::UnsupportedField.because(message));
         }
-        let (vlan, qos) = (self.vlan.unwrap_or(0), self.vlan_qos.unwrap_or(0));
+        let vlan = self.vlan.unwrap_or(0);
+        let qos = self.vlan_qos.unwrap_or(0);
         let problem = match (self.mtu, self.min_tx_rate, self.max_tx_rate) {
             _ if vlan > 4094 => format!("vlan is {vlan}, and must be 0 to 4094"),
             _ if qos > 7 => format!("vlanQoS is {qos}, and must be 0 to 7"),

@@ -3,11 +3,11 @@
 use std::io;
 
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
+use turnstile_sys::Context;
 
 use super::error::{Code, Error};
 use super::mac::Mac;
 use super::result::CniResult;
-use crate::context::Context;
 use crate::link::VF_ALIAS_PREFIX;
 use crate::netlink::{Message, Netlink};
 use crate::plan::{Address, Route};
@@ -21,7 +21,7 @@ pub(super) struct Dummy<'a> {
 impl Dummy<'_> {
     pub(super) fn create(
         &self,
-        pod: &mut Netlink,
+        pod: &Netlink,
         mac: Mac,
         mtu: Option<u16>,
         lease: &CniResult,
@@ -46,13 +46,14 @@ impl Dummy<'_> {
             pod.add_address(link.index, &Address::new(ip.address))?;
         }
         let links = [link];
-        lease.routes.iter().try_for_each(|route| {
-            pod.add_route(&Route::new(route.dst, self.name, lease.gateway(route)), &links)
-        })
+        for route in &lease.routes {
+            pod.add_route(&Route::new(route.dst, self.name, lease.gateway(route)), &links)?;
+        }
+        Ok(())
     }
 
-    /// Compares it with what the last plug-in of the chain reported.
-    pub(super) fn check(&self, pod: &mut Netlink, reported: &CniResult) -> Result<(), Error> {
+    /// Compares the dummy with what the last plug-in of the chain reported.
+    pub(super) fn check(&self, pod: &Netlink, reported: &CniResult) -> Result<(), Error> {
         let changed = |problem: &str| Code::Changed.because(format!("{} {problem}", self.name));
         let links = pod.links()?;
         let link = links
@@ -77,7 +78,7 @@ impl Dummy<'_> {
                 return Err(changed(&format!("has lost the address {}", ip.address)));
             }
         }
-        // In any table, since a later plug-in may have moved them.
+        // Any table will do, since a later plug-in may have moved them.
         let routes = pod.routes(&links)?;
         for wanted in &reported.routes {
             if !routes.iter().any(|route| route.destination == wanted.dst.trunc()) {
@@ -87,8 +88,8 @@ impl Dummy<'_> {
         Ok(())
     }
 
-    pub(super) fn delete(&self, pod: &mut Netlink) -> io::Result<()> {
-        // Not by its alias, which an ADD that was killed may not have set.
+    pub(super) fn delete(&self, pod: &Netlink) -> io::Result<()> {
+        // The alias cannot identify the dummy, since an ADD that was killed may not have set it.
         let link = pod.link_named(self.name)?.filter(|link| link.kind == Some(InfoKind::Dummy));
         link.map_or(Ok(()), |link| pod.delete_link(&link))
     }

@@ -1,8 +1,10 @@
 //! Failures, as a runtime expects them (section 5, "Error").
 
+use std::fmt::Display;
 use std::io;
 
 use serde::{Deserialize, Serialize};
+use turnstile_sys::ActionError;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Error {
@@ -12,7 +14,7 @@ pub(super) struct Error {
     details: Option<String>,
 }
 
-/// Those below 100 are the specification's.
+/// The codes below 100 are the specification's.
 #[derive(Clone, Copy)]
 pub(super) enum Code {
     IncompatibleVersion = 1,
@@ -29,6 +31,12 @@ pub(super) enum Code {
 impl Code {
     pub(super) fn because(self, message: impl Into<String>) -> Error {
         Error { code: self as u32, msg: message.into(), details: None }
+    }
+}
+
+impl<A: Display> From<ActionError<A>> for Error {
+    fn from(error: ActionError<A>) -> Self {
+        Code::Io.because(error.to_string())
     }
 }
 

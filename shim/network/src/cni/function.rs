@@ -20,7 +20,7 @@ pub(super) fn canonical_address(id: &str) -> Result<String, Error> {
     Ok(format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}"))
 }
 
-/// Checks that it is a virtual function that a guest can be given.
+/// Checks that `address` is a virtual function that a guest can be given.
 pub(super) fn check(address: &str) -> Result<(), Error> {
     let directory = pci::directory(address);
     let problem = match link_target(&directory.join("driver")).as_deref() {
@@ -32,15 +32,14 @@ pub(super) fn check(address: &str) -> Result<(), Error> {
     Err(Code::InvalidConfig.because(format!("{address} {problem}")))
 }
 
-/// Its number among its physical function's.
+/// The function's number among those of its physical function.
 pub(super) fn number(address: &str) -> Option<u32> {
-    fs::read_dir(pci::directory(address).join("physfn")).ok()?.flatten().find_map(|entry| {
-        let number = entry.file_name().to_str()?.strip_prefix("virtfn")?.parse().ok()?;
-        (link_target(&entry.path())? == address).then_some(number)
-    })
+    let mut entries = fs::read_dir(pci::directory(address).join("physfn")).ok()?.flatten();
+    let link = entries.find(|entry| link_target(&entry.path()).as_deref() == Some(address))?;
+    link.file_name().to_str()?.strip_prefix("virtfn")?.parse().ok()
 }
 
-/// The interfaces of its physical function: none unless that is a NIC with the host's driver.
+/// The interfaces of the physical function: none unless that is a NIC with the host's driver.
 pub(super) fn parent_interfaces(address: &str) -> Vec<String> {
     let entries = fs::read_dir(pci::directory(address).join("physfn/net")).into_iter().flatten();
     entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect()

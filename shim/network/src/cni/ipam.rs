@@ -5,13 +5,14 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use turnstile_sys::Context;
+
 use super::config::Network;
 use super::environment::variable;
 use super::error::{Code, Error};
 use super::result::CniResult;
-use crate::context::Context;
 
-/// Empty if the network has no IPAM.
+/// The lease is empty if the network has no IPAM.
 pub(super) fn lease(network: &Network) -> Result<CniResult, Error> {
     let Some(answer) = delegate(network, "ADD")? else { return Ok(CniResult::default()) };
     serde_json::from_slice(&answer)
@@ -34,8 +35,10 @@ fn delegate(network: &Network, command: &str) -> Result<Option<Vec<u8>>, Error> 
         .stdout(Stdio::piped())
         .spawn()
         .context(format_args!("run {plugin}"))?;
-    // One that stops reading has failed, and its answer says why.
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(network.text.as_bytes()));
+    if let Some(mut stdin) = child.stdin.take() {
+        // A plug-in that stops reading has failed, and its answer says why.
+        let _ = stdin.write_all(network.text.as_bytes());
+    }
     let output = child.wait_with_output()?;
     if output.status.success() {
         return Ok(Some(output.stdout));

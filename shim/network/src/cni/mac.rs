@@ -4,18 +4,19 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 
 use serde::Deserialize;
+use turnstile_init::netlink::format_mac;
 
 const MULTICAST: u8 = 1;
 const LOCALLY_ADMINISTERED: u8 = 2;
 
-/// One that an interface can have.
+/// An address that an interface can have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Mac(pub(super) [u8; 6]);
 
 impl Mac {
     pub(super) fn new(bytes: [u8; 6]) -> Option<Self> {
-        (bytes != [0; 6] && bytes[0] & MULTICAST == 0).then_some(Self(bytes))
+        if bytes == [0; 6] || bytes[0] & MULTICAST != 0 { None } else { Some(Self(bytes)) }
     }
 
     pub(super) fn random() -> Self {
@@ -30,7 +31,7 @@ impl TryFrom<String> for Mac {
     fn try_from(text: String) -> Result<Self, String> {
         let byte = |digits: &str| {
             let is_plain = digits.len() == 2 && !digits.starts_with('+');
-            u8::from_str_radix(digits, 16).ok().filter(|_| is_plain)
+            if is_plain { u8::from_str_radix(digits, 16).ok() } else { None }
         };
         let bytes: Option<Vec<_>> = text.split([':', '-']).map(byte).collect();
         bytes
@@ -41,7 +42,7 @@ impl TryFrom<String> for Mac {
 
 impl fmt::Display for Mac {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+        f.write_str(&format_mac(self.0))
     }
 }
 

@@ -8,21 +8,21 @@ use netlink_packet_route::link::{
     VfInfoRate, VfInfoSpoofCheck, VfInfoTrust, VfInfoVlan, VfLinkState,
 };
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
 use super::function;
 use super::mac::Mac;
-use crate::context::Context;
 use crate::netlink::{Message, Netlink};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Setting {
-    /// All zeroes leave it to the function's driver.
+    /// All zeroes leave the address to the function's driver.
     Mac([u8; 6]),
     Vlan {
         id: u32,
         qos: u32,
     },
-    /// In Mbit/s. Zero is no limit.
+    /// Rates in Mbit/s. Zero is no limit.
     Rate {
         min: u32,
         max: u32,
@@ -51,9 +51,10 @@ impl Nic {
     /// `None` if the physical function has no interface here that manages it.
     pub(super) fn of(address: &str) -> io::Result<Option<Self>> {
         let names = function::parent_interfaces(address);
-        let Some(number) = function::number(address).filter(|_| !names.is_empty()) else {
+        if names.is_empty() {
             return Ok(None);
-        };
+        }
+        let Some(number) = function::number(address) else { return Ok(None) };
         let mut request = LinkMessage::default();
         let mask = vec![LinkExtentMask::Vf, LinkExtentMask::SkipStats];
         request.attributes.push(LinkAttribute::ExtMask(mask));
@@ -82,7 +83,7 @@ impl Nic {
 
     /// Leaves out what is so already, so that undoing a setting that the driver refused succeeds.
     pub(super) fn set(&self, wanted: &[Setting]) -> io::Result<()> {
-        let mut netlink = Netlink::open()?;
+        let netlink = Netlink::open()?;
         for setting in wanted.iter().filter(|setting| !self.settings.contains(setting)) {
             let list = vec![LinkVfInfo(vec![setting.encode(self.function)])];
             netlink
@@ -94,22 +95,22 @@ impl Nic {
 
     /// In switchdev mode the representors share the physical function, but list no functions.
     fn parse(link: &LinkMessage, names: &[String], function: u32) -> Option<Self> {
-        let (mut is_parent, mut settings) = (false, Vec::new());
+        let mut is_parent = false;
+        let mut settings = Vec::new();
         for attribute in &link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => is_parent = names.contains(name),
                 LinkAttribute::VfInfoList(list) => {
                     let all = list.iter().flat_map(|infos| &infos.0).filter_map(Setting::decode);
-                    settings.extend(all.filter_map(|(id, one)| (id == function).then_some(one)));
+                    settings.extend(all.filter(|(id, _)| *id == function).map(|(_, one)| one));
                 }
                 _ => {}
             }
         }
-        (is_parent && !settings.is_empty()).then_some(Self {
-            index: link.header.index,
-            function,
-            settings,
-        })
+        if !is_parent || settings.is_empty() {
+            return None;
+        }
+        Some(Self { index: link.header.index, function, settings })
     }
 }
 
@@ -132,7 +133,7 @@ impl Setting {
         }
     }
 
-    /// With the number of the function that it is for.
+    /// Returns the number of the function, and its setting.
     fn decode(info: &VfInfo) -> Option<(u32, Self)> {
         Some(match info {
             VfInfo::Mac(vf) => (vf.vf_id, Self::Mac(*vf.mac.first_chunk()?)),

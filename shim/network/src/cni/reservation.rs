@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::{fs, process};
 
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
 use super::environment::Attachment;
 use super::error::{Code, Error};
 use super::nic::Setting;
-use crate::context::Context;
 
-/// The same for all networks, since they may share functions. A restart empties it, as it ends pods.
+/// All networks use one directory, since they may share functions. A reboot empties it.
 const DIRECTORY: &str = "/run/turnstile-cni";
 
 #[derive(Serialize, Deserialize)]
@@ -27,8 +27,12 @@ pub(super) struct Reservation {
 
 impl Reservation {
     pub(super) fn take(address: &str, network: &str, owner: &Attachment) -> Result<Self, Error> {
-        let (address, network) = (address.to_owned(), network.to_owned());
-        let reservation = Self { address, network, owner: owner.clone(), to_restore: Vec::new() };
+        let reservation = Self {
+            address: address.into(),
+            network: network.into(),
+            owner: owner.clone(),
+            to_restore: Vec::new(),
+        };
         match reservation.publish(|draft, path| fs::hard_link(draft, path)) {
             Ok(()) => Ok(reservation),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
@@ -64,21 +68,22 @@ impl Reservation {
     }
 
     pub(super) fn release(self) -> io::Result<()> {
-        fs::remove_file(self.path()).context(format_args!("remove {}", self.path().display()))
+        fs::remove_file(self.path()).context(format_args!("remove {}", self.path().display()))?;
+        Ok(())
     }
 
     fn path(&self) -> PathBuf {
         Path::new(DIRECTORY).join(format!("{}.json", self.address))
     }
 
-    /// `None` if it was released meanwhile. A damaged one is nobody's, and keeps its function out
-    /// of use without stopping other pods.
+    /// Returns `None` if the reservation was released meanwhile. A damaged one is nobody's, and keeps
+    /// its function out of use without stopping other pods.
     fn read(path: &Path) -> io::Result<Option<Self>> {
-        match fs::read(path) {
-            Ok(bytes) => Ok(serde_json::from_slice(&bytes).ok()),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error).context(format_args!("read {}", path.display())),
-        }
+        let bytes = match fs::read(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.context(format_args!("read {}", path.display()))?,
+        };
+        Ok(serde_json::from_slice(&bytes).ok())
     }
 
     /// Writes a draft first, so that nobody reads half a reservation.
@@ -87,7 +92,9 @@ impl Reservation {
         let result = fs::create_dir_all(DIRECTORY)
             .and_then(|()| fs::write(&draft, serde_json::to_vec(self)?))
             .and_then(|()| place(&draft, &self.path()));
+        // A rename has taken the draft away already.
         let _ = fs::remove_file(draft);
-        result.context(format_args!("write {}", self.path().display()))
+        result.context(format_args!("write {}", self.path().display()))?;
+        Ok(())
     }
 }

@@ -49,7 +49,7 @@ pub(super) struct Route {
 }
 
 impl CniResult {
-    /// A route that names none takes that of the first address of its family.
+    /// The gateway of `route`. One that names none takes that of the first address of its family.
     pub(super) fn gateway(&self, route: &Route) -> Option<IpAddr> {
         let mut gateways = self.ips.iter().filter_map(|ip| ip.gateway);
         route.gw.or_else(|| gateways.find(|ip| ip.is_ipv4() == route.dst.addr().is_ipv4()))

@@ -9,8 +9,8 @@ use netlink_packet_route::address::{
     AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage,
 };
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
-use crate::context::Context;
 use crate::netlink::{Message, Netlink};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +32,7 @@ impl Address {
         Self { local, broadcast, ..Self::default() }
     }
 
-    /// Whether it is the link-local address that any kernel makes from this MAC (RFC 4291, 2.5.1).
+    /// Whether this is the link-local address that any kernel makes from this MAC (RFC 4291, 2.5.1).
     /// Leaving that out lets a guest without IPv6 run a pod without.
     pub(super) fn is_derived_from(&self, [a, b, c, d, e, f]: [u8; 6]) -> bool {
         let derived = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f];
@@ -42,7 +42,8 @@ impl Address {
     fn parse(message: AddressMessage) -> Option<Self> {
         let header = message.header;
         let mut address = Self { scope: header.scope.into(), ..Self::default() };
-        let (mut local, mut remote) = (None, None);
+        let mut local = None;
+        let mut remote = None;
         for attribute in message.attributes {
             match attribute {
                 AddressAttribute::Local(ip) => local = Some(ip),
@@ -58,30 +59,36 @@ impl Address {
         let local = local.or(remote)?;
         address.local = IpNet::new(local, header.prefix_len).ok()?;
         address.peer = remote.filter(|remote| *remote != local);
-        // A router's advertisement gave those that expire, and the guest will hear its own.
-        (local.is_ipv4() || header.flags.contains(AddressHeaderFlags::Permanent)).then_some(address)
+        // A router's advertisement gave the addresses that expire, and the guest will hear its own.
+        if local.is_ipv6() && !header.flags.contains(AddressHeaderFlags::Permanent) {
+            return None;
+        }
+        Some(address)
     }
 }
 
 impl Netlink {
-    /// In an order that, when they are added, gives the same preference among them.
-    pub(crate) fn addresses(&mut self, index: u32) -> io::Result<Vec<Address>> {
+    /// Lists a link's addresses in the order of their adding, which decides the preference among them.
+    pub(crate) fn addresses(&self, index: u32) -> io::Result<Vec<Address>> {
         let request = Message::GetAddress(AddressMessage::default());
-        let replies = self.dump(request).context("list addresses")?.into_iter();
-        let (v4, v6): (Vec<_>, Vec<_>) = replies
-            .filter_map(|reply| match reply {
-                Message::NewAddress(reply) if reply.header.index == index => Address::parse(reply),
-                _ => None,
-            })
-            .partition(|address| address.local.addr().is_ipv4());
-        // IPv6 lists the newest first.
-        Ok(v4.into_iter().chain(v6.into_iter().rev()).collect())
+        let mut addresses = Vec::new();
+        for reply in self.dump(request).context("list addresses")? {
+            if let Message::NewAddress(reply) = reply
+                && reply.header.index == index
+            {
+                addresses.extend(Address::parse(reply));
+            }
+        }
+        // IPv4 comes first, and IPv6 lists the newest first.
+        let ipv4_count = addresses.partition_point(|address| address.local.addr().is_ipv4());
+        addresses[ipv4_count..].reverse();
+        Ok(addresses)
     }
 
-    pub(crate) fn add_address(&mut self, index: u32, address: &Address) -> io::Result<()> {
+    pub(crate) fn add_address(&self, index: u32, address: &Address) -> io::Result<()> {
         let local = address.local.addr();
         let mut flags = AddressFlags::empty();
-        // It is the pod's already, and would be of no use for the second that detection takes.
+        // The address is the pod's already, and would be of no use for the second that detection takes.
         flags.set(AddressFlags::Nodad, local.is_ipv6());
         flags.set(AddressFlags::Noprefixroute, address.no_prefix_route);
 
@@ -97,7 +104,8 @@ impl Netlink {
         ];
         message.attributes.extend(address.broadcast.map(AddressAttribute::Broadcast));
         self.create_or_replace(Message::NewAddress(message))
-            .context(format_args!("add the address {}", address.local))
+            .context(format_args!("add the address {}", address.local))?;
+        Ok(())
     }
 }
 

@@ -3,20 +3,21 @@
 use std::io;
 
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
+use turnstile_init::netlink::format_mac;
+use turnstile_sys::Context;
 
 use super::{Interface, LOOPBACK_INDEX, Plan, Route};
-use crate::context::Context;
 use crate::link::Link;
 use crate::netlink::Netlink;
 
 impl Plan {
-    /// Sets all this up in the caller's network namespace, and brings `lo` up. It may be repeated.
+    /// Sets all this up in the caller's network namespace, and brings `lo` up. A call may be repeated.
     ///
     /// Interfaces are found by their MACs. If one is missing, this fails with
     /// [`NotFound`](io::ErrorKind::NotFound) before it changes anything, so the caller can wait for
     /// a driver and try again.
     pub fn apply(&self) -> io::Result<()> {
-        let netlink = &mut Netlink::open()?;
+        let netlink = &Netlink::open()?;
         let found = self.find_interfaces(netlink.links()?)?;
         rename(netlink, &found)?;
         self.sysctls.apply()?;
@@ -32,7 +33,10 @@ impl Plan {
         }
         let names: Vec<_> = found.iter().map(|(interface, _)| interface.name.as_str()).collect();
         self.set_routes(netlink, &names)?;
-        self.rules.iter().try_for_each(|rule| netlink.add_rule(rule))
+        for rule in &self.rules {
+            netlink.add_rule(rule)?;
+        }
+        Ok(())
     }
 
     fn find_interfaces(&self, mut links: Vec<Link>) -> io::Result<Vec<(&Interface, Link)>> {
@@ -42,7 +46,7 @@ impl Plan {
                 Some(position) => found.push((interface, links.remove(position))),
                 None if interface.optional => {}
                 None => {
-                    let mac = interface.mac.map(|byte| format!("{byte:02x}")).join(":");
+                    let mac = format_mac(interface.mac);
                     let message = format!("no interface has the MAC of {}, {mac}", interface.name);
                     return Err(io::Error::new(io::ErrorKind::NotFound, message));
                 }
@@ -51,7 +55,7 @@ impl Plan {
         Ok(found)
     }
 
-    fn set_routes(&self, netlink: &mut Netlink, interfaces: &[&str]) -> io::Result<()> {
+    fn set_routes(&self, netlink: &Netlink, interfaces: &[&str]) -> io::Result<()> {
         let links = netlink.links()?;
         let present = netlink.routes(&links)?;
         let is_ours = |route: &&Route| {
@@ -63,35 +67,45 @@ impl Plan {
                 netlink.delete_route(route, &links)?;
             }
         }
-        let missing = self.routes.iter().filter(is_ours).filter(|route| !present.contains(route));
-        missing.into_iter().try_for_each(|route| netlink.add_route(route, &links))
+        for route in self.routes.iter().filter(is_ours) {
+            if !present.contains(route) {
+                netlink.add_route(route, &links)?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Interface {
-    fn configure(&self, netlink: &mut Netlink, index: u32) -> io::Result<()> {
+    fn configure(&self, netlink: &Netlink, index: u32) -> io::Result<()> {
         netlink
             .set_link(index, LinkAttribute::Mtu(self.mtu))
             .context(format_args!("set an MTU of {}", self.mtu))?;
         self.sysctls.apply()?;
         netlink.set_link_flag(index, LinkFlags::Noarp, !self.arp)?;
         netlink.set_link_flag(index, LinkFlags::Up, self.up)?;
-        self.addresses.iter().try_for_each(|address| netlink.add_address(index, address))?;
-        self.neighbours.iter().try_for_each(|neighbour| netlink.add_neighbour(index, neighbour))
+        for address in &self.addresses {
+            netlink.add_address(index, address)?;
+        }
+        for neighbour in &self.neighbours {
+            netlink.add_neighbour(index, neighbour)?;
+        }
+        Ok(())
     }
 }
 
-/// Goes by way of spare names, since two interfaces may each have the other's.
-fn rename(netlink: &mut Netlink, found: &[(&Interface, Link)]) -> io::Result<()> {
+/// Renames the interfaces by way of spare names, since two interfaces may each have the other's.
+fn rename(netlink: &Netlink, found: &[(&Interface, Link)]) -> io::Result<()> {
     let misnamed = || found.iter().filter(|(interface, link)| interface.name != link.name);
     for (_, link) in misnamed() {
         // Before Linux 6.2, only an interface that is down can be renamed.
         netlink.set_link_flag(link.index, LinkFlags::Up, false)?;
         netlink.set_link(link.index, LinkAttribute::IfName(format!("spare{}", link.index)))?;
     }
-    misnamed().try_for_each(|(interface, link)| {
+    for (interface, link) in misnamed() {
         netlink
             .set_link(link.index, LinkAttribute::IfName(interface.name.clone()))
-            .context(format_args!("rename {} to {}", link.name, interface.name))
-    })
+            .context(format_args!("rename {} to {}", link.name, interface.name))?;
+    }
+    Ok(())
 }

@@ -17,12 +17,12 @@ use self::neighbour::Neighbour;
 pub(crate) use self::route::Route;
 use self::rule::Rule;
 use self::sysctl::Sysctls;
-use crate::context::unsupported;
+use crate::error::unsupported;
 use crate::link::Link;
 use crate::netlink::Netlink;
 use crate::pci;
 
-/// The same in every namespace.
+/// The index of `lo` in every namespace.
 pub(crate) const LOOPBACK_INDEX: u32 = 1;
 
 /// A pod's interfaces, addresses, neighbours, routes, routing rules and sysctls.
@@ -30,7 +30,7 @@ pub(crate) const LOOPBACK_INDEX: u32 = 1;
 pub struct Plan {
     interfaces: Vec<Interface>,
     loopback_addresses: Vec<Address>,
-    /// Each comes after those that reach its gateways.
+    /// Each route comes after those that reach its gateways.
     routes: Vec<Route>,
     rules: Vec<Rule>,
     sysctls: Sysctls,
@@ -43,9 +43,9 @@ struct Interface {
     mac: [u8; 6],
     mtu: u32,
     up: bool,
-    /// An ipvlan in L3 mode does without.
+    /// Whether ARP is on. An ipvlan in L3 mode has it off.
     arp: bool,
-    /// It stands for a virtual function that is no NIC, so the guest may well have no such interface.
+    /// Whether this stands for a virtual function that is no NIC, and so may be absent in the guest.
     optional: bool,
     addresses: Vec<Address>,
     neighbours: Vec<Neighbour>,
@@ -58,7 +58,7 @@ pub(crate) fn carried(links: &[Link]) -> impl Iterator<Item = (&Link, [u8; 6])> 
 }
 
 impl Plan {
-    pub(crate) fn read(netlink: &mut Netlink, links: &[Link]) -> io::Result<Self> {
+    pub(crate) fn read(netlink: &Netlink, links: &[Link]) -> io::Result<Self> {
         if let Some(vrf) = links.iter().find(|link| link.kind == Some(InfoKind::Vrf)) {
             return Err(unsupported(format_args!("the VRF {}", vrf.name)));
         }
@@ -84,7 +84,7 @@ impl Plan {
         loopback_addresses.retain(|address| !address.local.addr().is_loopback());
 
         let mut routes = netlink.routes(links)?;
-        routes.sort_by_key(Route::stage);
+        routes.sort_by_key(Route::order);
         let is_carried = |name| name == "lo" || interfaces.iter().any(|known| known.name == name);
         if let Some(name) =
             routes.iter().flat_map(Route::interfaces).find(|name| !is_carried(*name))

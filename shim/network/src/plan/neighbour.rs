@@ -1,4 +1,4 @@
-//! Permanent entries of the ARP and NDP tables, which stand in for gateways that never answer.
+//! Permanent entries of the ARP and NDP tables, which answer for gateways that never do.
 
 use std::io;
 use std::net::IpAddr;
@@ -7,9 +7,9 @@ use netlink_packet_route::neighbour::{
     NeighbourAddress, NeighbourAttribute, NeighbourMessage, NeighbourState,
 };
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
 use super::address::family;
-use crate::context::Context;
 use crate::netlink::{Message, Netlink};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,7 +20,8 @@ pub(super) struct Neighbour {
 
 impl Neighbour {
     fn parse(message: NeighbourMessage) -> Option<Self> {
-        let (mut address, mut mac) = (None, None);
+        let mut address = None;
+        let mut mac = None;
         for attribute in message.attributes {
             match attribute {
                 NeighbourAttribute::Destination(NeighbourAddress::Inet(ip)) => {
@@ -38,22 +39,21 @@ impl Neighbour {
 }
 
 impl Netlink {
-    pub(super) fn permanent_neighbours(&mut self, index: u32) -> io::Result<Vec<Neighbour>> {
+    pub(super) fn permanent_neighbours(&self, index: u32) -> io::Result<Vec<Neighbour>> {
         let request = Message::GetNeighbour(NeighbourMessage::default());
-        let replies = self.dump(request).context("list neighbours")?.into_iter();
-        let neighbours = replies.filter_map(|reply| match reply {
-            Message::NewNeighbour(reply)
-                if reply.header.ifindex == index
-                    && reply.header.state == NeighbourState::Permanent =>
+        let mut neighbours = Vec::new();
+        for reply in self.dump(request).context("list neighbours")? {
+            if let Message::NewNeighbour(reply) = reply
+                && reply.header.ifindex == index
+                && reply.header.state == NeighbourState::Permanent
             {
-                Neighbour::parse(reply)
+                neighbours.extend(Neighbour::parse(reply));
             }
-            _ => None,
-        });
-        Ok(neighbours.collect())
+        }
+        Ok(neighbours)
     }
 
-    pub(super) fn add_neighbour(&mut self, index: u32, neighbour: &Neighbour) -> io::Result<()> {
+    pub(super) fn add_neighbour(&self, index: u32, neighbour: &Neighbour) -> io::Result<()> {
         let mut message = NeighbourMessage::default();
         message.header.family = family(neighbour.address);
         message.header.ifindex = index;
@@ -63,6 +63,7 @@ impl Netlink {
             NeighbourAttribute::LinkLayerAddress(neighbour.mac.into()),
         ];
         self.create_or_replace(Message::NewNeighbour(message))
-            .context(format_args!("add the neighbour {}", neighbour.address))
+            .context(format_args!("add the neighbour {}", neighbour.address))?;
+        Ok(())
     }
 }

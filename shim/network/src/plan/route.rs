@@ -13,19 +13,20 @@ use netlink_packet_route::route::{
     RouteNextHopFlags, RouteProtocol, RouteVia,
 };
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
 use super::address::family;
-use crate::context::{Context, unsupported};
+use crate::error::unsupported;
 use crate::link::Link;
 use crate::netlink::{Message, Netlink};
 
-/// The numbers are those of rtnetlink(7).
+/// A route. The numbers are those of rtnetlink(7).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Route {
     pub(crate) destination: IpNet,
     source: Option<IpNet>,
     preferred_source: Option<IpAddr>,
-    /// None for an IPv4 black hole, and several for a multipath route.
+    /// An IPv4 black hole has no hop, and a multipath route has several.
     hops: Vec<Hop>,
     table: u32,
     priority: u32,
@@ -42,12 +43,12 @@ struct Hop {
     interface: String,
     gateway: Option<IpAddr>,
     on_link: bool,
-    /// One less than `ip route` shows.
+    /// The weight, one less than `ip route` shows.
     weight: u8,
 }
 
 impl Route {
-    /// As `ip route add` makes it.
+    /// The route that `ip route add` would make.
     pub(crate) fn new(destination: IpNet, interface: &str, gateway: Option<IpAddr>) -> Self {
         Self {
             destination: destination.trunc(),
@@ -64,18 +65,18 @@ impl Route {
         self.hops.iter().map(|hop| hop.interface.as_str())
     }
 
-    /// Sorts routes so that they can be added: a gateway must be reachable in a narrower scope.
-    pub(super) fn stage(&self) -> (bool, Reverse<u8>) {
+    /// The key that sorts routes so that they can be added: a gateway must be reachable in a narrower scope.
+    pub(super) fn order(&self) -> (bool, Reverse<u8>) {
         (self.hops.iter().any(|hop| hop.gateway.is_some()), Reverse(self.scope))
     }
 
-    /// Whether the kernel made it for an address.
+    /// Whether the kernel made this route for an address.
     pub(super) fn is_automatic(&self) -> bool {
         self.protocol == RTPROT_KERNEL
     }
 
-    /// Whether every kernel keeps it by itself.
-    fn is_housekeeping(&self) -> bool {
+    /// Whether every kernel keeps this route by itself.
+    fn is_built_in(&self) -> bool {
         let link_local =
             matches!(self.destination.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
         self.is_automatic() && (self.table == u32::from(RT_TABLE_LOCAL) || link_local)
@@ -202,8 +203,8 @@ impl Hop {
 }
 
 impl Netlink {
-    /// Without those that a kernel keeps or learns by itself.
-    pub(crate) fn routes(&mut self, links: &[Link]) -> io::Result<Vec<Route>> {
+    /// Lists the routes, but for those that a kernel keeps or learns by itself.
+    pub(crate) fn routes(&self, links: &[Link]) -> io::Result<Vec<Route>> {
         let mut routes = Vec::new();
         for reply in self.dump(Message::GetRoute(RouteMessage::default())).context("list routes")? {
             let Message::NewRoute(message) = reply else { continue };
@@ -217,18 +218,20 @@ impl Netlink {
                 routes.push(Route::parse(&message, any, links)?);
             }
         }
-        routes.retain(|route| !route.is_housekeeping());
+        routes.retain(|route| !route.is_built_in());
         Ok(routes)
     }
 
-    pub(crate) fn add_route(&mut self, route: &Route, links: &[Link]) -> io::Result<()> {
+    pub(crate) fn add_route(&self, route: &Route, links: &[Link]) -> io::Result<()> {
         self.append(Message::NewRoute(route.message(links)?))
-            .context(format_args!("add the route to {}", route.destination))
+            .context(format_args!("add the route to {}", route.destination))?;
+        Ok(())
     }
 
-    pub(super) fn delete_route(&mut self, route: &Route, links: &[Link]) -> io::Result<()> {
+    pub(super) fn delete_route(&self, route: &Route, links: &[Link]) -> io::Result<()> {
         self.change(Message::DelRoute(route.message(links)?))
-            .context(format_args!("delete the route to {}", route.destination))
+            .context(format_args!("delete the route to {}", route.destination))?;
+        Ok(())
     }
 }
 

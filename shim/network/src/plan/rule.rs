@@ -2,22 +2,23 @@
 
 use std::io;
 
-use netlink_packet_core::{Emitable, Parseable};
+use netlink_packet_core::Parseable;
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::route::RouteProtocol;
 use netlink_packet_route::rule::{RuleAttribute, RuleMessage};
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
-use crate::context::{Context, tolerate};
-use crate::netlink::{Message, Netlink};
+use crate::error::tolerate;
+use crate::netlink::{Message, Netlink, to_bytes};
 
-/// As rtnetlink encodes it. That gives interfaces by name, so it means the same to any kernel.
+/// A rule as rtnetlink encodes it. That gives interfaces by name, so it means the same to any kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Rule(Vec<u8>);
 
 impl Netlink {
-    /// Without those that every namespace starts with.
-    pub(super) fn rules(&mut self) -> io::Result<Vec<Rule>> {
+    /// Lists the rules, but for those that every namespace starts with.
+    pub(super) fn rules(&self) -> io::Result<Vec<Rule>> {
         let replies = match self.dump(Message::GetRule(RuleMessage::default())) {
             // A kernel without policy routing.
             Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => Vec::new(),
@@ -29,17 +30,16 @@ impl Netlink {
                 && matches!(rule.header.family, AddressFamily::Inet | AddressFamily::Inet6)
                 && !rule.attributes.contains(&RuleAttribute::Protocol(RouteProtocol::Kernel))
             {
-                let mut bytes = vec![0; rule.buffer_len()];
-                rule.emit(&mut bytes);
-                rules.push(Rule(bytes));
+                rules.push(Rule(to_bytes(&rule)));
             }
         }
         Ok(rules)
     }
 
-    pub(super) fn add_rule(&mut self, rule: &Rule) -> io::Result<()> {
+    pub(super) fn add_rule(&self, rule: &Rule) -> io::Result<()> {
         let message = RuleMessage::parse(&rule.0[..]).map_err(io::Error::other)?;
         tolerate(&[libc::EEXIST], self.create(Message::NewRule(message)))
-            .context("add a routing rule")
+            .context("add a routing rule")?;
+        Ok(())
     }
 }

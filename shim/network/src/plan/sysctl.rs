@@ -6,13 +6,13 @@ use std::path::Path;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
 
-use crate::context::Context;
 use crate::namespace;
 
 const ROOT: &str = "/proc/sys/net";
 
-/// The first follows the interface's MTU. The others have twins in milliseconds, and the kernel
+/// The first follows the interface's MTU. The others have equivalents in milliseconds, and the kernel
 /// warns whoever reads them.
 const SKIPPED: [&str; 3] = ["mtu", "base_reachable_time", "retrans_time"];
 
@@ -24,7 +24,7 @@ const COMMON: [&str; 2] = ["all", "default"];
 pub(super) struct Sysctls(BTreeMap<String, String>);
 
 impl Sysctls {
-    /// Those in which this thread's namespace differs from a new one.
+    /// The settings in which this thread's namespace differs from a new one.
     pub(super) fn read_changed() -> io::Result<Self> {
         let pod = read_all()?;
         let fresh = namespace::within_new(read_all)?;
@@ -44,7 +44,7 @@ impl Sysctls {
         Ok(Self(changed))
     }
 
-    /// Those of one interface, or with `None` those of no particular one.
+    /// The settings of one interface. `None` selects those of no particular interface.
     pub(super) fn of(&self, interface: Option<&str>) -> Self {
         let mut selected = self.0.clone();
         selected
@@ -79,7 +79,7 @@ fn read_dir(prefix: &str, values: &mut BTreeMap<String, String>) -> io::Result<(
         if metadata.is_dir() {
             read_dir(&format!("{prefix}{name}/"), values)?;
         } else if metadata.mode() & 0o600 == 0o600 && !SKIPPED.contains(&name.as_str()) {
-            // One that has no value yet, such as `stable_secret`, cannot be read.
+            // A setting that has no value yet, such as `stable_secret`, cannot be read.
             if let Ok(value) = fs::read_to_string(entry.path()) {
                 values.insert(format!("{prefix}{name}"), value);
             }

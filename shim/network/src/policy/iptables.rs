@@ -4,15 +4,16 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::{fs, io};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use turnstile_init::netlink::field;
+use turnstile_sys::Context;
 
-use super::bypassed;
-use crate::context::Context;
+use crate::error::bypassed;
 
 /// `XT_TABLE_MAXNAMELEN`. Each request starts with the table's name.
 const NAME_LEN: usize = 32;
-/// Of `entrytable` in `ipt_get_entries`.
+/// The offset of `entrytable` in `ipt_get_entries`.
 const ENTRIES_OFFSET: usize = 40;
-/// Of `verdict` in `xt_standard_target`.
+/// The offset of `verdict` in `xt_standard_target`.
 const VERDICT_OFFSET: usize = 32;
 /// A standard target holds a verdict as its negation, less one.
 const ACCEPT: i32 = -libc::NF_ACCEPT - 1;
@@ -21,7 +22,7 @@ const IP_CHAINS: &[&str] = &["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTRO
 
 /// What differs between the tables of IPv4, IPv6 and ARP.
 struct Family {
-    /// Starts the names of its program and of its list of tables in /proc.
+    /// The start of the names of the program and of the list of tables in /proc.
     name: &'static str,
     domain: AddressFamily,
     level: i32,
@@ -93,9 +94,9 @@ impl Family {
         let hooks = self.chains.len();
         let mut info = request(table, NAME_LEN + 4 * (2 * hooks + 3));
         self.get(&socket, self.get_info, &mut info)?;
-        let field = |index: usize| word(&info, NAME_LEN + 4 * index);
-        let valid_hooks = field(0)?;
-        let size = field(2 * hooks + 2)?;
+        let word = |index: usize| field(&info, NAME_LEN + 4 * index).map(u32::from_ne_bytes);
+        let valid_hooks = word(0)?;
+        let size = word(2 * hooks + 2)?;
 
         let mut entries = request(table, ENTRIES_OFFSET + size as usize);
         entries[NAME_LEN..][..4].copy_from_slice(&size.to_ne_bytes());
@@ -106,11 +107,11 @@ impl Family {
                 continue;
             }
             // A chain's last entry is its policy, which has a target and no match.
-            let first_entry = field(1 + hook)? as usize;
-            let last_entry = field(1 + hooks + hook)? as usize;
+            let first_entry = word(1 + hook)? as usize;
+            let last_entry = word(1 + hooks + hook)? as usize;
             let policy =
-                word(&entries, ENTRIES_OFFSET + last_entry + self.entry_len + VERDICT_OFFSET)?;
-            if first_entry != last_entry || policy.cast_signed() != ACCEPT {
+                field(&entries, ENTRIES_OFFSET + last_entry + self.entry_len + VERDICT_OFFSET)?;
+            if first_entry != last_entry || i32::from_ne_bytes(policy) != ACCEPT {
                 return Ok(Some(chain));
             }
         }
@@ -134,9 +135,4 @@ fn request(table: &str, len: usize) -> Vec<u8> {
     let mut bytes = table.as_bytes().to_vec();
     bytes.resize(len, 0);
     bytes
-}
-
-fn word(bytes: &[u8], offset: usize) -> io::Result<u32> {
-    let word = bytes.get(offset..).and_then(<[u8]>::first_chunk);
-    Ok(u32::from_ne_bytes(*word.ok_or(io::ErrorKind::InvalidData)?))
 }

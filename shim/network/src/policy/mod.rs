@@ -10,16 +10,17 @@ mod tc;
 use std::io;
 
 use rustix::net::netlink::XFRM;
+use turnstile_sys::Context;
 
-use crate::context::Context;
+use crate::error::bypassed;
 use crate::link::Link;
-use crate::netlink::{Netlink, RawMessage};
+use crate::netlink::{self, Netlink, RawMessage};
 
 /// From `linux/xfrm.h`.
 const XFRM_MSG_GETPOLICY: u16 = 0x15;
 
 /// Fails with the name of the first policy that would not hold. The thread must be in the namespace.
-pub(crate) fn check(netlink: &mut Netlink, links: &[Link]) -> io::Result<()> {
+pub(crate) fn check(netlink: &Netlink, links: &[Link]) -> io::Result<()> {
     nftables::check()?;
     iptables::check()?;
     check_ipsec()?;
@@ -28,13 +29,8 @@ pub(crate) fn check(netlink: &mut Netlink, links: &[Link]) -> io::Result<()> {
 
 fn check_ipsec() -> io::Result<()> {
     let request = RawMessage { kind: XFRM_MSG_GETPOLICY, payload: Vec::new() };
-    if Netlink::dump_if_supported(XFRM, request).context("list IPsec policies")?.is_empty() {
+    if netlink::dump_if_supported(XFRM, &request).context("list IPsec policies")?.is_empty() {
         return Ok(());
     }
     Err(bypassed("an IPsec policy (ip xfrm policy)"))
-}
-
-fn bypassed(what: impl std::fmt::Display) -> io::Error {
-    let message = format!("the namespace has {what}, which cannot be applied to a guest's traffic");
-    io::Error::new(io::ErrorKind::Unsupported, message)
 }

@@ -4,10 +4,10 @@ use std::io;
 
 use netlink_packet_core::{NLA_HEADER_SIZE, NlasIterator};
 use rustix::net::netlink::NETFILTER;
+use turnstile_sys::Context;
 
-use super::bypassed;
-use crate::context::Context;
-use crate::netlink::{Netlink, RawMessage};
+use crate::error::bypassed;
+use crate::netlink::{self, RawMessage};
 
 const NFNL_SUBSYS_NFTABLES: u16 = 10;
 const NFT_MSG_GETCHAIN: u16 = 4;
@@ -46,7 +46,7 @@ pub(super) fn check() -> io::Result<()> {
 fn dump(command: u16) -> io::Result<Vec<RawMessage>> {
     let request =
         RawMessage { kind: NFNL_SUBSYS_NFTABLES << 8 | command, payload: ALL_FAMILIES.into() };
-    Netlink::dump_if_supported(NETFILTER, request).context("list nftables rules")
+    Ok(netlink::dump_if_supported(NETFILTER, &request).context("list nftables rules")?)
 }
 
 fn attribute(message: &RawMessage, kind: u16) -> Option<&[u8]> {

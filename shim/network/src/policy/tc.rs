@@ -10,9 +10,9 @@ use netlink_packet_route::tc::{
     TcAction, TcActionAttribute, TcActionOption, TcAttribute, TcFilterFlowerOption,
     TcFilterMatchAllOption, TcFilterU32Option, TcMessage, TcOption, TcU32SelectorFlags,
 };
+use turnstile_sys::Context;
 
-use super::bypassed;
-use crate::context::Context;
+use crate::error::bypassed;
 use crate::link::Link;
 use crate::netlink::{Message, Netlink};
 use crate::plan::{self, LOOPBACK_INDEX};
@@ -23,10 +23,10 @@ use crate::tap;
 const TCA_GACT_PARMS: u16 = 2;
 const TCA_GACT_PROB: u16 = 3;
 const TC_ACT_SHOT: i32 = 2;
-/// Of `action` in `tc_gact`.
+/// The offset of `action` in `tc_gact`.
 const ACTION_OFFSET: usize = 8;
 
-pub(super) fn check(netlink: &mut Netlink, links: &[Link]) -> io::Result<()> {
+pub(super) fn check(netlink: &Netlink, links: &[Link]) -> io::Result<()> {
     check_unused_links(netlink, links)?;
     for (link, _) in plan::carried(links) {
         if tap::served_by(link).is_some() {
@@ -50,7 +50,7 @@ pub(super) fn check(netlink: &mut Netlink, links: &[Link]) -> io::Result<()> {
 }
 
 /// A guest has a loopback interface of its own, and drives a virtual function directly.
-fn check_unused_links(netlink: &mut Netlink, links: &[Link]) -> io::Result<()> {
+fn check_unused_links(netlink: &Netlink, links: &[Link]) -> io::Result<()> {
     let qdiscs = netlink.dump(Message::GetQueueDiscipline(TcMessage::default()));
     for qdisc in qdiscs.context("list qdiscs")? {
         let Message::NewQueueDiscipline(qdisc) = qdisc else { continue };
@@ -65,8 +65,8 @@ fn check_unused_links(netlink: &mut Netlink, links: &[Link]) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether each frame is either dropped or left to the next filter. One that a filter accepts skips
-/// the redirection, and goes to the namespace's own stack in place of the guest.
+/// Whether each frame is either dropped or left to the next filter. A frame that a filter accepts
+/// skips the redirection, and goes to the namespace's own stack in place of the guest.
 fn only_drops(filter: &TcMessage) -> bool {
     let options = filter.attributes.iter().find_map(|attribute| match attribute {
         TcAttribute::Options(options) => Some(options),

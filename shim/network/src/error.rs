@@ -1,21 +1,7 @@
-//! The kernel answers with a bare number, so errors say what was being done.
+//! Errors that several modules make or forgive.
 
 use std::fmt::Display;
 use std::io;
-
-pub(crate) trait Context<T> {
-    /// Puts "cannot `action`" before the error, and keeps its kind.
-    fn context(self, action: impl Display) -> io::Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn context(self, action: impl Display) -> io::Result<T> {
-        self.map_err(|error| {
-            let error = error.into();
-            io::Error::new(error.kind(), format!("cannot {action}: {error}"))
-        })
-    }
-}
 
 /// Takes these error numbers for success: they say that the work was done already.
 pub(crate) fn tolerate(numbers: &[i32], result: io::Result<()>) -> io::Result<()> {
@@ -28,4 +14,10 @@ pub(crate) fn tolerate(numbers: &[i32], result: io::Result<()>) -> io::Result<()
 /// The pod has something that the guest cannot be given. Leaving it out would misdirect traffic.
 pub(crate) fn unsupported(what: impl Display) -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, format!("{what} cannot be carried into a guest"))
+}
+
+/// The pod has packet policy that the guest's traffic would escape.
+pub(crate) fn bypassed(what: impl Display) -> io::Error {
+    let message = format!("the namespace has {what}, which cannot be applied to a guest's traffic");
+    io::Error::new(io::ErrorKind::Unsupported, message)
 }
