@@ -12,14 +12,16 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use daemon::{Daemon, RUNC, TURNSTILE};
+use turnstile_harness::markdown;
+use turnstile_harness::stats::Spread;
 use turnstile_lab::{Need, Process};
 
 const ROUNDS: usize = 5;
 
-/// For what a start leaves running in the background.
+/// The time for what a start leaves running in the background.
 const SETTLING: Duration = Duration::from_secs(2);
 
-/// As with the others, the container then has a loopback interface alone.
+/// A wrapper that gives the container only a loopback interface, as the other runtimes do.
 const RUNSC: &str = "#!/bin/sh\nexec runsc --network=none \"$@\"\n";
 
 fn main() {
@@ -28,33 +30,35 @@ fn main() {
     let runsc = daemon.path("runsc");
     fs::write(&runsc, RUNSC).unwrap();
     fs::set_permissions(&runsc, fs::Permissions::from_mode(0o755)).unwrap();
-    let contenders: [(&str, &str, &[&str]); 5] = [
+    let runtimes: [(&str, &str, &[&str]); 5] = [
         ("runc", RUNC, &[]),
         ("gVisor", RUNC, &["--runc-binary", runsc.to_str().unwrap()]),
         ("Turnstile, `fs`", TURNSTILE, &[]),
         ("Turnstile, `fs-dax`", TURNSTILE, &["--annotation", "io.turnstile.rootfs=fs-dax"]),
         ("Turnstile, `blk`", TURNSTILE, &["--annotation", "io.turnstile.rootfs=blk"]),
     ];
-    let round = || contenders.map(|(_, runtime, flags)| trial(&daemon, runtime, flags));
-    // It fills the page cache.
+    let round = || runtimes.map(|(_, runtime, flags)| trial(&daemon, runtime, flags));
+    // The first round fills the page cache.
     round();
     let rounds: Vec<_> = (0..ROUNDS).map(|_| round()).collect();
-    println!("| Runtime | To its first output, ms | To the end of `ctr`, ms | Memory, MiB |");
-    println!("| --- | ---: | ---: | ---: |");
-    for (row, (name, ..)) in contenders.iter().enumerate() {
-        let cells = [0, 1, 2].map(|column| {
-            let mut values: Vec<_> = rounds.iter().map(|round| round[row][column]).collect();
-            values.sort_unstable();
-            format!("{} ({} to {})", values[ROUNDS / 2], values[0], values[ROUNDS - 1])
-        });
-        println!("| {name} | {} |", cells.join(" | "));
+    let mut rows = Vec::new();
+    for (index, (name, ..)) in runtimes.into_iter().enumerate() {
+        let row = rows.push_mut(vec![name.to_owned()]);
+        for column in 0..3 {
+            let spread =
+                Spread::of(rounds.iter().map(|round| round[index][column] as f64)).unwrap();
+            row.push(format!("{} ({} to {})", spread.median, spread.low, spread.high));
+        }
     }
+    let headings = ["Runtime", "To its first output, ms", "To the end of `ctr`, ms", "Memory, MiB"];
+    println!("{}", markdown::table(&headings, 1, rows));
 }
 
 /// The milliseconds to start and to end, and the mebibytes in between.
 fn trial(daemon: &Daemon, runtime: &str, flags: &[&str]) -> [u128; 3] {
     let flags = [&["--rm"], flags].concat();
-    let (before, started) = (processes(), Instant::now());
+    let before = processes();
+    let started = Instant::now();
     let mut run =
         Process::spawn(&mut daemon.run_under(runtime, "bench", &flags, "echo ready; read line"));
     run.wait_for("ready");

@@ -71,17 +71,18 @@ impl Default for Config {
 }
 
 impl Config {
-    /// A host without the file gets the defaults.
+    /// Reads the file. A host without one gets the defaults.
     pub fn load() -> Result<Self> {
         let named = env::var_os(PATH_VARIABLE).map(PathBuf::from);
         let path = named.as_deref().unwrap_or(Path::new(DEFAULT_PATH));
-        match fs::read_to_string(path) {
+        let config = match fs::read_to_string(path) {
+            Ok(text) => Self::parse(&text),
             Err(error) if error.kind() == io::ErrorKind::NotFound && named.is_none() => {
                 Ok(Self::default())
             }
-            text => text.map_err(Into::into).and_then(|text| Self::parse(&text)),
-        }
-        .with_context(|| path.display().to_string())
+            Err(error) => Err(error.into()),
+        };
+        config.with_context(|| path.display().to_string())
     }
 
     fn parse(text: &str) -> Result<Self> {

@@ -11,6 +11,7 @@ use containerd_shim::{
 };
 use turnstile_sys::socket::remove_if_abandoned;
 
+use crate::logging;
 use crate::pod::Cgroup;
 use crate::spec::Spec;
 use crate::task::{Events, KILLED, Service};
@@ -26,7 +27,13 @@ impl Shim for Lifecycle {
     type T = Service;
 
     fn new(_runtime: &str, flags: &Flags, _config: &mut Config) -> Self {
-        let Flags { id, namespace, socket, .. } = flags;
+        let Flags { id, namespace, socket, action, debug, .. } = flags;
+        // `start` and `delete` have no log, and the FIFO's open would wait for a reader.
+        if action.is_empty()
+            && let Err(error) = logging::start_in_shim(*debug)
+        {
+            eprintln!("cannot open containerd's log: {error:#}");
+        }
         Self {
             id: id.clone(),
             namespace: namespace.clone(),
@@ -43,16 +50,23 @@ impl Shim for Lifecycle {
         // The crate would replace a dead shim's socket too, but two shims could both do so.
         remove_if_dead(&socket_address(&options.address, &options.namespace, group))?;
         let (_, address) = containerd_shim::spawn(options, group, Vec::new())?;
-        write_address(&address).map(|()| address)
+        write_address(&address)?;
+        Ok(address)
     }
 
-    /// The VM and the mounts end with the shim. That leaves its cgroup, its taps and the sockets.
+    /// The VM and the mounts end with the shim. This removes its cgroup, its taps and its sockets.
     fn delete_shim(&mut self) -> Result<DeleteResponse> {
-        let spec = Spec::load(Path::new(".")).ok();
-        if let Some(spec) = spec.filter(|spec| spec.sandbox_id().is_none_or(|id| id == self.id)) {
-            // First, since this waits for the VM to let go of the rest.
-            drop(spec.cgroup().map(Cgroup::named));
-            let _ = spec.network_namespace().map(turnstile_pod_network::clear);
+        if let Ok(spec) = Spec::load(Path::new("."))
+            && spec.sandbox_id().is_none_or(|id| id == self.id)
+        {
+            // The cgroup's removal comes first, since it waits for the VM to release the rest.
+            if let Some(Ok(cgroup)) = spec.cgroup().map(Cgroup::named) {
+                drop(cgroup);
+            }
+            // containerd logs this command's stderr.
+            if let Some(Err(error)) = spec.network_namespace().map(turnstile_pod_network::clear) {
+                eprintln!("cannot remove the pod's taps: {error}");
+            }
             turnstile_api::control::sweep();
             remove_if_dead(&read_address().unwrap_or_default())?;
         }

@@ -1,11 +1,13 @@
 //! The flags by which a mount restricts its users. virtio-fs carries none of them, so the guest
 //! must set them again on its own mounts.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
+use turnstile_init::mount_table;
 
 /// From `linux/statfs.h`.
 const ST_NOSYMFOLLOW: u64 = 0x2000;
@@ -26,19 +28,42 @@ pub struct Restrictions(u32);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct TreeRestrictions {
     pub top: Restrictions,
-    /// By their paths from the top. Each comes after those above it.
+    /// The mounts below, by their paths from the top. Each comes after those above it.
     pub below: Vec<(PathBuf, Restrictions)>,
 }
 
+impl TreeRestrictions {
+    /// What a bind mount of `source` would inherit on the host.
+    pub fn of(source: &Path, is_recursive: bool) -> io::Result<Self> {
+        let mut tree = Self { top: Restrictions::of_mount(source)?, below: Vec::new() };
+        if !is_recursive || !source.is_dir() {
+            return Ok(tree);
+        }
+        let source = source.canonicalize()?;
+        // A look at one of autofs's triggers would set it off.
+        let mounts = mount_table::read()?.into_iter().filter(|mount| mount.kind != "autofs");
+        for target in mounts.map(|mount| mount.target).collect::<BTreeSet<_>>() {
+            // A mount that is covered, or that root cannot look at, is out of a container's reach.
+            if target != source
+                && let Ok(path) = target.strip_prefix(&source)
+                && let Ok(restrictions) = Restrictions::of_mount(&target)
+            {
+                tree.below.push((path.to_owned(), restrictions));
+            }
+        }
+        Ok(tree)
+    }
+}
+
 impl Restrictions {
-    /// Those of the mount that holds `path`.
-    pub fn of_mount(path: &Path) -> io::Result<Self> {
+    /// The restrictions of the mount that holds `path`.
+    fn of_mount(path: &Path) -> io::Result<Self> {
         let present = rustix::fs::statvfs(path)?.f_flag.bits();
         let set = FLAGS.iter().filter(|(_, _, bit)| present & bit != 0);
         Ok(Self(set.map(|(_, flag, _)| *flag).collect::<MountFlags>().bits()))
     }
 
-    /// Adds the one that `option` names. Returns whether it names one.
+    /// Adds the restriction that `option` names. Returns whether it names one.
     pub fn add_option(&mut self, option: &str) -> bool {
         let Some((_, flag, _)) = FLAGS.iter().find(|(name, ..)| *name == option) else {
             return false;

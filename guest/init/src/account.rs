@@ -55,7 +55,8 @@ fn id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
-/// A line of either file starts with a name, a password and a number, and has at least one more field.
+/// A line of either file starts with a name, a password and a number, and has at least one more
+/// field.
 fn entries(file: &str) -> impl Iterator<Item = Vec<&str>> {
     file.lines().map(|line| line.split(':').collect::<Vec<_>>()).filter(|fields| fields.len() >= 4)
 }

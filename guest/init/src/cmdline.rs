@@ -37,8 +37,9 @@ impl Cmdline {
 
     /// Whether Turnstile has booted this guest, since only Turnstile names the transport.
     ///
-    /// Studies boot the same initramfs under other monitors, where Turnstile's I/O ports must be left
-    /// alone: a device may be there, and under QEMU on the emulated host any access kills the process.
+    /// Studies boot the same initramfs under other monitors, where Turnstile's I/O ports must be
+    /// left alone: a device may be there, and under QEMU on the emulated host any access kills the
+    /// process.
     pub fn is_turnstile(&self) -> bool {
         self.transport.is_some()
     }

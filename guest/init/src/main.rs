@@ -39,8 +39,7 @@ use button::Button;
 use cmdline::Cmdline;
 use console::{best_effort, warn};
 use hosts::Hosts;
-use mount_points::MountPoints;
-use power::End;
+use power::{End, RootChanges};
 
 fn main() -> ExitCode {
     let Err(error) = boot();
@@ -67,35 +66,32 @@ fn boot() -> Result<Infallible> {
         }
         Err(_) => Setup::default(),
     };
-    let mut points = MountPoints::default();
+    let mut changes = RootChanges::default();
     if setup.agent {
         best_effort(host_clock::follow(&cmdline, Place::Thread));
-        let entered = enter_root(&cmdline, &setup, &mut points);
+        let entered = enter_root(&cmdline, &setup, &mut changes);
         best_effort(lock_waits::watch(Place::Thread));
-        let mut hosts = None;
         // An error must not end PID 1: the kernel's panic would bury the reason under its trace.
-        if let Some(provided) = best_effort(entered) {
-            hosts = provided;
-            best_effort(agent::serve(setup.kill_timeout()));
-        }
-        return power::shut_down(End::PowerOff, &cmdline, points, hosts);
+        best_effort(entered.and_then(|()| agent::serve(setup.kill_timeout())));
+        return power::shut_down(End::PowerOff, &cmdline, changes);
     }
 
     // Opened early, so that a press during the rest of the boot waits in its queue.
     let button = Button::open();
     best_effort(host_clock::follow(&cmdline, Place::Process));
-    let hosts = enter_root(&cmdline, &setup, &mut points)?;
+    enter_root(&cmdline, &setup, &mut changes)?;
     if let Some(init) = image_init::find(&cmdline) {
         best_effort(lock_waits::watch(Place::Process));
         return image_init::exec(init, button);
     }
     best_effort(lock_waits::watch(Place::Thread));
     let end = shell::run(button, setup.kill_timeout())?;
-    power::shut_down(end, &cmdline, points, hosts)
+    power::shut_down(end, &cmdline, changes)
 }
 
-/// Mounts the root and the shares, and moves into the root. Returns the `/etc/hosts` that it added.
-fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Result<Option<Hosts>> {
+/// Mounts the root and the shares, and moves into the root.
+fn enter_root(cmdline: &Cmdline, setup: &Setup, changes: &mut RootChanges) -> Result<()> {
+    let RootChanges { points, hosts } = changes;
     beside_passthrough(setup, || {
         root::mount(cmdline, mount_points::NEW_ROOT)?;
         network::configure(&setup.interfaces)?;
@@ -113,13 +109,11 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, points: &mut MountPoints) -> Res
         mounts::mount_api_file_systems(points, setup.agent);
     }
     mounts::mount_shares(&setup.mounts, points)?;
-    let mut hosts = None;
     // Under another init, nobody would take the file out of the root again.
     if stays_pid_1 || setup.ephemeral {
-        hosts = best_effort(Hosts::provide(points)).flatten();
+        *hosts = best_effort(Hosts::provide(points)).flatten();
     }
-    points.make_mirrors_read_only().context("cannot make mount points")?;
-    Ok(hosts)
+    points.make_mirrors_read_only().context("cannot make mount points")
 }
 
 /// Does `work`, and brings up the passed-through devices. Both must be done before the switch to the

@@ -17,6 +17,13 @@ pub enum End {
     Reboot,
 }
 
+/// What PID 1 has added to the root, and removes at the end.
+#[derive(Default)]
+pub struct RootChanges {
+    pub points: MountPoints,
+    pub hosts: Option<Hosts>,
+}
+
 impl End {
     /// Asks the kernel for this end. In a PID namespace, that ends only the namespace.
     pub fn request(self) -> Result<Infallible> {
@@ -36,18 +43,13 @@ impl End {
 
 /// Syncs the disks and ends the guest. No other process may be left, since a file that is open for
 /// writing keeps its disk writable.
-pub fn shut_down(
-    end: End,
-    cmdline: &Cmdline,
-    points: MountPoints,
-    hosts: Option<Hosts>,
-) -> Result<Infallible> {
+pub fn shut_down(end: End, cmdline: &Cmdline, changes: RootChanges) -> Result<Infallible> {
     // These two need /proc and /sys, whose mount points may be among those removed below.
     let disks = mounts::writable_disks();
     let command = end.command();
-    let saved = hosts.map_or(Ok(()), Hosts::remove);
+    let saved = changes.hosts.map_or(Ok(()), Hosts::remove);
     let outcome = last_sync::sync_all().and(saved);
-    points.remove_created();
+    changes.points.remove_created();
     mounts::make_read_only(&disks);
     if cmdline.is_turnstile() {
         last_sync::report(&outcome);

@@ -24,10 +24,9 @@ pub struct Joined {
     namespace: File,
     netlink: Netlink,
     taps: Vec<Tap>,
-    /// The kernel does not reuse an index, so a later join's taps are not taken for this one's.
-    tap_indices: Vec<u32>,
     virtual_functions: Vec<String>,
     plan: Plan,
+    /// While this is held, every tap in the namespace is this guest's.
     _lock: UnixListener,
 }
 
@@ -52,20 +51,36 @@ impl Joined {
     pub fn check_policy(&self) -> io::Result<()> {
         let path = format!("/proc/self/fd/{}", self.namespace.as_raw_fd());
         namespace::within(path.as_ref(), || {
+            // Two threads may check at once, so each has a connection of its own.
             let netlink = Netlink::open()?;
             policy::check(&netlink, &netlink.links()?)
         })
+    }
+
+    fn attach_all(&mut self) -> io::Result<()> {
+        detach_all(&self.netlink)?;
+        let links = self.netlink.links()?;
+        policy::check(&self.netlink, &links)?;
+        self.plan = Plan::read(&self.netlink, &links)?;
+        for (link, mac) in plan::carried(&links) {
+            if let Some(address) = link.virtual_function() {
+                log::debug!("the interface {} stands for the function {address}", link.name);
+                self.virtual_functions.push(address.to_owned());
+            } else {
+                let name = tap::attach(&self.netlink, link)
+                    .context(format_args!("give {} a tap", link.name))?;
+                log::debug!("the interface {} is redirected to the tap {name}", link.name);
+                self.taps.push(Tap { name, mac });
+            }
+        }
+        Ok(())
     }
 }
 
 impl Drop for Joined {
     fn drop(&mut self) {
-        for link in self.netlink.links().unwrap_or_default() {
-            if self.tap_indices.contains(&link.index)
-                && let Err(error) = tap::detach(&self.netlink, &link)
-            {
-                log::warn!("the tap {} stays until the namespace's next VM: {error}", link.name);
-            }
+        if let Err(error) = detach_all(&self.netlink) {
+            log::warn!("a tap stays until the namespace's next VM: {error}");
         }
     }
 }
@@ -77,16 +92,16 @@ impl Drop for Joined {
 /// Ethernet, and one with firewall rules or traffic filters that the guest would escape.
 pub fn join(namespace: &Path) -> io::Result<Joined> {
     namespace::within(namespace, || {
-        let lock = lock()?;
-        let netlink = Netlink::open()?;
-        detach_all(&netlink)?;
-        let joined = attach_all(lock.try_clone()?);
-        if joined.is_err()
-            && let Err(error) = detach_all(&netlink)
-        {
-            log::warn!("cannot remove the taps of a join that failed: {error}");
-        }
-        joined
+        let mut joined = Joined {
+            _lock: lock()?,
+            namespace: File::open("/proc/thread-self/ns/net")?,
+            netlink: Netlink::open()?,
+            taps: Vec::new(),
+            virtual_functions: Vec::new(),
+            plan: Plan::default(),
+        };
+        joined.attach_all()?;
+        Ok(joined)
     })
 }
 
@@ -113,30 +128,6 @@ fn lock() -> io::Result<UnixListener> {
         )),
         result => Ok(result.context("lock the network namespace")?),
     }
-}
-
-fn attach_all(lock: UnixListener) -> io::Result<Joined> {
-    let namespace = File::open("/proc/thread-self/ns/net")?;
-    let netlink = Netlink::open()?;
-    let links = netlink.links()?;
-    policy::check(&netlink, &links)?;
-    let plan = Plan::read(&netlink, &links)?;
-    let mut taps = Vec::new();
-    let mut tap_indices = Vec::new();
-    let mut virtual_functions = Vec::new();
-    for (link, mac) in plan::carried(&links) {
-        if let Some(address) = link.virtual_function() {
-            log::debug!("the interface {} stands for the function {address}", link.name);
-            virtual_functions.push(address.to_owned());
-        } else {
-            let tap =
-                tap::attach(&netlink, link).context(format_args!("give {} a tap", link.name))?;
-            log::debug!("the interface {} is redirected to the tap {}", link.name, tap.name);
-            tap_indices.push(tap.index);
-            taps.push(Tap { name: tap.name, mac });
-        }
-    }
-    Ok(Joined { namespace, netlink, taps, tap_indices, virtual_functions, plan, _lock: lock })
 }
 
 fn detach_all(netlink: &Netlink) -> io::Result<()> {

@@ -18,8 +18,8 @@ pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) name: String,
     pub(crate) kind: Option<InfoKind>,
-    /// `None` unless the link is Ethernet. The fallback tunnels `gretap0` and `erspan0` reservation to be, but
-    /// have no address.
+    /// `None` unless the link is Ethernet. The fallback tunnels `gretap0` and `erspan0` claim to
+    /// be, but have no address.
     pub(crate) mac: Option<[u8; 6]>,
     pub(crate) mtu: u32,
     pub(crate) flags: LinkFlags,

@@ -31,8 +31,9 @@ pub(crate) fn served_by(link: &Link) -> Option<u32> {
     link.name.strip_prefix(NAME_PREFIX)?.parse().ok()
 }
 
-/// Makes a tap for `interface`, and wires the two together. The thread must be in their namespace.
-pub(crate) fn attach(netlink: &Netlink, interface: &Link) -> io::Result<Link> {
+/// Makes a tap for `interface`, wires the two together, and returns the tap's name. The thread must
+/// be in their namespace.
+pub(crate) fn attach(netlink: &Netlink, interface: &Link) -> io::Result<String> {
     let name = format!("{NAME_PREFIX}{}", interface.index);
     create(&name).context("make one with /dev/net/tun")?;
     let tap = netlink.link_named(&name)?.ok_or(io::ErrorKind::NotFound)?;
@@ -43,7 +44,7 @@ pub(crate) fn attach(netlink: &Netlink, interface: &Link) -> io::Result<Link> {
     netlink.set_link_flag(tap.index, LinkFlags::Up, true).context("bring it up")?;
     netlink.redirect(tap.index, interface.index)?;
     netlink.redirect(interface.index, tap.index)?;
-    Ok(tap)
+    Ok(name)
 }
 
 /// Undoes as much of [`attach`] as was done. Other links are left alone.

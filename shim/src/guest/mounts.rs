@@ -2,13 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx, syncfs};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount_bind_recursive, mount_remount, unmount};
 
+use super::protocol::WritableMount;
 use crate::mount_flags::{Restrictions, TreeRestrictions};
 
 /// A container's writable file systems, by where it has them. They are open from before its start,
@@ -31,10 +32,23 @@ pub fn mount(path: &Path, restrictions: &TreeRestrictions) -> Result<()> {
     Ok(())
 }
 
-pub fn unmount_all(path: &Path) -> io::Result<()> {
+pub fn unmount_all(path: &Path) -> Result<()> {
     while unmount(path, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
     // The host keeps a file open for as long as the guest remembers it.
-    fs::write("/proc/sys/vm/drop_caches", "2")
+    Ok(fs::write("/proc/sys/vm/drop_caches", "2")?)
+}
+
+pub fn mount_disk(node: &Path, target: &Path, restrictions: Restrictions) -> Result<()> {
+    // The runtime makes the root read-only if need be, once it has made its mount points.
+    let flags = restrictions.flags() - MountFlags::RDONLY;
+    fs::create_dir_all(target)?;
+    rustix::mount::mount(node, target, "ext4", flags, c"noinit_itable")
+        .context("cannot mount the container's disk, which takes a kernel with ext4 built in")
+}
+
+pub fn unmount_disk(target: &Path) -> Result<()> {
+    unmount(target, UnmountFlags::empty())?;
+    Ok(fs::remove_dir(target)?)
 }
 
 fn restrict(path: &Path, restrictions: Restrictions) -> rustix::io::Result<()> {
@@ -47,9 +61,9 @@ fn restrict(path: &Path, restrictions: Restrictions) -> rustix::io::Result<()> {
 }
 
 impl WritableMounts {
-    pub fn open(mounts: &[(String, PathBuf)]) -> Result<Self> {
+    pub fn open(mounts: &[WritableMount]) -> Result<Self> {
         let mut files = Vec::new();
-        for (destination, source) in mounts {
+        for WritableMount { destination, source } in mounts {
             // A mount below a volume may be a socket or a device, or out of reach. It holds no data.
             if !source.is_dir() && !source.is_file() {
                 continue;
@@ -63,7 +77,7 @@ impl WritableMounts {
         Ok(Self(files))
     }
 
-    /// Syncs all of them, and returns the first failure.
+    /// Syncs every mount, and returns the first failure.
     pub fn sync(self) -> Result<()> {
         let mut outcome = Ok(());
         for (destination, file) in self.0 {

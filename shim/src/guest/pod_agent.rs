@@ -1,5 +1,6 @@
-//! Carries out the orders that need no streams.
+//! Serves the requests that need no streams.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::MetadataExt;
@@ -7,78 +8,79 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{major, minor};
-use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use turnstile_init::signals::kill;
 
-use super::signals::{kill, kill_cgroup};
-use super::{Files, MODPROBE, PodRequest, cgroup, disk_root, mounts, runtime};
+use super::protocol::{CgroupFiles, PodRequest};
+use super::{MODPROBE, cgroup, disk_root, mounts, runtime, signals};
 use crate::rpc;
 
-pub fn serve(orders: &File) -> Result<()> {
+pub fn serve(requests: &File) -> Result<()> {
     loop {
-        let mut files = Files::new();
-        let outcome = obey(rpc::receive(orders)?, &mut files);
-        rpc::answer(io::stderr(), outcome.map(|()| files))?;
+        serve_request(rpc::receive(requests)?)?;
     }
 }
 
-fn obey(order: PodRequest, files: &mut Files) -> Result<()> {
-    match order {
+/// Fails only if the reply cannot be sent.
+fn serve_request(request: PodRequest) -> io::Result<()> {
+    let outcome = match request {
         PodRequest::Mount { path, restrictions } => mounts::mount(&path, &restrictions),
-        PodRequest::Unmount(path) => Ok(mounts::unmount_all(&path)?),
+        PodRequest::Unmount(path) => mounts::unmount_all(&path),
         PodRequest::MountDisk { container, node, restrictions } => {
-            // The runtime makes it read-only if need be, once it has made its mount points.
-            let flags = restrictions.flags() - MountFlags::RDONLY;
-            fs::create_dir_all(disk_root(&container))?;
-            mount(node, disk_root(&container), "ext4", flags, c"noinit_itable").context(
-                "cannot mount the container's disk, which takes a kernel with ext4 built in",
-            )
+            mounts::mount_disk(&node, &disk_root(&container), restrictions)
         }
-        PodRequest::UnmountDisk(container) => {
-            unmount(disk_root(&container), UnmountFlags::empty())?;
-            Ok(fs::remove_dir(disk_root(&container))?)
+        PodRequest::UnmountDisk(container) => mounts::unmount_disk(&disk_root(&container)),
+        PodRequest::ReadDeviceNumbers(node) => {
+            let numbers = fs::metadata(node).map(|node| (major(node.rdev()), minor(node.rdev())));
+            return rpc::reply(io::stderr(), numbers);
         }
-        PodRequest::ReadNumbers(nodes) => nodes.iter().try_for_each(|node| {
-            let device = fs::metadata(node)?.rdev();
-            files
-                .insert(node.display().to_string(), format!("{}:{}", major(device), minor(device)));
-            Ok(())
-        }),
         PodRequest::SetUpNetwork(plan) => plan.apply().context("cannot set up the pod's network"),
         PodRequest::LoadLegacyIptables => {
-            run(Command::new(MODPROBE).args(["--all", "ip_tables", "ip6_tables"]), &[])
+            run(Command::new(MODPROBE).args(["--all", "ip_tables", "ip6_tables"]), "")
         }
-        PodRequest::SetSysctls(settings) => settings.iter().try_for_each(|(key, value)| {
-            fs::write(format!("/proc/sys/{}", key.replace('.', "/")), value)
-                .with_context(|| format!("linux.sysctl: cannot set {key}"))
-        }),
-        PodRequest::Start(container) => run(runtime("start").arg(container), &[]),
-        PodRequest::Signal { pid, signal } => Ok(kill(pid, signal)?),
-        PodRequest::SignalAll { container, signal } => kill_cgroup(&cgroup(&container), signal),
-        PodRequest::Pause(container) => run(runtime("pause").arg(container), &[]),
-        PodRequest::Resume(container) => run(runtime("resume").arg(container), &[]),
+        PodRequest::SetSysctls(settings) => set_sysctls(&settings),
+        PodRequest::Start(container) => run(runtime("start").arg(container), ""),
+        PodRequest::Signal { pid, signal } => kill(pid, signal).map_err(Into::into),
+        PodRequest::SignalAll { container, signal } => {
+            signals::kill_cgroup(&cgroup(&container), signal)
+        }
+        PodRequest::Pause(container) => run(runtime("pause").arg(container), ""),
+        PodRequest::Resume(container) => run(runtime("resume").arg(container), ""),
         PodRequest::Update { container, resources } => {
-            let mut update = runtime("update");
-            run(
-                update.args(["--resources", "/dev/stdin", &container]),
-                resources.to_string().as_bytes(),
-            )
+            run(runtime("update").args(["--resources", "/dev/stdin", &container]), &resources)
         }
-        PodRequest::ReadCgroup { container, files: names } => {
-            let read = |name: String| {
-                Some((fs::read_to_string(cgroup(&container).join(&name)).ok()?, name))
-            };
-            files.extend(names.into_iter().filter_map(read).map(|(text, name)| (name, text)));
-            Ok(())
+        PodRequest::ReadCgroup { container, files } => {
+            return rpc::reply(io::stderr(), io::Result::Ok(read_cgroup(&container, files)));
         }
-        PodRequest::Delete(container) => run(runtime("delete").args(["--force", &container]), &[]),
-    }
+        PodRequest::Delete(container) => run(runtime("delete").args(["--force", &container]), ""),
+    };
+    rpc::reply(io::stderr(), outcome)
 }
 
-fn run(command: &mut Command, input: &[u8]) -> Result<()> {
+fn set_sysctls(settings: &BTreeMap<String, String>) -> Result<()> {
+    for (key, value) in settings {
+        fs::write(format!("/proc/sys/{}", key.replace('.', "/")), value)
+            .with_context(|| format!("linux.sysctl: cannot set {key}"))?;
+    }
+    Ok(())
+}
+
+fn read_cgroup(container: &str, names: Vec<String>) -> CgroupFiles {
+    let mut files = CgroupFiles::new();
+    for name in names {
+        if let Ok(text) = fs::read_to_string(cgroup(container).join(&name)) {
+            files.insert(name, text);
+        }
+    }
+    files
+}
+
+fn run(command: &mut Command, input: &str) -> Result<()> {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
-    // If it does not read, its status says why.
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(input));
+    if let Some(mut stdin) = child.stdin.take() {
+        // If the program does not read, its status says why.
+        let _ = stdin.write_all(input.as_bytes());
+    }
     let output = child.wait_with_output()?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim_end());
     Ok(())

@@ -15,72 +15,81 @@ use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, PidfdFlags, WaitOptions, getpid, pidfd_open, set_child_subreaper, waitpid,
 };
-use turnstile_sys::descriptors;
+use turnstile_sys::{descriptors, frame};
 
 use super::mounts::WritableMounts;
+use super::protocol::{DATA, ERRORS, ProcessConfig, ProcessEvent};
 use super::relay::Streams;
-use super::{Launch, Report, bundle, cgroup, runtime, signals};
-use crate::rpc::{self, Kind};
+use super::{bundle, cgroup, runtime, signals};
+use crate::rpc;
 
-pub fn serve(launch: &Launch, input: File) -> Result<()> {
+pub fn serve(config: &ProcessConfig, input: File) -> Result<()> {
     set_child_subreaper(Some(getpid()))?;
-    let _registration = signals::register_monitor()?;
-    let scratch = PathBuf::from(format!("/run/monitor-{}", process::id()));
-    let launched = WritableMounts::open(&launch.writable_mounts).and_then(|mounts| {
-        fs::create_dir(&scratch)?;
-        Ok((start(launch, &scratch)?, mounts))
-    });
+    let _registration = signals::register_process_agent()?;
+    let scratch = PathBuf::from(format!("/run/process-agent-{}", process::id()));
+    let started = WritableMounts::open(&config.writable_mounts)
+        .and_then(|mounts| Ok((start(config, &scratch)?, mounts)));
+    // The directory is missing if the start has failed early.
     let _ = fs::remove_dir_all(scratch);
-    rpc::answer(io::stderr(), launched.as_ref().map(|((pid, _), _)| pid.as_raw_nonzero().get()))?;
-    let Ok(((pid, streams), mounts)) = launched else { return Ok(()) };
+    rpc::reply(io::stderr(), started.as_ref().map(|((pid, _), _)| pid.as_raw_nonzero().get()))?;
+    let Ok(((pid, streams), mounts)) = started else { return Ok(()) };
 
     let ended = pidfd_open(pid, PidfdFlags::empty())?;
-    let events = cgroup(&launch.container).join("memory.events");
-    let events = launch.exec.is_none().then(|| File::open(events).ok()).flatten();
-    let (relayed, report) = thread::scope(|scope| {
+    // The container's first process reports the kills of all.
+    let memory_events = match config.exec {
+        Some(_) => None,
+        None => File::open(cgroup(&config.container).join("memory.events")).ok(),
+    };
+    let end = thread::scope(|scope| {
         let watcher = scope.spawn(|| {
-            watch(&ended, events.as_ref())?;
+            watch(&ended, memory_events.as_ref())?;
             report_end(pid, mounts)
         });
         // If the shim has stopped listening, the process gets a broken pipe.
-        let relayed = streams.relay(input, &ended);
-        (relayed, watcher.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause)))
-    });
-    relayed?;
+        streams.relay(input, &ended)?;
+        watcher.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
+    })?;
     let mut output = io::stdout();
-    if let Report::SyncFailed(cause) = report? {
-        let kind = if launch.has_terminal { Kind::Data } else { Kind::Errors };
-        rpc::send_frame(&mut output, kind, format!("turnstile: {cause}\n").as_bytes())?;
+    if let ProcessEvent::SyncFailed(cause) = end {
+        let kind = if config.has_terminal { DATA } else { ERRORS };
+        frame::send_bytes(&mut output, &[&[kind], format!("turnstile: {cause}\n").as_bytes()])?;
     }
-    rpc::send(&mut output, &())?;
+    frame::send_bytes(&mut output, &[])?;
     Ok(output.flush()?)
 }
 
-fn start(launch: &Launch, scratch: &Path) -> Result<(Pid, Streams)> {
+fn start(config: &ProcessConfig, scratch: &Path) -> Result<(Pid, Streams)> {
+    fs::create_dir(scratch)?;
     let [pid_file, process_file, socket] = ["pid", "process", "console"].map(|it| scratch.join(it));
-    let mut command = runtime(if launch.exec.is_some() { "exec" } else { "create" });
-    match &launch.exec {
+    let mut command = runtime(if config.exec.is_some() { "exec" } else { "create" });
+    match &config.exec {
         Some(process) => {
-            fs::write(&process_file, process.to_string())?;
+            fs::write(&process_file, process)?;
             command.arg("--detach").arg("--process").arg(process_file)
         }
-        None => command.arg("--bundle").arg(bundle(&launch.container)),
+        None => command.arg("--bundle").arg(bundle(&config.container)),
     };
-    let console = launch.has_terminal.then(|| UnixListener::bind(&socket)).transpose()?;
-    if console.is_some() {
-        command.arg("--console-socket").arg(socket).args(launch.exec.as_ref().map(|_| "--tty"));
+    let mut console = None;
+    if config.has_terminal {
+        console = Some(UnixListener::bind(&socket)?);
+        command.arg("--console-socket").arg(socket);
+        if config.exec.is_some() {
+            command.arg("--tty");
+        }
     }
-    command.arg("--pid-file").arg(&pid_file).arg(&launch.container);
+    command.arg("--pid-file").arg(&pid_file).arg(&config.container);
 
     // The process inherits these from the runtime, unless it has a terminal.
-    let ((stdin, input), (output, stdout), (mut errors, stderr)) =
-        (io::pipe()?, io::pipe()?, io::pipe()?);
-    let stdin = if launch.has_stdin { stdin.into() } else { Stdio::null() };
+    let (stdin, input) = io::pipe()?;
+    let (output, stdout) = io::pipe()?;
+    let (mut errors, stderr) = io::pipe()?;
+    let stdin = if config.has_stdin { stdin.into() } else { Stdio::null() };
     let status = command.stdin(stdin).stdout(stdout).stderr(stderr).status();
     drop(command);
     if !status.context("cannot run the OCI runtime")?.success() {
         let mut reason = Vec::new();
         rustix::io::ioctl_fionbio(&errors, true)?;
+        // The read ends in `WouldBlock` if a child of the runtime still has the pipe.
         let _ = errors.read_to_end(&mut reason);
         bail!("{}", String::from_utf8_lossy(&reason).trim_end());
     }
@@ -104,26 +113,26 @@ fn watch(ended: &OwnedFd, memory_events: Option<&File>) -> Result<()> {
         sources.extend(memory_events.map(|events| PollFd::new(events, PollFlags::PRI)));
         retry_on_intr(|| poll(&mut sources, None))?;
         has_ended = !sources[0].revents().is_empty();
-        // Also at the end, since that may be the kill.
+        // The count is read at the end too, since a kill may have caused it.
         if let Some(now) = memory_events.and_then(count_kills).filter(|now| *now > kills) {
             kills = now;
-            rpc::send(io::stderr(), &Report::OutOfMemory)?;
+            frame::send(io::stderr(), &ProcessEvent::OutOfMemory)?;
         }
     }
     Ok(())
 }
 
-fn report_end(pid: Pid, mounts: WritableMounts) -> Result<Report> {
-    // Before the process is reaped, so that its ID stays its own while the shim may signal it.
+fn report_end(pid: Pid, mounts: WritableMounts) -> Result<ProcessEvent> {
+    // The sync comes before the reaping, so that the ID is not reused while the shim may signal it.
     let synced = mounts.sync();
     let (_, status) =
         retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()))?.context("no status")?;
     let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
     let report = match synced {
-        Ok(()) => Report::Exited(code.context("no status")?.try_into()?),
-        Err(error) => Report::SyncFailed(format!("{error:#}")),
+        Ok(()) => ProcessEvent::Exited(code.context("no status")?.try_into()?),
+        Err(error) => ProcessEvent::SyncFailed(format!("{error:#}")),
     };
-    rpc::send(io::stderr(), &report)?;
+    frame::send(io::stderr(), &report)?;
     Ok(report)
 }
 

@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::termios::{Winsize, tcsetwinsize};
+use turnstile_sys::frame;
 
-use super::Input;
-use crate::rpc::{self, Kind};
+use super::protocol::{DATA, ERRORS, RESIZE};
+use crate::rpc::MAX_FRAME_BYTES;
 
 /// After the exit, a pipe holds no more than this of the process's own. What it left behind could
 /// write for ever.
-const LARGEST_PIPE: usize = 1 << 20;
+const MAX_PIPE_BYTES: usize = 1 << 20;
 
 /// How long what a process left behind, such as the rest of a pipeline, may keep its output open.
 /// runc's shim waits as long.
@@ -24,36 +25,33 @@ const LINGER: Duration = Duration::from_secs(2);
 pub struct Streams {
     input: File,
     is_terminal: bool,
-    outputs: Vec<(Kind, File)>,
+    /// Each output, with the first byte of its frames.
+    outputs: Vec<(u8, File)>,
 }
 
 impl Streams {
     pub fn of_pipes(input: PipeWriter, output: PipeReader, errors: PipeReader) -> Self {
         let [input, output, errors] =
             [OwnedFd::from(input), output.into(), errors.into()].map(File::from);
-        Self {
-            input,
-            is_terminal: false,
-            outputs: vec![(Kind::Data, output), (Kind::Errors, errors)],
-        }
+        Self { input, is_terminal: false, outputs: vec![(DATA, output), (ERRORS, errors)] }
     }
 
     pub fn of_terminal(terminal: OwnedFd) -> io::Result<Self> {
-        let outputs = vec![(Kind::Data, terminal.try_clone()?.into())];
+        let outputs = vec![(DATA, terminal.try_clone()?.into())];
         Ok(Self { input: terminal.into(), is_terminal: true, outputs })
     }
 
     /// Returns once all that the process wrote has been sent. `ended` turns readable with its exit.
     pub fn relay(self, from_shim: File, ended: &OwnedFd) -> io::Result<()> {
         let Self { input, is_terminal, mut outputs } = self;
-        thread::Builder::new().spawn(move || feed(&from_shim, input, is_terminal))?;
+        thread::Builder::new().spawn(move || forward_input(&from_shim, input, is_terminal))?;
         let to_shim = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let mut chunk = vec![0; 64 << 10];
         let mut has_exited = false;
         let mut sent_after_exit = 0;
         // Only the time spent waiting for output counts, not that spent waiting for its reader.
         let mut linger = LINGER;
-        while !outputs.is_empty() && sent_after_exit <= 2 * LARGEST_PIPE {
+        while !outputs.is_empty() && sent_after_exit <= 2 * MAX_PIPE_BYTES {
             let mut sources: Vec<_> =
                 outputs.iter().map(|(_, output)| PollFd::new(output, PollFlags::IN)).collect();
             if has_exited {
@@ -75,7 +73,7 @@ impl Streams {
                 match output.read(&mut chunk).unwrap_or(0) {
                     0 => drop(outputs.remove(index)),
                     len => {
-                        rpc::send_frame(&to_shim, *kind, &chunk[..len])?;
+                        frame::send_bytes(&to_shim, &[&[*kind], &chunk[..len]])?;
                         sent_after_exit += if has_exited { len } else { 0 };
                     }
                 }
@@ -85,23 +83,21 @@ impl Streams {
     }
 }
 
-fn feed(from_shim: &File, input: File, is_terminal: bool) -> io::Result<()> {
+fn forward_input(from_shim: &File, input: File, is_terminal: bool) -> io::Result<()> {
     let mut input = Some(input);
     loop {
-        let (kind, bytes) = rpc::receive_frame(from_shim)?;
-        if kind == Kind::Data {
-            // What the process does not want is dropped, so that the rest still gets through.
-            let _ = input.as_mut().map(|input| input.write_all(&bytes));
-            continue;
-        }
-        match serde_json::from_slice(&bytes)? {
-            Input::Resize { rows, columns } => {
-                let size = Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
-                let _ = input.as_ref().map(|terminal| tcsetwinsize(terminal, size));
+        match (&frame::receive_bytes(from_shim, MAX_FRAME_BYTES)?[..], &mut input) {
+            // Input that the process does not want is dropped, so that the rest still gets through.
+            ([DATA, bytes @ ..], Some(input)) => _ = input.write_all(bytes),
+            (&[RESIZE, a, b, c, d], Some(terminal)) => {
+                let [ws_row, ws_col] = [[a, b], [c, d]].map(u16::from_le_bytes);
+                // This fails for a pipe, which has no size.
+                let _ =
+                    tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 });
             }
             // As under runc, a terminal outlives its input.
-            Input::End if is_terminal => {}
-            Input::End => input = None,
+            ([], _) if !is_terminal => input = None,
+            _ => {}
         }
     }
 }

@@ -6,25 +6,14 @@ use std::sync::mpsc;
 use std::{io, thread};
 
 use anyhow::Result;
+use turnstile_init::signals::kill;
 
 use super::{CGROUPS, STOP_TIMEOUT};
 
-/// Each monitor has a shared lock on this file until its work is done.
-const MONITORS_LOCK: &str = "/run/monitors.lock";
+/// Each process agent has a shared lock on this file until its work is done.
+const AGENTS_LOCK: &str = "/run/process-agents.lock";
 
-/// It is no error if the process has just ended.
-pub fn kill(pid: i32, signal: i32) -> io::Result<()> {
-    // SAFETY: the call takes no pointer. Unlike rustix's, it takes real-time signals.
-    if unsafe { libc::kill(pid, signal) } == 0 {
-        return Ok(());
-    }
-    match io::Error::last_os_error() {
-        error if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
-        error => Err(error),
-    }
-}
-
-/// Also signals the members of the cgroups below, which an init system in a container makes.
+/// Signals the members of a cgroup and of those below it, which an init system in a container makes.
 pub fn kill_cgroup(cgroup: &Path, signal: i32) -> Result<()> {
     for pid in fs::read_to_string(cgroup.join("cgroup.procs"))?.lines() {
         kill(pid.parse()?, signal)?;
@@ -36,7 +25,7 @@ fn kill_cgroups_below(cgroup: &Path, signal: i32) -> Result<()> {
     for entry in fs::read_dir(cgroup)? {
         let path = entry?.path();
         if path.is_dir() {
-            // It may have just been removed, or hold only threads.
+            // The cgroup may have just been removed, or hold only threads.
             let _ = kill_cgroup(&path, signal);
         }
     }
@@ -44,18 +33,18 @@ fn kill_cgroups_below(cgroup: &Path, signal: i32) -> Result<()> {
 }
 
 /// Keeps [`terminate_all`] waiting for as long as the result lives.
-pub fn register_monitor() -> io::Result<File> {
-    let file = File::create(MONITORS_LOCK)?;
+pub fn register_process_agent() -> io::Result<File> {
+    let file = File::create(AGENTS_LOCK)?;
     file.lock_shared()?;
     Ok(file)
 }
 
-/// Stops the containers as a service manager would. Returns when each monitor has synced its
-/// container's files and sent its output.
+/// Stops the containers as a service manager would. Returns when each process agent has synced
+/// its container's files and sent its output.
 pub fn terminate_all() -> Result<()> {
-    let monitors = File::create(MONITORS_LOCK)?;
+    let agents = File::create(AGENTS_LOCK)?;
     let (sender, finished) = mpsc::channel();
-    thread::Builder::new().spawn(move || sender.send(monitors.lock()))?;
+    thread::Builder::new().spawn(move || sender.send(agents.lock()))?;
     kill_cgroups_below(CGROUPS.as_ref(), libc::SIGTERM)?;
     loop {
         match finished.recv_timeout(STOP_TIMEOUT) {

@@ -9,12 +9,12 @@ use anyhow::{Context, Result, ensure};
 const ROOT: &str = "/sys/fs/cgroup";
 
 /// The hierarchies of cgroup v1 in which Kubernetes limits a pod.
-const LEGACY: [&str; 3] = ["cpu", "memory", "pids"];
+const V1_HIERARCHIES: [&str; 3] = ["cpu", "memory", "pids"];
 
 /// How long a VM's processes may take to end. containerd gives its `delete` command five seconds.
-const VM_EXIT: Duration = Duration::from_secs(3);
+const VM_EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Dropping it waits for the processes in it to end, and removes it.
+/// Dropping the cgroup waits for the processes in it to end, and removes it.
 pub struct Cgroup(Vec<PathBuf>);
 
 impl Cgroup {
@@ -29,24 +29,30 @@ impl Cgroup {
         );
         let root = Path::new(ROOT);
         let hierarchies =
-            if root.join("cgroup.controllers").exists() { &[""][..] } else { &LEGACY };
+            if root.join("cgroup.controllers").exists() { &[""][..] } else { &V1_HIERARCHIES };
         Ok(Self(hierarchies.iter().map(|hierarchy| root.join(hierarchy).join(&path)).collect()))
     }
 
-    pub fn admit(&self, pid: u32) -> Result<()> {
-        self.0.iter().try_for_each(|dir| {
+    pub fn add_process(&self, pid: u32) -> Result<()> {
+        for dir in &self.0 {
             fs::create_dir_all(dir)
                 .and_then(|()| fs::write(dir.join("cgroup.procs"), pid.to_string()))
-                .with_context(|| format!("cannot put the VM in {}", dir.display()))
-        })
+                .with_context(|| format!("cannot put the VM in {}", dir.display()))?;
+        }
+        Ok(())
     }
 }
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
         // Only the removal tells: `cgroup.procs` reads empty while the last threads still exit.
-        let deadline = Instant::now() + VM_EXIT;
-        self.0.iter().for_each(|dir| repeat_while_busy(deadline, || fs::remove_dir(dir)));
+        let deadline = Instant::now() + VM_EXIT_TIMEOUT;
+        for dir in &self.0 {
+            repeat_while_busy(deadline, || fs::remove_dir(dir));
+            if dir.exists() {
+                log::warn!("cannot remove the cgroup {}", dir.display());
+            }
+        }
     }
 }
 
@@ -57,15 +63,21 @@ fn repeat_while_busy(deadline: Instant, mut attempt: impl FnMut() -> io::Result<
     }
 }
 
-/// In `a-b.slice:prefix:name`, each dash of the slice is a level (systemd.slice(5)).
+/// The path below a hierarchy. In `a-b.slice:prefix:name`, each dash of the slice is a level
+/// (systemd.slice(5)).
 fn expand(path: &str) -> PathBuf {
     let [slice, prefix, name] = path.split(':').collect::<Vec<_>>()[..] else {
         return path.trim_start_matches('/').into();
     };
     let slice = if slice.is_empty() { "system" } else { slice.trim_end_matches(".slice") };
-    let ends = slice.match_indices('-').map(|(end, _)| end).chain([slice.len()]);
-    let levels = ends.filter(|_| slice != "-").map(|end| format!("{}.slice", &slice[..end]));
-    levels.chain([format!("{prefix}-{name}.scope")]).collect()
+    let mut path = PathBuf::new();
+    if slice != "-" {
+        for (end, _) in slice.match_indices('-') {
+            path.push(format!("{}.slice", &slice[..end]));
+        }
+        path.push(format!("{slice}.slice"));
+    }
+    path.join(format!("{prefix}-{name}.scope"))
 }
 
 #[cfg(test)]
@@ -74,9 +86,9 @@ mod tests {
 
     #[test]
     fn a_removal_is_repeated_only_while_the_cgroup_is_busy_and_time_is_left() {
-        let attempts = |patience, errors: &[i32]| {
+        let attempts = |timeout, errors: &[i32]| {
             let mut count = 0;
-            repeat_while_busy(Instant::now() + patience, || {
+            repeat_while_busy(Instant::now() + timeout, || {
                 count += 1;
                 errors.get(count - 1).map_or(Ok(()), |&it| Err(io::Error::from_raw_os_error(it)))
             });

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::client::GuestClient;
-use crate::guest::PodRequest;
+use crate::guest::protocol::PodRequest;
 use crate::spec::{Node, Spec};
-use crate::vm::Request;
+use crate::vm::VmRequest;
 
 /// A device in the guest. One that was added is taken away when this is dropped.
 pub struct AttachedDevice {
@@ -22,39 +22,39 @@ impl AttachedDevice {
         Ok(Self { client: Arc::clone(client), id: client.vm.add_disk(image)?, is_added: true })
     }
 
-    /// The VM may have had it from the start.
+    /// Adds the PCI function, unless the VM has had it from the start.
     pub fn function(client: &Arc<GuestClient>, address: &str) -> Result<Self> {
-        Self::new(client, &Request::FindDevice(address.into()))
-            .or_else(|_| Self::new(client, &Request::AddDevice(address.into())))
+        let client = Arc::clone(client);
+        if let Ok(id) = client.vm.request(&VmRequest::FindDevice(address.into())) {
+            return Ok(Self { client, id, is_added: false });
+        }
+        let id = client.vm.request(&VmRequest::AddDevice(address.into()))?;
+        Ok(Self { client, id, is_added: true })
     }
 
-    fn new(client: &Arc<GuestClient>, request: &Request) -> Result<Self> {
-        let is_added = !matches!(request, Request::FindDevice(_));
-        Ok(Self { client: Arc::clone(client), id: client.vm.ask(request)?, is_added })
-    }
-
-    /// Its block devices in the guest.
+    /// The device's disks in the guest.
     pub fn disks(&self) -> Result<Vec<PathBuf>> {
-        self.client.vm.ask(&Request::DisksOf(self.id.clone()))
+        self.client.vm.request(&VmRequest::DisksOf(self.id.clone()))
     }
 
-    /// The same, for a container that was granted the IOMMU group `group`.
+    /// The device's disks, for a container that was granted the IOMMU group `group`.
     pub fn nodes(&self, group: u32) -> Result<Vec<Node>> {
-        let numbers = self.client.order(&PodRequest::ReadNumbers(self.disks()?))?;
-        let node = |(path, numbers): (String, String)| {
-            let (major, minor) = numbers.split_once(':')?;
-            Some(Node { path, major: major.parse().ok()?, minor: minor.parse().ok()?, group })
-        };
-        Ok(numbers.into_iter().filter_map(node).collect())
+        let mut nodes = Vec::new();
+        for path in self.disks()? {
+            let (major, minor) = self.client.query(&PodRequest::ReadDeviceNumbers(path.clone()))?;
+            nodes.push(Node { path: path.display().to_string(), major, minor, group });
+        }
+        Ok(nodes)
     }
 }
 
 impl Drop for AttachedDevice {
     fn drop(&mut self) {
-        let remove = || self.client.vm.ask::<()>(&Request::Remove(self.id.clone()));
-        if let Some(Err(error)) = self.is_added.then(remove) {
-            // The host is about to give it to another pod, or to delete it.
-            self.client.vm.kill_handle.pull(&format!("it keeps {}: {error:#}", self.id));
+        if self.is_added
+            && let Err(error) = self.client.vm.request::<()>(&VmRequest::Remove(self.id.clone()))
+        {
+            // The host is about to give the device to another pod, or to delete it.
+            self.client.vm.kill_handle.kill(&format!("it keeps {}: {error:#}", self.id));
         }
     }
 }

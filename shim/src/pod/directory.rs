@@ -1,7 +1,7 @@
 //! The one directory that a pod's guest sees, and the mounts in it.
 //!
-//! They are all in a mount namespace of the pod's own. So they go with the shim however it ends,
-//! and whoever removes the bundle cannot reach a volume through them.
+//! The mounts are all in a mount namespace of the pod's own. So they go with the shim however it
+//! ends, and whoever removes the bundle cannot reach a volume through them.
 //!
 //! The guest is served a read-only view, in which only the mounts can be written. It therefore
 //! cannot put a link where the shim is about to mount.
@@ -21,7 +21,8 @@ use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space,
 
 use crate::spec::Bind;
 
-/// Every pod's, each in its own namespace. In a bundle, they would be unmounted with its removal.
+/// Where every pod mounts its directory, each in its own namespace. A mount in a bundle would be
+/// unmounted by the bundle's removal.
 const MOUNT_POINTS: &str = "/run/turnstile-pod";
 
 pub struct PodDirectory {
@@ -32,8 +33,8 @@ pub struct PodDirectory {
 
 /// A file or directory that goes, with what is mounted on it, when this is dropped.
 pub struct Entry {
-    files: Arc<PodDirectory>,
-    /// As the guest sees it.
+    directory: Arc<PodDirectory>,
+    /// The path as the guest sees it.
     path: PathBuf,
 }
 
@@ -41,10 +42,11 @@ pub struct Entry {
 pub struct Tree(OwnedFd);
 
 impl PodDirectory {
-    /// Empty, in a new namespace.
+    /// Makes an empty directory in a new namespace.
     pub fn new() -> io::Result<Arc<Self>> {
         let [dir, view] = ["files", "view"].map(|name| Path::new(MOUNT_POINTS).join(name));
-        [&dir, &view].into_iter().try_for_each(fs::create_dir_all)?;
+        fs::create_dir_all(&dir)?;
+        fs::create_dir_all(&view)?;
         let namespace = on_own_thread(UnshareFlags::NEWNS, || {
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
             mount("tmpfs", &dir, "tmpfs", MountFlags::NODEV, c"mode=755")?;
@@ -75,34 +77,42 @@ impl PodDirectory {
         path: &Path,
         fill: impl FnOnce(&Path) -> io::Result<()> + Send,
     ) -> io::Result<Entry> {
-        let (entry, place) =
-            (Entry { files: Arc::clone(self), path: path.into() }, self.place(path));
-        self.inside(|| fs::create_dir_all(&place).and_then(|()| fill(&place))).map(|()| entry)
+        self.add(path, |place| fs::create_dir(place).and_then(|()| fill(place)))
     }
 
     /// Makes a file at the guest's `path`.
     pub fn write(self: &Arc<Self>, path: &Path, text: &str) -> io::Result<Entry> {
-        let (entry, place) =
-            (Entry { files: Arc::clone(self), path: path.into() }, self.place(path));
-        self.inside(|| fs::write(place, text)).map(|()| entry)
+        self.add(path, |place| fs::write(place, text))
     }
 
     /// Puts `tree` at the guest's `path`.
     pub fn attach(self: &Arc<Self>, path: &Path, Tree(tree): Tree) -> io::Result<Entry> {
-        let (entry, place) =
-            (Entry { files: Arc::clone(self), path: path.into() }, self.place(path));
-        self.inside(|| {
-            place.parent().into_iter().try_for_each(fs::create_dir_all)?;
+        self.add(path, |place| {
             match FileType::from_raw_mode(fstat(&tree)?.st_mode) {
-                FileType::Directory => fs::create_dir(&place)?,
-                FileType::RegularFile => drop(File::create_new(&place)?),
+                FileType::Directory => fs::create_dir(place)?,
+                FileType::RegularFile => _ = File::create_new(place)?,
                 _ => return Err(io::Error::other("only a file or a directory can reach a VM")),
             }
-            Ok(move_mount(&tree, "", CWD, &place, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+            Ok(move_mount(&tree, "", CWD, place, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
         })
-        .map(|()| entry)
     }
 
+    /// Has `create` make an entry, and removes what it has made if it fails.
+    fn add(
+        self: &Arc<Self>,
+        path: &Path,
+        create: impl FnOnce(&Path) -> io::Result<()> + Send,
+    ) -> io::Result<Entry> {
+        let entry = Entry { directory: Arc::clone(self), path: path.into() };
+        let place = self.place(path);
+        self.inside(|| {
+            fs::create_dir_all(place.parent().unwrap_or(&self.dir))?;
+            create(&place)
+        })?;
+        Ok(entry)
+    }
+
+    /// Where the host has the guest's `path`, in the namespace.
     pub(super) fn place(&self, path: &Path) -> PathBuf {
         self.dir.join(path.strip_prefix("/").unwrap_or(path))
     }
@@ -115,24 +125,19 @@ impl Tree {
         flags.set(OpenTreeFlags::AT_RECURSIVE, bind.is_recursive);
         let tree = open_tree(CWD, &bind.source, flags)?;
         let read_only = if bind.is_read_only { libc::MOUNT_ATTR_RDONLY } else { 0 };
-        // Private, or unmounting the copy would unmount the host's own.
+        // The copy must be private, or unmounting it would unmount the host's own.
         let change = libc::mount_attr {
             attr_set: libc::MOUNT_ATTR_NODEV | read_only,
             attr_clr: 0,
             propagation: libc::MS_PRIVATE,
             userns_fd: 0,
         };
-        let (fd, flags) = (tree.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE);
-        // SAFETY: the kernel only reads the path, and as much of `change` as it is told.
+        let fd = tree.as_raw_fd();
+        let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+        let size = size_of_val(&change);
+        // SAFETY: the kernel only reads the path, and `size` bytes of `change`.
         match unsafe {
-            libc::syscall(
-                libc::SYS_mount_setattr,
-                fd,
-                c"".as_ptr(),
-                flags,
-                &change,
-                size_of_val(&change),
-            )
+            libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &change, size)
         } {
             0 => Ok(Self(tree)),
             _ => Err(io::Error::last_os_error()),
@@ -149,22 +154,25 @@ impl Entry {
 impl Drop for Entry {
     /// Nothing here is recursive, so a mount that stays cannot lose a file.
     fn drop(&mut self) {
-        let place = self.files.place(&self.path);
-        let _ = self.files.inside(|| {
+        let place = self.directory.place(&self.path);
+        let removed = self.directory.inside(|| {
             while unmount(&place, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
             fs::remove_dir(&place).or_else(|_| fs::remove_file(&place))
         });
+        if let Err(error) = removed {
+            log::debug!("{} stays in the pod's directory: {error}", self.path.display());
+        }
     }
 }
 
 fn on_own_thread<T: Send>(
-    apart: UnshareFlags,
+    flags: UnshareFlags,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {
     thread::scope(|scope| {
         let thread = thread::Builder::new().spawn_scoped(scope, || {
             // SAFETY: the table of descriptors is not what is unshared.
-            unsafe { unshare_unsafe(apart) }?;
+            unsafe { unshare_unsafe(flags) }?;
             work()
         })?;
         thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))

@@ -1,7 +1,7 @@
 //! A container's root as a disk of its own.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -12,77 +12,64 @@ use super::client::GuestClient;
 use super::devices::AttachedDevice;
 use super::directory::PodDirectory;
 use super::root;
-use crate::guest::PodRequest;
+use crate::guest::protocol::PodRequest;
 use crate::mount_flags::Restrictions;
 use crate::spec::Spec;
 
-/// A sparse ext4 image, which goes when this is dropped.
-pub struct Image {
-    path: PathBuf,
-    restrictions: Restrictions,
-}
-
-/// An image that the guest has mounted, until this is dropped.
+/// A sparse ext4 image that the guest has mounted, until this is dropped.
 pub struct Disk {
     client: Arc<GuestClient>,
     container: String,
-    _plug: AttachedDevice,
-    _image: Image,
+    _device: AttachedDevice,
 }
 
-impl Image {
-    /// Copies a container's root.
-    pub fn make(request: &CreateTaskRequest, spec: &Spec, mib: u64) -> Result<Self> {
-        // Not among the pod's files: a guest could swap a link in while mke2fs reads them.
-        let files = PodDirectory::new()?;
-        let (root, restrictions) = root::attach(&files, "/root".as_ref(), &request.rootfs, spec)?;
-        // containerd keeps `work` on a disk, and the rest of the bundle in memory.
-        let path = Path::new(&request.bundle).join("work/root.ext4");
-        let image = Self { path, restrictions: restrictions.top };
-        File::create(&image.path)
+impl Disk {
+    /// Copies a container's root to an image of `mib`, and has the guest mount that.
+    pub fn create(
+        client: &Arc<GuestClient>,
+        container: &str,
+        request: &CreateTaskRequest,
+        spec: &Spec,
+        mib: u64,
+    ) -> Result<Self> {
+        // containerd keeps `work` on a disk, and removes it with the bundle if this fails.
+        let image = Path::new(&request.bundle).join("work/root.ext4");
+        File::create(&image)
             .and_then(|file| file.set_len(mib.saturating_mul(1 << 20)))
-            .with_context(|| format!("cannot make {}", image.path.display()))?;
-        let mut command = Command::new("mke2fs");
-        command.args(["-q", "-t", "ext4", "-m", "0"]);
-        command.args(["-E", "lazy_itable_init,lazy_journal_init,nodiscard"]);
-        command.arg("-d").arg(files.place(root.path())).arg(&image.path);
-        let output =
-            files.inside(|| command.output()).context("cannot run mke2fs, of e2fsprogs")?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(
-            output.status.success(),
-            "cannot copy the root to a disk: {}",
-            complaint.trim_end()
-        );
-        Ok(image)
-    }
-
-    pub fn mount(self, client: &Arc<GuestClient>, container: &str) -> Result<Disk> {
-        let plug = AttachedDevice::disk(client, &self.path)?;
-        let node = plug.disks()?.pop().context("the guest has lost the container's disk")?;
-        client.order(&PodRequest::MountDisk {
+            .with_context(|| format!("cannot make {}", image.display()))?;
+        let restrictions = copy_root(request, spec, &image)?;
+        let device = AttachedDevice::disk(client, &image)?;
+        // The VM has the image open, and frees its space by closing it.
+        fs::remove_file(&image)?;
+        let node = device.disks()?.pop().context("the guest has lost the container's disk")?;
+        client.request(&PodRequest::MountDisk {
             container: container.into(),
             node,
-            restrictions: self.restrictions,
+            restrictions,
         })?;
-        Ok(Disk {
-            client: Arc::clone(client),
-            container: container.into(),
-            _plug: plug,
-            _image: self,
-        })
+        Ok(Self { client: Arc::clone(client), container: container.into(), _device: device })
     }
 }
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        // If it stays mounted, its removal fails and says so.
-        let _ = self.client.order(&PodRequest::UnmountDisk(self.container.clone()));
+        // If the disk stays mounted, the removal of its device fails and says so.
+        let _ = self.client.request(&PodRequest::UnmountDisk(self.container.clone()));
     }
 }
 
-impl Drop for Image {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
+/// Returns the restrictions of the root's mount.
+fn copy_root(request: &CreateTaskRequest, spec: &Spec, image: &Path) -> Result<Restrictions> {
+    // In the pod's own directory, a guest could swap a link in while mke2fs reads the root.
+    let directory = PodDirectory::new()?;
+    let (root, restrictions) = root::attach(&directory, "/root".as_ref(), &request.rootfs, spec)?;
+    let mut command = Command::new("mke2fs");
+    command.args(["-q", "-t", "ext4", "-m", "0"]);
+    command.args(["-E", "lazy_itable_init,lazy_journal_init,nodiscard"]);
+    command.arg("-d").arg(directory.place(root.path())).arg(image);
+    let output =
+        directory.inside(|| command.output()).context("cannot run mke2fs, of e2fsprogs")?;
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "cannot copy the root to a disk: {}", stderr.trim_end());
+    Ok(restrictions.top)
 }

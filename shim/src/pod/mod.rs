@@ -9,7 +9,7 @@ mod export;
 mod programs;
 mod root;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::hash::Hash;
 use std::os::unix::fs::MetadataExt;
@@ -22,33 +22,36 @@ use anyhow::{Context, Result, ensure};
 use containerd_shim::api::CreateTaskRequest;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use turnstile_pod_network::Joined;
+use turnstile_sys::lock;
+use turnstile_vmm::{Dax, Net, PciDevice, Sandbox, Share, Vm, VmBuilder};
 
 pub use cgroup::Cgroup;
-use client::GuestClient;
+pub use client::GuestClient;
 use devices::AttachedDevice;
 use directory::{Entry, PodDirectory, Tree};
-use disk::{Disk, Image};
+use disk::Disk;
 use export::Export;
 
 use crate::config::{Config, Rootfs};
-use crate::guest::{self, Launch, PodRequest};
-use crate::lock;
+use crate::guest;
+use crate::guest::protocol::{PodRequest, ProcessConfig, WritableMount};
+use crate::mount_flags::TreeRestrictions;
 use crate::spec::{Bind, Place, Spec};
-use crate::vm::{KillHandle, Plan, VmProcess};
+use crate::vm::VmProcess;
 
 /// A source's mount, device and inode, and whether it is recursive and read-only.
 type VolumeKey = (u64, u64, u64, bool, bool);
 
-/// Dropping it after its berths stops the VM, and then undoes the rest.
+/// Dropping the pod, after its containers' resources, stops the VM, and then undoes the rest.
 pub struct Pod {
-    client: Arc<GuestClient>,
+    pub client: Arc<GuestClient>,
     config: Config,
-    files: Arc<PodDirectory>,
+    directory: Arc<PodDirectory>,
     /// Containers that mount one source see one file system, so its locks and caches are shared.
-    volumes: Shared<VolumeKey, Export>,
-    /// By address.
-    functions: Shared<String, AttachedDevice>,
-    numbers: AtomicU64,
+    volumes: WeakMap<VolumeKey, Export>,
+    /// The PCI functions, by address.
+    functions: WeakMap<String, AttachedDevice>,
+    name_count: AtomicU64,
     sandbox_pid: OnceLock<i32>,
     _programs: Vec<Entry>,
     network: Option<Joined>,
@@ -59,8 +62,7 @@ pub struct Pod {
 pub struct ContainerResources {
     /// What the guest calls the container.
     pub name: String,
-    /// Where the container has each, and where the guest does.
-    pub writable_mounts: Vec<(String, PathBuf)>,
+    pub writable_mounts: Vec<WritableMount>,
     _config: Entry,
     _disk: Option<Disk>,
     _root: Option<Export>,
@@ -69,51 +71,47 @@ pub struct ContainerResources {
     _bundle: Entry,
 }
 
-/// Things that last for as long as any container has them.
-struct Shared<K, T>(Mutex<HashMap<K, Weak<T>>>);
+/// Values that last for as long as any container has them.
+struct WeakMap<K, T>(Mutex<HashMap<K, Weak<T>>>);
 
 impl Pod {
     /// Boots a VM that suits its first container.
     pub fn start(request: &CreateTaskRequest, spec: &Spec) -> Result<Self> {
         let config = Config::load()?.for_pod(spec.limits(), &spec.annotations())?;
-        let network = spec.network_namespace().map(turnstile_pod_network::join).transpose();
-        let network = network.context("cannot join the pod's network")?;
-        let granted = devices::granted(spec)?.into_iter().map(|(_, address)| address);
-        let of_network = network.iter().flat_map(Joined::virtual_functions).cloned();
-        let taps = network.iter().flat_map(Joined::taps);
-        let files = PodDirectory::new().context("cannot make the pod's directory")?;
-        let mut programs = programs::install(&files, &config.runtime)?;
+        let network = match spec.network_namespace() {
+            Some(path) => {
+                Some(turnstile_pod_network::join(path).context("cannot join the pod's network")?)
+            }
+            None => None,
+        };
+        let directory = PodDirectory::new().context("cannot make the pod's directory")?;
+        let builder = configure_vm(&config, spec, directory.view(), network.as_ref())?;
+        let mut programs = programs::install(&directory, &config.runtime)?;
 
-        let cgroup = spec.cgroup().map(Cgroup::named).transpose()?;
-        let vm = files.inside(VmProcess::spawn).context("cannot start the VM's process")?;
-        cgroup.iter().try_for_each(|cgroup| cgroup.admit(vm.pid()))?;
-        let modules = vm.boot(&Plan {
-            name: spec.pod_name().unwrap_or(&request.id).into(),
-            kernel: config.kernel.clone(),
-            cmdline: config.cmdline.clone(),
-            cpus: config.cpus,
-            memory_mib: config.memory_mib,
-            root: files.view().into(),
-            dax: config.rootfs == Rootfs::FsDax,
-            network_namespace: spec.network_namespace().map(Into::into),
-            taps: taps.map(|tap| (tap.name.clone(), tap.mac)).collect(),
-            devices: granted.chain(of_network).collect(),
-            pool: config.pool.clone(),
-        })?;
-        if let Some(modules) = modules {
-            programs.extend(programs::install_modules(&files, &modules)?);
+        // The cgroup is declared before the VM, so that a failure drops it after the VM.
+        let cgroup = match spec.cgroup() {
+            Some(path) => Some(Cgroup::named(path)?),
+            None => None,
+        };
+        let vm = directory.inside(VmProcess::spawn).context("cannot start the VM's process")?;
+        if let Some(cgroup) = &cgroup {
+            cgroup.add_process(vm.pid())?;
+        }
+        let name = spec.pod_name().unwrap_or(&request.id);
+        if let Some(modules) = vm.boot(name, spec.network_namespace(), builder.config())? {
+            programs.extend(programs::install_modules(&directory, &modules)?);
         }
         let client = Arc::new(GuestClient::new(vm)?);
         if let Some(network) = &network {
-            client.order(&PodRequest::SetUpNetwork(network.plan().clone()))?;
+            client.request(&PodRequest::SetUpNetwork(network.plan().clone()))?;
         }
         Ok(Self {
             client,
             config,
-            files,
-            volumes: Shared(Mutex::default()),
-            functions: Shared(Mutex::default()),
-            numbers: AtomicU64::new(0),
+            directory,
+            volumes: WeakMap(Mutex::default()),
+            functions: WeakMap(Mutex::default()),
+            name_count: AtomicU64::new(0),
             sandbox_pid: OnceLock::new(),
             _programs: programs,
             network,
@@ -121,7 +119,7 @@ impl Pod {
         })
     }
 
-    /// Of the VM's process, which stands for every process in the guest.
+    /// The ID of the VM's process, which stands for every process in the guest.
     pub fn pid(&self) -> u32 {
         self.client.vm.pid()
     }
@@ -153,31 +151,37 @@ impl Pod {
     }
 
     /// Gives the guest a container's root, mounts, devices and configuration.
-    pub fn admit(&self, request: &CreateTaskRequest, spec: &Spec) -> Result<ContainerResources> {
+    pub fn add_container(
+        &self,
+        request: &CreateTaskRequest,
+        spec: &Spec,
+    ) -> Result<ContainerResources> {
         let name = self.next_name();
-        let bundle = self.files.make(&guest::bundle(&name), |_| Ok(()))?;
+        let bundle = self.directory.make(&guest::bundle(&name), |_| Ok(()))?;
         let mut writable_mounts = Vec::new();
         let mut root = None;
         let mut disk = None;
         if self.config.rootfs == Rootfs::Blk {
-            disk =
-                Some(Image::make(request, spec, self.config.disk_mib)?.mount(&self.client, &name)?);
+            disk = Some(Disk::create(&self.client, &name, request, spec, self.config.disk_mib)?);
         } else {
             let path = bundle.path().join("root");
-            let (entry, restrictions) = root::attach(&self.files, &path, &request.rootfs, spec)?;
+            let (entry, restrictions) =
+                root::attach(&self.directory, &path, &request.rootfs, spec)?;
             let export = root.insert(Export::new(&self.client, entry, restrictions)?);
             if !spec.is_root_read_only() {
                 writable_mounts.extend(export.writable_mounts("/"));
             }
         }
 
-        let (mut functions, mut nodes, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
+        let mut functions = Vec::new();
+        let mut nodes = Vec::new();
         for (group, address) in devices::granted(spec)? {
-            let plug = self
-                .functions
-                .get(address.clone(), || AttachedDevice::function(&self.client, &address));
-            nodes.extend(functions.push_mut(plug.context("linux.devices")?).nodes(group)?);
+            let attach = || AttachedDevice::function(&self.client, &address);
+            let function = self.functions.get(address.clone(), attach).context("linux.devices")?;
+            nodes.extend(function.nodes(group)?);
+            functions.push(function);
         }
+        let mut volumes = Vec::new();
         let place = Place {
             root: root.as_ref().map_or_else(|| guest::disk_root(&name), |it| it.path().into()),
             cgroup: format!("/{name}"),
@@ -192,17 +196,15 @@ impl Pod {
             }
             Ok((volume.path().into(), volume.restrictions()))
         })?;
-        // Without them, iptables-legacy fails in the container and says what it lacks.
-        if spec.may_administer_network()
-            && let Err(error) = self.order(&PodRequest::LoadLegacyIptables)
-        {
-            log::debug!("the guest has no iptables-legacy: {error:#}");
+        if spec.may_administer_network() {
+            // If this fails, iptables-legacy fails in the container and says what it lacks.
+            let _ = self.client.request(&PodRequest::LoadLegacyIptables);
         }
         if !sysctls.is_empty() {
-            self.order(&PodRequest::SetSysctls(sysctls))?;
+            self.client.request(&PodRequest::SetSysctls(sysctls))?;
         }
         Ok(ContainerResources {
-            _config: self.files.write(&bundle.path().join("config.json"), &json.to_string())?,
+            _config: self.directory.write(&bundle.path().join("config.json"), &json.to_string())?,
             name,
             writable_mounts,
             _disk: disk,
@@ -213,17 +215,12 @@ impl Pod {
         })
     }
 
-    /// Returns the guest's ID of the process, and its monitor's input, output and reports.
-    pub fn launch(&self, launch: Launch) -> Result<(i32, [UnixStream; 3])> {
-        self.client.launch(launch).inspect(|(pid, _)| _ = self.sandbox_pid.set(*pid))
-    }
-
-    pub fn order(&self, order: &PodRequest) -> Result<guest::Files> {
-        self.client.order(order)
-    }
-
-    pub fn kill_handle(&self) -> KillHandle {
-        self.client.vm.kill_handle.clone()
+    /// Returns the guest's ID of the process, and its agent's input, output and events.
+    pub fn start_process(&self, config: ProcessConfig) -> Result<(i32, [UnixStream; 3])> {
+        let (pid, streams) = self.client.start_process(config)?;
+        // The pod's first process is its sandbox.
+        self.sandbox_pid.get_or_init(|| pid);
+        Ok((pid, streams))
     }
 
     fn volume(&self, bind: Bind) -> Result<Arc<Export>> {
@@ -235,29 +232,64 @@ impl Pod {
         let is_read_only = bind.is_read_only && !self.volumes.has(&key(false));
         self.volumes.get(key(is_read_only), || {
             let path = Path::new("/volumes").join(self.next_name());
-            let restrictions = export::restrictions_of(&bind)?;
-            let entry = self.files.attach(&path, Tree::copy(&Bind { is_read_only, ..bind })?)?;
+            let restrictions = TreeRestrictions::of(&bind.source, bind.is_recursive)?;
+            let entry =
+                self.directory.attach(&path, Tree::copy(&Bind { is_read_only, ..bind })?)?;
             Export::new(&self.client, entry, restrictions)
         })
     }
 
-    /// None is used twice, since the guest may remember what was there.
+    /// No name is used twice, since the guest may remember what was there.
     fn next_name(&self) -> String {
-        self.numbers.fetch_add(1, Ordering::Relaxed).to_string()
+        self.name_count.fetch_add(1, Ordering::Relaxed).to_string()
     }
 }
 
-impl<K: Hash + Eq, T> Shared<K, T> {
+/// The VM of a pod whose directory is `root`.
+fn configure_vm(
+    config: &Config,
+    spec: &Spec,
+    root: &Path,
+    network: Option<&Joined>,
+) -> Result<VmBuilder> {
+    let dax = if config.rootfs == Rootfs::FsDax { Dax::Eager } else { Dax::Off };
+    // A snapshot is the container's own, while a volume is shared with the host.
+    let root = Share::directory("pod", root).follow_mounts(true).privileged_at("containers/*/root");
+    let mut vm = Vm::builder().root_share(root.dax(dax)).agent(true).cmdline(&config.cmdline);
+    vm = vm.cpus(config.cpus).memory_mib(config.memory_mib).sandbox(Sandbox::On).hot_plug(true);
+    if let Some(kernel) = &config.kernel {
+        vm = vm.kernel(kernel);
+    }
+    if let Some(pool) = &config.pool {
+        vm = vm.pool(pool);
+    }
+    let mut functions: BTreeSet<_> =
+        devices::granted(spec)?.into_iter().map(|(_, address)| address).collect();
+    if let Some(network) = network {
+        functions.extend(network.virtual_functions().iter().cloned());
+        for tap in network.taps() {
+            vm = vm.net(Net::tap(&tap.name).mac(tap.mac));
+        }
+    }
+    for address in functions {
+        vm = vm.device(PciDevice::new(address));
+    }
+    Ok(vm)
+}
+
+impl<K: Hash + Eq, T> WeakMap<K, T> {
     fn has(&self, key: &K) -> bool {
-        lock(&self.0).get(key).is_some_and(|thing| thing.strong_count() > 0)
+        lock(&self.0).get(key).is_some_and(|value| value.strong_count() > 0)
     }
 
     fn get(&self, key: K, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let mut things = lock(&self.0);
-        things.retain(|_, thing| thing.strong_count() > 0);
-        let known = things.get(&key).and_then(Weak::upgrade);
-        let thing = known.map_or_else(|| make().map(Arc::new), Ok)?;
-        things.insert(key, Arc::downgrade(&thing));
-        Ok(thing)
+        let mut values = lock(&self.0);
+        values.retain(|_, value| value.strong_count() > 0);
+        if let Some(value) = values.get(&key).and_then(Weak::upgrade) {
+            return Ok(value);
+        }
+        let value = Arc::new(make()?);
+        values.insert(key, Arc::downgrade(&value));
+        Ok(value)
     }
 }

@@ -11,10 +11,11 @@ use super::directory::{Entry, PodDirectory, Tree};
 use crate::guest::{self, MODPROBE};
 use crate::spec::Bind;
 
-pub fn install(files: &Arc<PodDirectory>, runtime: &Path) -> Result<Vec<Entry>> {
+pub fn install(directory: &Arc<PodDirectory>, runtime: &Path) -> Result<Vec<Entry>> {
     let mut programs =
         vec![(guest::EXECUTABLE, Path::new("/proc/self/exe")), (guest::RUNTIME, runtime)];
-    // Without it, what needs a module fails in the container as on a kernel that lacks the module.
+    // Without modprobe, what needs a module fails in the container as on a kernel that lacks the
+    // module.
     if Path::new(MODPROBE).exists() {
         programs.push((MODPROBE, Path::new(MODPROBE)));
     }
@@ -26,21 +27,21 @@ pub fn install(files: &Arc<PodDirectory>, runtime: &Path) -> Result<Vec<Entry>> 
         sources.extend(libraries.into_iter().map(|library| (library.clone(), library)));
         sources.insert(place.into(), program.into());
     }
-    sources.into_iter().map(|(place, source)| lend(files, &place, source)).collect()
+    sources.into_iter().map(|(place, source)| bind_read_only(directory, &place, source)).collect()
 }
 
 /// Lets the guest's kernel load what a container needs, such as netfilter for an init container's
 /// rules. `modules` is named after the kernel's release.
-pub fn install_modules(files: &Arc<PodDirectory>, modules: &Path) -> Result<Vec<Entry>> {
+pub fn install_modules(directory: &Arc<PodDirectory>, modules: &Path) -> Result<Vec<Entry>> {
     let release = modules.file_name().context("the kernel's modules have no release")?;
     // Each distribution builds modprobe for one of these.
     let places = ["/lib/modules", "/usr/lib/modules"].map(|dir| Path::new(dir).join(release));
-    places.iter().map(|place| lend(files, place, modules.into())).collect()
+    places.iter().map(|place| bind_read_only(directory, place, modules.into())).collect()
 }
 
-fn lend(files: &Arc<PodDirectory>, place: &Path, source: PathBuf) -> Result<Entry> {
+fn bind_read_only(directory: &Arc<PodDirectory>, place: &Path, source: PathBuf) -> Result<Entry> {
     let bind = Bind { source, is_recursive: false, is_read_only: true };
-    let attached = Tree::copy(&bind).and_then(|tree| files.attach(place, tree));
+    let attached = Tree::copy(&bind).and_then(|tree| directory.attach(place, tree));
     attached.with_context(|| format!("cannot give the guest {}", bind.source.display()))
 }
 

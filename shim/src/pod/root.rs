@@ -10,27 +10,27 @@ use containerd_shim::protos::api::Mount;
 use rustix::mount::{MountFlags, mount};
 
 use super::directory::{Entry, PodDirectory, Tree};
-use super::export::restrictions_of;
 use crate::mount_flags::{Restrictions, TreeRestrictions};
 use crate::spec::{Bind, Spec};
 
-/// Without a mount, the root is the directory that `spec` names.
+/// Puts the root at the guest's `path`. If `mounts` is empty, the root is the directory that `spec`
+/// names.
 pub fn attach(
-    files: &Arc<PodDirectory>,
+    directory: &Arc<PodDirectory>,
     path: &Path,
     mounts: &[Mount],
     spec: &Spec,
 ) -> Result<(Entry, TreeRestrictions)> {
     let bind = |source, is_read_only| {
         let bind = Bind { source, is_recursive: true, is_read_only };
-        Ok((files.attach(path, Tree::copy(&bind)?)?, restrictions_of(&bind)?))
+        Ok((directory.attach(path, Tree::copy(&bind)?)?, TreeRestrictions::of(&bind.source, true)?))
     };
     let attached = match mounts {
         [] => bind(spec.root(), spec.is_root_read_only()),
         [one] if one.type_ == "bind" => {
             bind((&one.source).into(), one.options.iter().any(|it| it == "ro"))
         }
-        [one] => files
+        [one] => directory
             .make(path, |place| mount_snapshot(one, place))
             .map(|entry| (entry, TreeRestrictions::default())),
         _ => bail!("a root of several mounts is not supported"),

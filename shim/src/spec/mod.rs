@@ -1,6 +1,7 @@
 //! A container's OCI configuration: what it asks of the host.
 //!
-//! It is kept as JSON, so that a setting which this file has never heard of still reaches the runtime.
+//! The configuration is kept as JSON, and not in the types of `oci-spec`, so that a setting
+//! unknown here still reaches the runtime.
 
 mod translate;
 
@@ -44,7 +45,7 @@ impl Spec {
         let json = read().with_context(|| format!("cannot read {}", path.display()))?;
         ensure!(
             json["linux"].is_object() && json["root"].is_object(),
-            "it is not a Linux container"
+            "the bundle is not a Linux container"
         );
         Ok(Self { json, bundle: bundle.into() })
     }
@@ -53,7 +54,7 @@ impl Spec {
         serde_json::from_value(self.json["annotations"].clone()).unwrap_or_default()
     }
 
-    /// The ID of its pod's sandbox, which may be this container.
+    /// The ID of the pod's sandbox, which may be this container.
     pub fn sandbox_id(&self) -> Option<&str> {
         self.cri("sandbox-id")
     }
@@ -62,7 +63,7 @@ impl Spec {
         self.cri("sandbox-name")
     }
 
-    /// Those of its pod, if it is a sandbox, or else its own.
+    /// The pod's limits if the container is a sandbox, or else its own.
     pub fn limits(&self) -> Limits {
         let limit = |annotation, pointer: &str| {
             let number = match self.sandbox_id() {
@@ -95,20 +96,20 @@ impl Spec {
         self.json["linux"]["cgroupsPath"].as_str().filter(|path| !path.is_empty())
     }
 
-    /// The host's network namespace that it is to join.
+    /// The host's network namespace that the container is to join.
     pub fn network_namespace(&self) -> Option<&Path> {
         path_of(self.list("namespaces").find(|namespace| namespace["type"] == "network")?)
             .map(Path::new)
     }
 
-    /// The type and the path of each namespace that it does not get anew.
+    /// The type and the path of each namespace that the container does not get anew.
     pub fn namespaces_to_join(&self) -> impl Iterator<Item = (&str, &Path)> {
         self.list("namespaces").filter_map(|namespace| {
             Some((namespace["type"].as_str()?, Path::new(path_of(namespace)?)))
         })
     }
 
-    /// The IOMMU groups that it is granted.
+    /// The IOMMU groups that the container is granted.
     pub fn vfio_groups(&self) -> impl Iterator<Item = u32> {
         self.list("devices").filter_map(vfio_group)
     }

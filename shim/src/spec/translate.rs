@@ -34,13 +34,15 @@ pub struct Node {
 }
 
 impl Spec {
-    /// The guest's version, and the settings of its network, which the runtime would refuse to make
-    /// outside a namespace of the container's own. `carry` takes each bind mount's destination and
-    /// source, and returns its source in the guest and what it inherits from the host's mount.
+    /// Returns the guest's version of the configuration, and the network's sysctls, which the
+    /// runtime would refuse to set outside a namespace of the container's own.
+    ///
+    /// `export` takes each bind mount's destination and source. It returns the source in the guest,
+    /// and what that inherits from the host's mount.
     pub fn for_guest(
         &self,
         place: &Place,
-        mut carry: impl FnMut(&str, Bind) -> Result<(PathBuf, Restrictions)>,
+        mut export: impl FnMut(&str, Bind) -> Result<(PathBuf, Restrictions)>,
     ) -> Result<(Value, BTreeMap<String, String>)> {
         let mut json = self.json.clone();
         // Debian 12's crun refuses containerd 2's 1.2, which only adds to 1.0.
@@ -58,7 +60,7 @@ impl Spec {
                     continue;
                 }
                 let destination = mount["destination"].as_str().unwrap_or_default();
-                let (source, inherited) = carry(destination, bind).context(what.clone())?;
+                let (source, inherited) = export(destination, bind).context(what.clone())?;
                 // The runtime sets a mount's flags anew. Of two options, it heeds the later.
                 let mut options: Vec<_> = inherited.options().collect();
                 options.extend(mount_options(mount));
@@ -78,16 +80,22 @@ impl Spec {
         let namespaces =
             self.list("namespaces").filter(is_own).map(|it| namespace_in_guest(it, place));
         linux["namespaces"] = namespaces.collect::<Result<_>>()?;
-        linux.get_mut("resources").into_iter().for_each(resources_in_guest);
+        if let Some(resources) = linux.get_mut("resources") {
+            resources_in_guest(resources);
+        }
 
         let mut network_settings = BTreeMap::new();
-        if let (true, Some(Value::Object(settings))) =
-            (self.has_the_guests_network(), linux.get_mut("sysctl"))
+        if self.has_the_guests_network()
+            && let Some(Value::Object(settings)) = linux.get_mut("sysctl")
         {
-            settings.retain(|key, value| {
-                let value = value.as_str().filter(|_| key.starts_with("net."));
-                value.map(|value| network_settings.insert(key.clone(), value.into())).is_none()
-            });
+            for (key, value) in &*settings {
+                if key.starts_with("net.")
+                    && let Some(value) = value.as_str()
+                {
+                    network_settings.insert(key.clone(), value.into());
+                }
+            }
+            settings.retain(|key, _| !network_settings.contains_key(key));
         }
         Ok((json, network_settings))
     }
@@ -97,9 +105,12 @@ impl Spec {
         let is_recursive = options().any(|option| option == "rbind");
         let is_bind =
             mount["type"] == "bind" || is_recursive || options().any(|option| option == "bind");
+        if !is_bind {
+            return None;
+        }
         let is_read_only =
             matches!(options().rfind(|it| ["ro", "rro", "rw"].contains(it)), Some("ro" | "rro"));
-        let source = self.bundle.join(mount["source"].as_str().filter(|_| is_bind)?);
+        let source = self.bundle.join(mount["source"].as_str()?);
         Some(Bind { source, is_recursive, is_read_only })
     }
 
@@ -119,8 +130,10 @@ impl Spec {
                 .find(|it| vfio_group(it) == Some(*group))
                 .cloned()
                 .unwrap_or_default();
-            (device["path"], device["type"]) = (json!(path), json!("b"));
-            (device["major"], device["minor"]) = (json!(major), json!(minor));
+            device["path"] = json!(path);
+            device["type"] = json!("b");
+            device["major"] = json!(major);
+            device["minor"] = json!(minor);
             devices.push(device);
             rules.push(json!({ "allow": true, "type": "b", "major": major, "minor": minor, "access": "rwm" }));
         }
@@ -130,7 +143,8 @@ impl Spec {
         }
     }
 
-    /// A pod's network is the guest's own. So is that of a container with a device, which may be a NIC.
+    /// A pod's network is the guest's own. So is that of a container with a device, which may be a
+    /// NIC.
     fn has_the_guests_network(&self) -> bool {
         self.network_namespace().is_some() || self.vfio_groups().next().is_some()
     }
@@ -185,7 +199,7 @@ mod tests {
             sandbox_pid: Some(7),
             nodes: Vec::new(),
         };
-        let carry = |_: &str, bind: Bind| {
+        let export = |_: &str, bind: Bind| {
             assert!(
                 bind.source == Path::new("/bundle/data") && bind.is_recursive && bind.is_read_only
             );
@@ -193,7 +207,7 @@ mod tests {
             inherited.add_option("noexec");
             Ok(("/volume".into(), inherited))
         };
-        let (guest, network) = spec.for_guest(&place, carry).unwrap();
+        let (guest, network) = spec.for_guest(&place, export).unwrap();
         let namespaces = json!([{ "type": "ipc", "path": "/proc/7/ns/ipc" }, { "type": "mount" }]);
         assert_eq!(
             (&guest["linux"]["namespaces"], &guest["linux"]["future"]),

@@ -5,17 +5,18 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use containerd_shim::api::{CreateTaskRequest, ExecProcessRequest, Status};
 use containerd_shim::protos::events::task::*;
+use containerd_shim::protos::protobuf::well_known_types::timestamp::Timestamp;
 use containerd_shim::protos::ttrpc::Code;
 use serde_json::Value;
+use turnstile_sys::lock;
 
-use super::process::{Identity, TaskProcess};
-use super::stdio::Stdio;
-use super::{Events, StatusError};
-use crate::guest::{Files, PodRequest};
-use crate::lock;
+use super::error::StatusError;
+use super::events::Events;
+use super::process::TaskProcess;
+use crate::guest::protocol::{CgroupFiles, PodRequest};
 use crate::pod::{ContainerResources, Pod};
 use crate::spec::{self, Spec};
 
@@ -35,29 +36,22 @@ impl Container {
         pod: Arc<Pod>,
         events: Events,
     ) -> Result<Self> {
-        let resources = pod.admit(&request, spec)?;
+        let resources = pod.add_container(&request, spec)?;
         let CreateTaskRequest { id, bundle, rootfs, stdin, stdout, stderr, terminal, .. } = request;
-        let stdio = Stdio {
-            stdin: stdin.clone(),
-            stdout: stdout.clone(),
-            stderr: stderr.clone(),
-            terminal,
-        };
-        let identity =
-            Identity { container_id: id.clone(), exec_id: String::new(), pid: pod.pid() };
-        let first = TaskProcess::new(identity, stdio, None, events.clone());
+        let stdio = TaskIO { stdin, stdout, stderr, terminal, ..Default::default() };
+        let first = TaskProcess::new(&id, &id, stdio.clone(), None, events.clone());
 
-        let turn = lock(&first.turn);
+        let transition = lock(&first.transition);
         first.launch(&pod, &resources)?;
         events.send(TaskCreate {
             container_id: id,
             bundle: bundle.clone(),
             rootfs,
-            io: Some(TaskIO { stdin, stdout, stderr, terminal, ..Default::default() }).into(),
+            io: Some(stdio).into(),
             pid: pod.pid(),
             ..Default::default()
         });
-        drop(turn);
+        drop(transition);
         Ok(Self { bundle, first, execs: Mutex::default(), events, resources, pod })
     }
 
@@ -65,13 +59,12 @@ impl Container {
         self.pod.pid()
     }
 
-    /// An empty `exec_id` is the first process's.
+    /// An empty `exec_id` names the first process.
     pub fn process(&self, exec_id: &str) -> Result<Arc<TaskProcess>> {
-        let process = if exec_id.is_empty() {
-            Some(Arc::clone(&self.first))
-        } else {
-            lock(&self.execs).get(exec_id).cloned()
-        };
+        if exec_id.is_empty() {
+            return Ok(Arc::clone(&self.first));
+        }
+        let process = lock(&self.execs).get(exec_id).cloned();
         process
             .with_context(|| StatusError(Code::NOT_FOUND, format!("there is no process {exec_id}")))
     }
@@ -83,35 +76,33 @@ impl Container {
         if own == Status::RUNNING && first == Status::PAUSED { first } else { own }
     }
 
-    pub fn add(&self, request: ExecProcessRequest) -> Result<()> {
+    pub fn add_process(&self, request: ExecProcessRequest) -> Result<()> {
         let ExecProcessRequest { id, exec_id, stdin, stdout, stderr, terminal, spec, .. } = request;
         let process: Value =
             serde_json::from_slice(&spec.value).context("cannot read the process")?;
         spec::check_process(&process)?;
-        expect(&self.first, &[Status::CREATED, Status::RUNNING], "take a new process")?;
+        require_status(&self.first, &[Status::CREATED, Status::RUNNING], "take a new process")?;
         let mut execs = lock(&self.execs);
         let Entry::Vacant(place) = execs.entry(exec_id.clone()) else {
-            return Err(
-                StatusError(Code::ALREADY_EXISTS, format!("there is a process {exec_id}")).into()
-            );
+            bail!(StatusError(Code::ALREADY_EXISTS, format!("there is a process {exec_id}")));
         };
-        let identity =
-            Identity { container_id: id.clone(), exec_id: exec_id.clone(), pid: self.pid() };
-        let stdio = Stdio { stdin, stdout, stderr, terminal };
-        place.insert(TaskProcess::new(identity, stdio, Some(process), self.events.clone()));
+        let stdio = TaskIO { stdin, stdout, stderr, terminal, ..Default::default() };
+        let process = Some(process.to_string());
+        place.insert(TaskProcess::new(&id, &exec_id, stdio, process, self.events.clone()));
         self.events.send(TaskExecAdded { container_id: id, exec_id, ..Default::default() });
         Ok(())
     }
 
     pub fn start(&self, exec_id: &str) -> Result<()> {
         let process = self.process(exec_id)?;
-        let _turn = lock(&process.turn);
-        expect(&process, &[Status::CREATED], "start")?;
-        let (container_id, pid) = (process.identity.container_id.clone(), self.pid());
+        let _transition = lock(&process.transition);
+        require_status(&process, &[Status::CREATED], "start")?;
+        let container_id = process.container_id.clone();
+        let pid = self.pid();
         if exec_id.is_empty() {
             self.pod.check_network()?;
             process.connect_input()?;
-            self.pod.order(&PodRequest::Start(self.name()))?;
+            self.pod.client.request(&PodRequest::Start(self.name()))?;
             self.events.send(TaskStart { container_id, pid, ..Default::default() });
         } else {
             process.launch(&self.pod, &self.resources)?;
@@ -129,9 +120,10 @@ impl Container {
 
     pub fn kill(&self, exec_id: &str, signal: u32, all: bool) -> Result<()> {
         let process = self.process(exec_id)?;
-        let pid = process
-            .guest_pid()
-            .context(StatusError(Code::FAILED_PRECONDITION, "it has not started".into()))?;
+        let pid = process.guest_pid().context(StatusError(
+            Code::FAILED_PRECONDITION,
+            "the process has not started".into(),
+        ))?;
         ensure!(
             process.state().exit.is_none(),
             StatusError(Code::NOT_FOUND, "process already finished".into())
@@ -140,29 +132,29 @@ impl Container {
         if signal == libc::SIGKILL {
             process.set_output_deadline();
             if exec_id.is_empty() {
-                process.insist_on_exit(self.pod.kill_handle())?;
+                process.enforce_exit(self.pod.client.vm.kill_handle.clone())?;
             }
         }
-        let order = if all && exec_id.is_empty() {
+        let request = if all && exec_id.is_empty() {
             PodRequest::SignalAll { container: self.name(), signal }
         } else if process.state().has_ended {
             return Ok(());
         } else {
             PodRequest::Signal { pid, signal }
         };
-        self.pod.order(&order).map(drop)
+        self.pod.client.request(&request)
     }
 
     pub fn set_paused(&self, is_paused: bool) -> Result<()> {
-        let _turn = lock(&self.first.turn);
-        let container_id = self.first.identity.container_id.clone();
+        let _transition = lock(&self.first.transition);
+        let container_id = self.first.container_id.clone();
         if is_paused {
-            expect(&self.first, &[Status::RUNNING], "pause")?;
-            self.pod.order(&PodRequest::Pause(self.name()))?;
+            require_status(&self.first, &[Status::RUNNING], "pause")?;
+            self.pod.client.request(&PodRequest::Pause(self.name()))?;
             self.events.send(TaskPaused { container_id, ..Default::default() });
         } else {
-            expect(&self.first, &[Status::PAUSED], "resume")?;
-            self.pod.order(&PodRequest::Resume(self.name()))?;
+            require_status(&self.first, &[Status::PAUSED], "resume")?;
+            self.pod.client.request(&PodRequest::Resume(self.name()))?;
             self.events.send(TaskResumed { container_id, ..Default::default() });
         }
         self.first.state().status = if is_paused { Status::PAUSED } else { Status::RUNNING };
@@ -171,40 +163,41 @@ impl Container {
 
     pub fn update(&self, mut resources: Value) -> Result<()> {
         spec::resources_in_guest(&mut resources);
-        self.pod.order(&PodRequest::Update { container: self.name(), resources }).map(drop)
+        let resources = resources.to_string();
+        self.pod.client.request(&PodRequest::Update { container: self.name(), resources })
     }
 
-    pub fn read_cgroup(&self, files: &[&str]) -> Result<Files> {
+    pub fn read_cgroup(&self, files: &[&str]) -> Result<CgroupFiles> {
         let files = files.iter().map(|name| name.to_string()).collect();
-        self.pod.order(&PodRequest::ReadCgroup { container: self.name(), files })
+        self.pod.client.query(&PodRequest::ReadCgroup { container: self.name(), files })
     }
 
-    /// Returns the process, which has ended.
-    pub fn delete(&self, exec_id: &str) -> Result<Arc<TaskProcess>> {
+    /// Returns the status and the time of the exit.
+    pub fn delete(&self, exec_id: &str) -> Result<(u32, Timestamp)> {
         let process = self.process(exec_id)?;
-        expect(&process, &[Status::CREATED, Status::STOPPED], "be deleted")?;
+        require_status(&process, &[Status::CREATED, Status::STOPPED], "be deleted")?;
         if !exec_id.is_empty() {
-            process.delete();
+            let exit = process.delete();
             lock(&self.execs).remove(exec_id);
-            return Ok(process);
+            return Ok(exit);
         }
-        // With a guest that has died, or that is about to, the container goes all the same.
-        if let Err(error) = self.pod.order(&PodRequest::Delete(self.name())) {
-            log::warn!("the guest did not delete {}: {error:#}", process.identity.container_id);
+        // The container goes even if its guest has died, or is about to.
+        if let Err(error) = self.pod.client.request(&PodRequest::Delete(self.name())) {
+            log::warn!("the guest did not delete {}: {error:#}", process.container_id);
         }
         self.delete_execs();
         let (exit_status, exited_at) = process.delete();
         self.events.send(TaskDelete {
-            container_id: process.identity.container_id.clone(),
+            container_id: process.container_id.clone(),
             pid: self.pid(),
             exit_status,
-            exited_at: Some(exited_at).into(),
+            exited_at: Some(exited_at.clone()).into(),
             ..Default::default()
         });
-        Ok(process)
+        Ok((exit_status, exited_at))
     }
 
-    /// All at once, so that the readers' timeouts do not add up.
+    /// Deletes all at once, so that the readers' timeouts do not add up.
     fn delete_execs(&self) {
         let execs: Vec<_> = lock(&self.execs).values().cloned().collect();
         thread::scope(|scope| {
@@ -227,7 +220,7 @@ impl Container {
     }
 }
 
-fn expect(process: &TaskProcess, allowed: &[Status], action: &str) -> Result<()> {
+fn require_status(process: &TaskProcess, allowed: &[Status], action: &str) -> Result<()> {
     let status = process.state().status;
     let problem = format!("a process that is {status:?} cannot {action}").to_lowercase();
     ensure!(allowed.contains(&status), StatusError(Code::FAILED_PRECONDITION, problem));

@@ -1,6 +1,6 @@
 //! Publishes events in order, through restarts of containerd.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
@@ -11,14 +11,15 @@ use containerd_shim::publisher::RemotePublisher;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// An event is given up after this many. containerd asks for each task's state when it is back.
-const TRIES: u32 = 60;
+/// An event is given up after this many attempts. containerd asks for each task's state when it
+/// is back.
+const MAX_ATTEMPTS: u32 = 60;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum Item {
     Event(String, Box<dyn MessageDyn>),
-    Mark(Sender<()>),
+    Flush(Sender<()>),
 }
 
 #[derive(Clone)]
@@ -28,13 +29,15 @@ impl Events {
     pub fn start(mut publisher: RemotePublisher, address: String, namespace: String) -> Self {
         let (sender, items) = mpsc::channel();
         let mut publish = move |topic: &str, event: &dyn MessageDyn| {
-            for _ in 0..TRIES {
+            for _ in 0..MAX_ATTEMPTS {
                 let context = context::with_duration(CALL_TIMEOUT);
                 if publisher.publish(context, topic, &namespace, event.clone_box()).is_ok() {
                     return;
                 }
                 thread::sleep(RETRY_INTERVAL);
-                RemotePublisher::new(&address).into_iter().for_each(|fresh| publisher = fresh);
+                if let Ok(reconnected) = RemotePublisher::new(&address) {
+                    publisher = reconnected;
+                }
             }
             log::warn!("containerd did not take the event {topic}");
         };
@@ -42,7 +45,7 @@ impl Events {
             for item in items {
                 match item {
                     Item::Event(topic, event) => publish(&topic, &*event),
-                    Item::Mark(reached) => drop(reached),
+                    Item::Flush(reached) => drop(reached),
                 }
             }
         });
@@ -50,14 +53,17 @@ impl Events {
     }
 
     pub fn send(&self, event: impl Event + 'static) {
-        // The thread lasts as long as the process.
+        // The send cannot fail, since the thread lasts as long as the process.
         let _ = self.0.send(Item::Event(event.topic(), Box::new(event)));
     }
 
-    /// Waits a while for all so far to have been published.
+    /// Waits a while for all earlier events to be published.
     pub fn flush(&self) {
-        let (mark, reached) = mpsc::channel();
-        let _ = self.0.send(Item::Mark(mark));
-        let _ = reached.recv_timeout(CALL_TIMEOUT);
+        let (sender, reached) = mpsc::channel();
+        if self.0.send(Item::Flush(sender)).is_ok()
+            && reached.recv_timeout(CALL_TIMEOUT) == Err(RecvTimeoutError::Timeout)
+        {
+            log::warn!("containerd has not taken the last events");
+        }
     }
 }

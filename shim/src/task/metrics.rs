@@ -4,7 +4,7 @@ use containerd_shim::protos::cgroups_v2::metrics::{IOEntry, Metrics};
 use containerd_shim::protos::protobuf::MessageFull;
 use containerd_shim::protos::protobuf::reflect::{ReflectValueBox, RuntimeFieldType, RuntimeType};
 
-use crate::guest::Files;
+use crate::guest::protocol::CgroupFiles;
 
 pub const FILES: [&str; 11] = [
     "cpu.stat",
@@ -20,7 +20,7 @@ pub const FILES: [&str; 11] = [
     "pids.max",
 ];
 
-pub fn from_files(files: &Files) -> Metrics {
+pub fn from_files(files: &CgroupFiles) -> Metrics {
     let text = |name: &str| files.get(name).map_or("", String::as_str);
     let number = |name| {
         if text(name).trim() == "max" { u64::MAX } else { text(name).trim().parse().unwrap_or(0) }
@@ -32,12 +32,14 @@ pub fn from_files(files: &Files) -> Metrics {
     fill(metrics.memory_events.mut_or_insert_default(), lines("memory.events"));
     let memory = metrics.memory.mut_or_insert_default();
     fill(memory, lines("memory.stat"));
-    (memory.usage, memory.usage_limit) = (number("memory.current"), number("memory.max"));
-    (memory.swap_usage, memory.swap_limit) =
-        (number("memory.swap.current"), number("memory.swap.max"));
+    memory.usage = number("memory.current");
+    memory.usage_limit = number("memory.max");
+    memory.swap_usage = number("memory.swap.current");
+    memory.swap_limit = number("memory.swap.max");
     memory.max_usage = number("memory.peak");
     let pids = metrics.pids.mut_or_insert_default();
-    (pids.current, pids.limit) = (number("pids.current"), number("pids.max"));
+    pids.current = number("pids.current");
+    pids.limit = number("pids.max");
     for (device, counts) in lines("io.stat") {
         let mut entry = IOEntry::new();
         let numbers = ["major", "minor"].into_iter().zip(device.split(':'));

@@ -1,45 +1,38 @@
 //! containerd's task API, version 2.
 
 mod container;
+mod error;
 mod events;
+mod input;
 mod metrics;
 mod output;
 mod process;
 mod stdio;
 
 use std::collections::HashMap;
-use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, RwLock, Weak};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use containerd_shim::api::*;
 use containerd_shim::protos::api::ProcessInfo;
 use containerd_shim::protos::protobuf::Message;
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
-use containerd_shim::protos::ttrpc::{self, Code};
+use containerd_shim::protos::ttrpc::Code;
 use containerd_shim::{ExitSignal, Task, TtrpcContext as Call, TtrpcResult};
+use turnstile_sys::lock;
 
 use container::Container;
+use error::StatusError;
 pub use events::Events;
+pub use process::KILLED;
 
-use crate::lock;
 use crate::pod::Pod;
 use crate::spec::Spec;
 
-/// The status of a process whose VM or shim has died, or whose output was cut short.
-pub const KILLED: u32 = 128 + 9;
-
-/// The status of a container whose data did not all reach the host, as for `turnstile` itself.
-const SYNC_FAILED: u32 = 125;
-
-/// An error that containerd tells from others by its code.
-#[derive(Debug)]
-struct StatusError(Code, String);
-
 pub struct Service {
     containers: Mutex<HashMap<String, Arc<Container>>>,
-    /// It lasts as long as any of its containers. Locked while one is created.
+    /// The pod lasts as long as any of its containers. This is locked while one is created.
     pod: Mutex<Weak<Pod>>,
     /// Read-locked by each Delete, which a later Shutdown must not overtake.
     deletions: RwLock<()>,
@@ -59,7 +52,8 @@ impl Service {
     }
 
     fn add(&self, request: CreateTaskRequest) -> Result<u32> {
-        let (id, mut current) = (request.id.clone(), lock(&self.pod));
+        let id = request.id.clone();
+        let mut current = lock(&self.pod);
         ensure!(request.checkpoint.is_empty(), not_implemented());
         let is_new = !lock(&self.containers).contains_key(&id);
         ensure!(is_new, StatusError(Code::ALREADY_EXISTS, format!("there is a container {id}")));
@@ -71,7 +65,7 @@ impl Service {
                 pod
             }
             (None, Some(sandbox)) if sandbox != id => {
-                anyhow::bail!("its sandbox {sandbox} is not running")
+                bail!("its sandbox {sandbox} is not running")
             }
             (None, _) => Arc::new(Pod::start(&request, &spec)?),
         };
@@ -82,20 +76,22 @@ impl Service {
         Ok(pid)
     }
 
-    fn remove(&self, request: &DeleteRequest) -> TtrpcResult<DeleteResponse> {
+    fn remove(&self, request: &DeleteRequest) -> Result<DeleteResponse> {
         let _under_way = self.deletions.read();
         if request.exec_id.is_empty() {
             // This is how containerd cancels a Create, which must end first.
             drop(lock(&self.pod));
         }
-        let process = self.with(&request.id, |container| container.delete(&request.exec_id))?;
+        let container = self.find(&request.id)?;
+        let (exit_status, exited_at) = container.delete(&request.exec_id)?;
+        let pid = container.pid();
+        drop(container);
         if request.exec_id.is_empty() {
             let container = lock(&self.containers).remove(&request.id);
-            // Its devices are gone before another container asks for them. The last one takes the VM.
+            // The container's devices are gone before another asks for them. The last takes the VM.
             let _no_creation = lock(&self.pod);
             drop(container);
         }
-        let (pid, (exit_status, exited_at)) = (process.identity.pid, process.wait());
         Ok(DeleteResponse {
             pid,
             exit_status,
@@ -105,7 +101,8 @@ impl Service {
     }
 
     fn exit_if_idle(&self) {
-        let (_no_deletion, _no_creation) = (self.deletions.write(), lock(&self.pod));
+        let _no_deletion = self.deletions.write();
+        let _no_creation = lock(&self.pod);
         if lock(&self.containers).is_empty() {
             self.events.flush();
             self.exit.signal();
@@ -117,35 +114,33 @@ impl Service {
         container
             .with_context(|| StatusError(Code::NOT_FOUND, format!("there is no container {id}")))
     }
-
-    fn with<T>(&self, id: &str, work: impl FnOnce(&Container) -> Result<T>) -> TtrpcResult<T> {
-        reply(self.find(id).and_then(|container| work(&container)))
-    }
-
-    fn perform(&self, id: &str, work: impl FnOnce(&Container) -> Result<()>) -> TtrpcResult<Empty> {
-        self.with(id, work).map(|()| Empty::new())
-    }
 }
 
 impl Task for Service {
     fn create(&self, _: &Call, request: CreateTaskRequest) -> TtrpcResult<CreateTaskResponse> {
-        reply(self.add(request)).map(|pid| CreateTaskResponse { pid, ..Default::default() })
+        let name = format!("Create bundle={} terminal={}", request.bundle, request.terminal);
+        serve(&name, &request.id.clone(), "", || {
+            Ok(CreateTaskResponse { pid: self.add(request)?, ..Default::default() })
+        })
     }
 
     fn start(&self, _: &Call, request: StartRequest) -> TtrpcResult<StartResponse> {
-        self.with(&request.id, |container| {
+        serve("Start", &request.id, &request.exec_id, || {
+            let container = self.find(&request.id)?;
             container.start(&request.exec_id)?;
             Ok(StartResponse { pid: container.pid(), ..Default::default() })
         })
     }
 
     fn state(&self, _: &Call, request: StateRequest) -> TtrpcResult<StateResponse> {
-        self.with(&request.id, |container| {
+        serve("State", &request.id, &request.exec_id, || {
+            let container = self.find(&request.id)?;
             let process = container.process(&request.exec_id)?;
-            let (status, stdio) = (container.status(&process), process.stdio.clone());
+            let status = container.status(&process);
+            let stdio = process.stdio.clone();
             let (exit_status, exited_at) = process.state().exit.clone().unzip();
             Ok(StateResponse {
-                id: if request.exec_id.is_empty() { &request.id } else { &request.exec_id }.clone(),
+                id: process.id.clone(),
                 exec_id: request.exec_id.clone(),
                 bundle: container.bundle.clone(),
                 pid: container.pid(),
@@ -162,20 +157,26 @@ impl Task for Service {
     }
 
     fn wait(&self, _: &Call, request: WaitRequest) -> TtrpcResult<WaitResponse> {
-        // Without the container, which a waiter must not keep from going.
-        let process = self.with(&request.id, |container| container.process(&request.exec_id))?;
-        let (exit_status, exited_at) = process.wait();
-        Ok(WaitResponse { exit_status, exited_at: Some(exited_at).into(), ..Default::default() })
-    }
-
-    fn kill(&self, _: &Call, request: KillRequest) -> TtrpcResult<Empty> {
-        self.perform(&request.id, |container| {
-            container.kill(&request.exec_id, request.signal, request.all)
+        serve("Wait", &request.id, &request.exec_id, || {
+            // A waiter must not hold the container, which could then not be dropped.
+            let process = self.find(&request.id)?.process(&request.exec_id)?;
+            let (exit_status, exited_at) = process.wait();
+            Ok(WaitResponse {
+                exit_status,
+                exited_at: Some(exited_at).into(),
+                ..Default::default()
+            })
         })
     }
 
+    fn kill(&self, _: &Call, request: KillRequest) -> TtrpcResult<Empty> {
+        let KillRequest { id, exec_id, signal, all, .. } = request;
+        let name = format!("Kill signal={signal} all={all}");
+        perform(&name, &id, &exec_id, || self.find(&id)?.kill(&exec_id, signal, all))
+    }
+
     fn delete(&self, call: &Call, request: DeleteRequest) -> TtrpcResult<DeleteResponse> {
-        let outcome = self.remove(&request);
+        let outcome = serve("Delete", &request.id, &request.exec_id, || self.remove(&request));
         // containerd 1.6 hangs up without a Shutdown once it has given up on a Delete.
         if call.cancel_rx.try_recv().is_err_and(|error| error.is_disconnected()) {
             self.exit_if_idle();
@@ -184,47 +185,53 @@ impl Task for Service {
     }
 
     fn exec(&self, _: &Call, request: ExecProcessRequest) -> TtrpcResult<Empty> {
-        self.perform(&request.id.clone(), |container| container.add(request))
+        perform("Exec", &request.id, &request.exec_id, || {
+            self.find(&request.id)?.add_process(request.clone())
+        })
     }
 
     fn close_io(&self, _: &Call, request: CloseIORequest) -> TtrpcResult<Empty> {
-        self.perform(&request.id, |container| {
-            let process = container.process(&request.exec_id)?;
-            request.stdin.then(|| process.close_input());
+        perform("CloseIO", &request.id, &request.exec_id, || {
+            let process = self.find(&request.id)?.process(&request.exec_id)?;
+            if request.stdin {
+                process.close_input();
+            }
             Ok(())
         })
     }
 
     fn resize_pty(&self, _: &Call, request: ResizePtyRequest) -> TtrpcResult<Empty> {
-        let process = self.with(&request.id, |container| container.process(&request.exec_id))?;
-        let [rows, columns] =
-            [request.height, request.width].map(|it| it.try_into().unwrap_or(u16::MAX));
-        process.resize(rows, columns);
-        Ok(Empty::new())
+        perform("ResizePty", &request.id, &request.exec_id, || {
+            let process = self.find(&request.id)?.process(&request.exec_id)?;
+            let clamp = |size: u32| size.try_into().unwrap_or(u16::MAX);
+            process.resize(clamp(request.height), clamp(request.width));
+            Ok(())
+        })
     }
 
     fn pause(&self, _: &Call, request: PauseRequest) -> TtrpcResult<Empty> {
-        self.perform(&request.id, |container| container.set_paused(true))
+        perform("Pause", &request.id, "", || self.find(&request.id)?.set_paused(true))
     }
 
     fn resume(&self, _: &Call, request: ResumeRequest) -> TtrpcResult<Empty> {
-        self.perform(&request.id, |container| container.set_paused(false))
+        perform("Resume", &request.id, "", || self.find(&request.id)?.set_paused(false))
     }
 
     fn pids(&self, _: &Call, request: PidsRequest) -> TtrpcResult<PidsResponse> {
-        let files = self.with(&request.id, |container| container.read_cgroup(&["cgroup.procs"]))?;
-        let pids = files.values().flat_map(|text| text.lines()).filter_map(|pid| pid.parse().ok());
-        let processes = pids.map(|pid| ProcessInfo { pid, ..Default::default() }).collect();
-        Ok(PidsResponse { processes, ..Default::default() })
+        serve("Pids", &request.id, "", || {
+            let files = self.find(&request.id)?.read_cgroup(&["cgroup.procs"])?;
+            let pids = files.values().flat_map(|text| text.lines()).flat_map(str::parse);
+            let processes = pids.map(|pid| ProcessInfo { pid, ..Default::default() }).collect();
+            Ok(PidsResponse { processes, ..Default::default() })
+        })
     }
 
     fn stats(&self, _: &Call, request: StatsRequest) -> TtrpcResult<StatsResponse> {
-        self.with(&request.id, |container| {
-            let value =
-                metrics::from_files(&container.read_cgroup(&metrics::FILES)?).write_to_bytes()?;
+        serve("Stats", &request.id, "", || {
+            let files = self.find(&request.id)?.read_cgroup(&metrics::FILES)?;
             let stats = Any {
                 type_url: "io.containerd.cgroups.v2.Metrics".into(),
-                value,
+                value: metrics::from_files(&files).write_to_bytes()?,
                 ..Default::default()
             };
             Ok(StatsResponse { stats: Some(stats).into(), ..Default::default() })
@@ -232,45 +239,62 @@ impl Task for Service {
     }
 
     fn update(&self, _: &Call, request: UpdateTaskRequest) -> TtrpcResult<Empty> {
-        self.perform(&request.id, |container| {
-            container.update(serde_json::from_slice(&request.resources.value)?)
+        perform("Update", &request.id, "", || {
+            self.find(&request.id)?.update(serde_json::from_slice(&request.resources.value)?)
         })
     }
 
-    fn checkpoint(&self, _: &Call, _: CheckpointTaskRequest) -> TtrpcResult<Empty> {
-        reply(Err(not_implemented().into()))
+    fn checkpoint(&self, _: &Call, request: CheckpointTaskRequest) -> TtrpcResult<Empty> {
+        perform("Checkpoint", &request.id, "", || bail!(not_implemented()))
     }
 
     fn connect(&self, _: &Call, request: ConnectRequest) -> TtrpcResult<ConnectResponse> {
-        Ok(ConnectResponse {
-            shim_pid: std::process::id(),
-            task_pid: self.find(&request.id).map_or(0, |container| container.pid()),
-            version: env!("CARGO_PKG_VERSION").into(),
-            ..Default::default()
+        serve("Connect", &request.id, "", || {
+            Ok(ConnectResponse {
+                shim_pid: std::process::id(),
+                task_pid: self.find(&request.id).map_or(0, |container| container.pid()),
+                version: env!("CARGO_PKG_VERSION").into(),
+                ..Default::default()
+            })
         })
     }
 
-    fn shutdown(&self, _: &Call, _: ShutdownRequest) -> TtrpcResult<Empty> {
-        self.exit_if_idle();
-        Ok(Empty::new())
+    fn shutdown(&self, _: &Call, request: ShutdownRequest) -> TtrpcResult<Empty> {
+        perform("Shutdown", &request.id, "", || {
+            self.exit_if_idle();
+            Ok(())
+        })
     }
+}
+
+/// Serves the request `name`, and logs it and its outcome. The request's body is never logged,
+/// since it may hold a process's environment.
+fn serve<T>(
+    name: &str,
+    id: &str,
+    exec_id: &str,
+    work: impl FnOnce() -> Result<T>,
+) -> TtrpcResult<T> {
+    let request = format_args!("{name} id={id} exec_id={exec_id}");
+    log::debug!("request: {request}");
+    let outcome = work();
+    match &outcome {
+        Ok(_) => log::debug!("done: {request}"),
+        Err(error) => log::debug!("failed: {request}: {error:#}"),
+    }
+    outcome.map_err(|error| error::to_ttrpc(&error))
+}
+
+/// Serves a request whose response is empty.
+fn perform(
+    name: &str,
+    id: &str,
+    exec_id: &str,
+    work: impl FnOnce() -> Result<()>,
+) -> TtrpcResult<Empty> {
+    serve(name, id, exec_id, work).map(|()| Empty::new())
 }
 
 fn not_implemented() -> StatusError {
     StatusError(Code::UNIMPLEMENTED, "checkpoints are not implemented".into())
 }
-
-fn reply<T>(result: Result<T>) -> TtrpcResult<T> {
-    result.map_err(|error| {
-        let code = error.downcast_ref().map_or(Code::UNKNOWN, |StatusError(code, _)| *code);
-        ttrpc::Error::RpcStatus(ttrpc::get_status(code, format!("{error:#}")))
-    })
-}
-
-impl fmt::Display for StatusError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.1)
-    }
-}
-
-impl std::error::Error for StatusError {}

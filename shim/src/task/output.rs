@@ -1,19 +1,19 @@
-//! Carries a process's output from its monitor to containerd's FIFOs, and knows how far it has got.
+//! Carries a process's output from its agent to containerd's FIFOs, and knows how far it has got.
 //!
 //! containerd's clients stop reading as soon as they hear of an exit. So the exit is not told until
 //! they have read all of the output, however long they pause.
 
 use std::io::BufReader;
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use turnstile_sys::{frame, lock};
 
 use super::stdio::{Reader, Sink};
-use crate::lock;
-use crate::rpc::{self, Kind};
+use crate::guest::protocol::{DATA, ERRORS};
+use crate::rpc::{self, MAX_FRAME_BYTES};
 
 /// How long a reader has to take the rest, once the process is being killed or deleted.
 pub const READER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -42,7 +42,7 @@ struct State {
 }
 
 impl Output {
-    /// `stream` has the monitor's frames, the last of which is a message.
+    /// `stream` has the frames of the process's agent.
     pub fn new(stream: UnixStream) -> Self {
         let state = State { progress: Progress::Flowing, has_deadline: false, had_reader: false };
         Self { stream, state: Mutex::new(state), changed: Condvar::new() }
@@ -84,8 +84,7 @@ impl Output {
     /// Gives up what is left. A process that writes on gets a broken pipe.
     pub fn abandon(&self) {
         self.set_progress(Progress::Lost);
-        // It fails only if the VM has hung up already.
-        let _ = self.stream.shutdown(Shutdown::Both);
+        rpc::hang_up(&self.stream);
     }
 
     /// Whether a client was still reading when the output ended.
@@ -103,20 +102,19 @@ impl Output {
         };
         let mut frames = BufReader::new(&self.stream);
         let ending = loop {
-            match rpc::receive_frame(&mut frames) {
-                Ok((Kind::Data, bytes)) => stdout.write(&bytes, keep_waiting).context("stdout")?,
-                Ok((Kind::Errors, bytes)) => {
-                    stderr.write(&bytes, keep_waiting).context("stderr")?
-                }
-                Ok((Kind::Message, _)) => break Ok(()),
-                Err(error) => break Err(error),
+            match frame::receive_bytes(&mut frames, MAX_FRAME_BYTES).as_deref() {
+                Ok([DATA, bytes @ ..]) => stdout.write(bytes, keep_waiting).context("stdout")?,
+                Ok([ERRORS, bytes @ ..]) => stderr.write(bytes, keep_waiting).context("stderr")?,
+                Ok([]) => break Ok(()),
+                Ok(_) => break Err(anyhow!("the guest sent a frame of an unknown kind")),
+                Err(error) => break Err(anyhow!("the guest did not send its end: {error}")),
             }
             self.set_progress(Progress::Flowing);
         };
-        // Also after the VM's death, since the last lines may explain it.
+        // The FIFOs are drained after the VM's death too, since the last lines may explain it.
         stdout.drain(keep_waiting).context("stdout")?;
         stderr.drain(keep_waiting).context("stderr")?;
-        ending.context("the guest did not send its end")
+        ending
     }
 
     /// `Complete` and `Lost` are final.
@@ -147,14 +145,14 @@ mod tests {
 
     use super::*;
 
-    /// An output whose monitor has sent `len` bytes and hung up, and the path of its FIFO.
+    /// An output whose agent has sent `len` bytes and hung up, and the path of its FIFO.
     fn sent(dir: &TempDir, len: usize, is_whole: bool) -> (Output, String) {
         let path = dir.path().join("fifo");
         mkfifoat(CWD, &path, Mode::RWXU).unwrap();
-        let (monitor, shim) = UnixStream::pair().unwrap();
-        rpc::send_frame(&monitor, Kind::Data, &vec![7; len]).unwrap();
+        let (agent, shim) = UnixStream::pair().unwrap();
+        frame::send_bytes(&agent, &[&[DATA], &vec![7; len]]).unwrap();
         if is_whole {
-            rpc::send(&monitor, &()).unwrap();
+            frame::send_bytes(&agent, &[]).unwrap();
         }
         (Output::new(shim), path.to_str().unwrap().into())
     }
@@ -165,7 +163,7 @@ mod tests {
 
     #[test]
     fn output_without_a_reader_holds_up_no_exit_and_is_kept_for_one() {
-        // One fits in the FIFO, and the other does not.
+        // One length fits in the FIFO, and the other does not.
         for len in [10, 100_000] {
             let dir = TempDir::new().unwrap();
             let (output, path) = sent(&dir, len, true);

@@ -1,64 +1,63 @@
 //! One process of a container's: its first, or one that was added.
 
 use std::fs::File;
-use std::io;
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use containerd_shim::api::Status;
-use containerd_shim::protos::events::task::{TaskExit, TaskOOM};
+use containerd_shim::protos::events::task::{TaskExit, TaskIO, TaskOOM};
 use containerd_shim::protos::protobuf::well_known_types::timestamp::Timestamp;
-use serde_json::Value;
+use turnstile_sys::lock;
 
+use super::events::Events;
+use super::input::Input;
 use super::output::{Output, Progress, READER_TIMEOUT};
-use super::stdio::{Sink, Source, Stdio};
-use super::{Events, KILLED, SYNC_FAILED};
-use crate::guest::{Input, Launch, Report};
-use crate::lock;
+use super::stdio::Sink;
+use crate::guest::protocol::{ProcessConfig, ProcessEvent};
 use crate::pod::{ContainerResources, Pod};
-use crate::rpc::{self, Kind};
+use crate::rpc;
 use crate::vm::{GUEST_TIMEOUT, KillHandle};
 
+/// The status of a process whose VM or shim has died, or whose output was cut short.
+pub const KILLED: u32 = 128 + 9;
+
+/// The status of a container whose data did not all reach the host, as for `turnstile` itself.
+const SYNC_FAILED: u32 = 125;
+
+/// The least time between two OOM events, so that a guest cannot flood containerd with them.
 const OOM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How long a client has to delete a process of which it has read the output, before the process
 /// goes with its container.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Who a process is to containerd.
-pub struct Identity {
-    pub container_id: String,
-    /// Empty for the first process.
-    pub exec_id: String,
-    pub pid: u32,
-}
-
 pub struct TaskProcess {
-    pub identity: Identity,
-    pub stdio: Stdio,
-    /// The OCI process, unless it is the container's first.
-    exec: Option<Value>,
-    monitor: OnceLock<Monitor>,
+    pub container_id: String,
+    /// The ID in events: the exec's, or the container's for the first process.
+    pub id: String,
+    pub stdio: TaskIO,
+    /// The OCI process as JSON, unless this is the container's first.
+    exec: Option<String>,
+    agent: OnceLock<Agent>,
     state: Mutex<State>,
     changed: Condvar,
-    /// Held across a change and its event, so that no exit is told before the start.
-    pub turn: Mutex<()>,
+    /// Held across a change and its event, so that no exit is published before the start.
+    pub transition: Mutex<()>,
     events: Events,
 }
 
-struct Monitor {
+/// The connections to the process's agent in the guest.
+struct Agent {
     guest_pid: i32,
-    input: Mutex<UnixStream>,
-    /// The same socket as `input`, to hang up on while a write has that locked.
-    input_copy: UnixStream,
+    input: Arc<Input>,
     output: Output,
-    reports: UnixStream,
+    events: UnixStream,
 }
 
+#[derive(Default)]
 pub struct State {
     pub status: Status,
     pub exit: Option<(u32, Timestamp)>,
@@ -67,22 +66,29 @@ pub struct State {
     pub has_ended: bool,
     is_input_closed: bool,
     /// Keeps the input from ending until containerd says that it has.
-    input_keeper: Option<File>,
+    input_writer: Option<File>,
     is_deleted: bool,
 }
 
 impl TaskProcess {
-    pub fn new(identity: Identity, stdio: Stdio, exec: Option<Value>, events: Events) -> Arc<Self> {
-        let state = Mutex::new(State {
-            status: Status::CREATED,
-            exit: None,
-            has_ended: false,
-            is_input_closed: false,
-            input_keeper: None,
-            is_deleted: false,
-        });
-        let (monitor, changed, turn) = Default::default();
-        Arc::new(Self { identity, stdio, exec, monitor, state, changed, turn, events })
+    pub fn new(
+        container_id: &str,
+        id: &str,
+        stdio: TaskIO,
+        exec: Option<String>,
+        events: Events,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            container_id: container_id.into(),
+            id: id.into(),
+            stdio,
+            exec,
+            agent: OnceLock::new(),
+            state: Mutex::new(State { status: Status::CREATED, ..State::default() }),
+            changed: Condvar::new(),
+            transition: Mutex::default(),
+            events,
+        })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -90,14 +96,14 @@ impl TaskProcess {
     }
 
     pub fn guest_pid(&self) -> Option<i32> {
-        self.monitor.get().map(|monitor| monitor.guest_pid)
+        self.agent.get().map(|agent| agent.guest_pid)
     }
 
     /// Creates the container, or adds this process to it.
     pub fn launch(self: &Arc<Self>, pod: &Pod, container: &ContainerResources) -> Result<()> {
         let stdout = Sink::open(&self.stdio.stdout)?;
         let stderr = Sink::open(&self.stdio.stderr)?;
-        let (guest_pid, [input, output, reports]) = pod.launch(Launch {
+        let (guest_pid, [input, output, events]) = pod.start_process(ProcessConfig {
             container: container.name.clone(),
             exec: self.exec.clone(),
             has_stdin: !self.stdio.stdin.is_empty(),
@@ -107,49 +113,52 @@ impl TaskProcess {
                 None => container.writable_mounts.clone(),
             },
         })?;
-        let input_copy = input.try_clone()?;
-        let input = Mutex::new(input);
-        let output = Output::new(output);
-        self.monitor.get_or_init(|| Monitor { guest_pid, input, input_copy, output, reports });
+        log::debug!("{} is process {guest_pid} of the guest", self.id);
+        let agent =
+            Agent { guest_pid, input: Input::new(input), output: Output::new(output), events };
+        self.agent.get_or_init(|| agent);
+        let vm_pid = pod.pid();
         let started = self
-            .in_background(move |process| process.deliver(stdout, stderr))
-            .and_then(|()| self.in_background(Self::follow));
+            .in_background(move |process, agent| {
+                if let Err(error) = agent.output.deliver(stdout, stderr) {
+                    log::warn!("output of {} is lost: {error:#}", process.id);
+                }
+            })
+            .and_then(|()| self.in_background(move |process, agent| process.follow(agent, vm_pid)));
         if started.is_err() {
-            // No thread is there to hear of its exit.
+            // No thread is there to hear of the exit.
             self.hang_up();
-            self.settle(KILLED, Timestamp::now());
+            self.set_exit(KILLED, Timestamp::now());
         }
         started.context("cannot start a thread for the process")
     }
 
-    /// Not before the start: `ctr` misses the end of an input that is read while it is still creating.
-    pub fn connect_input(self: &Arc<Self>) -> Result<()> {
+    /// This must wait for the start: `ctr` misses the end of an input that is read during Create.
+    pub fn connect_input(&self) -> Result<()> {
         let name = &self.stdio.stdin;
-        let Some(monitor) = self.monitor.get().filter(|_| !name.is_empty()) else { return Ok(()) };
-        let (mut source, keeper) =
-            Source::open(name).with_context(|| format!("cannot open {name}"))?;
-        let reports = monitor.reports.try_clone()?;
-        let mut state = self.state();
-        state.input_keeper = Some(keeper).filter(|_| !state.is_input_closed);
-        Ok(self.in_background(move |process| {
-            let mut chunk = vec![0; 64 << 10];
-            while let Ok(len @ 1..) = source.read(&mut chunk, &reports)
-                && process.tell(|input| rpc::send_frame(input, Kind::Data, &chunk[..len])).is_ok()
-            {
+        if let Some(agent) = self.agent.get()
+            && !name.is_empty()
+        {
+            let writer = Arc::clone(&agent.input).forward(name, agent.events.try_clone()?);
+            let writer = writer.with_context(|| format!("cannot open {name}"))?;
+            let mut state = self.state();
+            if !state.is_input_closed {
+                state.input_writer = Some(writer);
             }
-            let _ = process.tell(|input| rpc::send(input, &Input::End));
-        })?)
+        }
+        Ok(())
     }
 
     pub fn close_input(&self) {
         let mut state = self.state();
-        (state.is_input_closed, state.input_keeper) = (true, None);
+        state.is_input_closed = true;
+        state.input_writer = None;
     }
 
-    /// It takes its turn behind input that the process has yet to read.
     pub fn resize(&self, rows: u16, columns: u16) {
-        // If the process has gone, so has its terminal.
-        let _ = self.tell(|input| rpc::send(input, &Input::Resize { rows, columns }));
+        if let Some(agent) = self.agent.get() {
+            agent.input.resize(rows, columns);
+        }
     }
 
     pub fn wait(&self) -> (u32, Timestamp) {
@@ -157,54 +166,46 @@ impl TaskProcess {
         state.unwrap_or_else(PoisonError::into_inner).exit.clone().unwrap_or_default()
     }
 
-    /// A hostile guest would say that it has killed a process, and never that it has ended.
-    pub fn insist_on_exit(self: &Arc<Self>, vm: KillHandle) -> io::Result<()> {
-        self.in_background(move |process| {
-            let is_running = |state: &mut State| state.exit.is_none();
-            // Its last sync and its output take some of that.
-            drop(process.changed.wait_timeout_while(
-                process.state(),
-                2 * GUEST_TIMEOUT,
-                is_running,
-            ));
-            if is_running(&mut process.state()) {
-                vm.pull("a process has outlived SIGKILL");
+    /// Ends the VM unless the process exits in time. A hostile guest would say that it has killed a
+    /// process, and never that the process has ended.
+    pub fn enforce_exit(self: &Arc<Self>, vm: KillHandle) -> io::Result<()> {
+        self.in_background(move |process, _| {
+            // The last sync and the output take some of this time.
+            if !process.wait_until(2 * GUEST_TIMEOUT, |state| state.exit.is_some()) {
+                vm.kill("a process has outlived SIGKILL");
             }
         })
     }
 
     /// From now on, a reader that takes no output holds up the exit only for a while.
     pub fn set_output_deadline(&self) {
-        if let Some(monitor) = self.monitor.get() {
-            monitor.output.set_deadline();
+        if let Some(agent) = self.agent.get() {
+            agent.output.set_deadline();
         }
     }
 
     /// Lets the client of a process that is about to go with its container finish. `ctr` drops the
     /// output that it has yet to print if it cannot delete the process itself.
     pub fn wait_for_client(&self) {
-        let Some(monitor) = self.monitor.get() else { return };
-        if monitor.output.wait() == Progress::NoReader {
+        let Some(agent) = self.agent.get() else { return };
+        if agent.output.wait() == Progress::NoReader {
             return;
         }
-        let is_running = |state: &mut State| state.exit.is_none();
-        drop(self.changed.wait_timeout_while(self.state(), READER_TIMEOUT, is_running));
-        if monitor.output.had_reader() {
-            drop(
-                self.changed.wait_timeout_while(self.state(), CLIENT_TIMEOUT, |it| !it.is_deleted),
-            );
+        self.wait_until(READER_TIMEOUT, |state| state.exit.is_some());
+        if agent.output.had_reader() {
+            self.wait_until(CLIENT_TIMEOUT, |state| state.is_deleted);
         }
     }
 
     /// Lets a reader that is still there have all the output, and gives up the rest.
     pub fn delete(&self) -> (u32, Timestamp) {
-        match self.monitor.get() {
-            Some(monitor) => {
-                monitor.output.set_deadline();
-                monitor.output.wait();
+        match self.agent.get() {
+            Some(agent) => {
+                agent.output.set_deadline();
+                agent.output.wait();
                 self.hang_up();
             }
-            None => self.settle(0, Timestamp::now()),
+            None => self.set_exit(0, Timestamp::now()),
         }
         self.close_input();
         self.state().is_deleted = true;
@@ -213,87 +214,78 @@ impl TaskProcess {
     }
 
     fn hang_up(&self) {
-        let Some(monitor) = self.monitor.get() else { return };
-        monitor.output.abandon();
-        for stream in [&monitor.input_copy, &monitor.reports] {
-            // It fails only if the VM has hung up already.
-            let _ = stream.shutdown(Shutdown::Both);
+        if let Some(agent) = self.agent.get() {
+            agent.output.abandon();
+            agent.input.hang_up();
+            rpc::hang_up(&agent.events);
         }
     }
 
-    fn deliver(&self, stdout: Sink, stderr: Sink) {
-        let Some(monitor) = self.monitor.get() else { return };
-        if let Err(error) = monitor.output.deliver(stdout, stderr) {
-            log::warn!("output of {} is lost: {error:#}", self.id());
-        }
-    }
-
-    /// What events call the process.
-    fn id(&self) -> &str {
-        let Identity { container_id, exec_id, .. } = &self.identity;
-        if exec_id.is_empty() { container_id } else { exec_id }
-    }
-
-    fn follow(&self) {
-        let Some(monitor) = self.monitor.get() else { return };
-        let Identity { container_id, pid, .. } = &self.identity;
-        let mut last_oom: Option<Instant> = None;
-        let mut status = loop {
-            match rpc::receive(&monitor.reports) {
-                Ok(Report::Exited(status)) => break status.into(),
-                Ok(Report::SyncFailed(cause)) => {
-                    log::warn!(
-                        "data of {container_id} is lost: {:.1000}",
-                        cause.escape_debug().to_string()
-                    );
-                    break SYNC_FAILED;
-                }
-                // A guest that says so without end must not flood containerd.
-                Ok(Report::OutOfMemory)
-                    if last_oom.is_some_and(|at| at.elapsed() < OOM_INTERVAL) => {}
-                Ok(Report::OutOfMemory) => {
-                    last_oom = Some(Instant::now());
-                    self.events
-                        .send(TaskOOM { container_id: container_id.clone(), ..Default::default() });
-                }
-                // The VM has died, and the process with it.
-                Err(_) => break KILLED,
-            }
-        };
+    /// Waits for the process's end and for its output, and then publishes the exit.
+    fn follow(&self, agent: &Agent, vm_pid: u32) {
+        let mut status = self.receive_status(agent);
+        log::debug!("{} has ended in the guest with status {status}", self.id);
         self.state().has_ended = true;
-        // Without the buffers on the way, it would still have been writing when it was cut off.
-        if monitor.output.wait() == Progress::Lost && status == 0 {
+        // Without the buffers on the way, the process would have been cut off while it wrote.
+        if agent.output.wait() == Progress::Lost && status == 0 {
             status = KILLED;
         }
-        let _turn = lock(&self.turn);
+        let _transition = lock(&self.transition);
         let exited_at = Timestamp::now();
         self.events.send(TaskExit {
-            container_id: container_id.clone(),
-            id: self.id().into(),
-            pid: *pid,
+            container_id: self.container_id.clone(),
+            id: self.id.clone(),
+            pid: vm_pid,
             exit_status: status,
             exited_at: Some(exited_at.clone()).into(),
             ..Default::default()
         });
-        self.settle(status, exited_at);
+        self.set_exit(status, exited_at);
     }
 
-    fn settle(&self, status: u32, at: Timestamp) {
+    /// Publishes the OOM kills that come before the status.
+    fn receive_status(&self, agent: &Agent) -> u32 {
+        let mut last_oom: Option<Instant> = None;
+        loop {
+            match rpc::receive(&agent.events) {
+                Ok(ProcessEvent::Exited(status)) => return status.into(),
+                Ok(ProcessEvent::SyncFailed(cause)) => {
+                    log::warn!("data of {} is lost: {cause}", self.container_id);
+                    return SYNC_FAILED;
+                }
+                Ok(ProcessEvent::OutOfMemory) => {
+                    if last_oom.is_none_or(|at| at.elapsed() >= OOM_INTERVAL) {
+                        last_oom = Some(Instant::now());
+                        let container_id = self.container_id.clone();
+                        self.events.send(TaskOOM { container_id, ..Default::default() });
+                    }
+                }
+                // The VM has died, and the process with it.
+                Err(_) => return KILLED,
+            }
+        }
+    }
+
+    fn set_exit(&self, status: u32, at: Timestamp) {
         let mut state = self.state();
         state.status = Status::STOPPED;
         state.exit.get_or_insert((status, at));
         self.changed.notify_all();
     }
 
-    fn tell(&self, write: impl FnOnce(&UnixStream) -> io::Result<()>) -> io::Result<()> {
-        self.monitor.get().map_or(Ok(()), |monitor| write(&lock(&monitor.input)))
+    /// Returns whether `is_done` has come true within `timeout`.
+    fn wait_until(&self, timeout: Duration, is_done: impl Fn(&State) -> bool) -> bool {
+        let waited = self.changed.wait_timeout_while(self.state(), timeout, |it| !is_done(it));
+        !waited.unwrap_or_else(PoisonError::into_inner).1.timed_out()
     }
 
+    /// Runs `work` on a thread of its own. The process must have been launched.
     fn in_background(
         self: &Arc<Self>,
-        work: impl FnOnce(&Self) + Send + 'static,
+        work: impl FnOnce(&Self, &Agent) + Send + 'static,
     ) -> io::Result<()> {
         let process = Arc::clone(self);
-        thread::Builder::new().spawn(move || work(&process)).map(drop)
+        thread::Builder::new().spawn(move || work(&process, process.agent.wait()))?;
+        Ok(())
     }
 }

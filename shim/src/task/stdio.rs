@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 use std::thread;
@@ -12,24 +12,15 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{ioctl_fionread, retry_on_intr};
 
-/// No event tells that a FIFO has been emptied, or has lost or gained a reader, so it is looked at.
+/// No event tells that a FIFO has been emptied, or has lost or gained a reader, so it is probed.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
-
-/// As containerd names them. An empty name is no stream.
-#[derive(Clone)]
-pub struct Stdio {
-    pub stdin: String,
-    pub stdout: String,
-    pub stderr: String,
-    pub terminal: bool,
-}
 
 pub enum Sink {
     Null,
     File(File),
     Fifo {
         writer: File,
-        /// Open for reading, so that the process outlives a restart of the real reader.
+        /// A reader that is never read, so that the process outlives a restart of the real reader.
         keeper: Option<File>,
     },
 }
@@ -44,6 +35,7 @@ pub enum Reader {
 pub struct Source(File);
 
 impl Sink {
+    /// Opens a stream as containerd names it. An empty name is no stream.
     pub fn open(name: &str) -> Result<Self> {
         let opened = match name.split_once("://") {
             None if name.is_empty() => return Ok(Self::Null),
@@ -87,7 +79,8 @@ impl Sink {
         Ok(())
     }
 
-    /// Waits until a FIFO has been read empty, and asks `keep_waiting` as [`write`](Self::write) does.
+    /// Waits until a FIFO has been read empty, and asks `keep_waiting` as [`write`](Self::write)
+    /// does.
     pub fn drain(&mut self, keep_waiting: impl Fn(Reader) -> bool) -> Result<()> {
         let mut pause = Duration::from_millis(1);
         while let Self::Fifo { writer, .. } = self
@@ -117,7 +110,8 @@ fn open_reader(fifo: &str) -> io::Result<File> {
 }
 
 impl Source {
-    /// Also returns a writer. While that is open, a client that leaves does not end the input.
+    /// Opens a FIFO, and also returns a writer. While that is open, a client that leaves does not
+    /// end the input.
     pub fn open(name: &str) -> io::Result<(Self, File)> {
         let reader = open_reader(name)?;
         let writer = File::options().write(true).open(name)?;
@@ -125,10 +119,10 @@ impl Source {
         Ok((Self(reader), writer))
     }
 
-    /// Returns 0 at the end, or once the other end of `process` has gone.
-    pub fn read(&mut self, chunk: &mut [u8], process: impl std::os::fd::AsFd) -> io::Result<usize> {
+    /// Returns 0 at the end, or once the other end of `agent` has gone.
+    pub fn read(&mut self, chunk: &mut [u8], agent: impl AsFd) -> io::Result<usize> {
         let mut sources =
-            [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&process, PollFlags::RDHUP)];
+            [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&agent, PollFlags::RDHUP)];
         retry_on_intr(|| poll(&mut sources, None))?;
         if sources[1].revents().is_empty() { self.0.read(chunk) } else { Ok(0) }
     }

@@ -52,7 +52,9 @@ fn crictl_runs_a_pod_of_two_containers() {
             "linux": { "cgroup_parent": "/k8s.io" },
         }),
     );
-    ["logs", "volume"].iter().for_each(|dir| fs::create_dir(daemon.path(dir)).unwrap());
+    for dir in ["logs", "volume"] {
+        fs::create_dir(daemon.path(dir)).unwrap();
+    }
     let pod = crictl(&["runp", "--runtime", "turnstile", &config]);
     assert!(fs::exists("/run/turnstile/web.sock").unwrap());
     let launch = |name: &str, script: &str| {

@@ -11,7 +11,7 @@ use turnstile_lab::{Output, Process, eventually};
 
 pub const TURNSTILE: &str = "io.containerd.turnstile.v2";
 pub const RUNC: &str = "io.containerd.runc.v2";
-const SHIM: &str = env!("CARGO_BIN_EXE_containerd-shim-turnstile-v2");
+pub const SHIM: &str = env!("CARGO_BIN_EXE_containerd-shim-turnstile-v2");
 pub const IMAGE: &str = "turnstile.test/busybox:1";
 
 const SHIM_CONFIG: &str = "
@@ -37,12 +37,17 @@ pub struct Daemon {
 
 impl Daemon {
     pub fn start() -> Self {
+        Self::start_at_level("info")
+    }
+
+    pub fn start_at_level(level: &str) -> Self {
         Self::start_with("default", |_| {
-            r#"disabled_plugins = ["io.containerd.grpc.v1.cri"]"#.into()
+            format!("disabled_plugins = ['io.containerd.grpc.v1.cri']\ndebug.level = '{level}'")
         })
     }
 
-    /// With the image in `namespace`, and with the settings that `more` makes of the directory.
+    /// Starts containerd with the image in `namespace`, and the settings that `more` makes of the
+    /// directory.
     pub fn start_with(namespace: &'static str, more: impl FnOnce(&Path) -> String) -> Self {
         let mut daemon = Self { process: None, namespace, dir: tempfile::tempdir().unwrap() };
         let [root, state, socket] = ["root", "state", "socket"].map(|name| daemon.path(name));
@@ -58,7 +63,7 @@ impl Daemon {
         daemon
     }
 
-    /// Kills it, if it runs.
+    /// Starts containerd, after killing the one that runs.
     pub fn restart(&mut self) {
         self.process = None;
         let shims = Path::new(SHIM).parent().unwrap().display();
@@ -72,6 +77,12 @@ impl Daemon {
 
     pub fn pid(&self) -> Pid {
         Pid::from_raw(self.process.as_ref().unwrap().id().cast_signed()).unwrap()
+    }
+
+    /// Waits for `text` in containerd's log, and returns the log since the last wait.
+    #[track_caller]
+    pub fn wait_for_log(&mut self, text: &str) -> String {
+        self.process.as_mut().unwrap().wait_for_stderr(text)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -131,17 +142,9 @@ impl Daemon {
         self.ctr(&["container", "delete", id]);
     }
 
-    /// No other test is running, since the emulated host has one processor.
     #[track_caller]
     pub fn assert_nothing_is_left(&self) {
-        let entries =
-            |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten().map(|it| it.path());
-        let shim = Path::new(SHIM).canonicalize().unwrap();
-        let is_ours =
-            |process: &PathBuf| process.join("exe").read_link().is_ok_and(|exe| exe == shim);
-        eventually("the shim's processes end", || {
-            (!entries("/proc".as_ref()).any(|it| is_ours(&it))).then_some(())
-        });
+        wait_for_shim_processes(0);
         let bundles = self.path("state/io.containerd.runtime.v2.task").join(self.namespace);
         let dirs = ["/run/turnstile".as_ref(), "/run/containerd/s".as_ref(), bundles.as_path()];
         let cgroup = Path::new("/sys/fs/cgroup").join(self.namespace);
@@ -152,7 +155,7 @@ impl Daemon {
         assert!(!mounts.contains(self.dir.path().to_str().unwrap()), "{mounts}");
     }
 
-    /// In the form of `docker save`.
+    /// Makes an archive in the form of `docker save`.
     fn make_image(&self) -> String {
         let tree = turnstile_initramfs::cache_dir().unwrap().join("root/tree");
         let in_dir = |program: &str, words: &[&str]| {
@@ -176,4 +179,19 @@ impl Daemon {
         in_dir("tar", &["-cf", "image.tar", "manifest.json", "image.json", "layer.tar"]);
         self.path("image.tar").to_str().unwrap().into()
     }
+}
+
+/// Waits until `count` processes run the shim's executable. No other test is running, since the
+/// emulated host has one processor.
+#[track_caller]
+pub fn wait_for_shim_processes(count: usize) {
+    let shim = Path::new(SHIM).canonicalize().unwrap();
+    let is_shim = |process: &PathBuf| process.join("exe").read_link().is_ok_and(|exe| exe == shim);
+    eventually(&format!("the shim has {count} processes"), || {
+        (entries("/proc".as_ref()).filter(is_shim).count() == count).then_some(())
+    });
+}
+
+fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
 }

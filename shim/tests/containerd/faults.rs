@@ -35,6 +35,17 @@ fn a_create_that_fails_says_why_and_leaves_nothing() {
 }
 
 #[test]
+fn a_limit_on_file_sizes_fails_the_create_and_kills_no_process() {
+    let daemon = Daemon::start();
+    // The guest's memory is a file, and is larger than this.
+    let limit = Rlimit { current: Some(64 << 20), maximum: None };
+    prlimit(Some(daemon.pid()), Resource::Fsize, limit).unwrap();
+    let output = Process::run(&mut daemon.run("limited", &["--rm"], "")).assert_code(1);
+    assert!(output.stderr.contains("File too large"), "{}", output.stderr);
+    daemon.assert_nothing_is_left();
+}
+
+#[test]
 fn a_create_whose_client_leaves_is_undone() {
     let daemon = Daemon::start();
     let run = Process::spawn(&mut daemon.run("left", &[], "sleep 1000"));
@@ -117,7 +128,9 @@ fn fifty_containers_in_a_row_leave_nothing() {
     let run = || drop(Process::run(&mut daemon.run("again", &["--rm"], "exit 0")).assert_code(0));
     run();
     let before = available_kib();
-    (1..50).for_each(|_| run());
+    for _ in 1..50 {
+        run();
+    }
     daemon.assert_nothing_is_left();
     // Less than one guest touches.
     assert!(before - available_kib() < 64 << 10);

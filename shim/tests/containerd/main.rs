@@ -10,6 +10,7 @@ mod network;
 mod output;
 mod parity;
 mod pods;
+mod start;
 mod tasks;
 mod volumes;
 

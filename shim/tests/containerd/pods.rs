@@ -30,7 +30,8 @@ fn a_pods_containers_come_and_go_in_one_vm_with_one_network_and_a_volume() {
     host("ip netns add pod");
     bridge("ADD", &daemon);
     fs::create_dir(daemon.path("volume")).unwrap();
-    let (network, volume) = (format!("network:{NAMESPACE}"), daemon.path("volume"));
+    let network = format!("network:{NAMESPACE}");
+    let volume = daemon.path("volume");
     let volume = format!("type=bind,src={},dst=/volume,options=rbind", volume.display());
     let in_pod = ["--annotation", "io.kubernetes.cri.sandbox-id=pod", "--with-ns", &network];
     let size =

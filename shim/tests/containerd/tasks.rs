@@ -9,9 +9,10 @@ use crate::daemon::Daemon;
 
 #[test]
 fn a_container_is_entered_paused_measured_and_killed_with_its_events_in_order() {
-    let daemon = Daemon::start();
+    let mut daemon = Daemon::start_at_level("debug");
     let mut events = Process::spawn(&mut daemon.command(&["events"]));
-    daemon.detach("c.1", &["--memory-limit", "100000000"], "echo first > /note; exec sleep 1000");
+    let flags = ["--memory-limit", "100000000", "--env", "PASSWORD=swordfish"];
+    daemon.detach("c.1", &flags, "echo first > /note; exec sleep 1000");
     assert!(fs::exists("/run/turnstile/c_1.sock").unwrap());
     let (vm, _) = daemon.task("c.1");
     assert_eq!(fs::read_to_string(format!("/proc/{vm}/cgroup")).unwrap(), "0::/default/c.1\n");
@@ -34,7 +35,22 @@ fn a_container_is_entered_paused_measured_and_killed_with_its_events_in_order() 
     let deleted = Process::run(&mut daemon.command(&["task", "delete", "c.1"]));
     assert!(deleted.stderr.contains("exit code 137"), "{deleted:?}");
     let topics = "create start exec-added exec-started exit paused resumed oom exit exit delete";
-    topics.split(' ').for_each(|topic| drop(events.wait_for(&format!("/tasks/{topic} "))));
+    for topic in topics.split(' ') {
+        events.wait_for(&format!("/tasks/{topic} "));
+    }
+    let log = [
+        "request: Create ",
+        "boots the VM c.1 with {",
+        "level=debug msg=\"vm: turnstile_",
+        "done: Create ",
+        "done: Exec id=c.1 exec_id=e",
+        "failed: Checkpoint id=c.1 exec_id=: checkpoints are not implemented",
+        "done: Kill signal=9 all=false id=c.1",
+        "done: Delete id=c.1",
+    ];
+    for text in log {
+        assert!(!daemon.wait_for_log(text).contains("swordfish"));
+    }
     daemon.assert_nothing_is_left();
 }
 

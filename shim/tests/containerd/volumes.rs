@@ -25,7 +25,7 @@ impl HostMount {
         Self(path)
     }
 
-    /// It holds one MiB.
+    /// Mounts a tmpfs of one MiB.
     fn tmpfs(daemon: &Daemon, name: &str, flags: MountFlags) -> Self {
         let path = daemon.path(name);
         fs::create_dir_all(&path).unwrap();

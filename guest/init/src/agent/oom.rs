@@ -35,7 +35,8 @@ impl OomLog {
     }
 }
 
-/// Parses the line of `__oom_kill_process`. No program can write one with the kernel's priority of 3.
+/// Parses the line of `__oom_kill_process`. No program can write one with the kernel's priority of
+/// 3.
 fn victim(record: &str) -> Option<i32> {
     let (_, rest) = record.strip_prefix("3,")?.split_once(": Killed process ")?;
     rest.split_once(' ')?.0.parse().ok()

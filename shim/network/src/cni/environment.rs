@@ -17,7 +17,8 @@ pub(super) struct Attachment {
 impl Attachment {
     pub(super) fn from_environment() -> Result<Self, Error> {
         let interface = variable("CNI_IFNAME")?;
-        // These are the rules of `dev_valid_name`. The kernel would also put a number in place of `%d`.
+        // These are the rules of `dev_valid_name`. The kernel would also put a number in place of
+        // `%d`.
         if interface.len() >= libc::IFNAMSIZ
             || matches!(interface.as_str(), "." | "..")
             || interface.contains(|c: char| c.is_whitespace() || "/:%".contains(c))

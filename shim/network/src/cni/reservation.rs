@@ -76,8 +76,8 @@ impl Reservation {
         Path::new(DIRECTORY).join(format!("{}.json", self.address))
     }
 
-    /// Returns `None` if the reservation was released meanwhile. A damaged one is nobody's, and keeps
-    /// its function out of use without stopping other pods.
+    /// Returns `None` if the reservation was released meanwhile. A damaged one is nobody's, and
+    /// keeps its function out of use without stopping other pods.
     fn read(path: &Path) -> io::Result<Option<Self>> {
         let bytes = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),

@@ -68,7 +68,8 @@ impl Address {
 }
 
 impl Netlink {
-    /// Lists a link's addresses in the order of their adding, which decides the preference among them.
+    /// Lists a link's addresses in the order of their adding, which decides the preference among
+    /// them.
     pub(crate) fn addresses(&self, index: u32) -> io::Result<Vec<Address>> {
         let request = Message::GetAddress(AddressMessage::default());
         let mut addresses = Vec::new();
@@ -88,7 +89,8 @@ impl Netlink {
     pub(crate) fn add_address(&self, index: u32, address: &Address) -> io::Result<()> {
         let local = address.local.addr();
         let mut flags = AddressFlags::empty();
-        // The address is the pod's already, and would be of no use for the second that detection takes.
+        // The address is the pod's already, and would be of no use for the second that detection
+        // takes.
         flags.set(AddressFlags::Nodad, local.is_ipv6());
         flags.set(AddressFlags::Noprefixroute, address.no_prefix_route);
 

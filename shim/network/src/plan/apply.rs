@@ -11,7 +11,8 @@ use crate::link::Link;
 use crate::netlink::Netlink;
 
 impl Plan {
-    /// Sets all this up in the caller's network namespace, and brings `lo` up. A call may be repeated.
+    /// Sets all this up in the caller's network namespace, and brings `lo` up. A call may be
+    /// repeated.
     ///
     /// Interfaces are found by their MACs. If one is missing, this fails with
     /// [`NotFound`](io::ErrorKind::NotFound) before it changes anything, so the caller can wait for

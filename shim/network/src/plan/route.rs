@@ -65,7 +65,8 @@ impl Route {
         self.hops.iter().map(|hop| hop.interface.as_str())
     }
 
-    /// The key that sorts routes so that they can be added: a gateway must be reachable in a narrower scope.
+    /// The key that sorts routes so that they can be added: a gateway must be reachable in a
+    /// narrower scope.
     pub(super) fn order(&self) -> (bool, Reverse<u8>) {
         (self.hops.iter().any(|hop| hop.gateway.is_some()), Reverse(self.scope))
     }

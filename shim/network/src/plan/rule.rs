@@ -12,7 +12,8 @@ use turnstile_sys::Context;
 use crate::error::tolerate;
 use crate::netlink::{Message, Netlink, to_bytes};
 
-/// A rule as rtnetlink encodes it. That gives interfaces by name, so it means the same to any kernel.
+/// A rule as rtnetlink encodes it. That gives interfaces by name, so it means the same to any
+/// kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Rule(Vec<u8>);
 

@@ -12,8 +12,8 @@ use crate::namespace;
 
 const ROOT: &str = "/proc/sys/net";
 
-/// The first follows the interface's MTU. The others have equivalents in milliseconds, and the kernel
-/// warns whoever reads them.
+/// The first follows the interface's MTU. The others have equivalents in milliseconds, and the
+/// kernel warns whoever reads them.
 const SKIPPED: [&str; 3] = ["mtu", "base_reachable_time", "retrans_time"];
 
 /// What stands for an interface's name in the settings that every namespace has.

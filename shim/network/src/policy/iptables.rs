@@ -1,4 +1,5 @@
-//! The rules of iptables-legacy and its kin, by the socket options of `linux/netfilter_ipv4/ip_tables.h`.
+//! The rules of iptables-legacy and its kin, by the socket options of
+//! `linux/netfilter_ipv4/ip_tables.h`.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::{fs, io};

@@ -20,7 +20,8 @@ struct Network {
 
 impl Network {
     fn on_function(number: usize) -> Self {
-        let (node, function) = (Node::new(), turnstile_lab::virtual_functions().remove(number));
+        let node = Node::new();
+        let function = turnstile_lab::virtual_functions().remove(number);
         let config = json!({
             "cniVersion": "1.0.0", "name": format!("net{number}"), "type": "turnstile-cni",
             "deviceID": function, "mtu": 9000, "ipam": node.host_local(),
@@ -38,7 +39,7 @@ impl Network {
     ) -> Result<Value, String> {
         let mut config = self.config.clone();
         config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        // As an editor on Windows saves it.
+        // The text is as an editor on Windows saves it.
         let text = format!("\u{feff}{config:#}\n").replace('\n', "\r\n");
         let mut command = Command::new(env!("CARGO_BIN_EXE_turnstile-cni"));
         call(&mut command, verb, container, pod);
@@ -72,7 +73,8 @@ fn assert_fails(result: Result<Value, String>, code: u32, text: &str) {
 
 #[test]
 fn a_function_reaches_the_guest_whatever_the_order_of_commands() {
-    let (network, pod) = (Network::on_function(0), Namespace::new());
+    let network = Network::on_function(0);
+    let pod = Namespace::new();
     let call = |verb, changes| network.call(verb, "a", &pod.path, changes);
     call("DEL", json!({})).unwrap();
     assert_fails(call("CHECK", json!({})), 3, "a was not given eth0");
@@ -87,7 +89,8 @@ fn a_function_reaches_the_guest_whatever_the_order_of_commands() {
     let check = || call("CHECK", json!({"prevResult": result}));
     check().unwrap();
 
-    let (joined, guest) = (join(&pod.path).unwrap(), Namespace::new());
+    let joined = join(&pod.path).unwrap();
+    let guest = Namespace::new();
     assert_eq!(joined.taps(), []);
     assert_eq!(joined.virtual_functions(), [network.function.as_str()]);
     // This function is a drive, so a guest may have no interface for it.
@@ -126,19 +129,21 @@ fn of_two_pods_that_ask_at_once_one_gets_the_function() {
         [first.join().unwrap(), second]
     });
     let lost = results.iter().position(Result::is_err).unwrap();
-    let (loser, winner) = (&pods[lost], &pods[1 - lost]);
+    let loser = &pods[lost];
+    let winner = &pods[1 - lost];
     assert_fails(results[lost].clone(), 100, &format!("belongs to {}", winner.0));
 
     network.call("DEL", loser.0, &loser.1.path, json!({})).unwrap();
     assert_fails(add(loser, json!({"name": "other"})), 100, "belongs to");
-    // With neither its namespace nor the function's address.
+    // This call has neither the namespace nor the function's address.
     network.call("DEL", winner.0, Path::new(""), json!({"deviceID": null})).unwrap();
     add(loser, json!({})).unwrap();
 }
 
 #[test]
 fn a_failed_add_leaves_nothing() {
-    let (network, pod) = (Network::on_function(2), Namespace::new());
+    let network = Network::on_function(2);
+    let pod = Namespace::new();
     let add = |changes| network.call("ADD", "a", &pod.path, changes);
     let mut unreachable = network.node.host_local();
     unreachable["routes"] = json!([{"dst": "10.0.0.0/8", "gw": "203.0.113.1"}]);
@@ -163,7 +168,8 @@ fn a_failed_add_leaves_nothing() {
 
 #[test]
 fn mistakes_are_named() {
-    let (network, pod) = (Network::on_function(3), Namespace::new());
+    let network = Network::on_function(3);
+    let pod = Namespace::new();
     let call = |verb, changes| network.call(verb, "a", &pod.path, changes);
     let device = Path::new("/sys/bus/pci/devices").join(&network.function);
     let parent = fs::read_link(device.join("physfn")).unwrap();

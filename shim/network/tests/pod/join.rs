@@ -32,7 +32,8 @@ pub fn open(pod: &Namespace, tap: &Tap) -> File {
 /// Asks for the bridge's address by ARP, as the guest, and waits for the answer.
 pub fn assert_gateway_answers(pod: &Namespace, tap: &Tap) {
     let arp = |operation| [8, 6, 0, 1, 8, 0, 6, 4, 0, operation];
-    let (guest, gateway) = ([192, 0, 2, 2], [192, 0, 2, 1]);
+    let guest = [192, 0, 2, 2];
+    let gateway = [192, 0, 2, 1];
     let request = [&[0xff; 6][..], &tap.mac, &arp(1), &tap.mac, &guest, &[0; 6], &gateway].concat();
     let mut queue = open(pod, tap);
     let mut frame = [0; 2048];

@@ -118,7 +118,8 @@ fn the_sysctls_of_the_tuning_plugin_are_carried() {
 
 #[test]
 fn a_missing_interface_is_named_before_anything_changes() {
-    let (pod, guest) = (Namespace::new(), Namespace::new());
+    let pod = Namespace::new();
+    let guest = Namespace::new();
     pod.ip("link add net1 address 02:00:00:00:00:01 type dummy
         link add net2 address 02:00:00:00:00:01 type dummy");
     guest.ip("link add eth0 address 02:00:00:00:00:01 type dummy");

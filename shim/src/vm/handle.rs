@@ -1,0 +1,113 @@
+//! The shim's handle on the VM's process.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{io, thread};
+
+use anyhow::Result;
+use containerd_shim::logger::LOG_ENV;
+use rustix::process::{Signal, pidfd_send_signal};
+use serde::de::DeserializeOwned;
+use turnstile_sys::{ChildGuard, descriptors, frame, lock};
+use turnstile_vmm::VmConfig;
+
+use super::ROLE;
+use super::protocol::{BootRequest, VmRequest};
+use crate::{logging, rpc};
+
+/// The time for a boot, and for each reply of the guest's. Only a hang should use it up.
+pub const GUEST_TIMEOUT: Duration = Duration::from_mins(2);
+
+/// Dropping the handle stops the VM, and waits until all that the VM had is free.
+pub struct VmProcess {
+    child: ChildGuard,
+    socket: Mutex<UnixStream>,
+    pub kill_handle: KillHandle,
+}
+
+/// Ends a VM whose guest no longer does as it is told, whatever is waiting for that guest.
+#[derive(Clone)]
+pub struct KillHandle(Arc<OwnedFd>);
+
+impl KillHandle {
+    pub fn kill(&self, why: &str) {
+        if pidfd_send_signal(&*self.0, Signal::KILL).is_ok() {
+            log::warn!("the VM is ended, because {why}");
+        }
+    }
+}
+
+impl VmProcess {
+    /// Starts the process in the caller's mount namespace. It does nothing until [`Self::boot`].
+    pub fn spawn() -> io::Result<Self> {
+        let (socket, far_end) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(GUEST_TIMEOUT))?;
+        let (log, stderr) = io::pipe()?;
+        thread::Builder::new().spawn(|| logging::forward(log))?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("turnstile-vm").arg(ROLE).env(LOG_ENV, log::max_level().as_str());
+        command.stdin(OwnedFd::from(far_end)).stdout(Stdio::null()).stderr(stderr);
+        let child = ChildGuard::from(command.spawn()?);
+        let kill_handle = KillHandle(Arc::new(child.pidfd()?));
+        Ok(Self { child, socket: Mutex::new(socket), kill_handle })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Returns the directory with the modules of the guest's kernel, if it has any.
+    pub fn boot(
+        &self,
+        name: &str,
+        network_namespace: Option<&Path>,
+        config: &VmConfig,
+    ) -> Result<Option<PathBuf>> {
+        let config = serde_json::to_string(config)?;
+        log::debug!("process {} boots the VM {name} with {config}", self.pid());
+        let network_namespace = network_namespace.map(Path::to_owned);
+        let socket = lock(&self.socket);
+        rpc::call(&socket, &socket, &BootRequest { name: name.into(), network_namespace, config })
+    }
+
+    /// If no reply comes, the connection is closed, which ends the VM.
+    pub fn request<T: DeserializeOwned>(&self, request: &VmRequest) -> Result<T> {
+        let socket = lock(&self.socket);
+        rpc::call(&socket, &socket, request)
+    }
+
+    /// Opens the image for the VM's process, which may open no file, and returns the disk's ID.
+    pub fn add_disk(&self, path: &Path) -> Result<String> {
+        let image = File::options().read(true).write(true).open(path)?;
+        let socket = lock(&self.socket);
+        let sent = frame::send(&*socket, &VmRequest::AddDisk(path.into()))
+            .and_then(|()| descriptors::send(&socket, &[0], &[image.as_fd()]));
+        rpc::wait_for_reply(sent, &socket, &socket)
+    }
+
+    /// Starts a copy of the shim in the guest, and returns its stdin, stdout and stderr.
+    pub fn spawn_agent(&self) -> Result<[UnixStream; 3]> {
+        let socket = lock(&self.socket);
+        rpc::call::<()>(&socket, &socket, &VmRequest::SpawnAgent)?;
+        Ok(descriptors::receive_exactly(&socket)?.map(UnixStream::from))
+    }
+}
+
+impl Drop for VmProcess {
+    fn drop(&mut self) {
+        rpc::hang_up(&lock(&self.socket));
+        match self.child.wait() {
+            Ok(status) if status.success() => return log::debug!("the VM's process has ended"),
+            Ok(status) => log::debug!("the VM's process has ended with {status}"),
+            Err(error) => log::warn!("cannot wait for the VM's process: {error}"),
+        }
+        // The process may have left its control socket.
+        turnstile_api::control::sweep();
+    }
+}

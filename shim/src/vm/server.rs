@@ -1,0 +1,136 @@
+//! The VM's process.
+
+use std::fs::File;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{io, thread};
+
+use anyhow::{Context, Result, bail};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
+use turnstile_api::control::{self, ControlSocket};
+use turnstile_init::signals::SignalFd;
+use turnstile_sys::descriptors;
+use turnstile_sys::sandbox::{self, Access, Role, Sandbox, Uses};
+use turnstile_vmm::{Disk, DiskCache, End, PciDevice, Vm, VmBuilder, VmConfig};
+
+use super::protocol::{BootRequest, VmRequest};
+use super::termination;
+use crate::{guest, logging, oom, rpc};
+
+/// Returns when the shim hangs up, however that comes about, or after a signal.
+pub fn serve() -> Result<()> {
+    // This must come before the process has a second thread.
+    let signals = SignalFd::catch(&termination::SIGNALS)?;
+    logging::start_in_vm_process()?;
+    let shim = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    // The process would otherwise be spared like containerd, while other pods die for want of
+    // memory.
+    oom::set_score("0")?;
+    sandbox::report_violations(1)?;
+    let request: BootRequest = rpc::receive(&shim)?;
+    let control = ControlSocket::bind_near(&request.name);
+    if let Some(warning) = control::directory_warning() {
+        log::warn!("{warning}");
+    }
+    let started = boot(&request);
+    rpc::reply(&shim, started.as_ref().map(|(_, modules)| modules))?;
+    let vm = Arc::new(started?.0);
+    match &control {
+        Some(control) => {
+            let vm = Arc::clone(&vm);
+            control.serve(Arc::new(move || Some(vm.stats())))?;
+        }
+        None => log::warn!("the VM has no control socket, so `turnstile top` will not list it"),
+    }
+
+    thread::scope(|scope| {
+        thread::Builder::new()
+            .spawn_scoped(scope, || while serve_request(&vm, &shim).is_ok() {})?;
+        let outcome = termination::supervise(&signals, &vm, &shim);
+        // This ends the thread above, and fails only if the shim has hung up already.
+        let _ = shim.shutdown(Shutdown::Read);
+        outcome
+    })?;
+    let end = vm.wait();
+    if end != End::Stopped {
+        // The shim reports the output that this leaves undelivered.
+        vm.flush_vsock(guest::STOP_TIMEOUT);
+    }
+    match end {
+        End::Stopped | End::PowerOff => Ok(()),
+        end => bail!("{end}; the guest's last messages:\n{}", vm.console_tail()),
+    }
+}
+
+/// Also returns the directory with the kernel's modules.
+fn boot(request: &BootRequest) -> Result<(Vm, Option<PathBuf>)> {
+    if let Some(path) = &request.network_namespace {
+        let namespace = File::open(path).context("cannot open the pod's network namespace")?;
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+    } else {
+        // Tools take this process's network for the container's, and must not find the host's.
+        // SAFETY: the table of descriptors is not what is unshared.
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+    }
+    let config: VmConfig = serde_json::from_str(&request.config)?;
+    let has_pool = config.passthrough.pool.is_some();
+    let prepared = VmBuilder::from(config).prepare()?;
+    for warning in prepared.warnings() {
+        log::warn!("{warning}");
+    }
+    let modules = prepared.modules_dir().map(Path::to_owned);
+    let vm = prepared.start_paused()?;
+    confine(modules.clone(), has_pool).context("cannot enter the sandbox")?;
+    vm.resume()?;
+    Ok((vm, modules))
+}
+
+/// Leaves this thread, and those that it starts, what it takes to add devices.
+fn confine(modules: Option<PathBuf>, has_pool: bool) -> io::Result<()> {
+    // A device pins the guest's memory, and the capability that exempts root is about to go.
+    if let Err(error) = setrlimit(Resource::Memlock, Rlimit { current: None, maximum: None }) {
+        log::debug!("cannot lift the limit on locked memory: {error}");
+    }
+    let read = ["/sys", "/proc/self/status"].map(PathBuf::from).into_iter().chain(modules);
+    let mut paths: Vec<_> = read.map(|path| (path, Access::Read)).collect();
+    paths.push(("/dev/vfio".into(), Access::Use));
+    paths.extend(control::directory().map(|it| (it, Access::Remove)));
+    let uses = Uses { storage: true, passthrough: true, connections: has_pool, ..Uses::default() };
+    Sandbox::new(Some(uses), &paths)?.enter(Role::Plug)
+}
+
+/// Fails only if the connection to the shim does.
+fn serve_request(vm: &Vm, shim: &UnixStream) -> io::Result<()> {
+    let request = rpc::receive(shim)?;
+    log::debug!("the shim asks for {request:?}");
+    match request {
+        VmRequest::SpawnAgent => spawn_agent(vm, shim),
+        VmRequest::AddDisk(path) => {
+            let [image] = descriptors::receive_exactly(shim)?;
+            // The disk goes with the container, so nothing is gained by making it last.
+            let disk = Disk::new(path).known_raw(true).cache(DiskCache::Unsafe);
+            rpc::reply(shim, vm.add_open_disk(&disk, image.into()))
+        }
+        VmRequest::AddDevice(address) => rpc::reply(shim, vm.add_device(&PciDevice::new(address))),
+        VmRequest::FindDevice(address) => {
+            let device = vm.stats().passthrough.into_iter().find(|it| it.address == address);
+            rpc::reply(shim, device.map(|it| it.id).ok_or("the VM has no such device"))
+        }
+        VmRequest::DisksOf(id) => rpc::reply(shim, vm.disks_of(&id)),
+        VmRequest::Remove(id) => rpc::reply(shim, vm.remove(&id)),
+    }
+}
+
+fn spawn_agent(vm: &Vm, shim: &UnixStream) -> io::Result<()> {
+    let process = vm.spawn(&guest::command());
+    let explain = |error| format!("{error}\n{}", vm.console_tail()).trim_end().to_owned();
+    rpc::reply(shim, process.as_ref().map(drop).map_err(explain))?;
+    let Ok(process) = process else { return Ok(()) };
+    let streams = [&process.stdin, &process.stdout, &process.stderr];
+    let streams: Vec<_> = streams.into_iter().flatten().map(AsFd::as_fd).collect();
+    descriptors::send(shim, &[0], &streams)
+}
