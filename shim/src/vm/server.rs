@@ -12,9 +12,10 @@ use anyhow::{Context, Result, bail};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use turnstile_api::control::{self, ControlSocket};
+use turnstile_devices::virtio::block;
 use turnstile_init::signals::SignalFd;
 use turnstile_sys::descriptors;
-use turnstile_sys::sandbox::{self, Access, Role, Sandbox, Uses};
+use turnstile_sys::sandbox::{self, Access, Policy, Role, Sandbox, vfio};
 use turnstile_vmm::{Disk, DiskCache, End, PciDevice, Vm, VmBuilder, VmConfig};
 
 use super::protocol::{BootRequest, VmRequest};
@@ -99,8 +100,11 @@ fn confine(modules: Option<PathBuf>, has_pool: bool) -> io::Result<()> {
     let mut paths: Vec<_> = read.map(|path| (path, Access::Read)).collect();
     paths.push(("/dev/vfio".into(), Access::Use));
     paths.extend(control::directory().map(|it| (it, Access::Remove)));
-    let uses = Uses { storage: true, passthrough: true, connections: has_pool, ..Uses::default() };
-    Sandbox::new(Some(uses), &paths)?.enter(Role::Plug)
+    let mut devices = vec![&block::POLICY, &vfio::POLICY];
+    if has_pool {
+        devices.push(&vfio::POOL_POLICY);
+    }
+    Sandbox::with_policy(Some(Policy { devices, has_windows: false }), &paths)?.enter(Role::Plug)
 }
 
 /// Fails only if the connection to the shim does.
