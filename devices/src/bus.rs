@@ -67,7 +67,7 @@ impl Bus {
     fn find(&self, address: u64) -> Option<(Arc<dyn BusDevice>, u64)> {
         let by_start = sys::read(&self.by_start);
         let (start, entry) = by_start.range(..=address).next_back()?;
-        (address < entry.end).then(|| (Arc::clone(&entry.device), address - start))
+        if address < entry.end { Some((Arc::clone(&entry.device), address - start)) } else { None }
     }
 }
 

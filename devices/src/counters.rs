@@ -66,9 +66,9 @@ impl Histogram {
 /// The counters of one device.
 #[derive(Debug)]
 pub struct DeviceCounters {
-    /// Accesses to its registers, doorbells apart. Each is an exit to user space.
+    /// Accesses to the device's registers, doorbells apart. Each is an exit to user space.
     pub register_accesses: Counter,
-    /// Those of each queue.
+    /// The counters of each queue.
     pub queues: Vec<Arc<QueueCounters>>,
 }
 

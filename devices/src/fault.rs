@@ -76,7 +76,7 @@ pub unsafe fn populate(start: *mut u8, len: usize, intent: Intent) -> Result<(),
 ///
 /// # Safety
 ///
-/// As for [`populate`].
+/// The word must be guest memory, to which no Rust reference leads.
 unsafe fn touch(address: *mut u8, intent: Intent) -> Result<(), Errno> {
     let mut unused = 0_u32;
     // SAFETY: the first call compares the word and the second adds 0 to it. No thread waits on

@@ -9,9 +9,9 @@ use turnstile_sys::Event;
 /// A register whose writes raise an event without an exit to user space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Doorbell {
-    /// Where the guest writes.
+    /// The address to which the guest writes.
     pub address: GuestAddress,
-    /// The 32-bit value that it must write, or `None` for any write.
+    /// The 32-bit value that the guest must write, or `None` for any write.
     pub value: Option<u32>,
 }
 

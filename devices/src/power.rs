@@ -7,11 +7,11 @@ use crate::bus::BusDevice;
 /// What the guest asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PowerEvent {
-    /// It entered ACPI's S5.
+    /// The guest entered ACPI's S5.
     PowerOff,
-    /// It pulsed the reset line.
+    /// The guest pulsed the reset line.
     Reset,
-    /// Its kernel panicked.
+    /// The guest's kernel panicked.
     Panic,
 }
 

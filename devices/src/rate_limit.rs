@@ -37,9 +37,9 @@ impl Rate {
 /// The limits on one kind of traffic.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
-    /// One token a byte.
+    /// The limit on bytes, each of which takes a token.
     pub bytes: Option<Rate>,
-    /// One token a request.
+    /// The limit on requests, each of which takes a token.
     pub operations: Option<Rate>,
 }
 
@@ -69,13 +69,13 @@ pub struct Limiter {
     origin: Instant,
     /// Spares a device without limits the lock.
     is_limited: AtomicBool,
-    /// For bytes, and for operations.
+    /// The buckets for bytes and for operations.
     buckets: Mutex<[Option<Bucket>; 2]>,
 }
 
 impl Limiter {
     /// Keeps a guest that piles up debt from overflowing the clock.
-    const LONGEST_WAIT: Duration = Duration::from_secs(1 << 32);
+    const MAX_WAIT: Duration = Duration::from_secs(1 << 32);
 
     /// Starts with full buckets at `now`.
     pub fn new(limits: Limits, now: Instant) -> Self {
@@ -84,7 +84,7 @@ impl Limiter {
         limiter
     }
 
-    /// For the requests from now on, with full buckets.
+    /// Applies `limits` to the requests from now on, with full buckets.
     pub fn set(&self, limits: Limits) {
         let bucket = |rate| Bucket { rate, full_at: Duration::ZERO };
         let mut buckets = sys::lock(&self.buckets);
@@ -101,12 +101,13 @@ impl Limiter {
         self.take(&mut sys::lock(&self.buckets), bytes, now)
     }
 
-    /// Books one only if it may start at once.
+    /// Books one request only if it may start at once.
     pub fn admits(&self, bytes: u64) -> bool {
         if !self.is_limited.load(Ordering::Relaxed) {
             return true;
         }
-        let (mut buckets, now) = (sys::lock(&self.buckets), Instant::now());
+        let mut buckets = sys::lock(&self.buckets);
+        let now = Instant::now();
         let mut after = *buckets;
         let is_admitted = self.take(&mut after, bytes, now) <= now;
         if is_admitted {
@@ -116,11 +117,14 @@ impl Limiter {
     }
 
     fn take(&self, buckets: &mut [Option<Bucket>; 2], bytes: u64, now: Instant) -> Instant {
-        let take = |(bucket, tokens): (&mut Option<Bucket>, u64)| {
-            let paid = bucket.as_mut()?.take(tokens, now.duration_since(self.origin));
-            Some(self.origin + paid.min(Self::LONGEST_WAIT))
-        };
-        buckets.iter_mut().zip([bytes, 1]).filter_map(take).fold(now, Instant::max)
+        let mut start = now;
+        for (bucket, tokens) in buckets.iter_mut().zip([bytes, 1]) {
+            if let Some(bucket) = bucket {
+                let paid = bucket.take(tokens, now.duration_since(self.origin));
+                start = start.max(self.origin + paid.min(Self::MAX_WAIT));
+            }
+        }
+        start
     }
 }
 

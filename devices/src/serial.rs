@@ -59,7 +59,7 @@ pub struct Serial {
 
 impl Serial {
     /// Makes a port that raises `interrupt`, and gives what the guest sends to `output`.
-    /// That runs on a vCPU's thread, and may block to slow the guest down.
+    /// `output` runs on a vCPU's thread, and may block to slow the guest down.
     pub fn new(
         interrupt: Event,
         flow_control: FlowControl,
@@ -83,7 +83,7 @@ impl Serial {
         taken
     }
 
-    /// See [`Self::receive`].
+    /// The event that says when [`Self::receive`] takes more.
     pub fn has_room(&self) -> &Event {
         &self.has_room
     }

@@ -35,20 +35,22 @@ impl Window {
         Ok(Self { guest, reservation })
     }
 
-    /// Where the guest sees it.
+    /// Where the guest sees the window.
     pub fn guest_range(&self) -> Range<u64> {
         self.guest.clone()
     }
 
-    /// Where it starts in this process.
+    /// Where the window starts in this process.
     pub fn host_start(&self) -> *mut u8 {
         self.reservation.as_ptr().map_addr(|address| address.next_multiple_of(HUGE_PAGE))
     }
 
     /// The host's address for `len` bytes at `address`, if they lie within the window.
     pub fn translate(&self, address: GuestAddress, len: usize) -> Option<*mut u8> {
-        let end = address.0.checked_add(len as u64).filter(|end| *end <= self.guest.end);
-        let offset = end.and(address.0.checked_sub(self.guest.start))?;
+        if address.0.checked_add(len as u64)? > self.guest.end {
+            return None;
+        }
+        let offset = address.0.checked_sub(self.guest.start)?;
         Some(self.host_start().wrapping_add(offset.try_into().ok()?))
     }
 
@@ -73,6 +75,7 @@ impl Window {
             if let Err(error) =
                 mremap_fixed(fresh, bytes, bytes, MremapFlags::MAYMOVE, start.cast())
             {
+                // Unmapping a whole mapping cannot fail.
                 let _ = munmap(fresh, bytes);
                 return self.unmap(offset, len).and(Err(error.into()));
             }
@@ -103,16 +106,13 @@ impl Window {
 
     /// Accepts whole pages within the window, and nothing else.
     fn locate(&self, offset: u64, len: u64) -> io::Result<(*mut u8, usize)> {
-        let located = || {
-            let bytes = usize::try_from(len)
-                .ok()
-                .filter(|_| len > 0 && (offset | len).is_multiple_of(PAGE))?;
-            Some((
-                self.translate(GuestAddress(self.guest.start.checked_add(offset)?), bytes)?,
-                bytes,
-            ))
-        };
-        located().ok_or_else(|| io::Error::from_raw_os_error(libc::EINVAL))
+        let invalid = || io::Error::from_raw_os_error(libc::EINVAL);
+        if len == 0 || !(offset | len).is_multiple_of(PAGE) {
+            return Err(invalid());
+        }
+        let bytes = usize::try_from(len).map_err(|_| invalid())?;
+        let address = self.guest.start.checked_add(offset).ok_or_else(invalid)?;
+        Ok((self.translate(GuestAddress(address), bytes).ok_or_else(invalid)?, bytes))
     }
 }
 
@@ -147,8 +147,8 @@ mod tests {
 
     #[test]
     fn only_whole_pages_within_the_window_can_be_mapped() {
-        let (window, file) =
-            (Window::new(1 << 32..(1 << 32) + 4 * PAGE).unwrap(), tempfile::tempfile().unwrap());
+        let window = Window::new(1 << 32..(1 << 32) + 4 * PAGE).unwrap();
+        let file = tempfile::tempfile().unwrap();
         let map = |(offset, len)| {
             window
                 .map(offset, len, file.as_fd(), 0, Access { writable: true, populate: true })

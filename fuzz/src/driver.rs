@@ -18,7 +18,7 @@ const VERSION_1: u64 = 1 << 32;
 const TURN: Duration = Duration::from_micros(100);
 
 /// `header` makes what the device expects at the start of a request.
-pub fn assail<const QUEUES: usize>(
+pub fn drive<const QUEUES: usize>(
     device: impl VirtioDevice,
     input: &mut Input<'_>,
     header: fn(&mut Input<'_>) -> Vec<u8>,
@@ -47,7 +47,9 @@ pub fn assail<const QUEUES: usize>(
         if input.any() {
             guest.handle.resume().unwrap();
         }
-        (0..input.below(32)).for_each(|_| use_register(&guest, input));
+        for _ in 0..input.below(32) {
+            use_register(&guest, input);
+        }
     }
     guest.handle.resume().unwrap();
     place_bar(&guest);
@@ -84,14 +86,17 @@ fn use_queue(
     };
     match input.below(8) {
         0 => {
-            let (flags, next) = (input.below(8).into(), input.below(16).into());
+            let flags = input.below(8).into();
+            let next = input.below(16).into();
             let descriptor = Descriptor::new(place(input).0, len(input), flags, next);
             queue.set_descriptor(input.below(16).into(), descriptor);
         }
         1 => _ = queue.offer(if input.any() { input.any() } else { input.below(16).into() }),
         2 => _ = guest.memory.write_slice(&input.record(16), place(input)),
         kind => {
-            let (bytes, start) = (header(input), place(input));
+            let bytes = header(input);
+            let start = place(input);
+            // The place may lie outside the memory, on purpose.
             let _ = guest.memory.write_slice(&bytes, start);
             let mut chain = vec![Buffer::readable(start, bytes.len().try_into().unwrap())];
             chain.extend((0..input.below(3)).map(|_| Buffer::readable(place(input), len(input))));

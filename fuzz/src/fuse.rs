@@ -41,13 +41,16 @@ pub fn fuse(bytes: &[u8]) {
     let site = tempfile::tempdir_in("/dev/shm").unwrap();
     let [secret, share] = ["secret", "share"].map(|name| site.path().join(name));
     fs::create_dir_all(share.join("dir")).unwrap();
-    [&secret, &share.join("file")].into_iter().for_each(|it| fs::write(it, "mine").unwrap());
+    for it in [&secret, &share.join("file")] {
+        fs::write(it, "mine").unwrap();
+    }
     symlink("../secret", share.join("up")).unwrap();
     let state =
         || secret.metadata().map(|it| (it.permissions(), it.modified().ok(), it.len())).unwrap();
     let before = state();
 
-    let (mut input, mut options) = (Input::new(bytes), Options::new(share));
+    let mut input = Input::new(bytes);
+    let mut options = Options::new(share);
     (options.read_only, options.writeback) = (input.below(8) == 1, input.any());
     thread::scope(|scope| {
         // The scope alone would not wait for the thread's last frees, which then look like leaks.
@@ -57,13 +60,17 @@ pub fn fuse(bytes: &[u8]) {
 }
 
 fn talk(mut server: Direct, mut input: Input<'_>) {
-    // So that small numbers name nodes and open files.
+    // These requests make small numbers name nodes and open files.
     let lookups = NAMES[..3].iter().map(|name| message(LOOKUP, 1, format!("{name}\0").as_bytes()));
     let opens = [message(OPEN, 2, &READ_WRITE.to_le_bytes()), message(OPENDIR, 1, &[0; 8])];
-    lookups.chain(opens).for_each(|request| _ = server.ask(&request, u16::MAX).unwrap());
+    for request in lookups.chain(opens) {
+        server.ask(&request, u16::MAX).unwrap();
+    }
     while !input.is_spent() {
         let mut body = input.record(24);
-        (0..input.below(3)).for_each(|_| body.extend(input.one_of(&NAMES).bytes().chain([0])));
+        for _ in 0..input.below(3) {
+            body.extend(input.one_of(&NAMES).bytes().chain([0]));
+        }
         let mut request = message(input.below(56).into(), input.below(8).into(), &body);
         let mut room = u16::MAX;
         match input.below(16) {

@@ -19,7 +19,7 @@ use turnstile_sys::Event;
 use turnstile_sys::threads::Threads;
 
 use crate::Input;
-use crate::driver::{access, assail};
+use crate::driver::{access, drive};
 
 const IMAGE_BYTES: u64 = 1 << 20;
 const GUEST_CID: u32 = 3;
@@ -41,10 +41,11 @@ pub fn network(bytes: &[u8]) {
             assert!(Command::new("ip").args(words.split(' ')).status().unwrap().success());
         }
     });
-    let (receive_limits, transmit_limits) = (Limits::default(), Limits::default());
+    let receive_limits = Limits::default();
+    let transmit_limits = Limits::default();
     let options = NetOptions { name: "net".into(), mac: [2; 6], receive_limits, transmit_limits };
     let net = Net::new(Tap::open("tap0", Pairs::Exactly(2)).unwrap(), options, Threads::default());
-    assail::<5>(net, &mut Input::new(bytes), |input| match input.any() {
+    drive::<5>(net, &mut Input::new(bytes), |input| match input.any() {
         true => vec![input.below(6), input.below(2), input.below(4), 0],
         false => input.record(12),
     });
@@ -62,7 +63,7 @@ fn block(input: &mut Input<'_>) {
     with_image(input, |image, input| {
         let engine = input.one_of(&[Engine::Threads, Engine::Auto, Engine::Mmap]);
         let options = BlockOptions { engine, cache: Cache::Unsafe, ..BlockOptions::new("disk") };
-        assail::<1>(Block::new(image, options, Threads::default()), input, |input| {
+        drive::<1>(Block::new(image, options, Threads::default()), input, |input| {
             [input.one_of(&[0, 1, 4, 8, 11, 13, 99]), input.number()].map(u64::to_le_bytes).concat()
         });
     });
@@ -72,12 +73,12 @@ fn pmem(input: &mut Input<'_>) {
     with_image(input, |image, input| {
         let window = Window::new(1 << 33..(1 << 33) + Pmem::ALIGNMENT).unwrap();
         let pmem = Pmem::new("pmem".into(), image, &window, Threads::default()).unwrap();
-        assail::<1>(pmem, input, |input| input.record(3));
+        drive::<1>(pmem, input, |input| input.record(3));
     });
 }
 
 fn entropy(input: &mut Input<'_>) {
-    assail::<1>(Rng::new("rng".into(), Threads::default()), input, |input| input.record(2));
+    drive::<1>(Rng::new("rng".into(), Threads::default()), input, |input| input.record(2));
 }
 
 fn vsock(input: &mut Input<'_>) {
@@ -86,7 +87,7 @@ fn vsock(input: &mut Input<'_>) {
         ["v", "v_1"].map(|name| UnixListener::bind(dir.path().join(name)).unwrap());
     let socket = Some((own, dir.path().join("v")));
     let options = VsockOptions { name: "vsock".into(), guest_cid: GUEST_CID, socket };
-    assail::<3>(Vsock::new(options, &Threads::default()).unwrap(), input, |input| {
+    drive::<3>(Vsock::new(options, &Threads::default()).unwrap(), input, |input| {
         let mut usual = |value| if input.below(16) == 1 { input.word() } else { value };
         let route = [usual(GUEST_CID), 0, usual(2), 0, usual(1), usual(1)];
         let kind_and_operation = usual(1) | u32::from(input.below(9)) << 16;

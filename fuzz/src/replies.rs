@@ -36,7 +36,8 @@ fn agent(input: Input<'_>) {
 }
 
 fn greeting(mut input: Input<'_>) {
-    let ((ours, theirs), dax) = (UnixStream::pair().unwrap(), input.any());
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    let dax = input.any();
     thread::scope(|scope| {
         scope.spawn(move || serve(theirs, input));
         if let Ok(connection) = Connection::new(ours, 1..=4, dax) {
@@ -77,7 +78,8 @@ fn mappings(mut input: Input<'_>) {
     while !input.is_spent() {
         let [shm_offset, len, fd_offset] =
             [(); 3].map(|()| input.number() << input.one_of(&[12, 12, 0]));
-        let (shmid, flags) = (input.below(8) / 7, input.number());
+        let shmid = input.below(8) / 7;
+        let flags = input.number();
         let request =
             VhostUserMMap { shmid, shm_offset, len, fd_offset, flags, ..Default::default() };
         let outcome =

@@ -31,7 +31,8 @@ pub fn text(bytes: &[u8]) {
     let method = input.one_of(&["PUT", "PATCH", "GET"]).into();
     let _ = Action::of_request(&Request { method, path, body: input.rest().into() });
 
-    let (mut unread, mut left) = (bytes.to_vec(), bytes.len());
+    let mut unread = bytes.to_vec();
+    let mut left = bytes.len();
     while let Ok(Parsed::Whole { request, .. }) = SERVER.parse(&mut unread) {
         assert!(unread.len() + request.body.len() < left);
         left = unread.len();
@@ -40,7 +41,8 @@ pub fn text(bytes: &[u8]) {
 }
 
 fn flags(bytes: &[u8]) {
-    let (word, text) = (|| OsString::from_vec(bytes.into()), String::from_utf8_lossy(bytes));
+    let word = || OsString::from_vec(bytes.into());
+    let text = String::from_utf8_lossy(bytes);
     let _ = [true, false].map(|it| share::parse_root(word(), Some(it)));
     let _ = (disk::parse(word()), net::parse(&text), net::parse_vsock(word()));
     let _ =

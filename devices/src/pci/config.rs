@@ -9,23 +9,23 @@ const SIZE: usize = 256;
 
 const VENDOR: usize = 0x00;
 const DEVICE: usize = 0x02;
-pub(super) const COMMAND: usize = 0x04;
+pub(crate) const COMMAND: usize = 0x04;
 const STATUS: usize = 0x06;
 const REVISION: usize = 0x08;
 const SUBCLASS: usize = 0x0a;
 const FIRST_BAR: usize = 0x10;
 const SUBSYSTEM_VENDOR: usize = 0x2c;
 const SUBSYSTEM: usize = 0x2e;
-const CAPABILITIES: usize = 0x34;
-const INTERRUPT_LINE: usize = 0x3c;
+pub(crate) const CAPABILITIES: usize = 0x34;
+pub(crate) const INTERRUPT_LINE: usize = 0x3c;
 const HEADER_END: u8 = 0x40;
 
 const COMMAND_MEMORY: u16 = 1 << 1;
 const COMMAND_BUS_MASTER: u16 = 1 << 2;
 const COMMAND_INTX_DISABLE: u16 = 1 << 10;
 const STATUS_CAPABILITIES: u16 = 1 << 4;
-const BAR_64_BIT: u64 = 0b100;
-const BAR_PREFETCHABLE: u8 = 0b1000;
+pub(crate) const BAR_64_BIT: u64 = 0b100;
+pub(crate) const BAR_PREFETCHABLE: u64 = 0b1000;
 
 /// What a function tells the guest that it is.
 #[derive(Clone, Copy, Debug)]
@@ -67,7 +67,7 @@ impl ConfigSpace {
             (SUBCLASS, identity.class),
             (SUBSYSTEM_VENDOR, identity.vendor),
             (SUBSYSTEM, identity.device),
-            // As firmware leaves a device: there is none here to switch decoding on.
+            // Decoding starts on, since there is no firmware to switch it on.
             (COMMAND, COMMAND_MEMORY),
         ] {
             space.set(offset, &value.to_le_bytes());
@@ -88,10 +88,10 @@ impl ConfigSpace {
         self.bars.push((index, size));
     }
 
-    /// Like [`Self::add_bar`], for memory that reading does not change.
+    /// Adds a BAR as [`Self::add_bar`] does, for memory that reading does not change.
     pub fn add_prefetchable_bar(&mut self, index: u8, range: Range<u64>) {
         self.add_bar(index, range);
-        self.bytes[bar_offset(index)] |= BAR_PREFETCHABLE;
+        self.bytes[bar_offset(index)] |= BAR_PREFETCHABLE.to_le_bytes()[0];
     }
 
     /// Appends a capability, and returns its offset. `body` follows the ID and the link (6.7).
@@ -149,6 +149,6 @@ impl ConfigSpace {
     }
 }
 
-fn bar_offset(index: u8) -> usize {
+pub(crate) fn bar_offset(index: u8) -> usize {
     FIRST_BAR + 4 * usize::from(index)
 }

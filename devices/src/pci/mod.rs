@@ -1,7 +1,7 @@
 //! A PCI bus: configuration space, base address registers and MSI-X.
 
-mod config;
-mod msix;
+pub(crate) mod config;
+pub(crate) mod msix;
 mod root;
 
 use std::ops::Range;
@@ -13,9 +13,9 @@ pub use root::{BusFull, PciRoot};
 /// A base address register that is being decoded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MappedBar {
-    /// Which of the six it is.
+    /// The number of the BAR, from 0 to 5.
     pub index: u8,
-    /// The guest addresses at which it answers.
+    /// The guest addresses at which the BAR answers.
     pub range: Range<u64>,
 }
 

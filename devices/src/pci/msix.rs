@@ -7,18 +7,17 @@
 use std::io;
 use std::sync::Arc;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use turnstile_sys::Event;
+use turnstile_sys::{self as sys, Event};
 
 use super::ConfigSpace;
 use crate::bus::read_from;
 use crate::hypervisor::{Gsi, Hypervisor, MsiMessage};
 
 const CAPABILITY_ID: u8 = 0x11;
-const CONTROL_ENABLE: u16 = 1 << 15;
-const CONTROL_MASK_ALL: u16 = 1 << 14;
+pub(crate) const CONTROL_ENABLE: u16 = 1 << 15;
+pub(crate) const CONTROL_MASK_ALL: u16 = 1 << 14;
 
-const ENTRY_SIZE: u64 = 16;
+pub(crate) const ENTRY_SIZE: u64 = 16;
 const VECTOR_MASKED: u32 = 1;
 
 struct Vector {
@@ -60,8 +59,7 @@ impl Vector {
     }
 
     fn is_pending(&self) -> bool {
-        let mut event = [PollFd::from_borrowed_fd(self.event.fd(), PollFlags::IN)];
-        !self.attached && poll(&mut event, Some(&Timespec::default())) == Ok(1)
+        !self.attached && sys::is_readable(self.event.fd())
     }
 }
 
@@ -135,8 +133,10 @@ impl Msix {
 
     /// Writes the table, in aligned 32-bit or 64-bit words as the specification demands.
     pub fn write_table(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
-        let vector = self.vectors.get_mut(entry_index(offset));
-        let Some(vector) = vector.filter(|_| offset.is_multiple_of(4)) else { return Ok(()) };
+        let Some(vector) = self.vectors.get_mut(entry_index(offset)) else { return Ok(()) };
+        if !offset.is_multiple_of(4) {
+            return Ok(());
+        }
         let words = vector.entry.iter_mut().skip((offset % ENTRY_SIZE / 4) as usize);
         for (word, new) in words.zip(data.as_chunks().0) {
             *word = u32::from_le_bytes(*new);
@@ -144,19 +144,26 @@ impl Msix {
         vector.sync(&*self.hypervisor, self.unmasked)
     }
 
+    /// Whether the table has an entry at `offset`, and the guest has unmasked it.
+    pub fn is_unmasked_at(&self, offset: u64) -> bool {
+        self.vectors.get(entry_index(offset)).is_some_and(|it| it.entry[3] & VECTOR_MASKED == 0)
+    }
+
     /// Reads the pending bits.
     pub fn read_pending(&self, offset: u64, data: &mut [u8]) {
         let first = usize::try_from(offset).unwrap_or(usize::MAX);
         for (byte, vectors) in data.iter_mut().zip(self.vectors.chunks(8).skip(first)) {
             *byte =
-                vectors.iter().rfold(0, |bits, vector| bits << 1 | u8::from(vector.is_pending()));
+                (0..).zip(vectors).map(|(bit, vector)| u8::from(vector.is_pending()) << bit).sum();
         }
     }
 }
 
 impl Drop for Msix {
     fn drop(&mut self) {
-        self.vectors.iter().for_each(|vector| self.hypervisor.release_msi(vector.gsi));
+        for vector in &self.vectors {
+            self.hypervisor.release_msi(vector.gsi);
+        }
     }
 }
 

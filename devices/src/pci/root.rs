@@ -25,8 +25,8 @@ pub struct BusFull;
 /// Bus 0 and its devices, which may come and go while the guest runs.
 pub struct PciRoot {
     devices: [Mutex<Option<Box<dyn PciDevice>>>; SLOTS],
-    /// Those of each slot that is taken. A copy, so that finding one device never waits for
-    /// another's lock.
+    /// The BARs of each slot that is taken. They are a copy, so that finding one device never waits
+    /// for another's lock.
     bars: RwLock<[Option<Vec<MappedBar>>; SLOTS]>,
 }
 
@@ -65,7 +65,9 @@ impl PciRoot {
 
     /// Drops every device, for a guest that has stopped.
     pub fn clear(&self) {
-        self.devices.iter().for_each(|device| drop(sys::lock(device).take()));
+        for device in &self.devices {
+            *sys::lock(device) = None;
+        }
     }
 
     /// The eight ports from 0xCF8.
@@ -83,7 +85,7 @@ impl PciRoot {
         Arc::new(Window { root: Arc::clone(self), start })
     }
 
-    /// Does nothing, and says so, if the slot is empty.
+    /// Gives `work` the device in `slot`, or returns `None` if the slot is empty.
     fn with_device(&self, slot: usize, work: impl FnOnce(&mut dyn PciDevice)) -> Option<()> {
         work(sys::lock(self.devices.get(slot)?).as_deref_mut()?);
         Some(())
@@ -122,8 +124,10 @@ impl PciRoot {
 /// The slot and the register that an access at an ECAM offset means (PCI Express 4.0, 7.2.2).
 fn decode(address: u64, len: usize) -> Option<(usize, usize)> {
     let address = usize::try_from(address).ok()?;
-    let (slot, function, register) = (address >> SLOT_SHIFT, address >> 12 & 7, address & 0xfff);
-    (function == 0 && register % 4 + len <= 4).then_some((slot, register))
+    let slot = address >> SLOT_SHIFT;
+    let function = address >> 12 & 7;
+    let register = address & 0xfff;
+    if function == 0 && register % 4 + len <= 4 { Some((slot, register)) } else { None }
 }
 
 struct HostBridge(ConfigSpace);
@@ -160,7 +164,10 @@ impl ConfigPorts {
     fn target(&self, port: u64) -> Option<u64> {
         let address = u64::from(self.address.load(Ordering::Relaxed));
         let byte = port.checked_sub(Self::DATA)?;
-        (address & Self::ENABLE != 0).then_some((address & 0xff_ff00) << 4 | address & 0xfc | byte)
+        if address & Self::ENABLE == 0 {
+            return None;
+        }
+        Some((address & 0xff_ff00) << 4 | address & 0xfc | byte)
     }
 }
 

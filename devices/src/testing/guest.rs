@@ -226,7 +226,8 @@ impl Guest {
     }
 
     fn read(&self, register: Register) -> u32 {
-        let ((offset, width), mut bytes) = (self.place(register), [0; 4]);
+        let (offset, width) = self.place(register);
+        let mut bytes = [0; 4];
         self.registers.read(offset, &mut bytes[..width]);
         u32::from_le_bytes(bytes)
     }

@@ -6,12 +6,12 @@ use std::str::FromStr;
 
 use super::Error;
 
-/// Its domain, bus, slot and function.
+/// A PCI function's domain, bus, slot and function number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address([u32; 4]);
 
 impl Address {
-    /// Its directory in sysfs.
+    /// The function's directory in sysfs.
     pub fn sysfs(self) -> PathBuf {
         Path::new("/sys/bus/pci/devices").join(self.to_string())
     }
@@ -22,18 +22,22 @@ impl FromStr for Address {
 
     /// Takes `01:00.1`, `0000:01:00.1`, or a path in sysfs that leads to one.
     fn from_str(text: &str) -> Result<Self, Error> {
-        let number = |digits: &str, most: u32| {
+        let number = |digits: &str, max: u32| {
             let is_plain = digits.bytes().all(|digit| digit.is_ascii_hexdigit());
-            u32::from_str_radix(digits, 16).ok().filter(|number| is_plain && *number <= most)
+            u32::from_str_radix(digits, 16).ok().filter(|number| is_plain && *number <= max)
         };
-        let path = Path::new(text);
-        let path =
-            text.contains('/').then(|| path.canonicalize().ok()).flatten().unwrap_or(path.into());
+        let mut path = PathBuf::from(text);
+        if text.contains('/')
+            && let Ok(target) = path.canonicalize()
+        {
+            path = target;
+        }
         let parse = || {
             let (rest, function) = path.file_name()?.to_str()?.split_once('.')?;
             let (rest, slot) = rest.rsplit_once(':')?;
             let (domain, bus) = rest.split_once(':').unwrap_or(("0", rest));
-            let (domain, bus) = (number(domain, u32::MAX)?, number(bus, 0xff)?);
+            let domain = number(domain, u32::MAX)?;
+            let bus = number(bus, 0xff)?;
             Some(Self([domain, bus, number(slot, 0x1f)?, number(function, 7)?]))
         };
         parse().ok_or(Error::BadAddress)

@@ -25,7 +25,7 @@ pub struct Device {
     regions: Vec<Range<u64>>,
 }
 
-/// A way in which a device interrupts. It uses one at a time.
+/// A kind of interrupt. A device uses one at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub(super) enum Interrupt {
@@ -35,7 +35,7 @@ pub(super) enum Interrupt {
 }
 
 impl Device {
-    /// A device that is open, perhaps by another process's doing.
+    /// Wraps a device that is open, which another process may have opened.
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
         let region = |index| {
             let mut info = vfio_region_info {
@@ -70,9 +70,11 @@ impl Device {
         }
     }
 
-    /// What fails is dropped, as on a real bus.
     pub(super) fn write(&self, region: u8, offset: u64, data: &[u8]) {
-        let _ = self.place(region, offset, data.len()).map(|at| self.file.write_all_at(data, at));
+        if let Some(place) = self.place(region, offset, data.len()) {
+            // A bus has no way to tell the guest of a write that failed.
+            let _ = self.file.write_all_at(data, place);
+        }
     }
 
     pub(super) fn region_len(&self, region: u8) -> u64 {
@@ -133,7 +135,7 @@ impl Device {
 
     fn place(&self, region: u8, offset: u64, len: usize) -> Option<u64> {
         let is_inside = offset.checked_add(len as u64)? <= self.region_len(region);
-        self.regions.get(usize::from(region)).filter(|_| is_inside).map(|it| it.start + offset)
+        if is_inside { Some(self.regions.get(usize::from(region))?.start + offset) } else { None }
     }
 }
 

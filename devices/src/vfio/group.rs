@@ -99,6 +99,7 @@ impl Group {
     /// otherwise gets a new one.
     pub fn open(number: u32, container: Option<&Arc<Container>>) -> Result<Self, Error> {
         let fd = open(format!("/dev/vfio/{number}"))?;
+        log::debug!("opened IOMMU group {number}");
         let join = |container: &Container| {
             let mut raw = container.0.as_raw_fd();
             // SAFETY: the call reads one descriptor's number.
@@ -120,17 +121,17 @@ impl Group {
         Ok(Self { fd, container: Arc::new(container) })
     }
 
-    /// A group that another process has opened.
+    /// Wraps a group that another process has opened.
     pub fn adopt(fd: OwnedFd, container: OwnedFd) -> Self {
         Self { fd, container: Arc::new(Container(container)) }
     }
 
-    /// Its container.
+    /// The group's container.
     pub fn container(&self) -> &Arc<Container> {
         &self.container
     }
 
-    /// Opens one of its devices. The kernel tries to reset it, which takes about 100 ms, and does
+    /// Opens a device of the group. The kernel tries to reset it, which takes about 100 ms, and does
     /// so again when it is closed, however this process ends.
     pub fn open_device(&self, address: Address) -> Result<Device, Error> {
         let open = || {
@@ -141,6 +142,7 @@ impl Group {
                     .map(|fd| OwnedFd::from_raw_fd(fd))
             }
         };
+        log::debug!("{address}: opening the device, which resets it");
         let mut opened = open();
         for _ in 1..OPEN_TRIES {
             if !opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {

@@ -1,4 +1,8 @@
 //! VFIO's requests, from linux/vfio.h.
+//!
+//! They are made here, and not by the `vfio-ioctls` crate, because Turnstile adopts groups and
+//! devices that another process has opened, and maps DMA on a thread of its own while the guest
+//! boots. The sandbox must also know every request.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};

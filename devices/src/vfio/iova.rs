@@ -1,7 +1,7 @@
 //! The addresses that an IOMMU translates for a container (`VFIO_IOMMU_GET_INFO`).
 //!
-//! They end at the IOMMU's width. Below that the kernel leaves out the range for interrupts, AMD's
-//! HyperTransport range, and whatever the firmware has reserved for a device.
+//! The addresses end at the IOMMU's width. Below that the kernel leaves out the range for interrupts,
+//! AMD's HyperTransport range, and whatever the firmware has reserved for a device.
 
 use std::io;
 use std::mem::offset_of;

@@ -17,13 +17,13 @@ const HARMLESS_DRIVERS: [&str; 2] = ["pci-stub", "pcieport"];
 /// A device that is bound to vfio-pci, in a group that can be used.
 #[derive(Clone, Debug)]
 pub struct HostDevice {
-    /// Where it is.
+    /// The device's address on the host.
     pub address: Address,
     /// The number of its IOMMU group.
     pub group: u32,
     /// What a kernel finds its driver by.
     pub modalias: String,
-    /// Its memory BARs. Those for ports are not passed through.
+    /// The device's memory BARs. BARs for ports are not passed through.
     pub bars: Vec<Bar>,
     /// Whether the kernel knows a way to reset it alone.
     pub can_reset: bool,
@@ -32,18 +32,18 @@ pub struct HostDevice {
 /// A memory BAR.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bar {
-    /// Which of the six it is.
+    /// The number of the BAR, from 0 to 5.
     pub index: u8,
-    /// A power of two.
+    /// The size in bytes, which is a power of two.
     pub size: u64,
-    /// Whether it may lie above 4 GiB.
+    /// Whether the BAR may lie above 4 GiB.
     pub is_64_bit: bool,
-    /// Whether reading it changes nothing.
+    /// Whether reading the BAR changes nothing.
     pub is_prefetchable: bool,
 }
 
 impl HostDevice {
-    /// Fails with the fix if the host is not set up for it.
+    /// Fails with the fix if the host is not set up to pass the device through.
     pub fn inspect(address: Address) -> Result<Self, Error> {
         let dir = address.sysfs();
         if !dir.exists() {
@@ -53,7 +53,8 @@ impl HostDevice {
         let group = group.ok_or(Error::NoIommu)?;
         let driver = link_name(&dir.join("driver"));
         if !driver.as_deref().is_some_and(is_vfio) {
-            return Err(Error::NotBound(address, driver));
+            let fix = bind_commands(address, driver.is_some());
+            return Err(Error::NotBound { driver: driver.unwrap_or("no driver".into()), fix });
         }
         let members =
             dir.join("iommu_group/devices").read_dir().map_err(failed_to("list its group"))?;
@@ -63,7 +64,8 @@ impl HostDevice {
                 && !HARMLESS_DRIVERS.contains(&driver.as_str())
                 && let Ok(sibling) = member.file_name().to_string_lossy().parse()
             {
-                return Err(Error::SharedGroup { sibling, driver });
+                let fix = bind_commands(sibling, true);
+                return Err(Error::SharedGroup { sibling: sibling.to_string(), driver, fix });
             }
         }
         let read = |name| fs::read_to_string(dir.join(name)).map_err(failed_to("read sysfs"));
@@ -75,6 +77,17 @@ impl HostDevice {
             can_reset: dir.join("reset").exists(),
         })
     }
+}
+
+fn bind_commands(address: Address, has_driver: bool) -> String {
+    let dir = address.sysfs();
+    let dir = dir.display();
+    let unbind =
+        if has_driver { format!("echo {address} > {dir}/driver/unbind; ") } else { String::new() };
+    format!(
+        "modprobe vfio-pci; echo vfio-pci > {dir}/driver_override; {unbind}\
+         echo {address} > /sys/bus/pci/drivers_probe"
+    )
 }
 
 /// Some devices have a variant of their own, such as `mlx5_vfio_pci`.
@@ -91,8 +104,13 @@ fn parse_bars(resources: &str) -> Vec<Bar> {
     let parse = |(index, line): (u8, &str)| {
         let mut numbers =
             line.split(' ').map(|it| u64::from_str_radix(it.strip_prefix("0x")?, 16).ok());
-        let (start, end, flags) = (numbers.next()??, numbers.next()??, numbers.next()??);
-        (flags & IORESOURCE_MEM != 0).then_some(Bar {
+        let start = numbers.next()??;
+        let end = numbers.next()??;
+        let flags = numbers.next()??;
+        if flags & IORESOURCE_MEM == 0 {
+            return None;
+        }
+        Some(Bar {
             index,
             size: end.checked_sub(start)?.checked_add(1).filter(|size| size.is_power_of_two())?,
             is_64_bit: flags & IORESOURCE_MEM_64 != 0,

@@ -26,7 +26,7 @@ pub struct Buffers {
     taken: usize,
     len: usize,
     /// Whether any part lies outside RAM, and so may fault.
-    has_window: bool,
+    may_fault: bool,
     memory: GuestRam,
 }
 
@@ -35,7 +35,7 @@ unsafe impl Send for Buffers {}
 
 impl Buffers {
     fn new(memory: GuestRam) -> Self {
-        Self { parts: Vec::new(), taken: 0, len: 0, has_window: false, memory }
+        Self { parts: Vec::new(), taken: 0, len: 0, may_fault: false, memory }
     }
 
     /// The number of bytes.
@@ -50,7 +50,7 @@ impl Buffers {
 
     /// Whether every part lies in RAM, where no access can fault.
     pub fn is_ram(&self) -> bool {
-        !self.has_window
+        !self.may_fault
     }
 
     /// The buffers, for vectored I/O. They stay valid until `self` changes or is dropped.
@@ -118,7 +118,7 @@ impl Buffers {
     }
 
     fn read_part(&self, part: iovec, out: &mut [u8]) -> usize {
-        if self.has_window {
+        if self.may_fault {
             match (self.memory.remote(), remote_address(part)) {
                 (None, _) => return fault::copy_from(part.iov_base.cast(), out),
                 (Some(remote), Some(at)) => return remote.read(at, out).map_or(0, |()| out.len()),
@@ -132,7 +132,7 @@ impl Buffers {
 
     /// `bytes` must be no longer than `part`.
     fn write_part(&self, part: iovec, bytes: &[u8]) -> usize {
-        if self.has_window {
+        if self.may_fault {
             match (self.memory.remote(), remote_address(part)) {
                 // SAFETY: the part lies within `self.memory`, and has room for `bytes`.
                 (None, _) => return unsafe { fault::copy_to(part.iov_base.cast(), bytes) },
@@ -176,7 +176,7 @@ impl Buffers {
             .parts
             .push(iovec { iov_base: last.iov_base.wrapping_byte_add(last.iov_len), iov_len: 1 });
         other.len = 1;
-        other.has_window = self.has_window;
+        other.may_fault = self.may_fault;
         self.len -= 1;
         if last.iov_len == 0 {
             self.parts.pop();
@@ -203,7 +203,7 @@ impl Buffers {
             let Some(start) = self.locate_outside_ram(address, len) else { return false };
             self.parts.push(iovec { iov_base: start.cast(), iov_len: len });
             self.len += len;
-            self.has_window = true;
+            self.may_fault = true;
         }
         true
     }
@@ -225,7 +225,7 @@ impl Buffers {
         self.parts.clear();
         self.taken = 0;
         self.len = 0;
-        self.has_window = false;
+        self.may_fault = false;
     }
 }
 

@@ -14,12 +14,12 @@ const WINDOW: Duration = Duration::from_micros(50);
 const WINDOW_AFTER_SLEEP: Duration = Duration::from_micros(150);
 
 /// At worst, one idle spell in this many is spent spinning.
-const LONGEST_BACKOFF: u32 = 256;
+const MAX_BACKOFF: u32 = 256;
 
 /// This much work counts as one sleep: beside large requests a spin in vain costs little.
 const WORK_PER_SLEEP: Duration = Duration::from_micros(20);
 
-/// One thread's memory of whether spinning pays.
+/// What one thread has learnt of whether spinning is worthwhile.
 #[derive(Default)]
 pub struct Poller {
     sleeps_left: u32,
@@ -33,7 +33,7 @@ impl Poller {
         self.woke_at = Some(now);
     }
 
-    /// Spins until `ready`, unless that has not paid lately. Returns whether it became ready.
+    /// Spins until `ready`, unless that has been in vain lately. Returns whether it became ready.
     /// `now` follows the clock, which spares the caller a reading once there is work.
     pub fn spin(&mut self, now: &mut Instant, mut ready: impl FnMut() -> bool) -> bool {
         let worked = self.woke_at.take().map(|woke_at| *now - woke_at);
@@ -48,7 +48,7 @@ impl Poller {
         while !ready() {
             if *now >= deadline {
                 self.sleeps_left = self.backoff;
-                self.backoff = (2 * self.backoff).clamp(1, LONGEST_BACKOFF);
+                self.backoff = (2 * self.backoff).clamp(1, MAX_BACKOFF);
                 return false;
             }
             // No PAUSE: where this host is itself a guest, a run of them is an exit.
@@ -83,16 +83,16 @@ mod tests {
     fn a_slow_guest_is_hardly_polled_and_a_busy_one_soon_always() {
         let mut poller = Poller::default();
         assert!(spins(&mut poller, 1000, false) < 20);
-        spins(&mut poller, LONGEST_BACKOFF, true);
+        spins(&mut poller, MAX_BACKOFF, true);
         assert_eq!(spins(&mut poller, 1000, true), 1000);
     }
 
     #[test]
     fn a_long_stretch_of_work_earns_a_try_at_once() {
-        let mut poller = Poller { sleeps_left: LONGEST_BACKOFF, ..Poller::default() };
+        let mut poller = Poller { sleeps_left: MAX_BACKOFF, ..Poller::default() };
         let start = Instant::now();
         poller.woke(start);
-        poller.spin(&mut (start + WORK_PER_SLEEP * LONGEST_BACKOFF), || true);
+        poller.spin(&mut (start + WORK_PER_SLEEP * MAX_BACKOFF), || true);
         assert_eq!(spins(&mut poller, 1, true), 1);
     }
 }

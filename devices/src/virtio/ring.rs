@@ -105,7 +105,7 @@ impl Ring {
         self.signals.event(Source::Queue(self.index))
     }
 
-    /// The device's signals, through which another thread can report a broken ring.
+    /// The device's signals, through which any thread can log, or report a broken ring.
     pub(super) fn signals(&self) -> &Arc<Signals> {
         &self.signals
     }
@@ -166,7 +166,7 @@ impl Ring {
         Ok(self.queue.add_used(&*self.memory, chain.head(), written)?)
     }
 
-    /// Like [`Self::push`] for each of `chains`, but the driver sees all of them or none.
+    /// Pushes each of `chains`, in such a way that the driver sees all of them or none.
     pub fn push_together<'a>(
         &mut self,
         chains: impl IntoIterator<Item = (&'a Chain, u32)>,

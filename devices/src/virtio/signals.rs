@@ -60,7 +60,7 @@ impl Signals {
         }
     }
 
-    /// These log nothing, since a server makes new ones whenever the guest restarts a queue.
+    /// A server's signals log nothing, since it makes new ones whenever the guest restarts a queue.
     pub(super) fn for_backend(call: Option<Arc<Event>>, error: Option<Arc<Event>>) -> Self {
         Self { log_lines_left: 0.into(), ..Self::new("", Delivery::Backend { call, error }) }
     }

@@ -1,6 +1,6 @@
 //! Frames arrive whole and in order, however the driver cuts its buffers.
 
-use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Used, Via, eventually};
+use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Used, Via, wait_until};
 use vm_memory::{Address, Bytes, GuestAddress};
 
 use super::rig::*;
@@ -32,7 +32,8 @@ fn frames_pass_both_ways_and_are_counted_while_the_rings_wrap() {
 
 #[test]
 fn a_frame_may_be_cut_into_descriptors_anywhere() {
-    let (mut rig, frame) = (NetRig::new(Via::Pci), Frame::new(1, 1500));
+    let mut rig = NetRig::new(Via::Pci);
+    let frame = Frame::new(1, 1500);
     // The most that a chain may have, with the header spread over twelve of them.
     let pieces = |start: GuestAddress, piece: fn(GuestAddress, u32) -> Buffer| -> Vec<_> {
         let len = |offset| if offset < 1023 { 1 } else { 1512 - 1023 };
@@ -49,7 +50,8 @@ fn a_frame_may_be_cut_into_descriptors_anywhere() {
 
 #[test]
 fn a_large_segment_passes_whole_both_ways_and_fills_merged_buffers() {
-    let (mut rig, frame) = (NetRig::new(Via::Pci), Frame::new(1, 65_000).unsegmented());
+    let mut rig = NetRig::new(Via::Pci);
+    let frame = Frame::new(1, 65_000).unsegmented();
     for _ in 0..50 {
         rig.transmit(TRANSMIT, &frame);
         let sent = rig.wire.receive();
@@ -66,7 +68,8 @@ fn a_large_segment_passes_whole_both_ways_and_fills_merged_buffers() {
 
 #[test]
 fn a_large_segment_passes_whole_after_a_long_run_of_small_frames() {
-    let (mut rig, small) = (NetRig::new(Via::Pci), Frame::new(1, 60));
+    let mut rig = NetRig::new(Via::Pci);
+    let small = Frame::new(1, 60);
     rig.post(RECEIVE, 43, 1536);
     for _ in 0..1000 {
         rig.wire.send(&small);
@@ -82,7 +85,8 @@ fn a_large_segment_passes_whole_after_a_long_run_of_small_frames() {
 
 #[test]
 fn the_host_does_the_work_that_the_driver_declined() {
-    let (mut rig, frame) = (NetRig::new(Via::Pci), Frame::new(1, 3054).unsegmented());
+    let mut rig = NetRig::new(Via::Pci);
+    let frame = Frame::new(1, 3054).unsegmented();
     let ways = [(&[F_GUEST_TSO4][..], 1), (&[F_GUEST_TSO4, F_GUEST_TSO6], 1), (&[F_GUEST_CSUM], 0)];
     for (declined, flags) in ways {
         // This was left for the last driver, and the next must not see it.
@@ -117,23 +121,26 @@ fn frames_that_are_waiting_share_an_interrupt() {
     let mut rig = NetRig::new(Via::Mmio);
     // Without the event index, each announcement is an interrupt.
     rig.start::<2>(&[F_EVENT_IDX]);
-    (0..50).for_each(|port| rig.wire.send(&Frame::new(port, 100)));
+    for port in 0..50 {
+        rig.wire.send(&Frame::new(port, 100));
+    }
     let buffer = |head: u64| Buffer::writable(INCOMING.unchecked_add(head << 12), 2048);
     rig.queues[RECEIVE].submit_together(&(0..50).map(buffer).collect::<Vec<_>>());
-    (0..50).for_each(|port| assert_eq!(rig.receive().0, Frame::new(port, 100)));
+    for port in 0..50 {
+        assert_eq!(rig.receive().0, Frame::new(port, 100));
+    }
     rig.guest.reset();
     assert_eq!(rig.counters[RECEIVE].interrupts.get(), 1);
 }
 
 #[test]
 fn a_frame_waits_for_the_rest_of_its_buffers() {
-    let (mut rig, frame) = (NetRig::new(Via::Pci), Frame::new(1, 1500));
+    let mut rig = NetRig::new(Via::Pci);
+    let frame = Frame::new(1, 1500);
     rig.post(RECEIVE, 1, 500);
     rig.wire.send(&frame);
     // The frame has been read once its first bytes are there.
-    eventually(|| {
-        (rig.guest.memory.read_obj::<u8>(INCOMING.unchecked_add(12)).ok()? == 2).then_some(())
-    });
+    wait_until(|| rig.guest.memory.read_obj::<u8>(INCOMING.unchecked_add(12)).unwrap() == 2);
     assert_eq!(rig.poll(RECEIVE), None);
     rig.post(RECEIVE, 3, 500);
     assert_eq!(rig.receive(), (frame, 4));
@@ -158,7 +165,8 @@ fn a_frame_that_cannot_fit_is_dropped_and_the_next_gets_through() {
 #[test]
 fn bad_frames_and_buffers_are_counted_and_given_back() {
     let mut rig = NetRig::new(Via::Pci);
-    let (nowhere, unbacked) = (GuestAddress(1 << 40), GuestAddress(Guest::WINDOW));
+    let nowhere = GuestAddress(1 << 40);
+    let unbacked = GuestAddress(Guest::WINDOW);
     let checksum_past_the_end = [1, 0, 0, 0, 0, 0, 0xff, 0x7f, 0, 0];
     let len = rig.stage(&Frame { header: checksum_past_the_end, ..Frame::new(1, 100) });
     let frames =

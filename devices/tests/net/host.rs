@@ -54,7 +54,8 @@ impl Frame {
 
     /// Leaves its checksum undone, and its payload still to be cut into pieces of 1000 bytes.
     pub fn unsegmented(self) -> Self {
-        let (needs_checksum, tcp_over_ipv4) = (1, 1);
+        let needs_checksum = 1;
+        let tcp_over_ipv4 = 1;
         Self { header: [needs_checksum, tcp_over_ipv4, 54, 0, 0xe8, 3, 34, 0, 16, 0], ..self }
     }
 
@@ -83,7 +84,9 @@ impl Wire {
             sll_halen: 0,
             sll_addr: [0; 8],
         };
-        let (fd, len, on) = (socket.as_raw_fd(), size_of_val(&address).try_into().unwrap(), 1_i32);
+        let fd = socket.as_raw_fd();
+        let len = size_of_val(&address).try_into().unwrap();
+        let on = 1_i32;
         // SAFETY: each call reads as many bytes as its pointer has.
         let results = unsafe {
             [

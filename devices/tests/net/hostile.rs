@@ -2,7 +2,7 @@
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use turnstile_devices::testing::{Via, eventually};
+use turnstile_devices::testing::{Via, wait_until};
 use turnstile_devices::virtio::net::{Pairs, Tap};
 use vm_memory::Bytes;
 
@@ -15,7 +15,9 @@ fn any_descriptors_on_any_network_queue_get_an_answer_or_a_demand_for_reset() {
     ip("tuntap add tap0 mode tap multi_queue");
     let tap = Tap::open("tap0", Pairs::Exactly(2)).unwrap();
     let rig = std::cell::RefCell::new(NetRig::on(tap, Via::Mmio, |_| {}));
-    let (receive, transmit, control) = (0, 1, 4);
+    let receive = 0;
+    let transmit = 1;
+    let control = 4;
     proptest!(seeded(300), |(
         index in prop::sample::select(vec![receive, transmit, control]),
         merges in any::<bool>(),
@@ -33,13 +35,13 @@ fn any_descriptors_on_any_network_queue_get_an_answer_or_a_demand_for_reset() {
             rig.queues[index].offer(head);
             if index == receive {
                 // With these, even the smallest buffer is room enough for the frame.
-                (0..5).for_each(|_| _ = rig.queues[index].offer(head));
+                for _ in 0..5 { rig.queues[index].offer(head); }
                 rig.wire.send(&Frame::new(1, 60));
             }
-            eventually(|| {
+            wait_until(|| {
                 let answered = std::iter::from_fn(|| rig.queues[index].poll()).count() > 0;
                 let dropped = rig.counters[index].errors.get() > errors;
-                (answered || dropped || rig.guest.needs_reset()).then_some(())
+                answered || dropped || rig.guest.needs_reset()
             });
         }
         rig.start::<5>(&[]);

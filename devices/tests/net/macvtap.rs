@@ -1,6 +1,6 @@
 //! A macvtap, on one end of a veth pair.
 
-use turnstile_devices::testing::{Buffer, Via, eventually};
+use turnstile_devices::testing::{Buffer, Via, wait_until};
 use turnstile_devices::virtio::net::{Pairs, Tap};
 
 use super::host::run;
@@ -17,7 +17,7 @@ fn on_macvtap() -> NetRig {
     let mut rig = NetRig::on(tap, Via::Pci, |options| options.mac = [2; 6]);
     rig.wire = Wire::on("far");
     rig.start::<5>(&[]);
-    eventually(|| (ip("link show up").matches("state UP").count() == 3).then_some(()));
+    wait_until(|| ip("link show up").matches("state UP").count() == 3);
     rig
 }
 
@@ -33,12 +33,16 @@ fn a_congested_link_holds_the_guest_up_without_spinning_or_loss() {
     let mut rig = on_macvtap();
     run("tc", "qdisc add dev near root tbf rate 8bit burst 100k limit 100m");
     let len = rig.stage(&Frame::new(1, 60_000).unsegmented());
-    (0..200).for_each(|_| _ = rig.queues[TRANSMIT].submit(&[Buffer::readable(OUTGOING, len)]));
+    for _ in 0..200 {
+        rig.queues[TRANSMIT].submit(&[Buffer::readable(OUTGOING, len)]);
+    }
     rig.queues[TRANSMIT].wait();
     crate::support::assert_comes_to_rest(&rig.threads);
     assert!(rig.counters[TRANSMIT].requests.get() < 200);
 
     run("tc", "qdisc delete dev near root");
-    (1..200).for_each(|_| _ = rig.queues[TRANSMIT].wait());
+    for _ in 1..200 {
+        rig.queues[TRANSMIT].wait();
+    }
     assert_eq!(rig.counters[TRANSMIT].bytes_written.get(), 200 * 60_000);
 }

@@ -19,7 +19,8 @@ fn three_pairs() -> NetRig {
 
 /// Sends `command` on the last queue, and returns the answer.
 fn control(rig: &mut NetRig, command: &[u8]) -> u8 {
-    let (queue, ack) = (rig.queues.last_mut().unwrap(), OUTGOING.unchecked_add(64));
+    let queue = rig.queues.last_mut().unwrap();
+    let ack = OUTGOING.unchecked_add(64);
     rig.guest.memory.write_slice(command, OUTGOING).unwrap();
     let len = command.len().try_into().unwrap();
     queue.submit(&[Buffer::readable(OUTGOING, len), Buffer::writable(ack, 1)]);
@@ -48,7 +49,9 @@ fn frames_reach_just_the_queues_that_the_driver_uses() {
     // The second round shows that a reset goes back to one pair.
     for _ in 0..2 {
         rig.start::<7>(&[]);
-        [0, 2, 4].into_iter().for_each(|queue| rig.post(queue, 1, 2048));
+        for queue in [0, 2, 4] {
+            rig.post(queue, 1, 2048);
+        }
         assert_eq!(queues_reached(&mut rig), [0]);
         for pairs in [3, 1, 2] {
             assert_eq!(control(&mut rig, &[4, 0, pairs, 0]), OK);

@@ -62,19 +62,22 @@ impl NetRig {
         // Only now that it has a carrier does this take effect at once.
         ip("link set tap0 up");
         let name = format!("net{}", DEVICES.fetch_add(1, Ordering::Relaxed));
-        let (receive_limits, transmit_limits) = (Limits::default(), Limits::default());
+        let receive_limits = Limits::default();
+        let transmit_limits = Limits::default();
         let mut options =
             NetOptions { name: name.clone(), mac: MAC, receive_limits, transmit_limits };
         configure(&mut options);
         let threads = Threads::default();
         let net = Net::new(tap, options, threads.clone());
-        let (counters, wire) = (net.queue_counters().to_vec(), Wire::on("tap0"));
+        let counters = net.queue_counters().to_vec();
+        let wire = Wire::on("tap0");
         Self { guest: Guest::new(net, via), queues: Vec::new(), wire, counters, threads, name }
     }
 
     /// Resets the device, and starts `N` queues with all features but those `declined`.
     pub fn start<const N: usize>(&mut self, declined: &[u32]) {
-        let features = declined.iter().fold(self.guest.offered().0, |all, bit| all & !(1 << bit));
+        let declined: u64 = declined.iter().map(|bit| 1 << bit).sum();
+        let features = self.guest.offered().0 & !declined;
         self.queues = self.guest.start_with::<N>(Features(features)).into();
     }
 
@@ -96,7 +99,9 @@ impl NetRig {
         };
         let mut bytes = next()?;
         let count = u16::from_le_bytes([bytes[10], bytes[11]]);
-        (1..count).for_each(|_| bytes.extend(next().expect("only part of a frame was visible")));
+        for _ in 1..count {
+            bytes.extend(next().expect("only part of a frame was visible"));
+        }
         Some((Frame { header: bytes[..10].try_into().unwrap(), bytes: bytes[12..].into() }, count))
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use std::time::Duration;
 
 use turnstile_devices::rate_limit::{Limits, Rate};
-use turnstile_devices::testing::{Buffer, Via, eventually};
+use turnstile_devices::testing::{Buffer, Via, eventually, wait_until};
 use vm_memory::Bytes;
 
 use super::rig::*;
@@ -33,11 +33,16 @@ fn strict_limits() -> [Limits; 2] {
 #[test]
 fn a_limit_on_receiving_holds_frames_back_and_spares_transmission() {
     for limits in strict_limits() {
-        let (mut rig, frame) = (limited(limits, Limits::default()), Frame::new(1, 100));
+        let mut rig = limited(limits, Limits::default());
+        let frame = Frame::new(1, 100);
         rig.post(RECEIVE, 9, 2048);
-        (0..9).for_each(|_| rig.wire.send(&frame));
-        eventually(|| (rig.counters[RECEIVE].throttled.get() == 1).then_some(()));
-        (0..9).for_each(|_| rig.transmit(TRANSMIT, &frame));
+        for _ in 0..9 {
+            rig.wire.send(&frame);
+        }
+        wait_until(|| rig.counters[RECEIVE].throttled.get() == 1);
+        for _ in 0..9 {
+            rig.transmit(TRANSMIT, &frame);
+        }
         assert_comes_to_rest(&rig.threads);
         assert_eq!(std::iter::from_fn(|| rig.poll(RECEIVE)).count(), 2);
     }
@@ -46,13 +51,20 @@ fn a_limit_on_receiving_holds_frames_back_and_spares_transmission() {
 #[test]
 fn a_limit_on_transmitting_holds_frames_back_and_spares_reception() {
     for limits in strict_limits() {
-        let (mut rig, frame) = (limited(Limits::default(), limits), Frame::new(1, 100));
+        let mut rig = limited(Limits::default(), limits);
+        let frame = Frame::new(1, 100);
         let len = rig.stage(&frame);
-        (0..9).for_each(|_| _ = rig.queues[TRANSMIT].submit(&[Buffer::readable(OUTGOING, len)]));
-        eventually(|| (rig.counters[TRANSMIT].throttled.get() == 1).then_some(()));
+        for _ in 0..9 {
+            rig.queues[TRANSMIT].submit(&[Buffer::readable(OUTGOING, len)]);
+        }
+        wait_until(|| rig.counters[TRANSMIT].throttled.get() == 1);
         rig.post(RECEIVE, 9, 2048);
-        (0..9).for_each(|_| rig.wire.send(&frame));
-        (0..9).for_each(|_| assert_eq!(rig.receive().0, frame));
+        for _ in 0..9 {
+            rig.wire.send(&frame);
+        }
+        for _ in 0..9 {
+            assert_eq!(rig.receive().0, frame);
+        }
         assert_comes_to_rest(&rig.threads);
         assert_eq!(rig.counters[TRANSMIT].bytes_written.get(), 200);
     }
@@ -75,10 +87,14 @@ fn frames_that_were_held_back_go_on_by_themselves() {
 #[test]
 fn frames_wait_in_the_tap_while_the_guest_has_no_buffers() {
     let mut rig = NetRig::new(Via::Pci);
-    (0..200).for_each(|port| rig.wire.send(&Frame::new(port, 100)));
+    for port in 0..200 {
+        rig.wire.send(&Frame::new(port, 100));
+    }
     assert_comes_to_rest(&rig.threads);
     rig.post(RECEIVE, 250, 2048);
-    (0..200).for_each(|port| assert_eq!(rig.receive().0, Frame::new(port, 100)));
+    for port in 0..200 {
+        assert_eq!(rig.receive().0, Frame::new(port, 100));
+    }
     assert_comes_to_rest(&rig.threads);
 }
 
@@ -102,12 +118,13 @@ fn assert_no_thread_is_left(device: &str) {
         fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with(&prefix))
     };
     // The kernel lists a thread for a moment after it has been joined.
-    eventually(|| (!fs::read_dir("/proc/self/task").unwrap().flatten().any(is_ours)).then_some(()));
+    wait_until(|| !fs::read_dir("/proc/self/task").unwrap().flatten().any(is_ours));
 }
 
 #[test]
 fn a_reset_amid_traffic_leaves_no_thread_and_memory_untouched() {
-    let (mut rig, frame) = (NetRig::new(Via::Pci), Frame::new(1, 1500));
+    let mut rig = NetRig::new(Via::Pci);
+    let frame = Frame::new(1, 1500);
     let len = rig.stage(&frame);
     for _ in 0..200 {
         rig.post(RECEIVE, 1, 1000);

@@ -47,5 +47,7 @@ pub fn head() -> impl Strategy<Value = u16> {
 pub fn lay_out(guest: &Guest, queue: &DriverQueue, table: &[Descriptor], indirect: &[Descriptor]) {
     let bytes: Vec<_> = indirect.iter().flat_map(ByteValued::as_slice).copied().collect();
     guest.memory.write_slice(&bytes, TABLE).unwrap();
-    (0..).zip(table).for_each(|(index, descriptor)| queue.set_descriptor(index, *descriptor));
+    for (index, descriptor) in (0..).zip(table) {
+        queue.set_descriptor(index, *descriptor);
+    }
 }

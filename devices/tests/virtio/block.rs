@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use rustix::fs::{Advice, fadvise};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, TargetArch};
 use turnstile_devices::rate_limit::Rate;
-use turnstile_devices::testing::{Buffer, DriverQueue, Used, Via, eventually};
+use turnstile_devices::testing::{Buffer, DriverQueue, Used, Via, wait_until};
 use turnstile_devices::virtio::Features;
 use turnstile_devices::virtio::block::{Cache, Engine};
 use vm_memory::{Address, GuestAddress};
@@ -100,7 +100,9 @@ impl Step {
                 assert!(self.exchange(rig, READ, &[], u32::from(self.sectors) * 512) == range)
             }
             Action::Write(salt) => {
-                range.iter_mut().for_each(|byte| *byte ^= salt);
+                for byte in &mut *range {
+                    *byte ^= salt;
+                }
                 self.exchange(rig, WRITE, range, 0);
             }
             Action::Zero { unmap } => {
@@ -130,7 +132,7 @@ proptest! {
     ) {
         let mut rig = Rig::with(Via::Pci, |open, options| (open.direct, options.engine) = (direct, engine));
         let mut model = original();
-        steps.iter().for_each(|step| step.apply(&mut rig, &mut model));
+        for step in &steps { step.apply(&mut rig, &mut model); }
         prop_assert!(rig.contents() == model);
     }
 }
@@ -243,8 +245,10 @@ fn nothing_touches_memory_once_a_reset_has_returned() {
             Rig::with(Via::Pci, |open, options| (open.direct, options.engine) = (true, engine));
         rig.put(HEADER, &header(READ, 0));
         let chain = [Buffer::readable(HEADER, 16), Buffer::writable(DATA, (1 << 20) + 1)];
-        (0..100).for_each(|_| _ = rig.queue.submit(&chain));
-        eventually(|| (rig.counters[0].deferred.get() > 50).then_some(()));
+        for _ in 0..100 {
+            rig.queue.submit(&chain);
+        }
+        wait_until(|| rig.counters[0].deferred.get() > 50);
         rig.guest.reset();
 
         rig.put(DATA, &[0xff; 1 << 20]);
@@ -265,10 +269,10 @@ fn zeroes_are_charged_by_their_length_and_a_guest_cannot_pile_up_requests() {
     rig.put(HEADER, &[header(WRITE_ZEROES, 0), [0, 1024].map(u64::to_le_bytes).concat()].concat());
     let head = rig.queue.submit(&[Buffer::readable(HEADER, 32), Buffer::writable(STATUS, 1)]);
     for held in 1..=u64::from(DriverQueue::SIZE) {
-        eventually(|| (rig.counters[0].throttled.get() == held).then_some(()));
+        wait_until(|| rig.counters[0].throttled.get() == held);
         rig.queue.offer(head);
     }
-    eventually(|| rig.guest.needs_reset().then_some(()));
+    wait_until(|| rig.guest.needs_reset());
     assert!(rig.counters[0].last_error().unwrap().contains("more requests in flight"));
     assert!(rig.contents() == original());
 }

@@ -13,9 +13,9 @@ use crate::rig::{DATA, new_image};
 
 /// Has one byte of configuration, and answers each request with its queue's number as the length.
 #[derive(Default)]
-struct Dial(AtomicU8);
+struct OneByte(AtomicU8);
 
-impl SimpleDevice for Dial {
+impl SimpleDevice for OneByte {
     const ID: u32 = 5;
     const POLICY: &'static DevicePolicy = &DevicePolicy::NONE;
     const QUEUES: usize = 3;
@@ -33,8 +33,8 @@ impl SimpleDevice for Dial {
     }
 }
 
-fn guest_with_dial(via: Via) -> Guest {
-    Guest::new(Simple::with_model("dial".into(), Dial::default(), Threads::default()), via)
+fn new_guest(via: Via) -> Guest {
+    Guest::new(Simple::with_model("device".into(), OneByte::default(), Threads::default()), via)
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn the_generation_changes_with_the_capacity_before_and_after_the_driver_is_ready
 #[test]
 fn only_a_write_within_the_space_reaches_the_device() {
     for via in [Via::Mmio, Via::Pci] {
-        let guest = guest_with_dial(via);
+        let guest = new_guest(via);
         let before = guest.config_generation();
         guest.write_config(1, &[1]);
         guest.write_config(0, &[2, 2]);
@@ -77,11 +77,11 @@ fn only_a_write_within_the_space_reaches_the_device() {
 
 #[test]
 fn a_change_interrupts_a_ready_driver_that_has_no_queue() {
-    let guest = guest_with_dial(Via::Mmio);
+    let guest = new_guest(Via::Mmio);
     let interrupts_after_setting = |value| {
         guest
             .handle
-            .update(|dial: &mut Simple<Dial>| dial.model().write_config(0, &[value]))
+            .update(|device: &mut Simple<OneByte>| device.model().write_config(0, &[value]))
             .unwrap();
         guest.hypervisor.take_interrupts(Guest::LINE)
     };
@@ -96,7 +96,7 @@ fn a_change_interrupts_a_ready_driver_that_has_no_queue() {
 
 #[test]
 fn one_thread_answers_every_queue_of_a_simple_device() {
-    let guest = guest_with_dial(Via::Pci);
+    let guest = new_guest(Via::Pci);
     let mut queues = guest.start::<3>();
     for index in [2_u8, 0, 1, 1, 2] {
         let queue = &mut queues[usize::from(index)];

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
-use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via, eventually};
+use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via, wait_until};
 use turnstile_devices::virtio::VirtioDevice;
 use turnstile_devices::virtio::rng::Rng;
 use turnstile_devices::window::Access;
@@ -54,7 +54,7 @@ proptest! {
         lay_out(&rig.guest, &rig.queue, &table, &indirect);
         for head in heads {
             rig.queue.offer(head);
-            eventually(|| (rig.queue.poll().is_some() || rig.guest.needs_reset()).then_some(()));
+            wait_until(|| rig.queue.poll().is_some() || rig.guest.needs_reset());
         }
         assert_works_after_reset(rig);
     }
@@ -72,7 +72,7 @@ proptest! {
         lay_out(&guest, &queue, &table, &indirect);
         for head in heads {
             queue.offer(head);
-            eventually(|| (queue.poll().is_some() || guest.needs_reset()).then_some(()));
+            wait_until(|| queue.poll().is_some() || guest.needs_reset());
         }
         [queue] = guest.start();
         assert!(!counters.last_error().unwrap_or_default().contains("panicked"));
@@ -129,7 +129,7 @@ fn each_way_to_break_a_ring_demands_a_reset_and_says_why() {
     for (break_ring, reason) in ways {
         let mut rig = Rig::new(Via::Pci);
         break_ring(&mut rig.queue);
-        eventually(|| rig.guest.needs_reset().then_some(()));
+        wait_until(|| rig.guest.needs_reset());
         assert!(rig.counters[0].last_error().unwrap().contains(reason), "{reason}");
         assert_works_after_reset(rig);
     }

@@ -19,7 +19,9 @@ fn mapped(image: NamedTempFile) -> Rig {
 }
 
 fn warm_up(rig: &mut Rig) {
-    (0..200).for_each(|_| drop(rig.read(0, 512).unwrap()));
+    for _ in 0..200 {
+        rig.read(0, 512).unwrap();
+    }
 }
 
 fn page_table_kib() -> u64 {
@@ -73,7 +75,8 @@ fn page_tables_stay_bounded_on_an_image_of_one_tebibyte() {
     let image = new_image(&[]);
     image.as_file().set_len(1 << 40).unwrap();
     fadvise(&image, 0, None, Advice::Random).unwrap();
-    let (before, mut rig) = (page_table_kib(), mapped(image));
+    let before = page_table_kib();
+    let mut rig = mapped(image);
     for sector in (0..PLACES).map(|place| place * ((1 << 31) / PLACES)) {
         rig.image.as_file().read_exact_at(&mut [0; 512], sector * 512).unwrap();
         assert_eq!(rig.read(sector, 512).unwrap(), [0; 512]);
@@ -88,6 +91,8 @@ fn holes_on_tmpfs_take_no_memory() {
     let image = NamedTempFile::new_in("/dev/shm").unwrap();
     image.as_file().set_len(SECTORS * 512).unwrap();
     let mut rig = Rig::on(image, Via::Mmio, |_, options| options.engine = Engine::Mmap);
-    (0..SECTORS).for_each(|sector| assert_eq!(rig.read(sector, 512).unwrap(), [0; 512]));
+    for sector in 0..SECTORS {
+        assert_eq!(rig.read(sector, 512).unwrap(), [0; 512]);
+    }
     assert_eq!(rig.image.as_file().metadata().unwrap().blocks(), 0);
 }

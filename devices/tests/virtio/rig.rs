@@ -64,7 +64,8 @@ impl Rig {
         via: Via,
         configure: impl FnOnce(&mut OpenOptions, &mut BlockOptions),
     ) -> Self {
-        let (mut open, mut options) = (OpenOptions::default(), BlockOptions::new("disk"));
+        let mut open = OpenOptions::default();
+        let mut options = BlockOptions::new("disk");
         configure(&mut open, &mut options);
         let block =
             Block::new(Image::open(image.path(), open).unwrap(), options, Threads::default());

@@ -1,7 +1,7 @@
 //! Negotiation, doorbells and interrupts, over MMIO and PCI.
 
 use turnstile_devices::hypervisor::{Gsi, MsiMessage};
-use turnstile_devices::testing::{Guest, Via, eventually};
+use turnstile_devices::testing::{Guest, Via, wait_until};
 use turnstile_devices::virtio::Features;
 use vm_memory::GuestAddress;
 
@@ -33,7 +33,7 @@ fn a_line_interrupts_only_when_asked_to_and_until_acknowledged() {
         let mut rig = Rig::new(Via::Mmio);
         [rig.queue] = rig.guest.start_with(Features(rig.guest.offered().0 & !declined));
         rig.read(0, 512).unwrap();
-        eventually(|| (rig.guest.hypervisor.take_interrupts(Guest::LINE) == 1).then_some(()));
+        wait_until(|| rig.guest.hypervisor.take_interrupts(Guest::LINE) == 1);
         assert_eq!(read(&*rig.guest.registers, 0x60), [1, 0, 0, 0]);
         rig.guest.registers.write(0x64, &[1, 0, 0, 0]);
         assert_eq!(read(&*rig.guest.registers, 0x60), [0; 4]);
@@ -50,7 +50,8 @@ fn a_masked_vector_keeps_its_interrupt_until_it_is_unmasked() {
     const ENTRY_1: u64 = 0x4010;
     const PENDING: u64 = 0x5000;
     let mut rig = Rig::new(Via::Pci);
-    let (ecam, bar) = (rig.guest.pci.ecam(), rig.guest.registers.clone());
+    let ecam = rig.guest.pci.ecam();
+    let bar = rig.guest.registers.clone();
     let [capability] = read(&*ecam, Guest::SLOT + 0x34);
     assert_eq!(read(&*ecam, Guest::SLOT + u64::from(capability)), [0x11]);
     ecam.write(Guest::SLOT + u64::from(capability) + 2, &[0, 0x80]);
@@ -59,7 +60,7 @@ fn a_masked_vector_keeps_its_interrupt_until_it_is_unmasked() {
     bar.write(0x1a, &[1, 0]);
 
     rig.read(0, 512).unwrap();
-    eventually(|| (read(&*bar, PENDING) == [0b10]).then_some(()));
+    wait_until(|| read(&*bar, PENDING) == [0b10]);
     assert_eq!(rig.guest.hypervisor.take_interrupts(Gsi(1)), 0);
     bar.write(ENTRY_1 + 12, &[0; 4]);
     assert_eq!(
@@ -73,7 +74,8 @@ fn a_masked_vector_keeps_its_interrupt_until_it_is_unmasked() {
 #[test]
 fn a_bar_can_be_sized_and_its_doorbell_follows_it() {
     let guest = Rig::new(Via::Pci).guest;
-    let (ecam, bar0) = (guest.pci.ecam(), Guest::SLOT + 0x10);
+    let ecam = guest.pci.ecam();
+    let bar0 = Guest::SLOT + 0x10;
     ecam.write(bar0, &[0xff; 4]);
     assert_eq!(u32::from_le_bytes(read(&*ecam, bar0)) & !0xf, 0xffff_8000);
 

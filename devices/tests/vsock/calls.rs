@@ -34,7 +34,7 @@ fn a_line_may_come_in_pieces_and_a_refused_caller_sees_the_end() {
     host.write_all(b"ect 52\r\nunread").unwrap();
     let request = rig.next();
     assert_eq!((request.op, request.dst_port), (REQUEST, 52));
-    rig.send(&Link::new(52, request.src_port).packet(RST));
+    rig.send(&GuestSocket::new(52, request.src_port).packet(RST));
     assert_eq!(read_to_end(&host), b"");
     rig.assert_quiet();
 }
@@ -93,7 +93,7 @@ fn expectations_end_with_the_device() {
 
     let guest = Guest::new(vsock, Via::Mmio);
     drop((guest.start::<3>(), guest));
-    assert_eq!(read_to_end(&patient(host)), b"");
+    assert_eq!(read_to_end(&with_timeouts(host)), b"");
     assert_eq!(local_listeners.expect().unwrap_err().kind(), ErrorKind::BrokenPipe);
 }
 
@@ -109,7 +109,7 @@ fn reserved_addresses_are_refused() {
 #[test]
 fn a_call_waits_for_a_receive_buffer() {
     let mut rig = Machine::new(Via::Pci).start_with(&[]);
-    rig.send(&Link::new(1000, 52).packet(REQUEST));
+    rig.send(&GuestSocket::new(1000, 52).packet(REQUEST));
     let _host = rig.machine.dial("CONNECT 53\n");
     rig.framing = vec![4096];
     rig.post(RX_AREA);

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use turnstile_devices::testing::{Buffer, Guest, Via, eventually};
+use turnstile_devices::testing::{Buffer, Guest, Via, wait_until};
 use vm_memory::GuestAddress;
 
 use crate::rig::*;
@@ -26,8 +26,9 @@ fn packet() -> impl Strategy<Value = Packet> {
     (addresses, (kind, op, 0..8_u32), (number(), number()), payload).prop_map(
         |(addresses, (kind, op, flags), (buf_alloc, fwd_cnt), (len, lie))| {
             let (src_cid, dst_cid, src_port, dst_port) = addresses;
-            let base = Link::new(src_port, dst_port).packet(op);
-            let (data, len) = (pattern(len as usize), lie.unwrap_or(len));
+            let base = GuestSocket::new(src_port, dst_port).packet(op);
+            let data = pattern(len as usize);
+            let len = lie.unwrap_or(len);
             Packet { src_cid, dst_cid, len, kind, flags, buf_alloc, fwd_cnt, data, ..base }
         },
     )
@@ -83,7 +84,7 @@ fn a_packet_that_breaks_the_protocol_costs_its_connection() {
 #[test]
 fn packets_that_cannot_be_answered_are_dropped() {
     let mut rig = Rig::new();
-    let request = Link::new(1000, 52).packet(REQUEST);
+    let request = GuestSocket::new(1000, 52).packet(REQUEST);
     rig.send(&Packet { src_cid: 8, ..request.clone() });
     rig.send(&Packet { dst_cid: 2 | 1 << 32, ..request.clone() });
     rig.send(&Packet { op: RST, ..request });
@@ -99,8 +100,10 @@ fn packets_that_cannot_be_answered_are_dropped() {
 #[test]
 fn a_guest_that_takes_no_answers_is_made_to_wait_and_loses_none() {
     let mut rig = Machine::new(Via::Pci).start_with(&[]);
-    let stray = Link::new(1000, 52).packet(RW);
-    (0..1024).for_each(|_| rig.send(&stray));
+    let stray = GuestSocket::new(1000, 52).packet(RW);
+    for _ in 0..1024 {
+        rig.send(&stray);
+    }
     rig.offer(&stray, TX_AREA, &[]);
     rig.machine.assert_comes_to_rest();
     assert_eq!(rig.tx.poll(), None);
@@ -125,8 +128,8 @@ fn a_broken_ring_closes_the_connections_and_a_reset_mends_it() {
 #[test]
 fn a_receive_buffer_with_no_room_needs_a_reset() {
     let mut rig = Machine::new(Via::Mmio).start_with(&[HEADER_LEN]);
-    rig.offer(&Link::new(1000, 52).packet(REQUEST), TX_AREA, &[]);
-    eventually(|| rig.machine.guest.needs_reset().then_some(()));
+    rig.offer(&GuestSocket::new(1000, 52).packet(REQUEST), TX_AREA, &[]);
+    wait_until(|| rig.machine.guest.needs_reset());
     assert!(rig.machine.counters[0].last_error().unwrap().contains("receive buffer"));
     assert_works(&mut rig.machine.start());
 }

@@ -7,7 +7,7 @@ use std::{env, fs, thread};
 
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use turnstile_devices::testing::{Via, eventually};
+use turnstile_devices::testing::{Via, wait_until};
 
 use crate::rig::*;
 
@@ -45,7 +45,12 @@ fn a_peer_half_closes_or_vanishes_mid_write_and_the_other_direction_drains_with_
             rig.send(&link.packet(CREDIT_UPDATE));
             host.write_all(b"last words").unwrap();
             host.shutdown(Shutdown::Read).unwrap();
-            let _host = (!vanishes).then_some(host);
+            let _host = if vanishes {
+                drop(host);
+                None
+            } else {
+                Some(host)
+            };
 
             link.buf_alloc = 100;
             rig.write(&mut link, b"into a closed pipe");
@@ -66,7 +71,8 @@ fn a_peer_half_closes_or_vanishes_mid_write_and_the_other_direction_drains_with_
 #[test]
 fn a_caller_waits_while_the_process_is_out_of_descriptors() {
     alone(|| {
-        let (mut rig, usual) = (Rig::new(), getrlimit(Resource::Nofile).current);
+        let mut rig = Rig::new();
+        let usual = getrlimit(Resource::Nofile).current;
         let _listener = rig.machine.listen(52);
         let late = net::socket(AddressFamily::UNIX, SocketType::STREAM, None).unwrap();
         limit_descriptors(Some(0));
@@ -112,6 +118,6 @@ fn a_dropped_device_leaves_no_thread_or_descriptor() {
         drop((rig, streams));
         assert_eq!(census().0, before.0);
         // A thread that has been joined may stay in /proc a moment longer.
-        eventually(|| (census() == before).then_some(()));
+        wait_until(|| census() == before);
     });
 }

@@ -82,7 +82,7 @@ impl Packet {
 
 /// The guest's end of a connection.
 #[derive(Default)]
-pub struct Link {
+pub struct GuestSocket {
     pub port: u32,
     pub host_port: u32,
     pub buf_alloc: u32,
@@ -97,7 +97,7 @@ pub struct Link {
     sent: u32,
 }
 
-impl Link {
+impl GuestSocket {
     pub fn new(port: u32, host_port: u32) -> Self {
         Self { port, host_port, buf_alloc: 256 << 10, ..Self::default() }
     }
@@ -155,13 +155,14 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(via: Via) -> Self {
-        let (directory, threads) = (tempfile::tempdir().unwrap(), Threads::default());
+        let directory = tempfile::tempdir().unwrap();
+        let threads = Threads::default();
         let path = directory.path().join("v");
         let socket = Some((UnixListener::bind(&path).unwrap(), path));
         let options = VsockOptions { name: "vsock".into(), guest_cid: GUEST_CID, socket };
         let vsock = Vsock::new(options, &threads).unwrap();
-        let (local_listeners, counters) =
-            (vsock.local_listeners(), vsock.queue_counters().to_vec());
+        let local_listeners = vsock.local_listeners();
+        let counters = vsock.queue_counters().to_vec();
         Self { guest: Guest::new(vsock, via), local_listeners, counters, threads, directory }
     }
 
@@ -171,7 +172,7 @@ impl Machine {
 
     /// Connects to the device's socket and writes `words`.
     pub fn dial(&self, words: &str) -> UnixStream {
-        let mut stream = patient(UnixStream::connect(self.path()).unwrap());
+        let mut stream = with_timeouts(UnixStream::connect(self.path()).unwrap());
         stream.write_all(words.as_bytes()).unwrap();
         stream
     }
@@ -201,7 +202,9 @@ impl Machine {
         let [rx, tx, _events] = self.guest.start();
         let mut rig = Rig { machine: self, rx, tx, framing: framing.into(), posted: [].into() };
         if !framing.is_empty() {
-            (0..RX_BUFFERS).for_each(|slot| rig.post(RX_AREA.unchecked_add(slot << 16)));
+            for slot in 0..RX_BUFFERS {
+                rig.post(RX_AREA.unchecked_add(slot << 16));
+            }
         }
         rig
     }
@@ -258,7 +261,7 @@ impl Rig {
 
     /// Takes the next packet, which must be for `link`, and returns its operation.
     #[track_caller]
-    pub fn step(&mut self, link: &mut Link) -> u16 {
+    pub fn step(&mut self, link: &mut GuestSocket) -> u16 {
         let packet = self.next();
         link.take(&packet);
         packet.op
@@ -266,7 +269,7 @@ impl Rig {
 
     /// Takes packets until `done`, and gives credit for their data when the device asks.
     #[track_caller]
-    pub fn run(&mut self, link: &mut Link, done: impl Fn(&Link) -> bool) {
+    pub fn run(&mut self, link: &mut GuestSocket, done: impl Fn(&GuestSocket) -> bool) {
         while !done(link) {
             if self.step(link) == CREDIT_REQUEST {
                 link.fwd_cnt = link.received.len().try_into().unwrap();
@@ -276,7 +279,7 @@ impl Rig {
     }
 
     /// Sends `data` as credit allows, and never asks for more.
-    pub fn write(&mut self, link: &mut Link, mut data: &[u8]) {
+    pub fn write(&mut self, link: &mut GuestSocket, mut data: &[u8]) {
         while !data.is_empty() {
             self.run(link, |link| link.credit() > 0);
             let len = data.len().min(link.credit()).min(64 << 10);
@@ -285,13 +288,13 @@ impl Rig {
     }
 
     /// Sends to a host that does not read until no credit is left, and returns what was sent.
-    pub fn fill(&mut self, link: &mut Link) -> Vec<u8> {
+    pub fn fill(&mut self, link: &mut GuestSocket) -> Vec<u8> {
         let mut sent = Vec::new();
         loop {
             self.send(&link.packet(CREDIT_REQUEST));
             // The answer to a stray packet comes in the same round as the update, or in a later one.
             for _ in 0..2 {
-                self.send(&Link::new(0, 0).packet(RW));
+                self.send(&GuestSocket::new(0, 0).packet(RW));
                 while let packet @ Packet { dst_port: 1.., .. } = self.next() {
                     link.take(&packet);
                 }
@@ -307,35 +310,35 @@ impl Rig {
     }
 
     /// Connects from the guest, or returns `None` if that is refused.
-    pub fn call(&mut self, port: u32, host_port: u32) -> Option<Link> {
-        let mut link = Link::new(port, host_port);
+    pub fn call(&mut self, port: u32, host_port: u32) -> Option<GuestSocket> {
+        let mut link = GuestSocket::new(port, host_port);
         self.send(&link.packet(REQUEST));
         let op = self.step(&mut link);
         assert!(op == RESPONSE || op == RST, "{op}");
-        (op == RESPONSE).then_some(link)
+        if op == RESPONSE { Some(link) } else { None }
     }
 
     /// Accepts the host's call.
-    pub fn answer(&mut self) -> Link {
+    pub fn answer(&mut self) -> GuestSocket {
         let request = self.next();
         assert_eq!(request.op, REQUEST);
-        let mut link = Link::new(request.dst_port, request.src_port);
+        let mut link = GuestSocket::new(request.dst_port, request.src_port);
         link.take(&request);
         self.send(&link.packet(RESPONSE));
         link
     }
 
     /// Both ends of a new connection.
-    pub fn pair(&mut self) -> (Link, UnixStream) {
+    pub fn pair(&mut self) -> (GuestSocket, UnixStream) {
         let (port, stream) = self.machine.local_listeners.expect().unwrap();
-        (self.call(1000, port).unwrap(), patient(stream))
+        (self.call(1000, port).unwrap(), with_timeouts(stream))
     }
 
     /// Shows that the device has nothing to say: the answer to a stray packet comes next.
     #[track_caller]
     pub fn assert_quiet(&mut self) {
         for _ in 0..2 {
-            let mut stray = Link::new(0, 0);
+            let mut stray = GuestSocket::new(0, 0);
             self.send(&stray.packet(RW));
             assert_eq!(self.step(&mut stray), RST);
         }
@@ -352,7 +355,7 @@ fn cut(mut at: GuestAddress, lens: &[u32], buffer: fn(GuestAddress, u32) -> Buff
 }
 
 /// Turns a hang into a failure.
-pub fn patient(stream: UnixStream) -> UnixStream {
+pub fn with_timeouts(stream: UnixStream) -> UnixStream {
     stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     stream.set_write_timeout(Some(Duration::from_secs(60))).unwrap();
     stream

@@ -13,7 +13,8 @@ fn data_flows_both_ways_at_once_however_buffers_are_cut() {
     let framings: [&[u32]; 4] = [&[4096], &[HEADER_LEN, 4096], &[7, 50, 1000], &[1 << 16]];
     for (framing, via) in framings.into_iter().zip([Via::Mmio, Via::Pci].into_iter().cycle()) {
         let mut rig = Machine::new(via).start_with(framing);
-        let ((mut link, host), data) = (rig.pair(), pattern(3 << 20));
+        let (mut link, host) = rig.pair();
+        let data = pattern(3 << 20);
         thread::scope(|scope| {
             scope.spawn(|| (&host).write_all(&data).unwrap());
             let reader = scope.spawn(|| read(&host, data.len()));
@@ -31,7 +32,8 @@ fn data_flows_both_ways_at_once_however_buffers_are_cut() {
 fn packets_that_come_together_reach_their_own_sockets_in_order() {
     let mut rig = Rig::new();
     let mut ends = [rig.pair(), rig.pair()];
-    let (data, mut expected) = (pattern(60 * 100), [Vec::new(), Vec::new()]);
+    let data = pattern(60 * 100);
+    let mut expected = [Vec::new(), Vec::new()];
     for (index, piece) in (0..).zip(data.chunks(100)) {
         let end = usize::from(index % 5 == 0);
         expected[end].extend(piece);
@@ -105,7 +107,8 @@ fn a_guest_that_exceeds_its_credit_is_reset() {
 #[test]
 fn a_busy_connection_lets_another_have_its_turn() {
     let mut rig = Rig::new();
-    let ((mut busy, mut busy_host), (quiet, mut quiet_host)) = (rig.pair(), rig.pair());
+    let (mut busy, mut busy_host) = rig.pair();
+    let (quiet, mut quiet_host) = rig.pair();
     busy.buf_alloc = u32::MAX;
     rig.send(&busy.packet(CREDIT_UPDATE));
     busy_host.set_nonblocking(true).unwrap();

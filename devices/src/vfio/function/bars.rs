@@ -9,13 +9,12 @@ use std::sync::Arc;
 
 use vm_memory::MmapRegion;
 
-use super::view::{FIRST_BAR, View};
+use super::view::View;
 use crate::pci::MappedBar;
+use crate::pci::config::{BAR_64_BIT, BAR_PREFETCHABLE, bar_offset};
 use crate::vfio::{Bar, Device, DirectAccess};
 
 const PAGE: u64 = 4096;
-const BAR_64_BIT: u64 = 0b100;
-const BAR_PREFETCHABLE: u64 = 0b1000;
 
 /// Part of one BAR.
 #[derive(Clone, Debug)]
@@ -61,9 +60,13 @@ impl Bars {
             let flags =
                 flag(bar.is_64_bit, BAR_64_BIT) | flag(bar.is_prefetchable, BAR_PREFETCHABLE);
             // The low bits stay fixed, which is how the guest learns the size (PCI 3.0, 6.2.5.1).
-            let (value, writable) =
-                ((address | flags).to_le_bytes(), (!(bar.size - 1)).to_le_bytes());
-            view.keep(register(bar), &value[..if bar.is_64_bit { 8 } else { 4 }], &writable);
+            let value = (address | flags).to_le_bytes();
+            let writable = (!(bar.size - 1)).to_le_bytes();
+            view.keep(
+                bar_offset(bar.index),
+                &value[..if bar.is_64_bit { 8 } else { 4 }],
+                &writable,
+            );
 
             let holes = trapped.iter().filter(|span| span.bar == bar.index);
             let holes = holes.map(|span| span.offsets.clone()).collect();
@@ -85,23 +88,26 @@ impl Bars {
     }
 
     /// Takes note of where the guest has put the BARs, and whether the device answers there.
-    pub(super) fn follow(&mut self, view: &View, is_decoding: bool) {
+    pub(super) fn sync(&mut self, view: &View, is_decoding: bool) {
         let place = |bar: &Bar| {
-            let value = u64::from_le_bytes(view.get(register(bar)));
+            let value = u64::from_le_bytes(view.get(bar_offset(bar.index)));
             let start =
                 value & !(bar.size - 1) & if bar.is_64_bit { u64::MAX } else { u32::MAX.into() };
             Some(MappedBar { index: bar.index, range: start..start.checked_add(bar.size)? })
         };
-        let decoded = self.bars.iter().filter(|_| is_decoding).filter_map(place).collect();
+        let decoded =
+            if is_decoding { self.bars.iter().filter_map(place).collect() } else { Vec::new() };
         if self.decoded != decoded {
             self.unmap_all();
             self.decoded = decoded;
         }
     }
 
-    /// For a driver whose first access may be by an instruction that KVM cannot emulate.
+    /// Maps every BAR, for a driver whose first access may be by an instruction that KVM cannot emulate.
     pub(super) fn map_all(&mut self) {
-        (0..6).for_each(|bar| self.map(bar));
+        for bar in 0..6 {
+            self.map(bar);
+        }
     }
 
     /// The guest has come to `bar`, so its next access should not exit.
@@ -133,18 +139,17 @@ impl Drop for Bars {
     }
 }
 
-fn register(bar: &Bar) -> usize {
-    FIRST_BAR + 4 * usize::from(bar.index)
-}
-
 /// The whole pages of `size` bytes that touch none of the holes.
 fn pages_around(size: u64, mut holes: Vec<Range<u64>>) -> Vec<Range<u64>> {
     holes.push(size..size);
     holes.sort_by_key(|hole| hole.start);
-    let (mut pages, mut start) = (Vec::new(), 0);
+    let mut pages = Vec::new();
+    let mut start = 0;
     for hole in holes {
         let end = hole.start.min(size) / PAGE * PAGE;
-        pages.extend((start < end).then_some(start..end));
+        if start < end {
+            pages.push(start..end);
+        }
         start = start.max(hole.end.next_multiple_of(PAGE));
     }
     pages

@@ -12,19 +12,14 @@ use turnstile_sys::Event;
 use super::Wiring;
 use super::bars::Span;
 use super::view::{INTERRUPT_PIN, MSI, MSIX, View};
-use crate::pci::Msix;
+use crate::pci::msix::{CONTROL_ENABLE, CONTROL_MASK_ALL, ENTRY_SIZE, Msix};
 use crate::vfio::device::{CONFIG, Interrupt};
 use crate::vfio::{Counters, Device};
 
-/// Each takes a descriptor and a route of KVM's. This is four for each vCPU.
-const MOST_VECTORS: u16 = 256;
+/// Each vector takes a descriptor and a route of KVM's. This is four for each vCPU.
+const MAX_VECTORS: u16 = 256;
 
-const MSIX_ENABLE: u16 = 1 << 15;
-const MSIX_MASK_ALL: u16 = 1 << 14;
 const MSIX_LAST_VECTOR: u16 = 0x7ff;
-const MSIX_ENTRY_SIZE: u64 = 16;
-const MSIX_VECTOR_CONTROL: u64 = 12;
-const MSIX_VECTOR_MASKED: u8 = 1;
 const MSI_ENABLE: u16 = 1;
 const MSI_CAPABLE: u16 = 0b111 << 1;
 const MSI_ALLOWED: u16 = 0b111 << 4;
@@ -38,38 +33,43 @@ struct Messages {
 }
 
 pub(super) struct Interrupts {
-    /// With its table and its pending bits.
+    /// MSI-X, with the places of its table and its pending bits.
     msix: Option<(Messages, [Span; 2])>,
-    /// Up to the last that the guest has unmasked. The host has only some 200 for each processor.
+    /// The vectors up to the last that the guest has unmasked. The host has only some 200 a CPU.
     msix_vectors_used: usize,
     msi: Option<Messages>,
-    /// Raised by the device, and then by the guest's end of interrupt.
+    /// The events that the device raises, and then the guest's end of interrupt.
     intx: Option<[Event; 2]>,
-    /// With how many vectors.
+    /// The kind of interrupt that the device uses, and with how many vectors.
     in_use: Option<(Interrupt, usize)>,
     counters: Arc<Counters>,
 }
 
 impl Interrupts {
     /// Leaves the device as it is after a reset: on INTx, if it has that.
-    pub(super) fn new(device: &Device, view: &mut View, wiring: &Wiring) -> io::Result<Self> {
-        let msix = view.capability(MSIX).map(|offset| keep_msix(offset, device, view, wiring));
-        let msi = view.capability(MSI).map(|offset| keep_msi(offset, device, view, wiring));
+    pub(super) fn new(device: &Device, view: &mut View, config: &Wiring) -> io::Result<Self> {
         let mut interrupts = Self {
-            msix: msix.transpose()?,
+            msix: match view.capability(MSIX) {
+                Some(offset) => Some(keep_msix(offset, device, view, config)?),
+                None => None,
+            },
             msix_vectors_used: 1,
-            msi: msi.transpose()?,
+            msi: match view.capability(MSI) {
+                Some(offset) => Some(keep_msi(offset, device, view, config)?),
+                None => None,
+            },
             intx: None,
             in_use: None,
-            counters: Arc::clone(&wiring.counters),
+            counters: Arc::clone(&config.counters),
         };
         if view.get(INTERRUPT_PIN) != [0]
-            && let Err(error) = interrupts.start_intx(device, view, wiring)
+            && let Err(error) = interrupts.start_intx(device, view, config)
         {
             if interrupts.msix.is_none() && interrupts.msi.is_none() {
                 let problem = format!("its only interrupt, INTx, cannot be set up: {error}");
                 return Err(io::Error::new(error.kind(), problem));
             }
+            log::debug!("{}: the guest gets no INTx: {error}", config.counters.address());
             interrupts.hide_intx(device, view);
         }
         Ok(interrupts)
@@ -77,11 +77,11 @@ impl Interrupts {
 
     /// Fails where the firmware has routed no line to the device, or where a device that cannot
     /// mask its line would have to share it.
-    fn start_intx(&mut self, device: &Device, view: &View, wiring: &Wiring) -> io::Result<()> {
+    fn start_intx(&mut self, device: &Device, view: &View, config: &Wiring) -> io::Result<()> {
         let [raised, served] = [Event::new()?, Event::new()?];
-        wiring.access.attach_level_interrupt(wiring.intx, &raised, &served)?;
+        config.access.attach_level_interrupt(config.intx, &raised, &served)?;
         self.intx = Some([raised, served]);
-        self.follow(view, device)
+        self.sync(view, device)
     }
 
     /// Shows a device without a pin, as a virtual function is, so that its driver uses messages.
@@ -99,7 +99,7 @@ impl Interrupts {
     }
 
     /// Brings the device and KVM in line with the guest's registers.
-    pub(super) fn follow(&mut self, view: &View, device: &Device) -> io::Result<()> {
+    pub(super) fn sync(&mut self, view: &View, device: &Device) -> io::Result<()> {
         let mut wanted = self.intx.as_ref().map(|_| (Interrupt::Intx, 1));
         if let Some(msi) = &mut self.msi
             && let count @ 1.. = route_msi(msi, view)?
@@ -109,7 +109,7 @@ impl Interrupts {
         if let Some((msix, _)) = &mut self.msix {
             let control = u16::from_le_bytes(view.get(msix.offset + 2));
             msix.vectors.set_control(control)?;
-            if control & MSIX_ENABLE != 0 {
+            if control & CONTROL_ENABLE != 0 {
                 wanted = Some((Interrupt::Msix, self.msix_vectors_used));
             }
         }
@@ -120,39 +120,43 @@ impl Interrupts {
         if let (Some((Interrupt::Msix, had)), Some((Interrupt::Msix, count))) = (before, wanted) {
             return self.add_msix_vectors(had..count, device);
         }
-        self.switch(before.map(|(way, _)| way), device)
+        self.switch(before.map(|(kind, _)| kind), device)
     }
 
     /// Returns whether the access was to the MSI-X table or its pending bits.
     pub(super) fn read_bar(&self, bar: u8, offset: u64, data: &mut [u8]) -> bool {
         let Some((msix, [table, pending])) = &self.msix else { return false };
-        let from_table = within(table, bar, offset).map(|at| msix.vectors.read_table(at, data));
-        from_table
-            .or_else(|| within(pending, bar, offset).map(|at| msix.vectors.read_pending(at, data)))
-            .is_some()
+        if let Some(offset) = within(table, bar, offset) {
+            msix.vectors.read_table(offset, data);
+        } else if let Some(offset) = within(pending, bar, offset) {
+            msix.vectors.read_pending(offset, data);
+        } else {
+            return false;
+        }
+        true
     }
 
-    /// Likewise.
+    /// Returns whether the access was to the MSI-X table or its pending bits.
     pub(super) fn write_bar(&mut self, bar: u8, offset: u64, data: &[u8]) -> io::Result<bool> {
         let Some((msix, [table, pending])) = &mut self.msix else { return Ok(false) };
         let Some(offset) = within(table, bar, offset) else {
             return Ok(within(pending, bar, offset).is_some());
         };
         msix.vectors.write_table(offset, data)?;
-        let (vector, mut control) = (offset / MSIX_ENTRY_SIZE, [MSIX_VECTOR_MASKED]);
-        msix.vectors.read_table(vector * MSIX_ENTRY_SIZE + MSIX_VECTOR_CONTROL, &mut control);
-        if control[0] & MSIX_VECTOR_MASKED == 0 {
-            let count = usize::try_from(vector + 1).map_err(io::Error::other)?;
+        if msix.vectors.is_unmasked_at(offset) {
+            let count = usize::try_from(offset / ENTRY_SIZE + 1).map_err(io::Error::other)?;
             self.msix_vectors_used = self.msix_vectors_used.max(count);
         }
         Ok(true)
     }
 
-    /// Takes the device from the way of `before` to the one in use.
+    /// Takes the device from the kind `before` to the kind in use.
     fn switch(&self, before: Option<Interrupt>, device: &Device) -> io::Result<()> {
-        self.counters.across(self.in_use.map(|(way, _)| way), || {
-            before.map(|way| device.disable(way)).transpose()?;
-            self.in_use.map_or(Ok(()), |(way, count)| self.enable(way, 0..count, device))
+        self.counters.during_switch(self.in_use.map(|(kind, _)| kind), || {
+            if let Some(kind) = before {
+                device.disable(kind)?;
+            }
+            self.in_use.map_or(Ok(()), |(kind, count)| self.enable(kind, 0..count, device))
         })
     }
 
@@ -164,14 +168,16 @@ impl Interrupts {
         // is off, and one too many does no harm.
         self.switch(Some(Interrupt::Msix), device)?;
         let events = self.msix.iter().flat_map(|(msix, _)| msix.vectors.events());
-        events.take(added.start).for_each(|event| event.raise());
+        for event in events.take(added.start) {
+            event.raise();
+        }
         Ok(())
     }
 
-    fn enable(&self, way: Interrupt, vectors: Range<usize>, device: &Device) -> io::Result<()> {
-        let messages = match (way, &self.intx) {
+    fn enable(&self, kind: Interrupt, vectors: Range<usize>, device: &Device) -> io::Result<()> {
+        let messages = match (kind, &self.intx) {
             (Interrupt::Intx, Some([raised, served])) => {
-                device.enable(way, 0, [raised].into_iter())?;
+                device.enable(kind, 0, [raised].into_iter())?;
                 return device.unmask_intx_by(served);
             }
             (Interrupt::Msi, _) => self.msi.as_ref(),
@@ -179,7 +185,7 @@ impl Interrupts {
         };
         let events = messages.map(|messages| messages.vectors.events()).unwrap_or_default();
         let events = events.iter().take(vectors.end).skip(vectors.start);
-        device.enable(way, vectors.start, events.map(|event| &**event))
+        device.enable(kind, vectors.start, events.map(|event| &**event))
     }
 }
 
@@ -191,7 +197,11 @@ impl Drop for Interrupts {
 }
 
 fn within(span: &Span, bar: u8, offset: u64) -> Option<u64> {
-    (span.bar == bar && span.offsets.contains(&offset)).then(|| offset - span.offsets.start)
+    if span.bar == bar && span.offsets.contains(&offset) {
+        Some(offset - span.offsets.start)
+    } else {
+        None
+    }
 }
 
 fn register<const N: usize>(device: &Device, offset: usize) -> [u8; N] {
@@ -204,19 +214,23 @@ fn keep_msix(
     offset: usize,
     device: &Device,
     view: &mut View,
-    wiring: &Wiring,
+    config: &Wiring,
 ) -> io::Result<(Messages, [Span; 2])> {
     let count = (u16::from_le_bytes(register(device, offset + 2)) & MSIX_LAST_VECTOR) + 1;
-    let shown = count.min(MOST_VECTORS);
-    view.keep(offset + 2, &(shown - 1).to_le_bytes(), &(MSIX_ENABLE | MSIX_MASK_ALL).to_le_bytes());
-    let lens = [(4, MSIX_ENTRY_SIZE * u64::from(count)), (8, 8 * u64::from(count).div_ceil(64))];
+    let shown = count.min(MAX_VECTORS);
+    view.keep(
+        offset + 2,
+        &(shown - 1).to_le_bytes(),
+        &(CONTROL_ENABLE | CONTROL_MASK_ALL).to_le_bytes(),
+    );
+    let lens = [(4, ENTRY_SIZE * u64::from(count)), (8, 8 * u64::from(count).div_ceil(64))];
     let spans = lens.map(|(field, len)| {
         let place: [u8; 4] = register(device, offset + field);
         view.keep(offset + field, &place, &[]);
         let start = u64::from(u32::from_le_bytes(place) & !7);
         Span { bar: place[0] & 7, offsets: start..start + len }
     });
-    Ok((Messages { offset, vectors: Msix::bare(Arc::clone(&wiring.hypervisor), shown)? }, spans))
+    Ok((Messages { offset, vectors: Msix::bare(Arc::clone(&config.hypervisor), shown)? }, spans))
 }
 
 /// The guest is not offered masking, which is optional.
@@ -224,7 +238,7 @@ fn keep_msi(
     offset: usize,
     device: &Device,
     view: &mut View,
-    wiring: &Wiring,
+    config: &Wiring,
 ) -> io::Result<Messages> {
     let control = u16::from_le_bytes(register(device, offset + 2));
     let shown = control & (MSI_CAPABLE | MSI_64_BIT);
@@ -233,7 +247,7 @@ fn keep_msi(
     let len = message_len + if control & MSI_MASKING == 0 { 0 } else { 10 };
     view.keep(offset + 4, &[0; 20][..len], &[0xff; 10][..message_len]);
     let count = 1 << ((control & MSI_CAPABLE) >> 1).min(5);
-    Ok(Messages { offset, vectors: Msix::bare(Arc::clone(&wiring.hypervisor), count)? })
+    Ok(Messages { offset, vectors: Msix::bare(Arc::clone(&config.hypervisor), count)? })
 }
 
 /// Treats the vectors as a table whose entries count up, and returns how many are enabled.
@@ -248,7 +262,7 @@ fn route_msi(Messages { offset, vectors }: &mut Messages, view: &View) -> io::Re
     for number in 0..1_u32 << order {
         let entry =
             [low, high, data & 0xffff & u32::MAX << order | number, 0].map(u32::to_le_bytes);
-        vectors.write_table(MSIX_ENTRY_SIZE * u64::from(number), entry.as_flattened())?;
+        vectors.write_table(ENTRY_SIZE * u64::from(number), entry.as_flattened())?;
     }
-    vectors.set_control(MSIX_ENABLE).map(|()| 1 << order)
+    vectors.set_control(CONTROL_ENABLE).map(|()| 1 << order)
 }

@@ -1,21 +1,22 @@
 //! An open device as a function on the guest's bus.
 
-mod arrival;
 mod bars;
+mod deferred;
 mod interrupts;
 mod view;
 
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-pub use arrival::Arrival;
 use bars::Bars;
+pub use deferred::Arrival;
 use interrupts::Interrupts;
-use view::{COMMAND, POWER, View};
+use view::{POWER, View};
 
 use super::device::CONFIG;
 use super::{Bar, Counters, Device, DirectAccess};
 use crate::hypervisor::{Gsi, Hypervisor};
+use crate::pci::config::COMMAND;
 use crate::pci::{MappedBar, PciDevice};
 
 const COMMAND_MEMORY: u8 = 1 << 1;
@@ -31,13 +32,13 @@ pub struct Wiring {
     pub bars: Vec<(Bar, u64)>,
     /// The line for INTx, which others may share.
     pub intx: Gsi,
-    /// For its messages.
+    /// Routes the device's MSI and MSI-X interrupts.
     pub hypervisor: Arc<dyn Hypervisor>,
-    /// For its BARs and its line.
+    /// Maps the device's BARs, and delivers its INTx.
     pub access: Arc<dyn DirectAccess>,
     /// Set once mapping the guest's memory for DMA is over, to whether it worked.
     pub is_mapped: Arc<OnceLock<bool>>,
-    /// What it counts.
+    /// The device's counters.
     pub counters: Arc<Counters>,
     /// Told if its interrupts cannot be set up, for which a driver would wait for ever.
     pub on_failure: Box<dyn Fn(io::Error) + Send>,
@@ -46,17 +47,17 @@ pub struct Wiring {
 /// A real device, for the guest's driver.
 pub struct Function {
     view: View,
-    // These two are dropped while the device is still open.
+    // The BARs and the interrupts are dropped while the device is still open.
     bars: Bars,
     interrupts: Interrupts,
     device: Device,
-    wiring: Wiring,
+    config: Wiring,
     is_decoding: bool,
 }
 
 impl Function {
-    /// It starts with its BARs assigned, and with decoding and bus mastering off.
-    pub fn new(device: Device, wiring: Wiring) -> io::Result<Self> {
+    /// The function starts with its BARs assigned, and with decoding and bus mastering off.
+    pub fn new(device: Device, config: Wiring) -> io::Result<Self> {
         device.write(CONFIG, COMMAND as u64, &[0, 0]);
         let len = usize::try_from(device.region_len(CONFIG)).map_err(io::Error::other)?;
         let mut view = View::new(len, |offset| {
@@ -64,14 +65,16 @@ impl Function {
             device.read(CONFIG, offset as u64, &mut word);
             u32::from_le_bytes(word)
         });
-        let interrupts = Interrupts::new(&device, &mut view, &wiring)?;
-        let access = Arc::clone(&wiring.access);
-        let bars = Bars::new(&wiring.bars, interrupts.trapped(), &device, &mut view, access);
-        Ok(Self { view, bars, interrupts, device, wiring, is_decoding: false })
+        let interrupts = Interrupts::new(&device, &mut view, &config)?;
+        let access = Arc::clone(&config.access);
+        let bars = Bars::new(&config.bars, interrupts.trapped(), &device, &mut view, access);
+        Ok(Self { view, bars, interrupts, device, config, is_decoding: false })
     }
 
-    fn follow_interrupts(&mut self) {
-        self.interrupts.follow(&self.view, &self.device).unwrap_or_else(&self.wiring.on_failure);
+    fn sync_interrupts(&mut self) {
+        if let Err(error) = self.interrupts.sync(&self.view, &self.device) {
+            (self.config.on_failure)(error);
+        }
     }
 
     fn read_byte(&self, offset: usize) -> u8 {
@@ -83,24 +86,25 @@ impl Function {
 
 impl PciDevice for Function {
     fn read_config(&mut self, offset: usize, data: &mut [u8]) {
-        self.wiring.counters.config_accesses.add(1);
+        self.config.counters.config_accesses.add(1);
         self.view.read(offset, data, |data| self.device.read(CONFIG, offset as u64, data));
     }
 
     fn write_config(&mut self, offset: usize, data: &[u8]) {
-        self.wiring.counters.config_accesses.add(1);
-        // DMA to a page that is not mapped yet would be dropped without a word.
-        let (byte, is_command) = (data.first().copied().unwrap_or(0), offset == COMMAND);
+        self.config.counters.config_accesses.add(1);
+        // DMA to a page that is not mapped yet would be dropped silently.
+        let byte = data.first().copied().unwrap_or(0);
+        let is_command = offset == COMMAND;
         let masters = is_command && byte & COMMAND_BUS_MASTER != 0;
-        if masters && !self.wiring.is_mapped.wait() {
+        if masters && !self.config.is_mapped.wait() {
             return;
         }
-        // First, or another vCPU would fault on a BAR that has gone.
+        // The BARs are unmapped first, or another vCPU would fault on one that has gone.
         let power = self.view.capability(POWER).map(|capability| capability + POWER_CONTROL);
         if is_command && byte & COMMAND_MEMORY == 0
             || Some(offset) == power && byte & POWER_STATE == D3
         {
-            self.bars.follow(&self.view, false);
+            self.bars.sync(&self.view, false);
         }
         self.view
             .write(offset, data, |offset, data| self.device.write(CONFIG, offset as u64, data));
@@ -109,11 +113,11 @@ impl PciDevice for Function {
                 && power.is_none_or(|power| self.read_byte(power) & POWER_STATE != D3);
         }
         if masters {
-            self.bars.follow(&self.view, self.is_decoding);
+            self.bars.sync(&self.view, self.is_decoding);
             self.bars.map_all();
         }
-        self.bars.follow(&self.view, self.is_decoding);
-        self.follow_interrupts();
+        self.bars.sync(&self.view, self.is_decoding);
+        self.sync_interrupts();
     }
 
     fn mapped_bars(&self) -> Vec<MappedBar> {
@@ -121,7 +125,7 @@ impl PciDevice for Function {
     }
 
     fn read_bar(&mut self, bar: u8, offset: u64, data: &mut [u8]) {
-        self.wiring.counters.register_accesses.add(1);
+        self.config.counters.register_accesses.add(1);
         if !self.interrupts.read_bar(bar, offset, data) {
             self.bars.map(bar);
             self.device.read(bar, offset, data);
@@ -129,14 +133,14 @@ impl PciDevice for Function {
     }
 
     fn write_bar(&mut self, bar: u8, offset: u64, data: &[u8]) {
-        self.wiring.counters.register_accesses.add(1);
+        self.config.counters.register_accesses.add(1);
         match self.interrupts.write_bar(bar, offset, data) {
-            Ok(true) => self.follow_interrupts(),
+            Ok(true) => self.sync_interrupts(),
             Ok(false) => {
                 self.bars.map(bar);
                 self.device.write(bar, offset, data);
             }
-            Err(error) => (self.wiring.on_failure)(error),
+            Err(error) => (self.config.on_failure)(error),
         }
     }
 }

@@ -4,12 +4,10 @@
 
 use std::ops::Range;
 
-pub(super) const COMMAND: usize = 0x04;
-pub(super) const FIRST_BAR: usize = 0x10;
+use crate::pci::config::{CAPABILITIES, COMMAND, INTERRUPT_LINE};
+
 pub(super) const INTERRUPT_PIN: usize = 0x3d;
 const STATUS_CAPABILITIES: u32 = 1 << 20;
-const CAPABILITIES: usize = 0x34;
-const INTERRUPT_LINE: usize = 0x3c;
 const STANDARD: Range<usize> = 0x40..0x100;
 const SIZE: usize = 0x1000;
 
@@ -24,8 +22,8 @@ const SERIAL_NUMBER: u16 = 0x03;
 const EXTENDED_VENDOR: u16 = 0x0b;
 const DESIGNATED_VENDOR: u16 = 0x23;
 
-/// The rest would let the guest rewrite the device's flash, make functions or resize BARs, or
-/// describe a bus and an IOMMU that it does not have.
+/// Other capabilities would let the guest rewrite the device's flash, make functions or resize BARs,
+/// or describe a bus and an IOMMU that it does not have.
 const SHOWN: [u16; 6] = [POWER, MSI, MSIX, VENDOR, EXPRESS, ADVANCED_FEATURES];
 const SHOWN_EXTENDED: [u16; 3] = [SERIAL_NUMBER, EXTENDED_VENDOR, DESIGNATED_VENDOR];
 
@@ -67,11 +65,13 @@ impl View {
         let extended = STANDARD.end..len.min(SIZE);
         let all = walk(extended, 0x100, |at| (read(at) & 0xffff, read(at) >> 20));
         // The list must start at 0x100, if only with a null capability (PCI Express 4.0, 7.6.3).
-        let (mut link, mut header) = (STANDARD.end, 0);
+        let mut link = STANDARD.end;
+        let mut header = 0;
         for (_, offset) in view.filter(&all, &SHOWN_EXTENDED, SIZE) {
             let next = u32::try_from(offset << 20).unwrap_or(0);
             view.keep(link, &(header | next).to_le_bytes(), &[]);
-            (link, header) = (offset, read(offset) & 0xf_ffff);
+            link = offset;
+            header = read(offset) & 0xf_ffff;
         }
         view.keep(link, &header.to_le_bytes(), &[]);
         view
@@ -91,14 +91,14 @@ impl View {
         }
     }
 
-    /// Kept bytes.
+    /// The kept bytes at `offset`.
     pub(super) fn get<const N: usize>(&self, offset: usize) -> [u8; N] {
         let mut value = [0; N];
         self.read(offset, &mut value, |_| {});
         value
     }
 
-    /// Asks `device` only if it has to.
+    /// Calls `device` only if some of the bytes are the device's.
     pub(super) fn read(&self, offset: usize, data: &mut [u8], device: impl FnOnce(&mut [u8])) {
         let bytes = self.bytes.iter().skip(offset).take(data.len());
         if bytes.clone().any(|byte| matches!(byte, Byte::Devices)) {
@@ -149,7 +149,8 @@ impl View {
 
 /// The ID and offset of each capability. `header` gives the ID and the link at an offset.
 fn walk(area: Range<usize>, first: u32, header: impl Fn(usize) -> (u32, u32)) -> Vec<(u16, usize)> {
-    let (mut found, mut offset) = (Vec::new(), first as usize & !3);
+    let mut found = Vec::new();
+    let mut offset = first as usize & !3;
     while area.contains(&offset) && found.iter().all(|(_, seen)| *seen != offset) {
         let (id, next) = header(offset);
         found.push((id.try_into().unwrap_or(0), offset));
@@ -206,7 +207,8 @@ mod tests {
 
     #[test]
     fn only_the_devices_own_bytes_of_a_write_reach_it() {
-        let (mut view, mut reached) = (view(SIZE), Vec::new());
+        let mut view = view(SIZE);
+        let mut reached = Vec::new();
         for offset in [0x04, 0x0c, 0x3c, 0x54, 0x104, SIZE] {
             view.write(offset, &[0xff; 4], |offset, data| reached.push((offset, data.len())));
         }

@@ -13,7 +13,7 @@ pub(super) const MAX_RANGE_SECTORS: u32 = 1 << 21;
 /// The header and the status take a descriptor each.
 const MAX_SEGMENTS: u32 = MAX_QUEUE_SIZE as u32 - 2;
 
-/// With that many, a request has under 64 MiB, which is as much as the device accepts.
+/// [`MAX_SEGMENTS`] of this size stay under [`MAX_REQUEST_BYTES`].
 const MAX_SEGMENT_BYTES: u32 = 256 << 10;
 pub(super) const MAX_REQUEST_BYTES: u64 = 64 << 20;
 

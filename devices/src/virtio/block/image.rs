@@ -9,32 +9,9 @@ use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 use turnstile_sys as sys;
 
+use super::geometry::{Geometry, shrunk};
 use super::unaligned::{Bounce, Source};
 use crate::virtio::Buffers;
-
-/// The unit of the guest's offsets and of the capacity, whatever the disk's own sectors are.
-pub const SECTOR_SIZE: u64 = 512;
-
-/// What `O_DIRECT` demands, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct DirectAlignment {
-    /// Of each buffer's address.
-    pub(super) memory: u32,
-    /// Of the file offset, and of each buffer's length.
-    pub(super) offset: u32,
-}
-
-/// An image's measures when it was opened, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Geometry {
-    pub(super) size: u64,
-    /// The whole sectors of `size`.
-    pub(super) capacity: u64,
-    pub(super) logical_block: u32,
-    pub(super) physical_block: u32,
-    pub(super) is_device: bool,
-    pub(super) direct: Option<DirectAlignment>,
-}
 
 /// An open, locked file or block device.
 #[derive(Debug)]
@@ -63,7 +40,7 @@ impl Image {
         &self.file
     }
 
-    /// Its size in bytes when it was opened.
+    /// The image's size in bytes when it was opened.
     pub fn size(&self) -> u64 {
         self.geometry.size
     }
@@ -112,14 +89,19 @@ impl Image {
         if self.is_aligned(offset, buffers) {
             self.transfer(libc::SYS_preadv2, offset, buffers)
         } else {
-            sys::write(&self.bounce).read(self, offset, buffers)
+            sys::write(&self.bounce).read(&self.file, &self.geometry, offset, buffers)
         }
     }
 
     /// Writes `buffers` at `offset`.
     pub(super) fn write(&self, offset: u64, buffers: &Buffers) -> io::Result<()> {
         if !self.is_aligned(offset, buffers) {
-            return sys::write(&self.bounce).write(self, offset, &Source::Guest(buffers));
+            return sys::write(&self.bounce).write(
+                &self.file,
+                &self.geometry,
+                offset,
+                &Source::Guest(buffers),
+            );
         }
         let _no_patching = self.geometry.direct.map(|_| sys::read(&self.bounce));
         self.transfer(libc::SYS_pwritev2, offset, buffers)
@@ -149,11 +131,12 @@ impl Image {
             return Ok(());
         }
         let len = usize::try_from(len).map_err(io::Error::other)?;
-        sys::write(&self.bounce).write(self, offset, &Source::Zeroes(len))
+        sys::write(&self.bounce).write(&self.file, &self.geometry, offset, &Source::Zeroes(len))
     }
 
     /// A write past the end would grow a shrunken file again, and what was cut off would then
-    /// read as zeroes instead of failing. `known_size` lets writes in quick succession share one look.
+    /// read as zeroes instead of failing. `known_size` lets writes in quick succession share one
+    /// look at the size.
     pub(super) fn check_not_shrunk(&self, end: u64, known_size: &mut u64) -> io::Result<()> {
         if end > *known_size && !self.geometry.is_device {
             *known_size = rustix::fs::seek(&self.file, SeekFrom::End(0))?;
@@ -197,12 +180,13 @@ impl Image {
         parts: &[libc::iovec],
         flags: libc::c_int,
     ) -> Result<usize, Errno> {
-        let (fd, flags) = (libc::c_long::from(self.file.as_raw_fd()), libc::c_long::from(flags));
+        let fd = libc::c_long::from(self.file.as_raw_fd());
+        let flags = libc::c_long::from(flags);
         // SAFETY: every caller takes `parts` from a `Buffers` that it borrows for the call, so they
         // lie within mapped guest memory, to which no Rust reference exists.
         let moved = unsafe {
             match parts {
-                // That spares the kernel a copy of the list: a tenth of a small write's time.
+                // This call spares the kernel a copy of the list: a tenth of a small write's time.
                 [part] if call == libc::SYS_pwritev2 => {
                     libc::syscall(libc::SYS_pwrite64, fd, part.iov_base, part.iov_len, offset)
                 }
@@ -212,8 +196,4 @@ impl Image {
         usize::try_from(moved)
             .map_err(|_| Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO))
     }
-}
-
-pub(super) fn shrunk() -> io::Error {
-    io::Error::new(io::ErrorKind::UnexpectedEof, "the image has shrunk")
 }

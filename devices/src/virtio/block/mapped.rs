@@ -1,6 +1,6 @@
 //! `engine=mmap`: reads that are copied from a mapping of the image, with no system call.
 //!
-//! It only ever succeeds or declines. What it declines goes the usual way, which finds the error.
+//! A copy only ever succeeds or declines. A declined read goes the usual way, which finds the error.
 
 use std::ptr::null_mut;
 use std::time::Duration;
@@ -15,23 +15,23 @@ use crate::virtio::Buffers;
 const PAGE_BYTES: usize = 4096;
 
 /// Beside a longer copy a system call costs nothing.
-const LARGEST_READ: usize = 256 << 10;
+const MAX_READ: usize = 256 << 10;
 
 /// What one page table maps.
 const SPAN_BYTES: usize = 2 << 20;
 
-/// So a queue maps 4 GiB, with 8 MiB of page tables and at worst as much again above them.
-const MOST_SPANS: usize = 2048;
+/// A queue maps 4 GiB at most, with 8 MiB of page tables and at worst as much again above them.
+const MAX_SPANS: usize = 2048;
 
-/// After so many reads beyond those spans it starts afresh, to follow the guest. That takes
+/// After so many reads beyond those spans the mapping is made anew, to follow the guest. That takes
 /// milliseconds, and so must be rare.
 const REFUSALS_BEFORE_RENEWAL: u32 = 1 << 22;
 
-/// So many cached reads in a row show that the guest's are warm.
+/// The number of cached reads in a row after which the mapping is used.
 const WARM_STREAK: u32 = 128;
 
 /// Only after a slower copy is the kernel asked whether a page had to be read.
-const SUSPICIOUS: Duration = Duration::from_micros(20);
+const SLOW_COPY: Duration = Duration::from_micros(20);
 
 /// One queue's mapping, and whether it is in use.
 pub(super) struct Mapped {
@@ -49,7 +49,7 @@ struct View {
     spans: usize,
 }
 
-// SAFETY: it owns the mapping, which any thread may read.
+// SAFETY: the view owns the mapping, which any thread may read.
 unsafe impl Send for View {}
 
 impl Mapped {
@@ -63,7 +63,7 @@ impl Mapped {
         is_safe
     }
 
-    /// For an image that [`Self::prepare`] has accepted.
+    /// Maps nothing yet. The image must be one that [`Self::prepare`] has accepted.
     pub(super) fn new() -> Self {
         Self { view: None, streak: 0, refusals: 0, major_faults: 0 }
     }
@@ -90,9 +90,9 @@ impl Mapped {
         is_copied
     }
 
-    /// Learns from the time of a read of its own.
+    /// Learns from the time that a copy took.
     pub(super) fn note_copy_time(&mut self, time: Duration) {
-        if time > SUSPICIOUS && self.has_waited_for_a_page() {
+        if time > SLOW_COPY && self.has_waited_for_a_page() {
             self.streak = 0;
         }
     }
@@ -120,7 +120,10 @@ impl View {
         let start = unsafe {
             let start = mmap(null_mut(), len, ProtFlags::READ, MapFlags::SHARED, image.file(), 0);
             // A cold page then stalls the queue for that page alone.
-            start.inspect(|start| _ = madvise(*start, len, Advice::Random)).ok()?
+            let start = start.ok()?;
+            // Advice that is refused costs speed alone.
+            let _ = madvise(start, len, Advice::Random);
+            start
         };
         let touched = vec![0; (len / SPAN_BYTES + 2).div_ceil(64)];
         Some(Self { start: start.cast(), len, touched, spans: 0 })
@@ -133,21 +136,22 @@ impl View {
 
     fn suits(&self, offset: usize, buffers: &Buffers) -> bool {
         let end = offset.saturating_add(buffers.len());
-        buffers.is_ram() && buffers.len() <= LARGEST_READ && end <= self.sentinel()
+        buffers.is_ram() && buffers.len() <= MAX_READ && end <= self.sentinel()
     }
 
     /// Returns whether the page table for `offset` exists, or may be made.
     fn admit(&mut self, offset: usize) -> bool {
         let span = (self.start.addr() % SPAN_BYTES + offset) / SPAN_BYTES;
-        let (word, bit) = (&mut self.touched[span / 64], 1 << (span % 64));
-        if *word & bit == 0 && self.spans < MOST_SPANS {
+        let word = &mut self.touched[span / 64];
+        let bit = 1 << (span % 64);
+        if *word & bit == 0 && self.spans < MAX_SPANS {
             *word |= bit;
             self.spans += 1;
         }
         *word & bit != 0
     }
 
-    /// For a read that [`Self::suits`].
+    /// Copies a read that [`Self::suits`], and returns whether it succeeded.
     fn copy(&self, mut offset: usize, buffers: &Buffers) -> bool {
         // SAFETY: `suits` has put each source within the mapping, and each part of `buffers` in RAM.
         let copy = |to, offset, len| unsafe { sigbus::copy(to, self.start.add(offset), len) };
@@ -163,7 +167,7 @@ impl View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        // SAFETY: the mapping is this one's own.
+        // SAFETY: the view owns the mapping. Unmapping all of it cannot fail.
         let _ = unsafe { munmap(self.start.cast_mut().cast(), self.len) };
     }
 }

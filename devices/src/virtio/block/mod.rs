@@ -3,10 +3,10 @@
 //! `worker.rs` follows a request from the doorbell to the used ring, top to bottom. It calls on
 //! `request.rs` to parse the request, and on `image.rs` to carry it out.
 
-mod alignment;
 mod config;
 mod disk;
 mod format;
+mod geometry;
 mod image;
 mod mapped;
 mod open;
@@ -32,7 +32,8 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
 
 use disk::Disk;
 pub use format::{ForeignFormat, sniff_foreign_format};
-pub use image::{Image, SECTOR_SIZE};
+pub use geometry::SECTOR_SIZE;
+pub use image::Image;
 pub use open::{OpenError, OpenOptions};
 pub use options::{BlockOptions, Cache, Engine, SERIAL_LEN};
 use uring::UringSlot;

@@ -11,12 +11,11 @@ use std::time::{Duration, Instant};
 use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
-use super::alignment::direct_alignment;
 use super::format::{ForeignFormat, sniff_foreign_format};
-use super::image::Geometry;
+use super::geometry::{Geometry, direct_alignment};
 use super::{Image, SECTOR_SIZE};
 
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+const LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 const DEFAULT_BLOCK: u32 = 512;
 
@@ -37,30 +36,30 @@ pub enum OpenError {
     /// The host refused.
     #[error(transparent)]
     Io(#[from] io::Error),
-    /// It can be read, but not written.
+    /// The file can be read, but not written.
     #[error("cannot be opened for writing: {0}; add `,ro` to use it read-only")]
     NotWritable(io::Error),
-    /// It is neither a file nor a block device.
+    /// The path is neither a file nor a block device.
     #[error("is {0}, not an image file or a block device")]
     WrongKind(&'static str),
-    /// It holds no whole sector.
+    /// The file holds no whole sector.
     #[error("is empty: its {0} bytes are less than one sector")]
     Empty(u64),
-    /// It is not raw.
+    /// The image is not raw.
     #[error(
         "is {}, and only raw images are read; convert it with `{command}`, or add `,format=raw` \
          if it really is raw", format.description()
     )]
     Foreign {
-        /// What it seems to be.
+        /// What the file seems to be.
         format: ForeignFormat,
         /// The command that converts it.
         command: String,
     },
-    /// Somebody else has it, and one of the two would write.
+    /// Somebody else has the image, and one of the two would write.
     #[error("is in use by another VM, disk or mount; it can be shared only if all use `,ro`")]
     InUse,
-    /// Its file system has no `O_DIRECT`.
+    /// The image's file system has no `O_DIRECT`.
     #[error("is on a file system without direct I/O; drop `,direct`")]
     NoDirectIo,
 }
@@ -71,7 +70,7 @@ impl Image {
         Self::lock_and_measure(open_file(path, options.read_only)?, path, options)
     }
 
-    /// Like this one, which may be the same file with another size. It is taken to be raw.
+    /// Opens a raw image with this one's options. It may be the same file with another size.
     pub(super) fn open_successor(&self, path: &Path) -> Result<Self, OpenError> {
         let direct = self.geometry().direct.is_some();
         let options = OpenOptions { read_only: self.is_read_only(), direct, known_raw: true };
@@ -81,14 +80,14 @@ impl Image {
         Self::lock_and_measure(file, path, options)
     }
 
-    /// For a file that is open as `options` say. Errors call it `path`.
+    /// Makes an image of a file that is open as `options` say. Errors call it `path`.
     pub fn lock_and_measure(
         mut file: File,
         path: &Path,
         options: OpenOptions,
     ) -> Result<Self, OpenError> {
         let is_device = check_kind(&file.metadata()?)?;
-        lock_patiently(&file, options.read_only)?;
+        lock_with_retries(&file, options.read_only)?;
         let size = file.seek(SeekFrom::End(0))?;
         if !options.known_raw {
             refuse_foreign_format(&file, path)?;
@@ -105,7 +104,11 @@ impl Image {
         } else {
             (DEFAULT_BLOCK, DEFAULT_BLOCK)
         };
-        let direct = options.direct.then(|| direct_alignment(&file, logical_block, is_device));
+        let direct = if options.direct {
+            Some(direct_alignment(&file, logical_block, is_device))
+        } else {
+            None
+        };
         let geometry = Geometry {
             size,
             capacity: size - size % SECTOR_SIZE,
@@ -120,7 +123,7 @@ impl Image {
 }
 
 fn open_file(path: &Path, read_only: bool) -> Result<File, OpenError> {
-    // Before opening too, because opening a terminal or a tape has effects.
+    // The kind is checked before opening too, because opening a terminal or a tape has effects.
     let is_device = check_kind(&path.metadata()?)?;
     // On a block device O_EXCL refuses one that is mounted.
     let exclusive = if is_device && !read_only { libc::O_EXCL } else { 0 };
@@ -146,18 +149,18 @@ fn check_kind(metadata: &std::fs::Metadata) -> Result<bool, OpenError> {
 }
 
 /// The io_uring of a VM that was killed has its image for a moment longer.
-fn lock_patiently(file: &File, read_only: bool) -> Result<(), OpenError> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+fn lock_with_retries(file: &File, read_only: bool) -> Result<(), OpenError> {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
     loop {
         match lock(file, read_only) {
-            Err(OpenError::InUse) if Instant::now() < deadline => thread::sleep(LOCK_PATIENCE / 50),
+            Err(OpenError::InUse) if Instant::now() < deadline => thread::sleep(LOCK_TIMEOUT / 50),
             outcome => return outcome,
         }
     }
 }
 
 /// Takes an open file description lock, the kind that QEMU and Cloud Hypervisor take and see.
-/// It also keeps apart two VMs in one process.
+/// Such a lock also keeps apart two VMs in one process.
 fn lock(file: &File, read_only: bool) -> Result<(), OpenError> {
     #[expect(clippy::cast_possible_truncation, reason = "the constants are 0 and 1")]
     let whole_file = libc::flock {

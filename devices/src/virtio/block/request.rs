@@ -8,7 +8,8 @@ use virtio_bindings::virtio_blk::*;
 
 use super::config::{MAX_RANGE_SECTORS, MAX_REQUEST_BYTES};
 use super::disk::Disk;
-use super::image::{Image, SECTOR_SIZE};
+use super::geometry::SECTOR_SIZE;
+use super::image::Image;
 use super::options::SERIAL_LEN;
 use crate::counters::QueueCounters;
 use crate::virtio::{Buffers, Chain};

@@ -11,7 +11,7 @@ const COPY_INSTRUCTION_BYTES: i64 = 2;
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
-/// Who gets every SIGBUS that is not of [`copy`].
+/// The handler of every SIGBUS that does not come from [`copy`].
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
 /// Takes the signal for the whole process, once and for good.
@@ -48,7 +48,7 @@ pub(super) fn accept_on_this_thread() {
 /// Both ranges must be mapped, the first writably, and no Rust reference may lead into the first.
 /// Both functions above must have been called.
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> bool {
-    // SAFETY: the caller's.
+    // SAFETY: the caller vouches for both ranges.
     unsafe { move_bytes(to, from, 0, len) == 0 }
 }
 

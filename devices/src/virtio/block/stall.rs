@@ -17,7 +17,7 @@ const COPY_NANOS_PER_BYTE: u64 = 4;
 /// little of the thread's time.
 const PENALTY: u32 = 8;
 
-const LONGEST_PENALTY: Duration = Duration::from_secs(2);
+const MAX_PENALTY: Duration = Duration::from_secs(2);
 
 pub(super) struct StallGuard {
     inline_from: Instant,
@@ -34,7 +34,7 @@ impl StallGuard {
 
     /// Learns from a call that has just stalled, inline or in the background.
     pub(super) fn penalize(&mut self, stall: Duration, now: Instant) {
-        let penalty = stall.saturating_mul(PENALTY).min(LONGEST_PENALTY);
+        let penalty = stall.saturating_mul(PENALTY).min(MAX_PENALTY);
         self.inline_from = self.inline_from.max(now + penalty);
     }
 }
@@ -48,7 +48,7 @@ pub(super) struct SleepDetector {
 }
 
 impl SleepDetector {
-    /// For a thread that has slept before.
+    /// Makes a detector for a thread that has slept before.
     pub(super) fn from_now() -> Self {
         Self { explained: sleeps_of_this_thread() }
     }

@@ -3,13 +3,14 @@
 //! Falling back to the page cache would be simpler, but Linux does not keep that coherent with
 //! direct writes that are in flight nearby.
 
+use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::image::{Image, shrunk};
+use super::geometry::{Geometry, shrunk};
 use crate::virtio::Buffers;
 
-const CHUNK: usize = 256 << 10;
+const CHUNK_BYTES: usize = 256 << 10;
 
 /// What to write.
 pub(super) enum Source<'a> {
@@ -22,18 +23,18 @@ pub(super) enum Source<'a> {
 pub(super) struct Bounce(Vec<u8>);
 
 /// The whole blocks around one piece of a request.
-struct Window<'a> {
+struct Chunk<'a> {
     blocks: &'a mut [u8],
     offset: u64,
     /// Where in `blocks` the piece lies.
     piece: std::ops::Range<usize>,
 }
 
-impl Window<'_> {
+impl Chunk<'_> {
     /// Reads the blocks, of which the last may reach past the end of the file.
-    fn load(&mut self, image: &Image) -> io::Result<()> {
-        let len = image.file().read_at(self.blocks, self.offset)?;
-        let reaches_end = self.offset + len as u64 >= image.geometry().size;
+    fn load(&mut self, file: &File, geometry: &Geometry) -> io::Result<()> {
+        let len = file.read_at(self.blocks, self.offset)?;
+        let reaches_end = self.offset + len as u64 >= geometry.size;
         if len < self.blocks.len() && !reaches_end {
             return Err(shrunk());
         }
@@ -41,11 +42,11 @@ impl Window<'_> {
         Ok(())
     }
 
-    fn store(&self, image: &Image) -> io::Result<()> {
-        image.file().write_all_at(self.blocks, self.offset)?;
-        let size = image.geometry().size;
+    fn store(&self, file: &File, geometry: &Geometry) -> io::Result<()> {
+        file.write_all_at(self.blocks, self.offset)?;
+        let size = geometry.size;
         if self.offset + self.blocks.len() as u64 > size {
-            image.file().set_len(size)?;
+            file.set_len(size)?;
         }
         Ok(())
     }
@@ -57,45 +58,57 @@ fn require_whole(copied: usize, piece: &[u8]) -> io::Result<()> {
 }
 
 impl Bounce {
-    pub(super) fn read(&mut self, image: &Image, offset: u64, buffers: &Buffers) -> io::Result<()> {
-        self.for_each_window(image, offset, buffers.len(), |mut window, done| {
-            window.load(image)?;
-            let piece = &window.blocks[window.piece];
+    pub(super) fn read(
+        &mut self,
+        file: &File,
+        geometry: &Geometry,
+        offset: u64,
+        buffers: &Buffers,
+    ) -> io::Result<()> {
+        self.for_each_chunk(geometry, offset, buffers.len(), |mut chunk, done| {
+            chunk.load(file, geometry)?;
+            let piece = &chunk.blocks[chunk.piece];
             require_whole(buffers.write_at(done, piece), piece)
         })
     }
 
-    pub(super) fn write(&mut self, image: &Image, offset: u64, source: &Source) -> io::Result<()> {
+    pub(super) fn write(
+        &mut self,
+        file: &File,
+        geometry: &Geometry,
+        offset: u64,
+        source: &Source,
+    ) -> io::Result<()> {
         let len = match source {
             Source::Guest(buffers) => buffers.len(),
             Source::Zeroes(len) => *len,
         };
-        self.for_each_window(image, offset, len, |mut window, done| {
-            if window.piece.len() < window.blocks.len() {
-                window.load(image)?;
+        self.for_each_chunk(geometry, offset, len, |mut chunk, done| {
+            if chunk.piece.len() < chunk.blocks.len() {
+                chunk.load(file, geometry)?;
             }
-            let piece = &mut window.blocks[window.piece.clone()];
+            let piece = &mut chunk.blocks[chunk.piece.clone()];
             match source {
                 Source::Guest(buffers) => require_whole(buffers.read_at(done, piece), piece)?,
                 Source::Zeroes(_) => piece.fill(0),
             }
-            window.store(image)
+            chunk.store(file, geometry)
         })
     }
 
-    /// Calls `visit` with each window of the range, and the bytes of the range before it.
-    fn for_each_window(
+    /// Calls `visit` with each chunk of the range, and the bytes of the range before it.
+    fn for_each_chunk(
         &mut self,
-        image: &Image,
+        geometry: &Geometry,
         offset: u64,
         len: usize,
-        mut visit: impl FnMut(Window, usize) -> io::Result<()>,
+        mut visit: impl FnMut(Chunk, usize) -> io::Result<()>,
     ) -> io::Result<()> {
-        let direct = image.geometry().direct;
+        let direct = geometry.direct;
         let block = direct.map_or(1, |direct| direct.offset as usize);
         let memory_alignment = direct.map_or(1, |direct| direct.memory as usize);
-        let chunk = CHUNK.max(block);
-        self.0.resize(chunk + memory_alignment, 0);
+        let chunk_len = CHUNK_BYTES.max(block);
+        self.0.resize(chunk_len + memory_alignment, 0);
         let address = self.0.as_ptr().addr();
         let buffer = &mut self.0[address.next_multiple_of(memory_alignment) - address..];
 
@@ -103,10 +116,10 @@ impl Bounce {
         while done < len {
             let position = offset + done as u64;
             let lead = usize::try_from(position % block as u64).map_err(io::Error::other)?;
-            let piece = lead..chunk.min(lead + len - done);
+            let piece = lead..chunk_len.min(lead + len - done);
             let step = piece.len();
             let blocks = &mut buffer[..piece.end.next_multiple_of(block)];
-            visit(Window { blocks, offset: position - lead as u64, piece }, done)?;
+            visit(Chunk { blocks, offset: position - lead as u64, piece }, done)?;
             done += step;
         }
         Ok(())

@@ -60,7 +60,10 @@ impl UringSlot {
     /// Returns the io_uring if this call has taken it. One that cannot be enabled is closed.
     pub(super) fn take(&mut self, image: &Image) -> Option<&Uring> {
         let mut uring = sys::lock(&self.idle).take()?;
-        uring.enable(image).ok()?;
+        if let Err(error) = uring.enable(image) {
+            log::debug!("a disk's queue uses threads, as io_uring refuses its image: {error}");
+            return None;
+        }
         Some(self.taken.insert(uring))
     }
 }

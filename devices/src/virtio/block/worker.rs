@@ -248,7 +248,12 @@ impl Worker<'_> {
                         return self.complete(request, &Ok(()));
                     }
                     // tmpfs, overlayfs and FUSE cannot say, so reads there go the way of writes.
-                    Err(Errno::OPNOTSUPP | Errno::NOSYS) => self.can_ask_for_cached = false,
+                    Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
+                        self.can_ask_for_cached = false;
+                        self.ring.signals().log(format_args!(
+                            "reads avoid io_uring, as the file system lacks RWF_NOWAIT"
+                        ));
+                    }
                     Ok(false) | Err(_) => {}
                 }
                 !self.can_ask_for_cached

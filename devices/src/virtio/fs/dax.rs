@@ -32,10 +32,10 @@ pub struct Dax {
 
 impl Dax {
     /// The largest window, which Linux cuts into as many pieces as are allowed.
-    pub const LARGEST_WINDOW: u64 = MAX_PIECES as u64 * LARGEST_PREFAULT;
+    pub const LARGEST_WINDOW: u64 = MAX_PIECES as u64 * MAX_PREFAULT;
 
-    /// With `prefault`, a new mapping is read in and mapped for the guest at once. Otherwise the
-    /// guest faults on each page.
+    /// A new mapping is read in and mapped for the guest at once if there is a `prefault`. Otherwise
+    /// the guest faults on each page.
     pub fn new(window: Arc<Window>, prefault: Option<Prefault>) -> Self {
         Self { window, prefault, cuts: Mutex::default() }
     }
@@ -49,25 +49,28 @@ impl Dax {
         if request.shmid != CACHE_REGION {
             return Err(io::Error::from_raw_os_error(libc::EINVAL));
         }
-        let (start, end) = (request.shm_offset, request.shm_offset.saturating_add(request.len));
+        let start = request.shm_offset;
+        let end = request.shm_offset.saturating_add(request.len);
         let mut cuts = sys::lock(&self.cuts);
         if cuts.len() - cuts.range(start..=end).count() + 1 > MAX_PIECES {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         change()?;
-        cuts.extract_if(start..end, |_| true).for_each(drop);
+        while let Some(&cut) = cuts.range(start..end).next() {
+            cuts.remove(&cut);
+        }
         cuts.extend([start, end]);
         Ok(())
     }
 }
 
 /// A mapping larger than Linux makes is left to be faulted in: it may be far more than is used.
-const LARGEST_PREFAULT: u64 = 2 << 20;
+const MAX_PREFAULT: u64 = 2 << 20;
 
 impl VhostUserFrontendReqHandler for Dax {
     fn shmem_map(&self, request: &VhostUserMMap, file: &dyn AsRawFd) -> io::Result<u64> {
         let VhostUserMMap { shm_offset, len, fd_offset, flags, .. } = *request;
-        let prefault = self.prefault.as_ref().filter(|_| len <= LARGEST_PREFAULT);
+        let prefault = if len <= MAX_PREFAULT { self.prefault.as_ref() } else { None };
         let access = Access {
             writable: flags & VhostUserMMapFlags::WRITABLE.bits() != 0,
             populate: prefault.is_some(),
@@ -93,10 +96,8 @@ mod tests {
 
     #[test]
     fn a_window_cannot_be_cut_into_pieces_without_end() {
-        let (dax, file) = (
-            Dax::new(Arc::new(Window::new(0..1 << 30).unwrap()), None),
-            tempfile::tempfile().unwrap(),
-        );
+        let dax = Dax::new(Arc::new(Window::new(0..1 << 30).unwrap()), None);
+        let file = tempfile::tempfile().unwrap();
         let request = |page: u64, pages: u64| VhostUserMMap {
             shm_offset: page << 12,
             len: pages << 12,

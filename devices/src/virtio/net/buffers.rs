@@ -9,7 +9,7 @@ use std::io;
 use libc::iovec;
 
 use super::tap::TapQueue;
-use super::{HEADER_LEN, LARGEST_FRAME};
+use super::{HEADER_LEN, MAX_FRAME};
 use crate::virtio::{BrokenRing, Chain, Ring};
 
 /// `readv` takes one more, which is for the overflow.
@@ -50,7 +50,7 @@ impl ReceiveBuffers {
             filled: Vec::new(),
             spare: Vec::new(),
             parts: Vec::new(),
-            overflow: vec![0; LARGEST_FRAME].into(),
+            overflow: vec![0; MAX_FRAME].into(),
             overflow_start: 0,
         }
     }
@@ -89,7 +89,7 @@ impl ReceiveBuffers {
         Ok(())
     }
 
-    /// Reads a frame over the last one. A length above [`LARGEST_FRAME`] may have been cut short.
+    /// Reads a frame over the last one. A length above [`MAX_FRAME`] may have been cut short.
     pub(super) fn read_frame(&mut self, tap: &TapQueue) -> io::Result<usize> {
         self.parts.clear();
         for part in self.chains.iter().flat_map(|chain| chain.writable.iovecs()).take(MAX_PARTS) {

@@ -23,7 +23,7 @@ const ATTRIBUTES_OFFSET: usize = BODY_OFFSET + size_of::<ifinfomsg>();
 const ATTRIBUTE_HEADER_LEN: usize = 4;
 
 /// An interface of the host's.
-pub(super) struct Link {
+pub(super) struct LinkInfo {
     pub(super) index: u32,
     pub(super) mtu: u32,
     pub(super) kind: Kind,
@@ -37,7 +37,7 @@ pub(super) enum Kind {
     Other,
 }
 
-impl Link {
+impl LinkInfo {
     /// Fails with `ENODEV` if there is no such interface.
     pub(super) fn named(name: &[u8; libc::IFNAMSIZ]) -> io::Result<Self> {
         let socket =

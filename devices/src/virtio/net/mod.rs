@@ -43,10 +43,10 @@ use crate::rate_limit::{Limiter, Limits};
 /// The length of the header before each frame (5.1.6).
 const HEADER_LEN: usize = size_of::<virtio_net_hdr_v1>();
 
-/// That header, Ethernet's with a VLAN tag, IPv6's, and the most that it can announce.
-const LARGEST_FRAME: usize = HEADER_LEN + 18 + 40 + 65_535;
+/// The longest frame: virtio's header, Ethernet's with a VLAN tag, and the longest IPv6 packet.
+const MAX_FRAME: usize = HEADER_LEN + 18 + 40 + 65_535;
 
-/// What a driver assumes unless it is told.
+/// The MTU that a driver assumes unless it is told.
 const DEFAULT_MTU: u16 = 1500;
 
 const SET_UP_TAP: Rule = Rule::Ioctls(&[libc::TUNSETOFFLOAD, libc::TUNSETQUEUE]);
@@ -61,7 +61,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
 /// How a network device behaves, apart from its tap.
 #[derive(Clone, Debug)]
 pub struct NetOptions {
-    /// Names the threads.
+    /// Names the device and its threads.
     pub name: String,
     /// The guest's address, unless there is a [`Tap::required_mac`].
     pub mac: [u8; 6],

@@ -37,14 +37,19 @@ impl Offloads {
 
     /// The features to offer, for both directions.
     pub(super) fn features(self) -> Features {
-        let kinds = KINDS.iter().filter(|(flag, ..)| self.0 & flag != 0);
-        kinds.fold(Features::default(), |all, &(_, takes, sends)| all.with(takes).with(sends))
+        let mut features = Features::default();
+        for (flag, takes, sends) in KINDS {
+            if self.0 & flag != 0 {
+                features = features.with(takes).with(sends);
+            }
+        }
+        features
     }
 
     /// What a driver takes, less the combinations that a tap refuses.
     pub(super) fn accepted_in(features: Features) -> Self {
         let kinds = KINDS.iter().filter(|(_, takes, _)| features.has(*takes));
-        let mut flags = kinds.fold(0, |all, (flag, ..)| all | flag);
+        let mut flags: c_uint = kinds.map(|(flag, ..)| flag).sum();
         if flags & TSO == 0 {
             flags &= !TUN_F_TSO_ECN;
         }

@@ -4,7 +4,7 @@ use std::io;
 
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, IFNAMSIZ};
 
-use super::link::{Kind, Link};
+use super::link::{Kind, LinkInfo};
 use super::tap::{Tap, TapQueue};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
@@ -12,9 +12,9 @@ const CLONE_DEVICE: &str = "/dev/net/tun";
 /// How many pairs of queues to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairs {
-    /// So many, or an error.
+    /// This many pairs, or an error.
     Exactly(u16),
-    /// So many if the interface can have several, and otherwise one.
+    /// This many pairs if the interface can have several, and otherwise one.
     UpTo(u16),
 }
 
@@ -36,21 +36,21 @@ pub enum TapError {
         "there is no such interface; make it with `sudo ip tuntap add {0} mode tap user $USER`"
     )]
     NotFound(String),
-    /// It is an interface of another kind.
+    /// The interface is of another kind.
     #[error(
         "the interface is not a tap; make one with `sudo ip tuntap add NAME mode tap user $USER`"
     )]
     NotATap,
-    /// It is open already.
+    /// The tap is open already.
     #[error("the tap is in use; `sudo ip -details tuntap` shows by which process")]
     Busy,
-    /// It belongs to another user or group.
+    /// The tap belongs to another user or group.
     #[error(
         "the tap belongs to someone else; make it yours with \
          `sudo ip link delete {0} && sudo ip tuntap add {0} mode tap user $USER`"
     )]
     NotOwner(String),
-    /// It was made without `multi_queue`.
+    /// The tap was made without `multi_queue`.
     #[error(
         "the tap has only one queue; make it anew with \
          `sudo ip link delete {0} && sudo ip tuntap add {0} mode tap multi_queue user $USER`"
@@ -107,7 +107,7 @@ impl Tap {
 struct Interface<'a> {
     name: &'a str,
     padded_name: [u8; IFNAMSIZ],
-    link: Link,
+    link: LinkInfo,
 }
 
 impl<'a> Interface<'a> {
@@ -117,7 +117,7 @@ impl<'a> Interface<'a> {
         }
         let mut padded_name = [0; IFNAMSIZ];
         padded_name[..name.len()].copy_from_slice(name.as_bytes());
-        let link = Link::named(&padded_name).map_err(|error| match error.raw_os_error() {
+        let link = LinkInfo::named(&padded_name).map_err(|error| match error.raw_os_error() {
             Some(libc::ENODEV) => TapError::NotFound(name.into()),
             _ => error.into(),
         })?;
@@ -139,7 +139,7 @@ impl<'a> Interface<'a> {
         })
     }
 
-    /// Its file is named by its index, which an interface in another namespace may have too.
+    /// A macvtap's file is named by its index, which an interface in another namespace may have too.
     fn open_macvtap(&self, mac: [u8; 6]) -> Result<TapQueue, TapError> {
         let path = format!("/dev/tap{}", self.link.index);
         match open_device(&path)? {

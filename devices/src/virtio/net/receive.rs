@@ -14,7 +14,7 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MRG_RXBU
 use super::buffers::ReceiveBuffers;
 use super::lane::{Direction, Step, Wait};
 use super::tap::TapQueue;
-use super::{HEADER_LEN, LARGEST_FRAME};
+use super::{HEADER_LEN, MAX_FRAME};
 use crate::rate_limit::Limiter;
 use crate::virtio::{BrokenRing, Features, Ring};
 
@@ -48,7 +48,7 @@ impl Receiver {
         Self {
             buffers: ReceiveBuffers::new(accepted.has(VIRTIO_NET_F_MRG_RXBUF)),
             held: None,
-            expected_len: LARGEST_FRAME,
+            expected_len: MAX_FRAME,
             knows_checksum_flags: accepted.has(VIRTIO_NET_F_GUEST_CSUM),
             limiter,
         }
@@ -102,7 +102,7 @@ impl Direction for Receiver {
             return Ok(Step::Blocked(Wait::Clock(due)));
         }
         self.buffers.refill(ring, len)?;
-        if len > LARGEST_FRAME {
+        if len > MAX_FRAME {
             count_dropped(ring, &"it is too long");
         } else if len <= self.buffers.room() {
             self.deliver(ring, len);

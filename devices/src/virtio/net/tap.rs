@@ -9,11 +9,11 @@ use rustix::fs::{Mode, OFlags};
 use turnstile_sys as sys;
 
 use super::HEADER_LEN;
-use super::link::{Kind, Link};
+use super::link::{Kind, LinkInfo};
 use super::offload::Offloads;
 
 /// Far more frames than a tap's queue holds, so that only a flood reaches it.
-const MOST_TO_DISCARD: usize = 1 << 14;
+const MAX_DISCARDED_FRAMES: usize = 1 << 14;
 
 /// A tap interface of the host's, with all its queues.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ pub struct Tap {
 }
 
 impl Tap {
-    pub(super) fn new(queues: Vec<TapQueue>, link: Link) -> io::Result<Self> {
+    pub(super) fn new(queues: Vec<TapQueue>, link: LinkInfo) -> io::Result<Self> {
         queues.iter().try_for_each(TapQueue::set_header_len)?;
         let taken = |offloads: &Offloads| queues[0].set_offloads(*offloads).is_ok();
         let tap = Self {
@@ -41,7 +41,7 @@ impl Tap {
         Ok(tap)
     }
 
-    /// How many pairs of queues it serves.
+    /// How many pairs of queues the tap serves.
     pub fn pairs(&self) -> u16 {
         self.queues.len().try_into().unwrap_or(Self::MAX_PAIRS)
     }
@@ -66,7 +66,7 @@ impl Tap {
         self.queues[0].as_fd()
     }
 
-    /// All that the host supports.
+    /// The offloads that the host supports.
     pub(super) fn offloads(&self) -> Offloads {
         self.offloads
     }
@@ -94,11 +94,11 @@ impl Tap {
         Ok(())
     }
 
-    /// Readies it for any driver: one queue (5.1.6.5.6), and no frame that relies on an offload.
+    /// Readies the tap for any driver: one queue (5.1.6.5.6), and no frame that relies on an offload.
     pub(super) fn reset(&self) -> io::Result<()> {
         self.steer_to(1)?;
         self.set_offloads(Offloads::NONE)?;
-        for _ in 0..MOST_TO_DISCARD {
+        for _ in 0..MAX_DISCARDED_FRAMES {
             if rustix::io::read(&*self.queues[0], &mut [0; HEADER_LEN]).is_err() {
                 break;
             }
@@ -109,7 +109,8 @@ impl Tap {
 
 impl Drop for Tap {
     fn drop(&mut self) {
-        // The interface keeps its offloads, and its next user may not know of them.
+        // The interface keeps its offloads, and its next user may not know of them. This fails
+        // only if the interface has been deleted.
         let _ = self.set_offloads(Offloads::NONE);
     }
 }
@@ -174,7 +175,7 @@ impl TapQueue {
 
     /// Makes one of the calls that take an `ifreq`.
     fn request(&self, call: Ioctl, name: [u8; IFNAMSIZ], flags: c_int) -> io::Result<ifreq> {
-        // SAFETY: it is plain data, for which zeroes are valid.
+        // SAFETY: an `ifreq` is plain data, for which zeroes are valid.
         let mut request: ifreq = unsafe { std::mem::zeroed() };
         request.ifr_name = name.map(|byte| libc::c_char::from_ne_bytes([byte]));
         request.ifr_ifru.ifru_flags = flags.try_into().map_err(io::Error::other)?;

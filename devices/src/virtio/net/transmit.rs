@@ -8,7 +8,7 @@ use rustix::event::PollFlags;
 
 use super::lane::{Direction, Step, Wait};
 use super::tap::TapQueue;
-use super::{HEADER_LEN, LARGEST_FRAME};
+use super::{HEADER_LEN, MAX_FRAME};
 use crate::rate_limit::Limiter;
 use crate::virtio::{BrokenRing, Chain, Ring};
 
@@ -38,7 +38,7 @@ impl Transmitter {
     /// The frame's length on the wire, if it can be one.
     fn frame_len(&self) -> Option<u64> {
         let len = self.chain.readable.len();
-        let is_valid = !self.chain.has_stray_buffer() && (MIN_FRAME..=LARGEST_FRAME).contains(&len);
+        let is_valid = !self.chain.has_stray_buffer() && (MIN_FRAME..=MAX_FRAME).contains(&len);
         if is_valid { Some((len - HEADER_LEN) as u64) } else { None }
     }
 

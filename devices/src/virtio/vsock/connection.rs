@@ -34,7 +34,7 @@ pub(super) enum Violation {
 }
 
 impl Violation {
-    /// Looks for those that one packet shows by itself.
+    /// Looks for the violations that one packet shows by itself.
     pub(super) fn check(packet: &Packet) -> Result<(), Self> {
         match packet.header {
             Header { op: Op::Reset, .. } => Ok(()),
@@ -49,11 +49,11 @@ impl Violation {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     /// The host has called, and the guest does not know yet.
-    Calling,
+    RequestDue,
     /// The guest has our request, and has not answered.
-    Ringing,
-    /// The guest has called, and does not know yet that it is through.
-    Answering,
+    RequestSent,
+    /// The guest has called, and does not know yet that it is connected.
+    ResponseDue,
     Open,
     /// The guest has no part in it any more. Only the backlog may be left.
     Detached,
@@ -79,7 +79,7 @@ impl Connection {
         Self {
             socket,
             ports,
-            phase: Phase::Calling,
+            phase: Phase::RequestDue,
             credit: Credit::default(),
             backlog: Vec::new(),
             readable: false,
@@ -91,13 +91,13 @@ impl Connection {
 
     pub(super) fn from_guest(socket: Socket, request: &Header) -> Self {
         let mut connection = Self::from_host(socket, request.ports);
-        connection.phase = Phase::Answering;
+        connection.phase = Phase::ResponseDue;
         connection.credit.learn(request.space);
         connection
     }
 
     pub(super) fn awaits_answer(&self) -> bool {
-        matches!(self.phase, Phase::Calling | Phase::Ringing)
+        matches!(self.phase, Phase::RequestDue | Phase::RequestSent)
     }
 
     pub(super) fn is_detached(&self) -> bool {
@@ -116,7 +116,7 @@ impl Connection {
     /// Ends the guest's part. What it has sent still goes to the host.
     pub(super) fn detach(&mut self) {
         self.phase = Phase::Detached;
-        // Or a host that writes before it reads would wait for ever.
+        // Without this, a host that writes before it reads would wait for ever.
         self.socket.shut(Shutdown::Read);
     }
 
@@ -144,11 +144,11 @@ impl Connection {
         self.credit.learn(header.space);
         match (self.phase, header.op) {
             (_, Op::Reset) => self.detach(),
-            (Phase::Ringing, Op::Response) => self.open(),
+            (Phase::RequestSent, Op::Response) => self.open(),
             (Phase::Open, Op::Data) if !self.guest_shut.send => return self.forward(run),
             (Phase::Open, Op::Shutdown) => self.on_shutdown(header.shut),
             (Phase::Open, Op::CreditRequest) => self.credit.guest_asks(),
-            (Phase::Open | Phase::Answering, Op::CreditUpdate) => {}
+            (Phase::Open | Phase::ResponseDue, Op::CreditUpdate) => {}
             _ => return Err(Violation::OutOfTurn),
         }
         Ok(0)
@@ -158,13 +158,14 @@ impl Connection {
     pub(super) fn next_op(&self) -> Option<Op> {
         let has_input = self.readable && !self.host_shut.send;
         match self.phase {
-            Phase::Calling => Some(Op::Request),
-            Phase::Answering => Some(Op::Response),
-            Phase::Ringing | Phase::Detached => None,
+            Phase::RequestDue => Some(Op::Request),
+            Phase::ResponseDue => Some(Op::Response),
+            Phase::RequestSent | Phase::Detached => None,
             Phase::Open if self.reported_shut != self.host_shut => Some(Op::Shutdown),
             Phase::Open if has_input && self.credit.available() > 0 => Some(Op::Data),
             Phase::Open if has_input && self.credit.should_ask() => Some(Op::CreditRequest),
-            Phase::Open => self.credit.should_report().then_some(Op::CreditUpdate),
+            Phase::Open if self.credit.should_report() => Some(Op::CreditUpdate),
+            Phase::Open => None,
         }
     }
 
@@ -174,10 +175,13 @@ impl Connection {
         let mut shut = Shut::default();
         match op {
             Op::Data => return self.send_data(rx),
-            Op::Request => self.phase = Phase::Ringing,
+            Op::Request => self.phase = Phase::RequestSent,
             Op::Response => self.phase = Phase::Open,
             Op::CreditRequest => self.credit.host_asks(),
-            Op::Shutdown => (shut, self.reported_shut) = (self.host_shut, self.host_shut),
+            Op::Shutdown => {
+                shut = self.host_shut;
+                self.reported_shut = shut;
+            }
             _ => {}
         }
         // The guest's reset may wait until its program has read everything. Nothing needs it.
@@ -216,7 +220,8 @@ impl Connection {
 
     fn on_shutdown(&mut self, shut: Shut) {
         if shut.receive {
-            (self.guest_shut.receive, self.reported_shut.send) = (true, true);
+            self.guest_shut.receive = true;
+            self.reported_shut.send = true;
             self.stop_reading();
         }
         if shut.send && !std::mem::replace(&mut self.guest_shut.send, true) {
@@ -233,7 +238,9 @@ impl Connection {
         let mut sent = 0;
         if !self.has_backlog() && !self.host_shut.receive {
             let mut payloads = Payloads::default();
-            run.iter().for_each(|packet| payloads.add(packet.payload(), 0..packet.payload_len()));
+            for packet in run {
+                payloads.add(packet.payload(), 0..packet.payload_len());
+            }
             sent = self.count_sent(self.socket.send_from(&payloads));
         }
         if self.host_shut.receive {
@@ -241,7 +248,8 @@ impl Connection {
             return Ok(len);
         }
         for packet in run {
-            let (skipped, end) = (sent.min(packet.payload_len()), self.backlog.len());
+            let skipped = sent.min(packet.payload_len());
+            let end = self.backlog.len();
             sent -= skipped;
             if skipped < packet.payload_len() {
                 self.backlog.resize(end + packet.payload_len() - skipped, 0);

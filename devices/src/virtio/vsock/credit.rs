@@ -13,9 +13,9 @@ pub(super) struct Credit {
     sent: u32,
     /// Bytes taken from the guest.
     received: u32,
-    /// Those of them that have left the device.
+    /// The bytes of `received` that have left the device.
     forwarded: u32,
-    /// Those of them of which the guest knows that.
+    /// The value of `forwarded` that the guest was last told.
     reported: u32,
     guest_has_asked: bool,
     /// Whether we have asked for credit since we last had some.
@@ -73,7 +73,8 @@ impl Credit {
 
     /// What a packet that leaves now tells of our buffer.
     pub(super) fn report(&mut self) -> Space {
-        (self.reported, self.guest_has_asked) = (self.forwarded, false);
+        self.reported = self.forwarded;
+        self.guest_has_asked = false;
         Space { capacity: CAPACITY, forwarded: self.forwarded }
     }
 }

@@ -73,7 +73,7 @@ impl Linger {
     }
 
     pub(super) fn adopt(self: &Arc<Self>, mut backlog: Backlog, threads: &Threads) {
-        backlog.socket.stretch();
+        backlog.socket.make_room_for_backlog();
         if !backlog.flush() {
             return;
         }

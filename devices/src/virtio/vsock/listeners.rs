@@ -26,7 +26,7 @@ impl LocalListeners {
         Self { expected: Arc::new(Mutex::new(Some(HashMap::new()))) }
     }
 
-    /// Like [`Self::expect_on`], on a port that no program in the guest can guess.
+    /// Calls [`Self::expect_on`] with a port that no program in the guest can guess.
     pub fn expect(&self) -> io::Result<(u32, UnixStream)> {
         loop {
             let port = secret_port()?;
@@ -55,7 +55,7 @@ impl LocalListeners {
             return Err(io::Error::new(io::ErrorKind::AddrInUse, message));
         };
         let (callers, devices) = UnixStream::pair()?;
-        socket::widen(&callers);
+        socket::enlarge_send_buffer(&callers);
         place.insert(Socket::new(devices));
         Ok(callers)
     }

@@ -1,7 +1,7 @@
 //! virtio-vsock (5.10): the guest's stream sockets, each joined to a Unix socket of the host.
 //!
 //! To follow a packet, read `worker.rs`, which takes it from `tx.rs` and hands it to `router.rs`.
-//! That finds its `connection.rs`, which answers through `rx.rs`.
+//! The router finds its `connection.rs`, which answers through `rx.rs`.
 
 mod connection;
 mod credit;
@@ -53,7 +53,7 @@ pub const POLICY_WITH_CONNECT: DevicePolicy =
 /// How a vsock device is set up.
 #[derive(Debug)]
 pub struct VsockOptions {
-    /// Names the thread.
+    /// Names the device and its thread.
     pub name: String,
     /// The guest's address, from 3 to `u32::MAX - 1`.
     pub guest_cid: u32,
@@ -67,7 +67,7 @@ pub struct Vsock {
     name: String,
     host: Arc<Host>,
     config: [u8; 8],
-    /// For the receive, transmit and event queues (5.10.2).
+    /// The counters of the receive, transmit and event queues (5.10.2).
     counters: [Arc<QueueCounters>; 3],
     threads: Threads,
     worker: Option<QueueThread<Option<Suspended>>>,
@@ -128,7 +128,7 @@ impl VirtioDevice for Vsock {
         VIRTIO_ID_VSOCK
     }
 
-    /// None, which means stream sockets alone (5.10.3).
+    /// No feature is offered, which means stream sockets alone (5.10.3).
     fn features(&self) -> Features {
         Features::default()
     }

@@ -75,7 +75,7 @@ pub(super) struct Header {
 impl Header {
     pub(super) const LEN: usize = 44;
 
-    /// That of a packet with no payload and no flags.
+    /// The header of a packet with no payload and no flags.
     pub(super) fn new(op: Op, ports: Ports, space: Space) -> Self {
         Self { ports, len: 0, socket_type: STREAM, op, shut: Shut::default(), space }
     }
@@ -84,7 +84,10 @@ impl Header {
     pub(super) fn from_guest(bytes: &[u8; Self::LEN], guest_cid: u32) -> Option<Self> {
         let word = |at: usize| u32::from_le_bytes(std::array::from_fn(|byte| bytes[at + byte]));
         let half = |at: usize| u16::from_le_bytes([bytes[at], bytes[at + 1]]);
-        ([0, 4, 8, 12].map(word) == [guest_cid, 0, HOST_CID, 0]).then(|| Self {
+        if [0, 4, 8, 12].map(word) != [guest_cid, 0, HOST_CID, 0] {
+            return None;
+        }
+        Some(Self {
             ports: Ports { guest: word(16), host: word(20) },
             len: word(24),
             socket_type: half(28),

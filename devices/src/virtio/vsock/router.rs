@@ -26,7 +26,7 @@ use crate::counters::QueueCounters;
 /// Connections that a local listener expects are exempt: the guest cannot make more of them.
 const MAX_CONNECTIONS: usize = 1024;
 
-/// With this many resets unsent, the guest's packets wait until it takes some (5.10.6.1).
+/// The guest's packets wait while this many resets are unsent (5.10.6.1).
 const MAX_RESETS: usize = 1024;
 
 /// The host's ports for its calls to the guest.
@@ -113,7 +113,7 @@ impl Router {
             None => Ok(false),
         });
         match (keep, token) {
-            (Ok(true), Some(token)) => return self.settle(token),
+            (Ok(true), Some(token)) => return self.refresh(token),
             (Ok(_), None) if header.op == Op::Request => return self.call_host(header),
             // Two ends that answered resets with resets would never stop.
             (Ok(_), None) if header.op == Op::Reset => return Ok(()),
@@ -139,7 +139,7 @@ impl Router {
         if let Some(slot) = self.slots.get_mut(&token) {
             slot.connection.on_socket_event(flags);
         }
-        self.settle(token)
+        self.refresh(token)
     }
 
     /// Gives each connection that has something for the guest one turn, while there are buffers.
@@ -159,7 +159,7 @@ impl Router {
             {
                 slot.awaits_turn = false;
                 slot.connection.take_turn(rx)?;
-                self.settle(token)?;
+                self.refresh(token)?;
             } else {
                 break;
             }
@@ -219,7 +219,7 @@ impl Router {
         match socket.and_then(|socket| Some((self.events.watch(&socket).ok()?, socket))) {
             Some((token, socket)) => {
                 self.insert(token, Connection::from_guest(socket, request));
-                self.settle(token)
+                self.refresh(token)
             }
             None => self.reset(request.ports),
         }
@@ -243,18 +243,18 @@ impl Router {
         self.slots.insert(token, Slot { connection, awaits_turn: false, awaits_room: false });
     }
 
-    /// Tells the guest that there is no such connection, and makes it so.
+    /// Ends the connection on `ports`, if there is one, and tells the guest.
     fn reset(&mut self, ports: Ports) -> io::Result<()> {
         self.resets.push_back(ports);
         let Some(token) = self.routes.remove(&ports) else { return Ok(()) };
         if let Some(slot) = self.slots.get_mut(&token) {
             slot.connection.detach();
         }
-        self.settle(token)
+        self.refresh(token)
     }
 
     /// Brings the tables into line with a connection that may have changed.
-    fn settle(&mut self, token: Token) -> io::Result<()> {
+    fn refresh(&mut self, token: Token) -> io::Result<()> {
         let Some(slot) = self.slots.get_mut(&token) else { return Ok(()) };
         let connection = &slot.connection;
         if !connection.awaits_answer() {

@@ -14,33 +14,34 @@ pub(super) struct Rx {
     pub ring: Ring,
     guest_cid: u32,
     /// Buffers off the ring and still empty: a read does not tell beforehand how many it fills.
-    stock: VecDeque<Chain>,
+    empty: VecDeque<Chain>,
     spare: Vec<Chain>,
 }
 
 impl Rx {
     pub(super) fn new(ring: Ring, guest_cid: u32) -> Self {
-        Self { ring, guest_cid, stock: VecDeque::new(), spare: Vec::new() }
+        Self { ring, guest_cid, empty: VecDeque::new(), spare: Vec::new() }
     }
 
-    /// Whether [`Self::reserve`] has something to say. Cheap enough to spin on.
+    /// Whether [`Self::reserve`] would find a buffer or an error. Cheap enough to spin on.
     pub(super) fn has_buffer(&self) -> bool {
-        !self.stock.is_empty() || self.ring.has_work()
+        !self.empty.is_empty() || self.ring.has_work()
     }
 
     /// Returns whether there is a buffer for the next packet.
     pub(super) fn reserve(&mut self) -> Result<bool, Fault> {
-        Ok(!self.stock.is_empty() || self.restock()?)
+        Ok(!self.empty.is_empty() || self.take_buffer()?)
     }
 
     /// Where up to `limit` bytes of payload go, over as many buffers as that takes.
     pub(super) fn room_for(&mut self, limit: usize) -> Result<Payloads<'_>, Fault> {
-        let mut stocked: usize = self.stock.iter().map(room).sum();
-        while stocked < limit && self.restock()? {
-            stocked += self.stock.back().map_or(0, room);
+        let mut total_room: usize = self.empty.iter().map(room).sum();
+        while total_room < limit && self.take_buffer()? {
+            total_room += self.empty.back().map_or(0, room);
         }
-        let (mut payloads, mut left) = (Payloads::default(), limit);
-        for chain in &self.stock {
+        let mut payloads = Payloads::default();
+        let mut left = limit;
+        for chain in &self.empty {
             let len = room(chain).min(left);
             payloads.add(&chain.writable, Header::LEN..Header::LEN + len);
             left -= len;
@@ -51,11 +52,11 @@ impl Rx {
     /// Sends the `len` bytes that were put in [`Self::room_for`], each buffer as a packet under
     /// `header`. With no bytes it sends one packet, in the buffer that [`Self::reserve`] found.
     pub(super) fn send(&mut self, header: Header, mut len: usize) -> Result<(), Fault> {
-        while let Some(chain) = self.stock.pop_front() {
+        while let Some(chain) = self.empty.pop_front() {
             let part = room(&chain).min(len);
             len -= part;
             #[expect(clippy::cast_possible_truncation, reason = "a payload is 64 KiB at most")]
-            let (part, written) = (part as u32, (Header::LEN + part) as u32);
+            let [part, written] = [part, Header::LEN + part].map(|len| len as u32);
             chain.writable.write_at(0, &Header { len: part, ..header }.to_guest(self.guest_cid));
             self.ring.counters().requests.add(1);
             self.ring.counters().bytes_read.add(part.into());
@@ -70,14 +71,14 @@ impl Rx {
 
     /// Puts the unused buffers back on the ring, for a suspension.
     pub(super) fn put_back(&mut self) -> Result<(), Fault> {
-        self.stock
+        self.empty
             .drain(..)
             .rev()
             .try_for_each(|chain| self.ring.put_back(&chain))
             .map_err(Fault::Rx)
     }
 
-    fn restock(&mut self) -> Result<bool, Fault> {
+    fn take_buffer(&mut self) -> Result<bool, Fault> {
         let mut chain = self.spare.pop().unwrap_or_else(|| self.ring.new_chain());
         if !self.ring.pop(&mut chain).map_err(Fault::Rx)? {
             self.spare.push(chain);
@@ -86,7 +87,7 @@ impl Rx {
         if chain.has_stray_buffer() || room(&chain) == 0 {
             return Err(Fault::UselessBuffer);
         }
-        self.stock.push_back(chain);
+        self.empty.push_back(chain);
         Ok(true)
     }
 }

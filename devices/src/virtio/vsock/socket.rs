@@ -19,7 +19,7 @@ const SEND_BUFFER: usize = 512 << 10;
 /// The most pieces that one system call takes.
 const MAX_PIECES: usize = libc::UIO_MAXIOV as usize;
 
-const QUIETLY: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// The payloads of several packets, for one system call.
 #[derive(Default)]
@@ -50,7 +50,7 @@ pub(super) struct Socket(OwnedFd);
 impl Socket {
     pub(super) fn new(fd: impl Into<OwnedFd>) -> Self {
         let socket = Self(fd.into());
-        widen(&socket);
+        enlarge_send_buffer(&socket);
         socket
     }
 
@@ -60,11 +60,12 @@ impl Socket {
     }
 
     pub(super) fn send(&self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(net::send(self, bytes, QUIETLY)?)
+        Ok(net::send(self, bytes, SEND_FLAGS)?)
     }
 
     pub(super) fn send_from(&self, payloads: &Payloads<'_>) -> io::Result<usize> {
-        let (message, flags) = (payloads.message(), QUIETLY.bits().cast_signed());
+        let message = payloads.message();
+        let flags = SEND_FLAGS.bits().cast_signed();
         // SAFETY: the pieces lie in guest memory, which the borrowed buffers keep mapped.
         let sent = unsafe { libc::sendmsg(self.0.as_raw_fd(), &raw const message, flags) };
         sent.try_into().map_err(|_| io::Error::last_os_error())
@@ -79,19 +80,21 @@ impl Socket {
     }
 
     pub(super) fn receive_into(&self, payloads: &Payloads<'_>) -> io::Result<usize> {
-        let (mut message, flags) = (payloads.message(), libc::MSG_DONTWAIT);
+        let mut message = payloads.message();
+        let flags = libc::MSG_DONTWAIT;
         // SAFETY: as in `send_from`, and no Rust reference points into guest memory.
         let received = unsafe { libc::recvmsg(self.0.as_raw_fd(), &raw mut message, flags) };
         received.try_into().map_err(|_| io::Error::last_os_error())
     }
 
-    /// Makes room for the last of the data, as far as the host allows.
-    pub(super) fn stretch(&self) {
+    /// Makes room for the last of the data, as far as the host allows. After a failure the
+    /// data waits in this process.
+    pub(super) fn make_room_for_backlog(&self) {
         let _ = net::sockopt::set_socket_send_buffer_size(self, 2 * SEND_BUFFER);
     }
 
     pub(super) fn shut(&self, how: Shutdown) {
-        // It cannot fail on a connected Unix socket.
+        // This cannot fail on a connected Unix socket.
         let _ = net::shutdown(self, how);
     }
 }
@@ -112,6 +115,6 @@ impl Drop for Socket {
 }
 
 /// Enlarges a socket's send buffer. A failure costs speed alone.
-pub(super) fn widen(socket: impl AsFd) {
+pub(super) fn enlarge_send_buffer(socket: impl AsFd) {
     let _ = net::sockopt::set_socket_send_buffer_size(socket, SEND_BUFFER);
 }

@@ -53,7 +53,7 @@ impl Tx {
                 self.spare.push(chain);
                 break;
             }
-            let header = chain.readable.take_front().filter(|_| !chain.has_stray_buffer());
+            let header = if chain.has_stray_buffer() { None } else { chain.readable.take_front() };
             match header.and_then(|header| Header::from_guest(&header, self.guest_cid)) {
                 Some(header) => {
                     bytes += header.len as usize;
@@ -75,7 +75,8 @@ impl Tx {
     }
 
     pub(super) fn finish_batch(&mut self, started: Instant) -> Result<(), BrokenRing> {
-        let (mut batch, took) = (std::mem::take(&mut self.batch), started.elapsed());
+        let mut batch = std::mem::take(&mut self.batch);
+        let took = started.elapsed();
         for packet in batch.drain(..) {
             self.ring.counters().latency.record(took);
             self.give_back(packet.chain)?;

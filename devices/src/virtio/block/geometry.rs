@@ -1,18 +1,46 @@
-//! Finds the alignment that direct I/O on an image needs.
+//! An image's size and blocks, and the alignment that direct I/O on it needs.
 
 use std::fs::File;
+use std::io;
 
 use rustix::fs::{AtFlags, SeekFrom, StatxFlags, seek, statx};
 use rustix::io::{Errno, pread};
 
-use super::image::DirectAlignment;
+/// The unit of the guest's offsets and of the capacity, whatever the disk's own sectors are.
+pub const SECTOR_SIZE: u64 = 512;
 
-/// For a file that takes any read: requests that it would have taken too then go through a buffer.
-/// Linux had no larger sectors before it could report them.
+/// What `O_DIRECT` demands, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct DirectAlignment {
+    /// The alignment of each buffer's address.
+    pub(super) memory: u32,
+    /// The alignment of the file offset, and of each buffer's length.
+    pub(super) offset: u32,
+}
+
+/// An image's measures when it was opened, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub(super) size: u64,
+    /// The whole sectors of `size`.
+    pub(super) capacity: u64,
+    pub(super) logical_block: u32,
+    pub(super) physical_block: u32,
+    pub(super) is_device: bool,
+    pub(super) direct: Option<DirectAlignment>,
+}
+
+/// The error for a file that has become shorter than its [`Geometry`] says.
+pub(super) fn shrunk() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the image has shrunk")
+}
+
+/// The alignment of a file that takes any read, and so reveals none. A value that is too large only
+/// costs a copy, and Linux had no larger sectors before it could report them.
 const SAFE_ALIGNMENT: u32 = 4096;
 
-const SMALLEST_SECTOR: u32 = 512;
-const LARGEST_SECTOR: u32 = 64 << 10;
+const MIN_SECTOR: u32 = 512;
+const MAX_SECTOR: u32 = 64 << 10;
 
 /// `file` must be open with `O_DIRECT`.
 pub(super) fn direct_alignment(
@@ -27,7 +55,7 @@ pub(super) fn direct_alignment(
     DirectAlignment { memory: alignment, offset: alignment }
 }
 
-/// Linux says from 6.1 on, and only for some file systems.
+/// Linux reports the alignment from 6.1 on, and only for some file systems.
 fn reported(file: &File) -> Option<DirectAlignment> {
     let stat = statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
     let memory = stat.stx_dio_mem_align;
@@ -41,9 +69,9 @@ fn reported(file: &File) -> Option<DirectAlignment> {
 fn measured(file: &File) -> u32 {
     // A file system may fill a read of a hole with zeroes before it looks at the alignment.
     let Ok(data) = seek(file, SeekFrom::Data(0)) else { return SAFE_ALIGNMENT };
-    let mut buffer = vec![0_u8; 4 * LARGEST_SECTOR as usize];
+    let mut buffer = vec![0_u8; 4 * MAX_SECTOR as usize];
     let address = buffer.as_ptr().addr();
-    let aligned = address.next_multiple_of(2 * LARGEST_SECTOR as usize) - address;
+    let aligned = address.next_multiple_of(2 * MAX_SECTOR as usize) - address;
     smallest_accepted(|len| {
         // The address is a multiple of `len`, and of nothing larger.
         let part = &mut buffer[aligned + len as usize..][..len as usize];
@@ -57,7 +85,7 @@ fn smallest_accepted(mut read: impl FnMut(u32) -> Result<(), Errno>) -> u32 {
     if read(1) != Err(Errno::INVAL) {
         return SAFE_ALIGNMENT;
     }
-    let mut sizes = (SMALLEST_SECTOR.ilog2()..=LARGEST_SECTOR.ilog2()).map(|order| 1 << order);
+    let mut sizes = (MIN_SECTOR.ilog2()..=MAX_SECTOR.ilog2()).map(|order| 1 << order);
     sizes.find(|size| read(*size).is_ok()).unwrap_or(SAFE_ALIGNMENT)
 }
 

@@ -10,20 +10,20 @@ use crate::pci::{MappedBar, PciDevice};
 /// A slot that is empty until it is shown. From then on, an access waits for the function.
 pub struct Arrival {
     is_shown: Arc<AtomicBool>,
-    coming: Receiver<Function>,
+    receiver: Receiver<Function>,
     function: Option<Function>,
 }
 
 impl Arrival {
     /// If the sender is dropped unused, the slot stays empty.
     pub fn new(is_shown: Arc<AtomicBool>) -> (Self, SyncSender<Function>) {
-        let (sender, coming) = mpsc::sync_channel(1);
-        (Self { is_shown, coming, function: None }, sender)
+        let (sender, receiver) = mpsc::sync_channel(1);
+        (Self { is_shown, receiver, function: None }, sender)
     }
 
     fn function(&mut self) -> Option<&mut Function> {
         if self.function.is_none() && self.is_shown.load(Ordering::Relaxed) {
-            self.function = self.coming.recv().ok();
+            self.function = self.receiver.recv().ok();
         }
         self.function.as_mut()
     }
