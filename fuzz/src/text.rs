@@ -22,7 +22,7 @@ use crate::Input;
 const ROUTES: &str = "actions boot-source machine-config drives/a pmem/a network-interfaces/a vsock \
                       entropy serial logger metrics shares/a devices/a vm vm/config";
 
-/// Gives the same bytes to each parser.
+/// Gives the same bytes to each parser. Only a panic is a finding, so the results are ignored.
 pub fn text(bytes: &[u8]) {
     flags(bytes);
     let _ = Action::of_file(bytes);
@@ -43,7 +43,7 @@ pub fn text(bytes: &[u8]) {
 fn flags(bytes: &[u8]) {
     let word = || OsString::from_vec(bytes.into());
     let text = String::from_utf8_lossy(bytes);
-    let _ = [true, false].map(|it| share::parse_root(word(), Some(it)));
+    let _ = share::parse_rootfs(word());
     let _ = (disk::parse(word()), net::parse(&text), net::parse_vsock(word()));
     let _ =
         (share::parse_directory(word()), share::parse_socket(word()), share::parse_pmem(word()));
