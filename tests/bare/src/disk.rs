@@ -12,10 +12,11 @@ pub fn create(path: &Path, mebibytes: u64) -> io::Result<()> {
     const MIB: u32 = 1 << 20;
     let mut file = File::create(path)?;
     let mut chunk = vec![0; MIB as usize];
-    (0..mebibytes).try_for_each(|index| {
+    for index in 0..mebibytes {
         pattern::stamp(&mut chunk, index * u64::from(MIB / SECTOR_BYTES), 0);
-        file.write_all(&chunk)
-    })
+        file.write_all(&chunk)?;
+    }
+    Ok(())
 }
 
 /// The numbers of the blocks that a [`Journal`] saw flushed, and that are neither in `image` nor

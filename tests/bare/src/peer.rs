@@ -17,34 +17,37 @@ static PATTERN: LazyLock<Pattern<'static>> =
     LazyLock::new(|| Pattern::new(vec![0; Pattern::BYTES].leak()));
 
 /// How long any wait for the guest may take.
-const PATIENCE: Duration = Duration::from_secs(180);
+const GUEST_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// Listens for the guest whose vsock device has `socket` in `directory`, by Firecracker's convention.
 pub fn listen_beside(directory: &Path, socket: &str) -> io::Result<UnixListener> {
     // The directory's own path may be too long for a socket's.
     let directory = File::open(directory)?;
     let path = format!("/proc/self/fd/{}/{socket}_{PORT}", directory.as_raw_fd());
+    // The bind reports a socket that could not be removed.
     let _ = fs::remove_file(&path);
     UnixListener::bind(path)
 }
 
 /// The guest's connection to a socket of either kind. Neither this nor its I/O waits for ever.
 pub fn accept<S: From<OwnedFd>>(listener: impl AsFd) -> io::Result<S> {
-    set_socket_timeout(&listener, Timeout::Recv, Some(PATIENCE))?;
+    set_socket_timeout(&listener, Timeout::Recv, Some(GUEST_TIMEOUT))?;
     let connection = accept_with(listener, SocketFlags::CLOEXEC)?;
     for direction in [Timeout::Recv, Timeout::Send] {
-        set_socket_timeout(&connection, direction, Some(PATIENCE))?;
+        set_socket_timeout(&connection, direction, Some(GUEST_TIMEOUT))?;
     }
     Ok(connection.into())
 }
 
 /// The other end of [`crate::Step::Receive`].
 pub fn give(mut connection: impl Write, bytes: u64) -> io::Result<()> {
-    let mut offsets = (0..bytes).step_by(PIECE_BYTES);
-    offsets.try_for_each(|offset| connection.write_all(PATTERN.piece(offset, bytes)))
+    for offset in (0..bytes).step_by(PIECE_BYTES) {
+        connection.write_all(PATTERN.piece(offset, bytes))?;
+    }
+    Ok(())
 }
 
-/// The other end of [`crate::Step::Send`]. It checks every byte.
+/// The other end of [`crate::Step::Send`], which checks every byte.
 pub fn take(mut connection: impl Read, bytes: u64) -> io::Result<()> {
     let mut buffer = vec![0; PIECE_BYTES];
     let mut offset = 0;

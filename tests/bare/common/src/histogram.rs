@@ -83,7 +83,9 @@ mod tests {
     fn percentiles_go_by_rank() {
         let mut histogram = Histogram::default();
         for (value, times) in [(10, 500), (20, 490), (30, 9), (1_000_001, 1)] {
-            (0..times).for_each(|_| histogram.record(value));
+            for _ in 0..times {
+                histogram.record(value);
+            }
         }
         let summary = histogram.summary(7000);
         assert_eq!((summary.p50, summary.p99, summary.p999), (10, 20, 30));

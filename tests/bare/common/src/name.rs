@@ -7,7 +7,7 @@ use crate::SyntaxError;
 
 const MAX_BYTES: usize = 64;
 
-/// A short string of any bytes. Those that a script or a line could misread are written as `%2f`.
+/// A short string of any bytes. A byte that a script or a line could misread is written as `%2f`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Name {
     bytes: [u8; MAX_BYTES],
@@ -21,7 +21,7 @@ impl Name {
     /// Panics if there are more than 64 bytes.
     pub fn new(bytes: impl AsRef<[u8]>) -> Self {
         let mut name = Self::EMPTY;
-        bytes.as_ref().iter().try_for_each(|&byte| name.push(byte)).expect("the name is too long");
+        name.extend(bytes.as_ref()).expect("the name is too long");
         name
     }
 
@@ -30,22 +30,24 @@ impl Name {
         &self.bytes[..self.length]
     }
 
-    fn push(&mut self, byte: u8) -> Result<(), SyntaxError> {
-        *self.bytes.get_mut(self.length).ok_or(SyntaxError)? = byte;
-        self.length += 1;
+    fn extend(&mut self, bytes: &[u8]) -> Result<(), SyntaxError> {
+        let end = self.length + bytes.len();
+        self.bytes.get_mut(self.length..end).ok_or(SyntaxError)?.copy_from_slice(bytes);
+        self.length = end;
         Ok(())
     }
 }
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_bytes().iter().try_for_each(|&byte| {
+        for &byte in self.as_bytes() {
             if byte.is_ascii_alphanumeric() || b"._-".contains(&byte) {
-                f.write_char(byte.into())
+                f.write_char(byte.into())?;
             } else {
-                write!(f, "%{byte:02x}")
+                write!(f, "%{byte:02x}")?;
             }
-        })
+        }
+        Ok(())
     }
 }
 
@@ -64,9 +66,9 @@ impl FromStr for Name {
             if index != 0 {
                 let digits;
                 (digits, part) = part.split_at_checked(2).ok_or(SyntaxError)?;
-                name.push(u8::from_str_radix(digits, 16).map_err(|_| SyntaxError)?)?;
+                name.extend(&[u8::from_str_radix(digits, 16).map_err(|_| SyntaxError)?])?;
             }
-            part.bytes().try_for_each(|byte| name.push(byte))?;
+            name.extend(part.as_bytes())?;
         }
         Ok(name)
     }

@@ -17,30 +17,157 @@ pub const STEP_SEPARATOR: &str = "/";
 const STYLE: Style = Style { separator: ',', writes_defaults: false };
 
 messages! {
-    /// One step of a script. Those that need a device open the first of its kind, unless another
+    /// One step of a script. Steps that need a device open the first of its kind, unless another
     /// is open. "The file" is what the last successful [`Step::Lookup`] found.
     Step in STYLE {
         /// Resets and initialises a disk for the steps that follow, and prints `disk`.
-        Open(Open) = "open",
-        /// Sends one request and prints `completed`.
-        Request(Request) = "request",
+        Open = "open" {
+            /// Counts the block devices on the command line if there are any, else those on PCI bus 0.
+            disk: usize = 0,
+            /// The one queue that gets all requests.
+            queue: u16 = 0,
+            /// Whether to accept `VIRTIO_F_EVENT_IDX`.
+            event_idx: bool = true,
+            /// Where to put a PCI device's registers if nothing has placed them; 0 to fail instead.
+            spare_bar: u32 = 0,
+        }
+        /// Sends one block request, valid or not, and prints `completed`.
+        Request = "request" {
+            /// The request's type: one of the constants of this struct, or anything else.
+            kind: u32 = Request::READ,
+            /// The first sector.
+            sector: u64 = 0,
+            /// How much to read, write, discard or zero.
+            bytes: u32 = 0,
+            /// The data buffer is filled with this beforehand.
+            fill: u8 = 0,
+            /// How far the data buffer lies from a page boundary.
+            misalign: u32 = 0,
+            /// How the request is spread over descriptors.
+            framing: Framing = Framing::Usual,
+        }
         /// Corrupts the ring and prints `device`, then resets the disk, reads its first block and
         /// prints `completed`.
-        BreakRing(BreakRing) = "break-ring",
-        /// Prints `timing`, runs a load, and prints `timed` and `measured`.
-        Load(Load) = "load",
+        BreakRing = "break-ring" {
+            /// What the device finds.
+            by: Corruption = Corruption::IndexJump,
+        }
+        /// Prints `timing`, sends requests at random offsets, and prints `timed` and `measured`.
+        /// The timed part ends at the first limit that it reaches.
+        Load = "load" {
+            /// Reads or writes.
+            operation: Operation = Operation::Read,
+            /// The size and alignment of each request.
+            bytes: u32 = 4096,
+            /// How many requests are kept in flight.
+            depth: u16 = 1,
+            /// The limit on requests; 0 for none.
+            count: u64 = 0,
+            /// The limit on time; 0 for none.
+            millis: u64 = 0,
+            /// Requests a second; 0 for as many as possible.
+            per_second: u64 = 0,
+            /// How long the same load runs before the timed part.
+            warm_up_millis: u64 = 0,
+            /// How long the guest spins, causing no exits, after `timing` and after `timed`. The host
+            /// can read its counters meanwhile.
+            settle_millis: u64 = 0,
+            /// The rate of the time-stamp counter, which is the guest's only clock.
+            tsc_khz: u64 = 2_500_000,
+            /// Chooses the offsets, and is the tag of what is written.
+            seed: u64 = 1,
+            /// The load stays within this many sectors from the disk's start; 0 for the whole disk.
+            sectors: u64 = 0,
+            /// How much of a read is compared with [`crate::pattern`].
+            check: Check = Check::Ends,
+            /// What else the queue carries, on the part of the disk after `sectors`.
+            beside: Beside = Beside::Nothing,
+            /// The size of the requests beside the load.
+            beside_bytes: u32 = 4096,
+            /// How many requests beside the load are kept in flight.
+            beside_depth: u16 = 1,
+            /// Whether phase marks enclose the timed part.
+            phase: bool = false,
+        }
         /// Writes numbered blocks, flushes them and prints `flushed`, for ever.
-        Journal(Journal) = "journal",
+        /// Block `n`, counted from 0, has the tag `n + 1` and goes to place `n` modulo the disk's size.
+        Journal = "journal" {
+            /// The writes between two flushes.
+            batch: u32 = 8,
+        }
         /// Resets and initialises a virtio-fs device, starts a FUSE session and prints `mounted`.
-        Mount(Mount) = "mount",
+        Mount = "mount" {
+            /// Counts as [`Open::disk`] does.
+            share: usize = 0,
+            /// The one request queue that is used. The high-priority queue is not counted.
+            queue: u16 = 0,
+            /// Whether to accept `VIRTIO_F_EVENT_IDX`.
+            event_idx: bool = true,
+        }
         /// Looks a name up and prints `found`.
-        Lookup(Lookup) = "lookup",
+        Lookup = "lookup" {
+            /// The name, which is sent as it is, even if no kernel would send it.
+            name: Name = Name::EMPTY,
+            /// Whether to look in what the last lookup found, and not in the root.
+            descend: bool = false,
+        }
         /// Opens the file and prints `replied`.
-        OpenFile(OpenFile) = "open-file",
+        OpenFile = "open-file" {
+            /// Whether the file is for writing as well as reading.
+            writable: bool = false,
+        }
+        /// Maps a part of the open file into the DAX window, and prints `replied`. The
+        /// `FUSE_SETUPMAPPING` need not be valid.
+        Map = "map" {
+            /// The first byte of the file.
+            offset: u64 = 0,
+            /// The length. The default is the one that Linux uses.
+            bytes: u64 = 2 << 20,
+            /// Where in the window the mapping goes.
+            window_offset: u64 = 0,
+            /// Whether the mapping is for writing as well as reading.
+            writable: bool = false,
+        }
+        /// Initialises the first network or vsock device, connects to [`crate::stream::PORT`] on
+        /// the host, and prints `connected`.
+        Connect = "connect" {
+            /// The device.
+            over: Link = Link::Vsock,
+            /// Whether network frames may be up to 64 KiB, and not only the MTU.
+            tso: bool = true,
+            /// Whether to accept `VIRTIO_NET_F_MRG_RXBUF`.
+            mergeable: bool = true,
+            /// Whether to accept `VIRTIO_F_EVENT_IDX`.
+            event_idx: bool = true,
+        }
+        /// Causes a known number of exits between two phase marks.
+        /// Between the marks the guest executes nothing but a loop around one instruction.
+        Provoke = "provoke" {
+            /// The instruction.
+            by: Provocation = Provocation::PortWrite,
+            /// How often the instruction is executed.
+            count: u64 = 1000,
+            /// Where MMIO reads go. The default is the place of a TPM.
+            address: u64 = 0xfed4_0000,
+        }
+        /// Writes random values to every port, and then to registers and rings.
+        Havoc = "havoc" {
+            /// How long the guest goes on after it has been through the ports.
+            millis: u64 = 1000,
+            /// The rate of the time-stamp counter.
+            tsc_khz: u64 = 2_500_000,
+            /// Chooses the values.
+            seed: u64 = 1,
+        }
+        /// Ends the run.
+        /// Where the VMM takes no notice, the guest halts.
+        End = "end" {
+            /// The mechanism.
+            by: Ending = Ending::Reset,
+        }
+    } {
         /// Reads or writes the open file with one FUSE request, and prints `replied`.
         File(Access) = "file",
-        /// Maps a part of the open file into the DAX window, and prints `replied`.
-        Map(Map) = "map",
         /// Reads or writes the DAX window and prints `accessed`.
         Window(Access) = "window",
         /// As `load`, on the open file, with nothing beside it. If the server takes only smaller
@@ -57,9 +184,6 @@ messages! {
         WindowScan(Load) = "window-scan",
         /// Reads or writes the first virtio-pmem device's memory, and prints `accessed`.
         Pmem(Access) = "pmem",
-        /// Initialises the first network or vsock device, connects to [`crate::stream::PORT`] on
-        /// the host, and prints `connected`.
-        Connect(Connect) = "connect",
         /// Sends [`crate::stream::Pattern`] from its start, and prints `streamed`. The host must
         /// not send until then.
         Send(Amount) = "send",
@@ -69,12 +193,6 @@ messages! {
         /// is `bytes` of the stream. The timed burst is sized to last `millis` at the rate of the
         /// warm-up. Depth and pace do not apply, and there are no latencies.
         StreamLoad(Load) = "stream-load",
-        /// Causes a known number of exits between two phase marks.
-        Provoke(Provoke) = "provoke",
-        /// Writes random values to every port, and then to registers and rings.
-        Havoc(Havoc) = "havoc",
-        /// Ends the run.
-        End(End) = "end",
     } {
         /// Prints `boot`, `cmdline`, a `memory` for each range, `initrd` and `cpu`.
         Hello = "hello",
@@ -95,38 +213,6 @@ messages! {
         Flood = "flood",
         /// Prints `idle`, and halts for ever with interrupts off.
         Idle = "idle",
-    }
-}
-
-record! {
-    /// Which disk to use, and how.
-    Open {
-        /// Counts the block devices on the command line if there are any, else those on PCI bus 0.
-        disk: usize = 0,
-        /// The one queue that gets all requests.
-        queue: u16 = 0,
-        /// Whether to accept `VIRTIO_F_EVENT_IDX`.
-        event_idx: bool = true,
-        /// Where to put a PCI device's registers if nothing has placed them; 0 to fail instead.
-        spare_bar: u32 = 0,
-    }
-}
-
-record! {
-    /// A block request, valid or not.
-    Request {
-        /// The request's type: one of the constants of this struct, or anything else.
-        kind: u32 = Request::READ,
-        /// The first sector.
-        sector: u64 = 0,
-        /// How much to read, write, discard or zero.
-        bytes: u32 = 0,
-        /// The data buffer is filled with this beforehand.
-        fill: u8 = 0,
-        /// How far the data buffer lies from a page boundary.
-        misalign: u32 = 0,
-        /// How the request is spread over descriptors.
-        framing: Framing = Framing::Usual,
     }
 }
 
@@ -173,26 +259,6 @@ keywords! {
     }
 }
 
-record! {
-    /// How long a guest misbehaves.
-    Havoc {
-        /// After it has been through the ports.
-        millis: u64 = 1000,
-        /// As for a [`Load`].
-        tsc_khz: u64 = 2_500_000,
-        /// Chooses the values.
-        seed: u64 = 1,
-    }
-}
-
-record! {
-    /// How to corrupt the ring.
-    BreakRing {
-        /// What the device finds.
-        by: Corruption = Corruption::IndexJump,
-    }
-}
-
 keywords! {
     /// What no driver may do to a ring.
     Corruption {
@@ -202,45 +268,6 @@ keywords! {
         WildHead = "wild-head",
         /// A descriptor is its own successor.
         Loop = "loop",
-    }
-}
-
-record! {
-    /// Requests at random offsets. The timed part ends at the first limit that it reaches.
-    Load {
-        /// Reads or writes.
-        operation: Operation = Operation::Read,
-        /// The size and alignment of each request.
-        bytes: u32 = 4096,
-        /// How many requests are kept in flight.
-        depth: u16 = 1,
-        /// The limit on requests; 0 for none.
-        count: u64 = 0,
-        /// The limit on time; 0 for none.
-        millis: u64 = 0,
-        /// Requests a second; 0 for as many as possible.
-        per_second: u64 = 0,
-        /// How long the same load runs before the timed part.
-        warm_up_millis: u64 = 0,
-        /// How long the guest spins, causing no exits, after `timing` and after `timed`. The host
-        /// can read its counters meanwhile.
-        settle_millis: u64 = 0,
-        /// The rate of the time-stamp counter, which is the guest's only clock.
-        tsc_khz: u64 = 2_500_000,
-        /// Chooses the offsets, and is the tag of what is written.
-        seed: u64 = 1,
-        /// The load stays within this many sectors from the disk's start; 0 for the whole disk.
-        sectors: u64 = 0,
-        /// How much of a read is compared with [`crate::pattern`].
-        check: Check = Check::Ends,
-        /// What else the queue carries, on the part of the disk after `sectors`.
-        beside: Beside = Beside::Nothing,
-        /// The size of those requests.
-        beside_bytes: u32 = 4096,
-        /// How many of those are kept in flight.
-        beside_depth: u16 = 1,
-        /// Whether phase marks enclose the timed part.
-        phase: bool = false,
     }
 }
 
@@ -257,7 +284,7 @@ keywords! {
 keywords! {
     /// How much of a read is checked.
     Check {
-        /// For a disk without the pattern.
+        /// No sector, which suits a disk without the pattern.
         Nothing = "nothing",
         /// The first and the last sector.
         Ends = "ends",
@@ -280,53 +307,15 @@ keywords! {
     }
 }
 
-record! {
-    /// Block `n`, counted from 0, has the tag `n + 1` and goes to place `n` modulo the disk's size.
-    Journal {
-        /// The writes between two flushes.
-        batch: u32 = 8,
-    }
-}
-
 impl Journal {
     /// The size of a numbered block.
     pub const BLOCK_BYTES: u32 = 4096;
 }
 
 record! {
-    /// Which virtio-fs device to use, and how.
-    Mount {
-        /// Counts as [`Open::disk`] does.
-        share: usize = 0,
-        /// The one request queue that is used. The high-priority queue is not counted.
-        queue: u16 = 0,
-        /// Whether to accept `VIRTIO_F_EVENT_IDX`.
-        event_idx: bool = true,
-    }
-}
-
-record! {
-    /// A FUSE lookup.
-    Lookup {
-        /// Sent as it is, even if no kernel would send it.
-        name: Name = Name::EMPTY,
-        /// Whether to look in what the last lookup found, and not in the root.
-        descend: bool = false,
-    }
-}
-
-record! {
-    /// A FUSE open.
-    OpenFile {
-        /// Whether it is for writing as well as reading.
-        writable: bool = false,
-    }
-}
-
-record! {
     /// A read or a write of a file, a DAX window or persistent memory.
     Access {
-        /// Which of the two.
+        /// Whether to read or to write.
         operation: Operation = Operation::Read,
         /// The first byte.
         offset: u64 = 0,
@@ -349,34 +338,6 @@ impl Access {
     }
 }
 
-record! {
-    /// A `FUSE_SETUPMAPPING`, valid or not.
-    Map {
-        /// The first byte of the file.
-        offset: u64 = 0,
-        /// The length. The default is the one that Linux uses.
-        bytes: u64 = 2 << 20,
-        /// Where in the window it goes.
-        window_offset: u64 = 0,
-        /// Whether it is for writing as well as reading.
-        writable: bool = false,
-    }
-}
-
-record! {
-    /// How to reach the host.
-    Connect {
-        /// The device.
-        over: Link = Link::Vsock,
-        /// Whether network frames may be up to 64 KiB, and not only the MTU.
-        tso: bool = true,
-        /// Whether to accept `VIRTIO_NET_F_MRG_RXBUF`.
-        mergeable: bool = true,
-        /// Whether to accept `VIRTIO_F_EVENT_IDX`.
-        event_idx: bool = true,
-    }
-}
-
 keywords! {
     /// What carries a stream.
     Link {
@@ -395,18 +356,6 @@ record! {
     }
 }
 
-record! {
-    /// Between the marks the guest executes nothing but a loop around one instruction.
-    Provoke {
-        /// The instruction.
-        by: Provocation = Provocation::PortWrite,
-        /// How often it is executed.
-        count: u64 = 1000,
-        /// Where MMIO reads go. The default is the place of a TPM.
-        address: u64 = 0xfed4_0000,
-    }
-}
-
 keywords! {
     /// Causes of exits.
     Provocation {
@@ -420,14 +369,6 @@ keywords! {
         Cpuid = "cpuid",
         /// A write to a fresh 4 KiB page. The pages are adjacent and start on a 2 MiB boundary.
         FirstTouch = "first-touch",
-    }
-}
-
-record! {
-    /// How the run ends. Where the VMM takes no notice, the guest halts.
-    End {
-        /// The mechanism.
-        by: Ending = Ending::Reset,
     }
 }
 

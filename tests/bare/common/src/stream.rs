@@ -33,7 +33,9 @@ impl<'a> Pattern<'a> {
     pub fn new(memory: &'a mut [u8]) -> Self {
         let mut random = Random::new(1);
         memory[..PERIOD].fill_with(|| random.below(256).to_le_bytes()[0]);
-        (PERIOD..Self::BYTES).for_each(|index| memory[index] = memory[index - PERIOD]);
+        for index in PERIOD..Self::BYTES {
+            memory[index] = memory[index - PERIOD];
+        }
         Self(memory)
     }
 
@@ -59,7 +61,7 @@ impl Order {
     /// Ends the load.
     pub const LAST: Self = Self { take: 0, give: 0 };
 
-    /// As it is sent.
+    /// The bytes that are sent.
     pub fn to_bytes(self) -> [u8; 16] {
         (u128::from(self.take) << 64 | u128::from(self.give)).to_le_bytes()
     }

@@ -37,6 +37,16 @@ impl<'a> Payload<'a> for &'a str {
     }
 }
 
+pub(crate) fn write_message<'a>(
+    f: &mut fmt::Formatter<'_>,
+    word: &str,
+    payload: &impl Payload<'a>,
+    style: &Style,
+) -> fmt::Result {
+    f.write_str(word)?;
+    payload.write(f, style)
+}
+
 /// Defines an enum whose variants are single words.
 macro_rules! keywords {
     ($(#[$doc:meta])* $name:ident { $($(#[$variant_doc:meta])* $variant:ident = $word:literal,)* }) => {
@@ -106,16 +116,25 @@ macro_rules! record {
     };
 }
 
-/// Defines an enum of named messages: first those with a payload, then those without.
+/// Defines an enum of named messages, in three groups: with a record of the message's own name,
+/// with a payload that is defined elsewhere, and with none.
 macro_rules! messages {
     ($(#[$doc:meta])* $name:ident $(<$text:lifetime>)? in $style:ident {
+        $($(#[$own_doc:meta])* $own:ident = $own_word:literal { $($fields:tt)* })*
+    } {
         $($(#[$full_doc:meta])* $full:ident($payload:ty) = $full_word:literal,)*
     } {
         $($(#[$empty_doc:meta])* $empty:ident = $empty_word:literal,)*
     }) => {
+        $($crate::syntax::record! {
+            #[doc = concat!("The fields of [`", stringify!($name), "::", stringify!($own), "`].")]
+            $own { $($fields)* }
+        })*
+
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum $name $(<$text>)? {
+            $($(#[$own_doc])* $own($own),)*
             $($(#[$full_doc])* $full($payload),)*
             $($(#[$empty_doc])* $empty,)*
         }
@@ -123,10 +142,10 @@ macro_rules! messages {
         impl $(<$text>)? $name $(<$text>)? {
             /// The inverse of `Display`.
             pub fn parse(text: & $($text)? str) -> Result<Self, $crate::SyntaxError> {
+                use $crate::syntax::Payload;
                 match text.split_once($style.separator).unwrap_or((text, "")) {
-                    $(($full_word, rest) => {
-                        $crate::syntax::Payload::parse(rest, &$style).map(Self::$full)
-                    })*
+                    $(($own_word, rest) => Payload::parse(rest, &$style).map(Self::$own),)*
+                    $(($full_word, rest) => Payload::parse(rest, &$style).map(Self::$full),)*
                     $(($empty_word, "") => Ok(Self::$empty),)*
                     _ => Err($crate::SyntaxError),
                 }
@@ -135,11 +154,10 @@ macro_rules! messages {
 
         impl $(<$text>)? core::fmt::Display for $name $(<$text>)? {
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                use $crate::syntax::write_message;
                 match self {
-                    $(Self::$full(payload) => {
-                        f.write_str($full_word)?;
-                        $crate::syntax::Payload::write(payload, f, &$style)
-                    })*
+                    $(Self::$own(record) => write_message(f, $own_word, record, &$style),)*
+                    $(Self::$full(payload) => write_message(f, $full_word, payload, &$style),)*
                     $(Self::$empty => f.write_str($empty_word),)*
                 }
             }

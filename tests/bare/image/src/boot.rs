@@ -4,8 +4,6 @@ use core::ops::Range;
 
 use turnstile_bare_common::line::{Boot, Memory, Protocol};
 
-use crate::memory::peek;
-
 const MAX_COMMAND_LINE: usize = 8192;
 const MAX_RANGES: usize = 128;
 
@@ -35,7 +33,7 @@ mod linux {
     pub const E820_ENTRY_BYTES: u64 = 20;
 }
 
-/// A copy, because the originals lie in RAM that the guest may overwrite.
+/// A copy of what the VMM passed, because the originals lie in RAM that the guest may overwrite.
 pub struct BootInfo {
     pub entry: Boot,
     pub initrd: Range<u64>,
@@ -112,6 +110,16 @@ impl BootInfo {
     }
 }
 
+/// Reads a `T` of any alignment.
+///
+/// # Safety
+///
+/// `address` must be mapped RAM that holds a `T`.
+unsafe fn peek<T>(address: u64) -> T {
+    // SAFETY: the caller's promise.
+    unsafe { (address as *const T).read_unaligned() }
+}
+
 /// # Safety
 ///
 /// `address` must be 0, or that of a string that ends in NUL.
@@ -120,7 +128,9 @@ unsafe fn copy_string(address: u64) -> [u8; MAX_COMMAND_LINE] {
     if address != 0 {
         // SAFETY: reading stops at the NUL.
         let bytes = (address..).map(|at| unsafe { peek::<u8>(at) }).take_while(|&byte| byte != 0);
-        copy.iter_mut().zip(bytes).for_each(|(place, byte)| *place = byte);
+        for (place, byte) in copy.iter_mut().zip(bytes) {
+            *place = byte;
+        }
     }
     copy
 }
@@ -130,11 +140,13 @@ unsafe fn copy_string(address: u64) -> [u8; MAX_COMMAND_LINE] {
 /// There must be `entries` E820 entries at `table`, `stride` bytes apart.
 unsafe fn copy_memory_map(table: u64, entries: u32, stride: u64) -> [Option<Memory>; MAX_RANGES] {
     assert!(entries as usize <= MAX_RANGES, "the memory map has {entries} entries");
-    core::array::from_fn(|index| {
-        let entry = table + index as u64 * stride;
+    let mut map = [None; MAX_RANGES];
+    for (range, index) in map.iter_mut().zip(0..u64::from(entries)) {
+        let entry = table + index * stride;
         // SAFETY: the entry is within the table.
-        (index < entries as usize).then(|| unsafe {
+        *range = Some(unsafe {
             Memory { start: peek(entry), bytes: peek(entry + 8), kind: peek(entry + 16) }
-        })
-    })
+        });
+    }
+    map
 }

@@ -27,7 +27,9 @@ impl Console {
 
 impl Write for Console {
     fn write_str(&mut self, text: &str) -> fmt::Result {
-        text.bytes().skip(self.already_sent).for_each(send);
+        for byte in text.bytes().skip(self.already_sent) {
+            send(byte);
+        }
         self.already_sent = self.already_sent.saturating_sub(text.len());
         Ok(())
     }
@@ -59,7 +61,9 @@ pub fn wait() {
 
 pub fn echo() {
     print(Line::Waiting);
-    core::iter::repeat_with(receive).take_while(|&byte| byte != END_OF_ECHO).for_each(send);
+    for byte in core::iter::repeat_with(receive).take_while(|&byte| byte != END_OF_ECHO) {
+        send(byte);
+    }
 }
 
 pub fn flood() {

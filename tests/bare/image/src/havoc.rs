@@ -1,6 +1,6 @@
 //! Random values in every port, register and ring, and resets in the midst of I/O.
 //!
-//! It spares only the ports that end a run, and keeps the devices' writes away from its own code.
+//! The step spares only the ports that end a run, and keeps the devices' writes away from its own code.
 
 use turnstile_bare_common::random::Random;
 use turnstile_bare_common::step::Havoc;
@@ -26,7 +26,7 @@ const QUEUES: usize = 3;
 const QUEUE_SIZE: u16 = 64;
 const DATA_BYTES: u32 = 4 << 20;
 
-struct Vandal {
+struct Fuzzer {
     random: Random,
     /// For each queue its table, and its available and used rings.
     rings: [[Buffer; 3]; QUEUES],
@@ -35,35 +35,41 @@ struct Vandal {
 
 pub fn run(havoc: Havoc, boot: &BootInfo, heap: &mut Heap) {
     let devices = KINDS.map(|kind| Device::find(kind, 0, 0, boot, heap));
-    [BARS, ECAM, MMIO_DEVICES].into_iter().for_each(|start| heap.map(start..start + (2 << 20)));
+    for start in [BARS, ECAM, MMIO_DEVICES] {
+        heap.map(start..start + (2 << 20));
+    }
     let rings = [(); QUEUES].map(|()| [(); 3].map(|()| heap.allocate(PAGE_BYTES)));
     // Last, so that a long buffer overruns nothing.
-    let mut vandal =
-        Vandal { random: Random::new(havoc.seed), rings, data: heap.allocate(DATA_BYTES) };
+    let mut fuzzer =
+        Fuzzer { random: Random::new(havoc.seed), rings, data: heap.allocate(DATA_BYTES) };
     let config = |slot: usize, at| Register::Memory(ECAM + ((slot as u64) << 15)).at(at);
-    let sound: [_; SLOTS] =
+    let original: [_; SLOTS] =
         core::array::from_fn(|slot| DECODING.map(|at| config(slot, at).read32()));
 
-    (0..=u16::MAX).for_each(|port| vandal.poke(Register::Port(port)));
+    for port in 0..=u16::MAX {
+        fuzzer.access_randomly(Register::Port(port));
+    }
     let deadline = now() + havoc.millis * havoc.tsc_khz;
     while now() < deadline {
         for device in devices.iter().flatten() {
-            for (slot, values) in sound.iter().enumerate() {
-                DECODING.into_iter().zip(values).for_each(|(at, it)| config(slot, at).write32(*it));
+            for (slot, values) in original.iter().enumerate() {
+                for (at, &value) in DECODING.into_iter().zip(values) {
+                    config(slot, at).write32(value);
+                }
             }
-            vandal.attack(device);
+            fuzzer.exercise(device);
         }
     }
 }
 
-impl Vandal {
+impl Fuzzer {
     /// Starts the device and gives it work. The next start is the reset.
-    fn attack(&mut self, device: &Device) {
+    fn exercise(&mut self, device: &Device) {
         device.negotiate(self.random.below(u64::MAX));
         let mut doorbells = [None; QUEUES];
         for ((index, rings), doorbell) in (0..).zip(&mut self.rings).zip(&mut doorbells) {
-            let (most, bell) = device.select_queue(index);
-            if most > 0 {
+            let (max_size, bell) = device.select_queue(index);
+            if max_size > 0 {
                 rings[1].store(0, 0_u32);
                 device.enable_queue(QUEUE_SIZE, rings.each_ref().map(Buffer::address));
                 *doorbell = Some(bell);
@@ -71,25 +77,29 @@ impl Vandal {
         }
         device.start();
         for (index, doorbell) in (0..).zip(doorbells) {
-            doorbell.into_iter().for_each(|doorbell| self.fill_queue(index, doorbell));
+            if let Some(doorbell) = doorbell {
+                self.fill_queue(index, doorbell);
+            }
         }
         for _ in 0..self.random.below(24) {
             let register = self.register();
-            self.poke(register);
+            self.access_randomly(register);
         }
     }
 
-    /// With requests as a disk takes them, of which a few fields are then spoilt.
+    /// Fills a queue with block requests, and then corrupts a few of their fields.
     fn fill_queue(&mut self, index: u16, doorbell: Doorbell) {
         let Self { random, rings, data } = self;
-        let ([table, available, _], count) = (&mut rings[usize::from(index)], QUEUE_SIZE / 3);
+        let [table, available, _] = &mut rings[usize::from(index)];
+        let count = QUEUE_SIZE / 3;
         for request in 0..count {
-            let (head, header) = (3 * request, 16 * u32::from(request));
+            let head = 3 * request;
+            let header = 16 * u32::from(request);
             let kind = [0_u64, 1, 1, 4, 8, 11, 13, 99][pick(random, 8) as usize];
             data.store(header, kind);
             data.store(header + 8, random.below(9000));
-            let (buffer, bytes) =
-                (PAGE_BYTES + pick(random, DATA_BYTES / 2), 512_u32 << pick(random, 10));
+            let buffer = PAGE_BYTES + pick(random, DATA_BYTES / 2);
+            let bytes = 512_u32 << pick(random, 10);
             let parts = [
                 (header, 16, 1),
                 (buffer, bytes, if kind == 0 { 3 } else { 1 }),
@@ -118,7 +128,8 @@ impl Vandal {
 
     fn register(&mut self) -> Register {
         let random = &mut self.random;
-        let (near, far) = (4 * random.below(0x48), random.below(0x1000));
+        let near = 4 * random.below(0x48);
+        let far = random.below(0x1000);
         let offset = if random.below(8) == 0 { far } else { near };
         match random.below(5) {
             0 => Register::Port(pick(random, 0x1000).try_into().unwrap_or(0)),
@@ -129,8 +140,9 @@ impl Vandal {
         }
     }
 
-    fn poke(&mut self, register: Register) {
-        let (value, way) = (value(&mut self.random), self.random.below(8));
+    fn access_randomly(&mut self, register: Register) {
+        let value = value(&mut self.random);
+        let way = self.random.below(8);
         let [low, high, ..] = value.to_le_bytes();
         match register {
             Register::Port(port) if ENDING_PORTS.contains(&port) => _ = register.read8(),
@@ -146,7 +158,8 @@ fn pick(random: &mut Random, limit: u32) -> u32 {
     random.below(limit.into()).try_into().unwrap_or(0)
 }
 
-/// As an address it is none of this guest's code. As a message it is no NMI, SMI or INIT.
+/// A random value that is neither an address in this guest's code nor the message of an NMI, SMI
+/// or INIT.
 fn value(random: &mut Random) -> u32 {
     let any = if random.below(2) == 0 { u32::MAX } else { pick(random, u32::MAX) };
     if random.below(2) == 0 { pick(random, 16) } else { (any | 1 << 31) & !0x700 }

@@ -1,6 +1,6 @@
 //! A freestanding x86-64 guest that runs the script on its kernel command line.
 //!
-//! It has one thread, runs in ring 3 with interrupts off, and maps every address to itself.
+//! The guest has one thread, runs in ring 3 with interrupts off, and maps every address to itself.
 
 #![cfg(not(test))]
 #![no_std]

@@ -8,43 +8,53 @@ use turnstile_bare_common::step::{Check, Load};
 
 use crate::console::print;
 use crate::cpu::{now, spin};
+use crate::memory::Heap;
 use crate::register::Register;
 use crate::virtio::Queue;
 
-pub const MAX_LANES: usize = 64;
+const MAX_LANES: usize = 64;
 
 /// A set of lanes, a bit each.
 type Lanes = u64;
 
 /// The requests of a load. A lane carries one at a time.
 pub trait Requests {
+    /// A lane's memory, and what it must remember of its request.
+    type Lane;
+
     /// Lane `n` has this many descriptors to itself, from `n` times as many on.
     const DESCRIPTORS: u16;
 
+    fn new_lane(&self, index: u16, heap: &mut Heap) -> Self::Lane;
+
     /// Offers the lane's next request, without publishing it.
-    fn submit(&mut self, queue: &mut Queue, lane: u16);
+    fn submit(&mut self, queue: &mut Queue, lane: &mut Self::Lane);
 
     /// Panics unless the lane's request, which has come back, did what it should.
-    fn check(&mut self, lane: u16);
-}
-
-/// Makes the state of each of the first `count` lanes.
-pub fn lanes<T>(count: u16, mut make: impl FnMut(u16) -> T) -> [Option<T>; MAX_LANES] {
-    let mut lanes = [const { None }; MAX_LANES];
-    lanes.iter_mut().zip(0..count).for_each(|(lane, index)| *lane = Some(make(index)));
-    lanes
+    fn check(&self, lane: &mut Self::Lane);
 }
 
 /// The lanes below `load.depth` are timed. The rest, up to `lane_count`, run beside them.
-pub fn run<R: Requests>(queue: &mut Queue, requests: R, load: Load, lane_count: u16) {
+pub fn run<R: Requests>(
+    queue: &mut Queue,
+    heap: &mut Heap,
+    requests: R,
+    load: Load,
+    lane_count: u16,
+) {
     assert!(load.count != 0 || load.millis != 0, "a load needs `count` or `millis`");
-    let most = MAX_LANES.min((queue.size() / R::DESCRIPTORS).into());
-    let fits = load.depth != 0 && usize::from(lane_count) <= most;
-    assert!(fits, "the queue holds 1 to {most} requests");
+    let max_lanes = MAX_LANES.min((queue.size() / R::DESCRIPTORS).into());
+    let fits = load.depth != 0 && usize::from(lane_count) <= max_lanes;
+    assert!(fits, "the queue holds 1 to {max_lanes} requests");
     let first = |count: u16| Lanes::MAX >> (Lanes::BITS - u32::from(count));
+    let mut lanes = [const { None }; MAX_LANES];
+    for index in 0..lane_count {
+        lanes[usize::from(index)] = Some(requests.new_lane(index, heap));
+    }
     let mut driver = Driver {
         queue,
         requests,
+        lanes,
         load,
         submitted_at: [0; MAX_LANES],
         timed: first(load.depth),
@@ -77,9 +87,10 @@ pub fn announced(load: &Load, timed_part: impl FnOnce() -> Measured) -> Measured
     measured
 }
 
-struct Driver<'a, R> {
+struct Driver<'a, R: Requests> {
     queue: &'a mut Queue,
     requests: R,
+    lanes: [Option<R::Lane>; MAX_LANES],
     load: Load,
     submitted_at: [u64; MAX_LANES],
     timed: Lanes,
@@ -102,7 +113,9 @@ impl<R: Requests> Driver<'_, R> {
 
         while self.busy & self.timed != 0 || (unsent != 0 && time < deadline) {
             if unsent != 0 && time < deadline {
-                members(self.beside & !self.busy).for_each(|lane| self.submit(lane));
+                for lane in members(self.beside & !self.busy) {
+                    self.submit(lane);
+                }
                 for lane in members(self.timed & !self.busy) {
                     if unsent == 0 || time < due {
                         break;
@@ -140,7 +153,8 @@ impl<R: Requests> Driver<'_, R> {
     }
 
     fn submit(&mut self, lane: u16) {
-        self.requests.submit(self.queue, lane);
+        let state = self.lanes[usize::from(lane)].as_mut().expect("no such lane");
+        self.requests.submit(self.queue, state);
         self.busy |= 1 << lane;
     }
 
@@ -151,7 +165,7 @@ impl<R: Requests> Driver<'_, R> {
         let in_flight = head % R::DESCRIPTORS == 0 && self.busy.unbounded_shr(lane.into()) & 1 != 0;
         assert!(in_flight, "the device used descriptor {head}, which heads no request");
         self.busy &= !(1 << lane);
-        self.requests.check(lane);
+        self.requests.check(self.lanes[usize::from(lane)].as_mut().expect("no such lane"));
         Some(lane)
     }
 }

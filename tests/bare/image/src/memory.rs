@@ -10,23 +10,13 @@ pub const HUGE_PAGE_BYTES: u64 = 2 << 20;
 
 /// Present, writable, open to ring 3, and accessed, so that the CPU has nothing to write back.
 pub const TABLE_FLAGS: u64 = 0x27;
-/// The same, and dirty, and 2 MiB large.
+/// A page has the flags of a table, and is dirty and 2 MiB large.
 pub const PAGE_FLAGS: u64 = TABLE_FLAGS | 0xc0;
 
 unsafe extern "C" {
     static image_start: u8;
     static image_end: u8;
     static mut page_map: [u64; 512];
-}
-
-/// Reads a `T` of any alignment.
-///
-/// # Safety
-///
-/// `address` must be mapped RAM that holds a `T`.
-pub unsafe fn peek<T>(address: u64) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { (address as *const T).read_unaligned() }
 }
 
 /// Hands out RAM, and never takes it back.
@@ -126,7 +116,7 @@ impl Buffer {
         Self { address: self.address + u64::from(offset), bytes }
     }
 
-    /// For memory that no device will have.
+    /// The bytes of a buffer that no device will have.
     pub fn leak(self) -> &'static mut [u8] {
         // SAFETY: the heap gave this memory to this buffer alone, and never takes it back.
         unsafe { slice::from_raw_parts_mut(self.address as *mut u8, self.bytes as usize) }

@@ -17,7 +17,9 @@ const EXTENDED_TOPOLOGY_LEAF: u32 = 0xb;
 pub fn hello(boot: &BootInfo, heap: &mut Heap) {
     print(Line::Boot(boot.entry));
     print(Line::CommandLine(boot.command_line()));
-    boot.memory_map().for_each(|range| print(Line::Memory(range)));
+    for range in boot.memory_map() {
+        print(Line::Memory(range));
+    }
     heap.map(boot.initrd.clone());
     let contents = match boot.initrd.clone().count() {
         0 => &[],
@@ -44,7 +46,9 @@ fn topology() -> Cpu {
 
 /// Writes all words before it reads any, so that two addresses with the same backing show.
 pub fn touch_memory(boot: &BootInfo, heap: &mut Heap) {
-    boot.ram().for_each(|range| heap.map(range));
+    for range in boot.ram() {
+        heap.map(range);
+    }
     let in_use = heap.in_use();
     let words = || boot.ram().flat_map(sample_words).filter(|word| !in_use.contains(word));
     for word in words() {

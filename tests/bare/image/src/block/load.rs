@@ -6,7 +6,7 @@ use turnstile_bare_common::step::{Beside, Load, Operation, Request};
 
 use super::Disk;
 use super::slot::{DESCRIPTORS, Slot};
-use crate::load::{self, MAX_LANES, Requests};
+use crate::load::{self, Requests};
 use crate::memory::Heap;
 use crate::virtio::Queue;
 
@@ -19,31 +19,21 @@ pub fn run(disk: &mut Disk, heap: &mut Heap, load: Load) {
     let timed_sectors = if load.sectors == 0 { capacity } else { load.sectors };
     let beside_sectors = capacity.checked_sub(timed_sectors).expect("the disk is too small");
     let count = load.depth + if load.beside == Beside::Nothing { 0 } else { load.beside_depth };
-    let lanes = load::lanes(count, |index| {
-        let (bytes, room) = if index < load.depth {
-            (load.bytes, timed_sectors)
-        } else {
-            (load.beside_bytes, beside_sectors)
-        };
-        let fits = (1..=room).contains(&(bytes / SECTOR_BYTES).into());
-        assert!(fits, "requests of {bytes} bytes do not fit in {room} sectors");
-        Lane { slot: Slot::new(index, bytes, heap), kind: Request::FLUSH, sector: 0 }
-    });
     let random = Random::new(load.seed);
-    let requests = Blocks { load, lanes, random, timed_sectors, beside_sectors, beside_block: 0 };
-    load::run(&mut disk.queue, requests, load, count);
+    let requests = Blocks { load, random, timed_sectors, beside_sectors, beside_block: 0 };
+    load::run(&mut disk.queue, heap, requests, load, count);
 }
 
 /// A slot, and the request that it last carried.
 struct Lane {
     slot: Slot,
+    is_timed: bool,
     kind: u32,
     sector: u64,
 }
 
 struct Blocks {
     load: Load,
-    lanes: [Option<Lane>; MAX_LANES],
     random: Random,
     timed_sectors: u64,
     beside_sectors: u64,
@@ -51,26 +41,31 @@ struct Blocks {
 }
 
 impl Requests for Blocks {
+    type Lane = Lane;
+
     const DESCRIPTORS: u16 = DESCRIPTORS;
 
-    fn submit(&mut self, queue: &mut Queue, index: u16) {
-        let (kind, sector) =
-            if index < self.load.depth { self.next_timed() } else { self.next_beside(index) };
-        let tag = self.load.seed;
-        let lane = self.lane(index);
-        (lane.kind, lane.sector) = (kind, sector);
-        if kind == Request::WRITE {
-            pattern::stamp(lane.slot.data.contents(), sector, tag);
-        }
-        lane.slot.submit(queue, kind, sector);
+    fn new_lane(&self, index: u16, heap: &mut Heap) -> Lane {
+        let is_timed = index < self.load.depth;
+        let bytes = if is_timed { self.load.bytes } else { self.load.beside_bytes };
+        let room = if is_timed { self.timed_sectors } else { self.beside_sectors };
+        let fits = (1..=room).contains(&(bytes / SECTOR_BYTES).into());
+        assert!(fits, "requests of {bytes} bytes do not fit in {room} sectors");
+        Lane { slot: Slot::new(index, bytes, heap), is_timed, kind: Request::FLUSH, sector: 0 }
     }
 
-    fn check(&mut self, index: u16) {
-        let check = self.load.check;
-        let Lane { slot, kind, sector } = self.lane(index);
+    fn submit(&mut self, queue: &mut Queue, Lane { slot, is_timed, kind, sector }: &mut Lane) {
+        (*kind, *sector) = if *is_timed { self.next_timed() } else { self.next_beside(*kind) };
+        if *kind == Request::WRITE {
+            pattern::stamp(slot.data.contents(), *sector, self.load.seed);
+        }
+        slot.submit(queue, *kind, *sector);
+    }
+
+    fn check(&self, Lane { slot, kind, sector, .. }: &mut Lane) {
         slot.assert_succeeded();
         if *kind == Request::READ {
-            load::check_read(check, slot.data.contents(), *sector);
+            load::check_read(self.load.check, slot.data.contents(), *sector);
         }
     }
 }
@@ -85,8 +80,8 @@ impl Blocks {
         (kind, self.random.below(self.timed_sectors / block_sectors) * block_sectors)
     }
 
-    fn next_beside(&mut self, lane: u16) -> (u32, u64) {
-        let kind = match (self.load.beside, self.lane(lane).kind) {
+    fn next_beside(&mut self, last_kind: u32) -> (u32, u64) {
+        let kind = match (self.load.beside, last_kind) {
             (Beside::Flushes, Request::WRITE) => return (Request::FLUSH, 0),
             (Beside::Reads, _) => Request::READ,
             _ => Request::WRITE,
@@ -95,9 +90,5 @@ impl Blocks {
         let blocks = self.beside_sectors / block_sectors;
         self.beside_block = (self.beside_block + BESIDE_STRIDE) % blocks;
         (kind, self.timed_sectors + self.beside_block * block_sectors)
-    }
-
-    fn lane(&mut self, index: u16) -> &mut Lane {
-        self.lanes[usize::from(index)].as_mut().expect("no such lane")
     }
 }

@@ -58,7 +58,8 @@ fn initialise(device: &Device, options: Open, heap: &mut Heap) -> Queue {
 }
 
 fn describe(device: &Device) -> line::Disk {
-    let (features, config) = (device.offered_features(), device.config());
+    let features = device.offered_features();
+    let config = device.config();
     let has = |feature| features & feature != 0;
     line::Disk {
         transport: device.transport(),

@@ -14,8 +14,8 @@ use crate::virtio::Descriptor;
 const ID_BYTES: u32 = 20;
 /// `virtio_blk_discard_write_zeroes`.
 const RANGE_BYTES: u32 = 16;
-/// A few seconds.
-const PATIENCE_CYCLES: u64 = 10_000_000_000;
+/// How long a device has to notice a broken ring: a few seconds.
+const TIMEOUT_CYCLES: u64 = 10_000_000_000;
 
 pub fn request(disk: &mut Disk, heap: &mut Heap, request: Request) {
     let Request { kind, sector, bytes, fill, misalign, framing } = request;
@@ -48,7 +48,11 @@ pub fn identify(disk: &mut Disk, heap: &mut Heap) {
 pub fn break_ring(disk: &mut Disk, heap: &mut Heap, by: Corruption) {
     let queue = &mut disk.queue;
     match by {
-        Corruption::IndexJump => (0..=queue.size()).for_each(|_| queue.offer(0)),
+        Corruption::IndexJump => {
+            for _ in 0..=queue.size() {
+                queue.offer(0);
+            }
+        }
         Corruption::WildHead => queue.offer(queue.size()),
         Corruption::Loop => {
             let address = heap.allocate(16).address();
@@ -59,7 +63,7 @@ pub fn break_ring(disk: &mut Disk, heap: &mut Heap, by: Corruption) {
     queue.publish();
 
     let transport = &disk.device;
-    let deadline = now() + PATIENCE_CYCLES;
+    let deadline = now() + TIMEOUT_CYCLES;
     while transport.status() & Device::NEEDS_RESET == 0 && now() < deadline {}
     print(Line::Device(Device { status: transport.status() }));
 

@@ -36,7 +36,8 @@ impl Slot {
         let padding = PAGE_BYTES - HEADER_BYTES + misalign;
         let mut memory = heap.allocate(padding + HEADER_BYTES + bytes + 1);
         memory.take(padding);
-        let (header, data) = (memory.take(HEADER_BYTES), memory.take(bytes));
+        let header = memory.take(HEADER_BYTES);
+        let data = memory.take(bytes);
         Self { head: index * DESCRIPTORS, framing, header, data, status: memory }
     }
 

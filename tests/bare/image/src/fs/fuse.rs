@@ -52,7 +52,7 @@ pub enum Request<'a> {
 pub struct Shape {
     pub opcode: u32,
     pub argument_bytes: u32,
-    /// Without the header, and without the data of a read.
+    /// The length of the reply, without its header and without the data of a read.
     pub result_bytes: u32,
 }
 
@@ -60,7 +60,9 @@ impl Request<'_> {
     /// Writes the arguments to `out`.
     pub fn encode(self, out: &mut Buffer, data_bytes: u32) -> Shape {
         let mut words = |words: &[u64]| {
-            words.iter().zip((0..).step_by(8)).for_each(|(&word, at)| out.store(at, word));
+            for (&word, at) in words.iter().zip((0..).step_by(8)) {
+                out.store(at, word);
+            }
             size_of_val(words)
         };
         let pair = |low: u32, high: u32| u64::from(high) << 32 | u64::from(low);
@@ -70,7 +72,8 @@ impl Request<'_> {
                 (26, words(&[pair(MAJOR, MINOR), pair(READAHEAD_BYTES, flags)]), 64)
             }
             Self::Lookup(name) => {
-                let (name, out) = (name.as_bytes(), out.contents());
+                let name = name.as_bytes();
+                let out = out.contents();
                 out[..name.len()].copy_from_slice(name);
                 out[name.len()] = 0;
                 (1, name.len() + 1, 128)
@@ -104,7 +107,8 @@ pub struct Results<'a> {
 impl Results<'_> {
     /// The largest request that a `fuse_init_out` allows.
     pub fn request_bytes(self) -> u32 {
-        let (flags, max_write): (u32, u32) = (self.fields.load(12), self.fields.load(20));
+        let flags: u32 = self.fields.load(12);
+        let max_write: u32 = self.fields.load(20);
         let pages = if flags & MAX_PAGES == 0 { DEFAULT_PAGES } else { self.fields.load(28) };
         max_write.min(u32::from(pages) * PAGE_BYTES)
     }
@@ -114,7 +118,7 @@ impl Results<'_> {
         (self.fields.load(0), self.attributes_at(40))
     }
 
-    /// Those in a `fuse_attr_out`.
+    /// The attributes in a `fuse_attr_out`.
     pub fn attributes(self) -> Found {
         self.attributes_at(16)
     }
@@ -130,7 +134,8 @@ impl Results<'_> {
     }
 
     fn attributes_at(self, start: u32) -> Found {
-        let (inode, bytes) = (self.fields.load(start), self.fields.load(start + 8));
+        let inode = self.fields.load(start);
+        let bytes = self.fields.load(start + 8);
         Found { error: 0, inode, bytes, mode: self.fields.load(start + 60) }
     }
 }

@@ -7,7 +7,7 @@ use turnstile_bare_common::step::{Load, Operation};
 use super::fuse::{Request, Results};
 use super::slot::{DESCRIPTORS, Slot};
 use super::{File, Share};
-use crate::load::{self, MAX_LANES, Requests};
+use crate::load::{self, Requests};
 use crate::memory::Heap;
 use crate::virtio::Queue;
 
@@ -19,10 +19,9 @@ pub fn transfers(share: &mut Share, heap: &mut Heap, load: Load) {
     let load = Load { bytes, depth: load.depth * parts, ..load };
     let blocks = extent(&share.file, &load) / u64::from(load.bytes);
     assert!(blocks != 0, "requests of {} bytes do not fit in the file", load.bytes);
-    let lanes = load::lanes(load.depth, |index| (Slot::new(index, load.bytes, heap), 0));
     let random = Random::new(load.seed);
-    let requests = Transfers { file: share.file, load, lanes, random, blocks };
-    load::run(&mut share.queue, requests, load, load.depth);
+    let requests = Transfers { file: share.file, load, random, blocks };
+    load::run(&mut share.queue, heap, requests, load, load.depth);
 }
 
 pub fn lookups(share: &mut Share, heap: &mut Heap, load: Load) {
@@ -39,8 +38,7 @@ pub(super) fn extent(file: &File, load: &Load) -> u64 {
 }
 
 fn queries(share: &mut Share, heap: &mut Heap, load: Load, query: Query) {
-    let slots = load::lanes(load.depth, |index| Slot::new(index, 0, heap));
-    load::run(&mut share.queue, Queries { file: share.file, query, slots }, load, load.depth);
+    load::run(&mut share.queue, heap, Queries { file: share.file, query }, load, load.depth);
 }
 
 pub(super) fn succeeded(slot: &Slot) -> Results<'_> {
@@ -50,17 +48,21 @@ pub(super) fn succeeded(slot: &Slot) -> Results<'_> {
 struct Transfers {
     file: File,
     load: Load,
-    /// Each slot with the offset of its request.
-    lanes: [Option<(Slot, u64)>; MAX_LANES],
     random: Random,
     blocks: u64,
 }
 
 impl Requests for Transfers {
+    /// A slot, and the offset of its request.
+    type Lane = (Slot, u64);
+
     const DESCRIPTORS: u16 = DESCRIPTORS;
 
-    fn submit(&mut self, queue: &mut Queue, lane: u16) {
-        let (slot, offset) = self.lanes[usize::from(lane)].as_mut().expect("no such lane");
+    fn new_lane(&self, index: u16, heap: &mut Heap) -> Self::Lane {
+        (Slot::new(index, self.load.bytes, heap), 0)
+    }
+
+    fn submit(&mut self, queue: &mut Queue, (slot, offset): &mut Self::Lane) {
         let Load { operation, bytes, seed, .. } = self.load;
         *offset = self.random.below(self.blocks) * u64::from(bytes);
         if operation == Operation::Write {
@@ -70,8 +72,7 @@ impl Requests for Transfers {
         slot.submit(queue, self.file.node, request);
     }
 
-    fn check(&mut self, lane: u16) {
-        let (slot, offset) = self.lanes[usize::from(lane)].as_mut().expect("no such lane");
+    fn check(&self, (slot, offset): &mut Self::Lane) {
         let bytes = succeeded(slot).transferred(self.load.operation);
         assert!(bytes == self.load.bytes, "the request at {offset} moved {bytes} bytes");
         if self.load.operation == Operation::Read {
@@ -89,22 +90,26 @@ enum Query {
 struct Queries {
     file: File,
     query: Query,
-    slots: [Option<Slot>; MAX_LANES],
 }
 
 impl Requests for Queries {
+    type Lane = Slot;
+
     const DESCRIPTORS: u16 = DESCRIPTORS;
 
-    fn submit(&mut self, queue: &mut Queue, lane: u16) {
-        let slot = self.slots[usize::from(lane)].as_mut().expect("no such lane");
+    fn new_lane(&self, index: u16, heap: &mut Heap) -> Slot {
+        Slot::new(index, 0, heap)
+    }
+
+    fn submit(&mut self, queue: &mut Queue, slot: &mut Slot) {
         match self.query {
             Query::Lookup => slot.submit(queue, self.file.parent, Request::Lookup(&self.file.name)),
             Query::Getattr => slot.submit(queue, self.file.node, Request::Getattr),
         }
     }
 
-    fn check(&mut self, lane: u16) {
-        let results = succeeded(self.slots[usize::from(lane)].as_ref().expect("no such lane"));
+    fn check(&self, slot: &mut Slot) {
+        let results = succeeded(slot);
         let (node, attributes) = match self.query {
             Query::Lookup => results.entry(),
             Query::Getattr => (self.file.node, results.attributes()),

@@ -24,7 +24,7 @@ const DEVICE_ID: u16 = 26;
 const TAG_BYTES: usize = 36;
 const NUM_REQUEST_QUEUES: u32 = 36;
 
-/// The high-priority queue comes before it (5.11.2).
+/// The high-priority queue comes first (5.11.2).
 const FIRST_REQUEST_QUEUE: u16 = 1;
 /// `VIRTIO_FS_SHMCAP_ID_CACHE` (5.11.6.4).
 const WINDOW_ID: u8 = 0;
@@ -84,6 +84,8 @@ impl Share {
 
 fn tag(device: &Device) -> Name {
     let mut tag = [0; TAG_BYTES];
-    tag.iter_mut().zip(0..).for_each(|(byte, at)| *byte = device.config().at(at).read8());
+    for (byte, at) in tag.iter_mut().zip(0..) {
+        *byte = device.config().at(at).read8();
+    }
     Name::new(&tag[..tag.iter().position(|&byte| byte == 0).unwrap_or(TAG_BYTES)])
 }

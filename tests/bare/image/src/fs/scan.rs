@@ -20,10 +20,12 @@ use crate::virtio::Queue;
 pub fn through_window(share: &mut Share, heap: &mut Heap, load: Load) {
     let Share { queue, window, file, .. } = share;
     let window = window.as_mut().expect("the share has no window");
-    let (bytes, total) = (u64::from(load.bytes), extent(file, &load));
+    let bytes = u64::from(load.bytes);
+    let total = extent(file, &load);
     let usable = window.len() / bytes * bytes;
     window.map(0, total.min(usable), heap);
-    let (mut slot, mut copy) = (Slot::new(0, 0, heap), heap.allocate(load.bytes));
+    let mut slot = Slot::new(0, 0, heap);
+    let mut copy = heap.allocate(load.bytes);
     time_pieces(queue, &load, total, copy.contents(), |queue, offset, copy| {
         let map = Map { offset, bytes, window_offset: offset % usable, writable: false };
         slot.execute(queue, file.node, Request::SetupMapping { handle: file.handle(), map })
@@ -35,7 +37,8 @@ pub fn through_window(share: &mut Share, heap: &mut Heap, load: Load) {
 pub fn through_ram(share: &mut Share, heap: &mut Heap, load: Load) {
     let Share { queue, file, request_bytes, .. } = share;
     let total = extent(file, &load);
-    let (mut slot, mut copy) = (Slot::new(0, 0, heap), heap.allocate(load.bytes));
+    let mut slot = Slot::new(0, 0, heap);
+    let mut copy = heap.allocate(load.bytes);
     let mut cache = heap.untouched(total.try_into().expect("the file is too large"));
     time_pieces(queue, &load, total, copy.contents(), |queue, mut offset, copy| {
         for part in copy.chunks_mut(*request_bytes as usize) {
@@ -69,7 +72,8 @@ fn time_pieces(
             check_read(load.check, copy, offset / u64::from(SECTOR_BYTES));
             latencies.record(now() - began);
         }
-        let (kicks, summary) = (queue.take_kicks(), latencies.summary(now() - start));
+        let kicks = queue.take_kicks();
+        let summary = latencies.summary(now() - start);
         Measured { kicks: kicks.count, kick_cycles: kicks.cycles, ..summary }
     });
     print(Line::Measured(measured));

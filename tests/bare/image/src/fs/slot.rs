@@ -9,12 +9,13 @@ use crate::virtio::{Descriptor, Queue};
 /// How many descriptors a slot has to itself.
 pub const DESCRIPTORS: u16 = 5;
 
-/// For a header with its arguments or results. Whole cache lines, so that each has one writer.
+/// The room for a header with its arguments or results: whole cache lines, so that each line has
+/// one writer.
 const MESSAGE_BYTES: u32 = 192;
 
 pub struct Slot {
     head: u16,
-    /// No two requests in flight have the same.
+    /// The request's ID, which no other request in flight has.
     unique: u64,
     in_header: Buffer,
     arguments: Buffer,
@@ -49,7 +50,8 @@ impl Slot {
             Request::Transfer { operation, .. } if operation == direction => self.data.len(),
             _ => 0,
         };
-        let (sent, received) = (data_bytes(Operation::Write), data_bytes(Operation::Read));
+        let sent = data_bytes(Operation::Write);
+        let received = data_bytes(Operation::Read);
         // Odd numbers are for interrupts.
         self.unique += 2;
         self.in_header.store(0, IN_HEADER_BYTES + shape.argument_bytes + sent);

@@ -1,4 +1,4 @@
-//! The virtio-net driver (virtio 1.2, 5.1). It lays out and refills its buffers as Linux's does.
+//! The virtio-net driver (virtio 1.2, 5.1), which lays out and refills its buffers as Linux's does.
 
 mod segment;
 mod tcp;

@@ -35,7 +35,7 @@ const SYN_OPTIONS: [u8; 8] = {
     [OPTION_MSS, 4, high, low, OPTION_NOP, OPTION_SCALE, 3, WINDOW_SCALE]
 };
 
-pub const LONGEST_HEADERS: usize =
+pub const MAX_HEADER_BYTES: usize =
     VIRTIO_BYTES + (ETHERNET_BYTES + IP_BYTES + TCP_BYTES) as usize + SYN_OPTIONS.len();
 
 #[derive(Clone, Copy)]
@@ -50,18 +50,19 @@ pub struct Segment {
 pub struct Incoming<'a> {
     pub segment: Segment,
     pub options: &'a [u8],
-    /// As much of it as the frame's first buffer holds.
+    /// As much of the payload as the frame's first buffer holds.
     pub payload: &'a [u8],
 }
 
 impl Segment {
     /// Writes all that goes before `payload` bytes. The device is left to segment and to checksum.
-    pub fn headers(self, payload: u16, buffer: &mut [u8; LONGEST_HEADERS]) -> &[u8] {
+    pub fn headers(self, payload: u16, buffer: &mut [u8; MAX_HEADER_BYTES]) -> &[u8] {
         let options: &[u8] = if self.flags & SYN == 0 { &[] } else { &SYN_OPTIONS };
         let tcp_bytes = TCP_BYTES + u16::try_from(options.len()).expect("they are few");
         let tcp_start = ETHERNET_BYTES + IP_BYTES;
         let (gso_type, gso_size) = if payload > MSS { (GSO_TCPV4, MSS) } else { (0, 0) };
-        let (source, destination) = (GUEST_IP.to_bits(), HOST_IP.to_bits());
+        let source = GUEST_IP.to_bits();
+        let destination = HOST_IP.to_bits();
         let addresses = [source >> 16, source & 0xffff, destination >> 16, destination & 0xffff];
         let sum = |words: &[u16]| {
             fold(addresses.into_iter().chain(words.iter().map(|&word| word.into())).sum())

@@ -1,6 +1,6 @@
 //! Enough TCP for one connection to the host's own stack, over a link that keeps frames in order.
 //!
-//! So the device carries what it would under Linux: large frames one way, and acknowledgements the
+//! The device thus carries what it would under Linux: large frames one way, and acknowledgements the
 //! other. Only bytes that arrive count, and neither side can overrun the other.
 
 use core::ops::Range;
@@ -13,10 +13,10 @@ use crate::register::halves;
 use crate::stream::{Connection, Inbox, Outbox, length};
 use crate::virtio::Queue;
 
-/// In frames of the usual MTU, this is less than a tap's queue holds.
+/// The receive window. In frames of the usual MTU it is less than a tap's queue holds.
 const WINDOW: u32 = 1 << 20;
 /// The most whole segments that fit in an IP packet.
-const LARGEST_PAYLOAD: u32 = 44 * MSS as u32;
+const MAX_PAYLOAD: u32 = 44 * MSS as u32;
 
 /// Linux acknowledges what GRO has gathered, which is all that comes while an interrupt is on its
 /// way. A guest that polls has to wait on purpose: about 20 µs.
@@ -28,7 +28,7 @@ pub struct Tcp {
     inbox: Inbox,
     outbox: Outbox,
     mergeable: bool,
-    largest_payload: u32,
+    max_payload: u32,
     /// `None` until the host has answered.
     peer: Option<Peer>,
 
@@ -51,7 +51,7 @@ impl Tcp {
             inbox,
             outbox,
             mergeable,
-            largest_payload: if tso { LARGEST_PAYLOAD } else { MSS.into() },
+            max_payload: if tso { MAX_PAYLOAD } else { MSS.into() },
             peer: None,
             sent: 0,
             acknowledged: 0,
@@ -82,7 +82,8 @@ impl Tcp {
         let segment = Segment { sequence, acknowledged: self.expected, flags, window };
         let bytes = length(&payload).try_into().expect("it fits in an IP packet");
         self.outbox.push(segment.headers(bytes, &mut [0; _]), payload);
-        (self.reported, self.report_at) = (self.expected, None);
+        self.reported = self.expected;
+        self.report_at = None;
     }
 
     /// Sends what the host's window admits, and any acknowledgement that is due.
@@ -99,7 +100,7 @@ impl Tcp {
         }
         while self.sent < self.outbox.written() && self.outbox.has_room() {
             let room = self.peer_window.saturating_sub(length(&(self.acknowledged..self.sent)));
-            let whole = Outbox::contiguous(self.sent..self.outbox.written(), self.largest_payload);
+            let whole = Outbox::contiguous(self.sent..self.outbox.written(), self.max_payload);
             // Linux too waits for a third of the window, before it cuts a frame short.
             if room < length(&whole) && room <= self.peer_window / 3 {
                 break;
@@ -121,7 +122,8 @@ impl Tcp {
         let Some(incoming) = Incoming::parse(first) else { return true };
         let Segment { sequence, flags, .. } = incoming.segment;
         if flags & SYN != 0 && self.peer.is_none() {
-            (self.peer_scale, self.expected) = (incoming.window_scale(), sequence.wrapping_add(1));
+            self.peer_scale = incoming.window_scale();
+            self.expected = sequence.wrapping_add(1);
             self.peer = Some(Peer::Open);
         }
 
@@ -146,9 +148,10 @@ impl Tcp {
             self.peer = Some(Peer::Gone);
             return true;
         } else if flags & FIN != 0 && in_order {
-            (self.peer, self.expected) = (Some(Peer::Finished), position.wrapping_add(1));
+            self.peer = Some(Peer::Finished);
+            self.expected = position.wrapping_add(1);
         }
-        if !in_order || self.expected.wrapping_sub(self.reported) >= LARGEST_PAYLOAD {
+        if !in_order || self.expected.wrapping_sub(self.reported) >= MAX_PAYLOAD {
             self.report_at = Some(0);
         } else if self.expected != self.reported {
             self.report_at = Some(now() + GATHER_CYCLES);
@@ -172,10 +175,10 @@ impl Tcp {
 impl Connection for Tcp {
     fn send(&mut self, data: &[u8]) -> usize {
         let held = length(&(self.acknowledged..self.outbox.written()));
-        if held + LARGEST_PAYLOAD > Outbox::CAPACITY {
+        if held + MAX_PAYLOAD > Outbox::CAPACITY {
             return 0;
         }
-        let taken = self.outbox.write(data, LARGEST_PAYLOAD);
+        let taken = self.outbox.write(data, MAX_PAYLOAD);
         self.transmit();
         length(&taken) as usize
     }

@@ -26,7 +26,9 @@ impl Inbox {
         let buffers = queue.size() / layout.pieces;
         let memory = heap.allocate(u32::from(queue.size()) * layout.piece_bytes);
         let mut inbox = Self { queue, layout, memory, free: 0 };
-        (0..buffers).for_each(|buffer| inbox.offer(buffer * layout.pieces));
+        for buffer in 0..buffers {
+            inbox.offer(buffer * layout.pieces);
+        }
         inbox.queue.publish();
         inbox
     }
@@ -50,7 +52,8 @@ impl Inbox {
     }
 
     fn offer(&mut self, head: u16) {
-        let (end, bytes) = (head + self.layout.pieces, self.layout.piece_bytes);
+        let end = head + self.layout.pieces;
+        let bytes = self.layout.piece_bytes;
         for index in head..end {
             let address = self.memory.address() + u64::from(index) * u64::from(bytes);
             let next = Some(index + 1).filter(|&next| next < end);

@@ -80,6 +80,7 @@ impl<'a> Stream<'a> {
             Operation::Read => Order { take: 0, give: bytes },
             Operation::Write => Order { take: bytes, give: 1 },
         };
+        // The notifications before the burst do not count.
         let _earlier = self.connection.queues().map(Queue::take_kicks);
         let start = now();
         self.order(order);
@@ -99,7 +100,7 @@ impl<'a> Stream<'a> {
 
     fn order(&mut self, order: Order) {
         let mut unsent = &order.to_bytes()[..];
-        while !unsent.is_empty() && self.is_heard() {
+        while !unsent.is_empty() && self.host_receives() {
             unsent = &unsent[self.connection.send(unsent)..];
         }
     }
@@ -107,7 +108,7 @@ impl<'a> Stream<'a> {
     /// Sends `bytes` of the pattern, or as many as the host stays for.
     fn give(&mut self, bytes: u64) -> u64 {
         let mut sent = 0;
-        while sent < bytes && self.is_heard() {
+        while sent < bytes && self.host_receives() {
             sent += self.connection.send(self.pattern.piece(sent, bytes)) as u64;
         }
         sent
@@ -128,11 +129,11 @@ impl<'a> Stream<'a> {
     }
 
     fn flush(&mut self) {
-        while !self.connection.is_flushed() && self.is_heard() {}
+        while !self.connection.is_flushed() && self.host_receives() {}
     }
 
-    /// Polls, at a time when the host has nothing to say.
-    fn is_heard(&mut self) -> bool {
+    /// Polls at a time when no data may come, and returns whether the host still receives.
+    fn host_receives(&mut self) -> bool {
         self.connection.poll(&mut |data| assert!(data.is_empty(), "data has come out of turn"));
         matches!(self.connection.peer(), Peer::Open | Peer::Finished)
     }

@@ -43,7 +43,8 @@ impl Outbox {
     /// Copies up to `limit` bytes to the end of the stream, as `write` would. Returns where they are.
     pub fn write(&mut self, data: &[u8], limit: u32) -> Range<u64> {
         let part = Self::contiguous(self.written..self.written + data.len() as u64, limit);
-        let (at, bytes) = (Self::place(part.start) as usize, length(&part) as usize);
+        let at = Self::place(part.start) as usize;
+        let bytes = length(&part) as usize;
         self.stream.contents()[at..][..bytes].copy_from_slice(&data[..bytes]);
         self.written = part.end;
         part

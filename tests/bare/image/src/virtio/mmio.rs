@@ -85,7 +85,8 @@ impl Transport for Mmio {
 
     fn shared_memory(&self, id: u8) -> Option<Range<u64>> {
         self.0.at(SHM_SEL).write32(id.into());
-        let (start, bytes) = (self.0.at(SHM_BASE).read64(), self.0.at(SHM_LEN).read64());
-        (bytes != u64::MAX).then(|| start..start + bytes)
+        let start = self.0.at(SHM_BASE).read64();
+        let bytes = self.0.at(SHM_LEN).read64();
+        if bytes == u64::MAX { None } else { Some(start..start + bytes) }
     }
 }

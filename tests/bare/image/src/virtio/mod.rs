@@ -62,7 +62,9 @@ pub trait Transport {
     /// with the queues up to `last_queue`, which is returned.
     fn initialise(&self, wanted: u64, last_queue: u16, heap: &mut Heap) -> Queue {
         let features = self.negotiate(wanted);
-        (0..last_queue).for_each(|index| _ = self.enable(index, features, heap));
+        for index in 0..last_queue {
+            self.enable(index, features, heap);
+        }
         let queue = self.enable(last_queue, features, heap);
         self.start();
         queue
@@ -77,7 +79,9 @@ pub trait Transport {
 
         let features = self.offered_features() & (wanted | F_VERSION_1);
         assert!(features & F_VERSION_1 != 0, "the device is a legacy one");
-        (0..).zip(halves(features)).for_each(|(word, half)| self.set_driver_features(word, half));
+        for (word, half) in (0..).zip(halves(features)) {
+            self.set_driver_features(word, half);
+        }
         self.set_status(ACKNOWLEDGE | DRIVER | FEATURES_OK);
         assert!(self.status() & FEATURES_OK != 0, "the device refuses features {features:#x}");
         features

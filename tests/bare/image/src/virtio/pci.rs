@@ -192,8 +192,10 @@ impl Transport for Pci {
             let [bar, id, ..] = self.slot.read(capability + CAP_BAR).to_le_bytes();
             let offset = field(CAP_OFFSET_HIGH) << 32 | field(CAP_OFFSET);
             let start = self.slot.memory_bar(bar) + offset;
-            (id == wanted)
-                .then(|| start..start + (field(CAP_LENGTH_HIGH) << 32 | field(CAP_LENGTH)))
+            if id != wanted {
+                return None;
+            }
+            Some(start..start + (field(CAP_LENGTH_HIGH) << 32 | field(CAP_LENGTH)))
         })
     }
 }

@@ -27,7 +27,7 @@ const USED_F_NO_NOTIFY: u16 = 1;
 
 /// `used_event` is kept this far ahead of the device, so that it is never reached.
 const USED_EVENT_LEAD: u16 = 0x8000;
-/// It moves seldom, because it shares a cache line with what the device reads.
+/// `used_event` moves seldom, because it shares a cache line with what the device reads.
 const USED_EVENT_PERIOD: u16 = 0x1000;
 
 #[derive(Clone, Copy)]
@@ -121,7 +121,8 @@ impl Queue {
     /// Writes a chain to the descriptors from `head` on, and offers it.
     pub fn push(&mut self, head: u16, chain: &[Descriptor]) {
         for (position, descriptor) in (1..).zip(chain) {
-            let next = (usize::from(position) < chain.len()).then_some(head + position);
+            let next =
+                if usize::from(position) < chain.len() { Some(head + position) } else { None };
             self.describe(head + position - 1, descriptor, next);
         }
         self.offer(head);
@@ -137,7 +138,7 @@ impl Queue {
     }
 
     pub fn describe(&mut self, index: u16, descriptor: &Descriptor, next: Option<u16>) {
-        let flags = next.map_or(0, |_| DESC_F_NEXT);
+        let flags = if next.is_some() { DESC_F_NEXT } else { 0 };
         descriptor.store(&mut self.table, index, flags, next.unwrap_or(0));
     }
 
@@ -149,7 +150,8 @@ impl Queue {
 
     /// Shows the device what was offered, and notifies it if it asks for that (2.7.13).
     pub fn publish(&mut self) {
-        let (old, new) = (self.published, self.next_avail);
+        let old = self.published;
+        let new = self.next_avail;
         if old == new {
             return;
         }

@@ -33,7 +33,7 @@ const SHUTDOWN_RECEIVE: u32 = 1;
 const SHUTDOWN_SEND: u32 = 2;
 
 const WINDOW: u32 = 256 << 10;
-const LARGEST_PACKET: u32 = 64 << 10;
+const MAX_PACKET: u32 = 64 << 10;
 const RECEIVE_BUFFER: u32 = 4 << 10;
 
 pub struct Vsock {
@@ -102,7 +102,8 @@ impl Vsock {
         let (header, payload) = Header::split(packet);
         let addressee = (header.destination_cid, header.destination_port);
         assert!(addressee == (self.cid, OWN_PORT), "a packet for {addressee:?}");
-        (self.peer_window, self.peer_forwarded) = (header.window, header.forwarded);
+        self.peer_window = header.window;
+        self.peer_forwarded = header.forwarded;
         match header.operation {
             RESPONSE => self.peer = Some(Peer::Open),
             RST => self.peer = Some(Peer::Gone),
@@ -118,7 +119,7 @@ impl Vsock {
                 self.received = self.received.wrapping_add(header.bytes);
                 let unreported = self.received.wrapping_sub(self.reported);
                 assert!(unreported <= WINDOW, "the device has overdrawn its credit");
-                if WINDOW - unreported < LARGEST_PACKET {
+                if WINDOW - unreported < MAX_PACKET {
                     self.transmit(CREDIT_UPDATE, 0..0);
                 }
             }
@@ -138,7 +139,7 @@ impl Connection for Vsock {
         if credit == 0 {
             return 0;
         }
-        let payload = self.outbox.write(data, credit.min(LARGEST_PACKET));
+        let payload = self.outbox.write(data, credit.min(MAX_PACKET));
         self.transmit(RW, payload.clone());
         length(&payload) as usize
     }
