@@ -29,7 +29,7 @@ struct StderrLogger(Budget);
 
 impl Log for StderrLogger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        // fuse-backend-rs reports every request that fails.
+        // Other crates are left out, because fuse-backend-rs reports every request that fails.
         metadata.target().starts_with("turnstile")
     }
 

@@ -21,7 +21,7 @@ pub enum Cache {
     /// Data, until the file changes or is opened again. What the host has changed is seen at once.
     #[default]
     Auto,
-    /// For a day. For a directory that only the guest changes.
+    /// For a day, which suits a directory that only the guest changes.
     Always,
 }
 

@@ -23,7 +23,8 @@ const KEPT: CapabilitySet = CapabilitySet::CHOWN
 /// The capabilities that [`Options::privileged`] adds.
 const KEPT_IF_PRIVILEGED: CapabilitySet = CapabilitySet::MKNOD.union(CapabilitySet::SETFCAP);
 
-/// In a user namespace these capabilities reach only the user's own files, on which the guest's root is root.
+/// An ordinary user's capabilities. In a user namespace they reach only that user's own files, on
+/// which the guest's root is root.
 const KEPT_BY_A_USER: CapabilitySet = CapabilitySet::DAC_OVERRIDE.union(CapabilitySet::FOWNER);
 
 /// The shared directory, as a confined process reaches it. The working directory of that process

@@ -1,6 +1,6 @@
 //! Runs fuse-backend-rs on a private copy of a request.
 //!
-//! That crate takes only descriptor chains of an older vm-memory. So it gets one permanent chain,
+//! fuse-backend-rs takes only descriptor chains of an older vm-memory. So it gets one permanent chain,
 //! in memory that the guest cannot change between a check and a use.
 
 use std::io;
