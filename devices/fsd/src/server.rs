@@ -17,6 +17,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
+use turnstile_devices::virtio::fs::POLICY;
 use turnstile_sys::threads::{Role, Threads};
 use turnstile_sys::{Context, descriptors, frame};
 
@@ -106,7 +107,7 @@ impl Server {
             let socket = self.control.try_clone()?;
             let bounce = self.bounce.try_clone()?;
             let serve = move || remote_memory::serve(&socket, &bounce, &memory);
-            threads.spawn("fsd-copy".into(), Role::Share, serve)
+            threads.spawn("fsd-copy".into(), Role::Device(&POLICY), serve)
         };
         if self.copy_thread.is_none() {
             self.copy_thread = Some(start().context("reach the DAX window")?);
@@ -126,7 +127,7 @@ impl Server {
         if self.log_thread.is_none() && log::max_level() >= log::Level::Info {
             let log = Arc::clone(&self.log);
             let forward = move || while log.forward_next() {};
-            let thread = threads.spawn("fsd-log".into(), Role::Share, forward);
+            let thread = threads.spawn("fsd-log".into(), Role::Device(&POLICY), forward);
             self.log_thread = Some(thread.context("forward its log")?);
         }
         Ok(())
