@@ -1,4 +1,7 @@
 //! As much of HTTP/1.1 as `curl`, Prometheus and Firecracker's clients need.
+//!
+//! `httparse` does the parsing. A server crate is not used: the well-kept ones need an async
+//! runtime, which the sandbox would have to allow and every VM would have to start.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -6,13 +9,13 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-const LONGEST_HEAD: usize = 16 << 10;
-const MOST_CLIENTS: usize = 64;
+const MAX_HEAD_LEN: usize = 16 << 10;
+const MAX_CLIENTS: usize = 64;
 
-/// For a whole request from its first byte, and for each write.
+/// The time allowed for a whole request from its first byte, and for each write.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Keeps a process that is out of descriptors from spinning.
+/// The wait after a failed `accept`, which keeps a process that is out of descriptors from spinning.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// What a client has asked.
@@ -20,31 +23,37 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub struct Request {
     /// Such as `GET`.
     pub method: String,
-    /// Without a query.
+    /// The path, without a query.
     pub path: String,
-    /// Empty if there is none.
+    /// The body, which may be empty.
     pub body: Vec<u8>,
 }
 
-/// What it is told.
+/// What a client is answered.
 #[derive(Debug)]
 pub struct Response {
     /// Such as `200 OK`.
     pub status: &'static str,
-    /// That of the body.
+    /// The body's media type.
     pub content_type: &'static str,
-    /// Empty if there is none.
+    /// The body, which may be empty.
     pub body: String,
+}
+
+impl Response {
+    pub(crate) fn json(status: &'static str, body: String) -> Self {
+        Self { status, content_type: "application/json", body }
+    }
 }
 
 /// How a socket is served.
 #[derive(Clone, Copy)]
 pub struct Server {
-    /// In bytes.
+    /// The limit on a request's body, in bytes.
     pub longest_body: usize,
     /// Whether a connection may idle, and carry further requests.
     pub keeps_alive: bool,
-    /// Puts the reason why a request is not even read in this server's words.
+    /// Makes the response to a request that is refused unread, from a status and a reason.
     pub refusal: fn(&'static str, &str) -> Response,
 }
 
@@ -53,12 +62,12 @@ pub struct Server {
 pub enum Parsed {
     /// More must come.
     Partial {
-        /// Whether the client waits for leave to send its body.
+        /// Whether the client waits for `100 Continue` to send its body.
         expects_leave: bool,
     },
     /// A request, which has been taken from the bytes.
     Whole {
-        /// It.
+        /// The request.
         request: Request,
         /// Whether the client wants the connection closed afterwards.
         is_last: bool,
@@ -68,34 +77,41 @@ pub enum Parsed {
 impl Server {
     /// Never returns. Each client has a thread, so that one that stalls holds up no other.
     pub fn serve(self, listener: &UnixListener, answer: impl Fn(Request) -> Response + Sync) {
-        let (seats, answer) = (Arc::new(()), &answer);
+        // Each client's thread holds a clone, so that the count of references counts the clients.
+        let clients = Arc::new(());
+        let answer = &answer;
         thread::scope(|scope| {
-            for client in listener.incoming() {
-                let seated = client.and_then(|mut client| {
-                    client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
-                    if Arc::strong_count(&seats) > MOST_CLIENTS {
-                        let busy =
-                            (self.refusal)("503 Service Unavailable", "too many are connected");
-                        return send(&mut client, &busy, true);
+            let admit = |mut client: UnixStream| {
+                client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
+                if Arc::strong_count(&clients) > MAX_CLIENTS {
+                    let busy = (self.refusal)("503 Service Unavailable", "too many are connected");
+                    return send(&mut client, &busy, true);
+                }
+                let counted = Arc::clone(&clients);
+                let serve = move || {
+                    if let Err(error) = self.serve_client(client, answer) {
+                        log::trace!("an HTTP connection has ended: {error}");
                     }
-                    let seat = Arc::clone(&seats);
-                    let talk = move || drop((self.talk(client, answer), seat));
-                    thread::Builder::new().spawn_scoped(scope, talk).map(drop)
-                });
-                if seated.is_err() {
+                    drop(counted);
+                };
+                thread::Builder::new().spawn_scoped(scope, serve).map(drop)
+            };
+            for client in listener.incoming() {
+                if let Err(error) = client.and_then(admit) {
+                    log::debug!("cannot serve an HTTP client: {error}");
                     thread::sleep(ACCEPT_RETRY);
                 }
             }
         });
     }
 
-    /// Fails with the reason for a refusal.
+    /// Takes a whole request from the start of `bytes`, or fails with the reason to refuse it.
     pub fn parse(self, bytes: &mut Vec<u8>) -> Result<Parsed, String> {
         let mut headers = [httparse::EMPTY_HEADER; 64];
         let mut head = httparse::Request::new(&mut headers);
         let start = match head.parse(bytes).map_err(|error| format!("this is not HTTP: {error}"))? {
-            httparse::Status::Complete(len) if len <= LONGEST_HEAD => len,
-            _ if bytes.len() > LONGEST_HEAD => return Err("the request's head is too long".into()),
+            httparse::Status::Complete(len) if len <= MAX_HEAD_LEN => len,
+            _ if bytes.len() > MAX_HEAD_LEN => return Err("the request's head is too long".into()),
             _ => return Ok(Parsed::Partial { expects_leave: false }),
         };
         let header = |name: &str| {
@@ -125,16 +141,23 @@ impl Server {
         Ok(Parsed::Whole { request, is_last })
     }
 
-    fn talk(self, mut client: UnixStream, answer: impl Fn(Request) -> Response) -> io::Result<()> {
+    fn serve_client(
+        self,
+        mut client: UnixStream,
+        answer: impl Fn(Request) -> Response,
+    ) -> io::Result<()> {
         let mut bytes = Vec::new();
         loop {
             let (response, is_last) = match self.receive(&mut client, &mut bytes)? {
-                Ok((request, is_last)) => (answer(request), is_last || !self.keeps_alive),
+                Ok((request, is_last)) => {
+                    log::debug!("HTTP request: {} {:?}", request.method, request.path);
+                    (answer(request), is_last || !self.keeps_alive)
+                }
                 Err(reason) => ((self.refusal)("400 Bad Request", &reason), true),
             };
             send(&mut client, &response, is_last)?;
             if is_last {
-                // Closed with data unread, the socket could lose the answer.
+                // A socket that is closed with data unread could lose the answer.
                 client.shutdown(std::net::Shutdown::Write)?;
                 client.set_read_timeout(Some(ACCEPT_RETRY))?;
                 return io::copy(&mut client.take(1 << 20), &mut io::sink()).map(drop);
@@ -147,13 +170,14 @@ impl Server {
         client: &mut UnixStream,
         bytes: &mut Vec<u8>,
     ) -> io::Result<Result<(Request, bool), String>> {
-        let (mut deadline, mut has_leave) = (None, false);
+        let mut deadline = None;
+        let mut has_sent_continue = false;
         loop {
             match self.parse(bytes) {
                 Ok(Parsed::Whole { request, is_last }) => return Ok(Ok((request, is_last))),
-                Ok(Parsed::Partial { expects_leave: true }) if !has_leave => {
+                Ok(Parsed::Partial { expects_leave: true }) if !has_sent_continue => {
                     client.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
-                    has_leave = true;
+                    has_sent_continue = true;
                 }
                 Ok(Parsed::Partial { .. }) => {}
                 Err(reason) => return Ok(Err(reason)),
@@ -173,7 +197,7 @@ impl Server {
     }
 }
 
-/// A target may be a whole URL.
+/// The path of a request's target, which may be a whole URL.
 fn path_of(target: &str) -> &str {
     let path =
         target.strip_prefix("http://").map_or(target, |it| &it[it.find('/').unwrap_or(it.len())..]);
@@ -183,11 +207,12 @@ fn path_of(target: &str) -> &str {
 fn send(client: &mut UnixStream, response: &Response, is_last: bool) -> io::Result<()> {
     let Response { status, content_type, body } = response;
     let connection = if is_last { "close" } else { "keep-alive" };
-    let about = match body.len() {
+    let body_headers = match body.len() {
         0 => String::new(),
         len => format!("Content-Type: {content_type}\r\nContent-Length: {len}\r\n"),
     };
     client.write_all(
-        format!("HTTP/1.1 {status}\r\n{about}Connection: {connection}\r\n\r\n{body}").as_bytes(),
+        format!("HTTP/1.1 {status}\r\n{body_headers}Connection: {connection}\r\n\r\n{body}")
+            .as_bytes(),
     )
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -15,15 +15,16 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The statistics of each VM by its ID, or `None` for one that does not answer.
 pub fn survey() -> BTreeMap<String, Option<Stats>> {
-    let ask = |(id, path): (String, std::path::PathBuf)| {
-        let stats = fetch(&path).ok();
-        if stats.is_none() {
+    let ask = |(id, path): (String, PathBuf)| {
+        let stats = fetch(&path);
+        if let Err(error) = &stats {
+            log::debug!("the VM {id} does not answer: {error}");
             // A socket that stays is listed as one that does not answer.
             let _ = remove_if_abandoned(&path);
         }
-        path.exists().then_some((id, stats))
+        if path.exists() { Some((id, stats.ok())) } else { None }
     };
-    // All at once, so that one that is stopped delays the others by one timeout at most.
+    // All are asked at once, so that a VM that is stopped delays the others by one timeout at most.
     let asking: Vec<_> =
         directory::sockets().into_iter().map(|socket| thread::spawn(move || ask(socket))).collect();
     asking.into_iter().filter_map(|thread| thread.join().ok()?).collect()

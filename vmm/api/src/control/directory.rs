@@ -10,27 +10,40 @@ use turnstile_sys::socket::is_socket;
 
 const EXTENSION: &str = "sock";
 
-/// In order of preference. Root's VMs are in `/run` however it logged in.
+/// The directories for the sockets, in order of preference.
 fn candidates() -> Vec<PathBuf> {
     let user = geteuid();
-    let session =
-        env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).filter(|path| path.is_absolute());
-    let system = user.is_root().then(|| PathBuf::from("/run"));
-    let runtime = system.into_iter().chain(session).map(|path| path.join("turnstile"));
-    runtime.chain([PathBuf::from(format!("/tmp/turnstile-{}", user.as_raw()))]).collect()
+    let mut candidates = Vec::new();
+    // Root's VMs are in `/run` however it logged in.
+    if user.is_root() {
+        candidates.push("/run/turnstile".into());
+    }
+    if let Some(runtime) = env::var_os("XDG_RUNTIME_DIR")
+        && Path::new(&runtime).is_absolute()
+    {
+        candidates.push(Path::new(&runtime).join("turnstile"));
+    }
+    candidates.push(format!("/tmp/turnstile-{}", user.as_raw()).into());
+    candidates
 }
 
 /// The first directory that this user can have alone.
 pub fn create() -> io::Result<PathBuf> {
-    match choose(candidates()) {
-        Choice { directory: Some(directory), .. } => Ok(directory),
-        Choice { problems, .. } => Err(io::Error::other(problems.join("; "))),
-    }
+    let Choice { directory, problems } = choose();
+    directory.ok_or_else(|| io::Error::other(problems.join("; ")))
 }
 
 /// Says why the sockets are not in their usual directory, if they are not.
 pub fn warning() -> Option<String> {
-    choose(candidates()).warning()
+    let Choice { directory, problems } = choose();
+    if problems.is_empty() {
+        return None;
+    }
+    let problems = problems.join("; ");
+    Some(match directory {
+        Some(path) => format!("the control socket is in {}: {problems}", path.display()),
+        None => format!("the VM has no control socket: {problems}"),
+    })
 }
 
 struct Choice {
@@ -39,22 +52,9 @@ struct Choice {
     problems: Vec<String>,
 }
 
-impl Choice {
-    fn warning(&self) -> Option<String> {
-        if self.problems.is_empty() {
-            return None;
-        }
-        let problems = self.problems.join("; ");
-        Some(match &self.directory {
-            Some(path) => format!("the control socket is in {}: {problems}", path.display()),
-            None => format!("the VM has no control socket: {problems}"),
-        })
-    }
-}
-
-fn choose(candidates: Vec<PathBuf>) -> Choice {
+fn choose() -> Choice {
     let mut problems = Vec::new();
-    for path in candidates {
+    for path in candidates() {
         match make_private(&path) {
             Ok(()) => return Choice { directory: Some(path), problems },
             Err(error) => problems.push(format!("cannot use {}: {error}", path.display())),

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use turnstile_vmm::Stats;
-use turnstile_vmm::stats::{Counts, Device, Latency, Share, Vcpu};
+use turnstile_vmm::stats::{Counts, Device, Latency, Passthrough, Share, Vcpu};
 
 /// Every scrape has these buckets: from a microsecond to a minute.
 const BUCKET_BITS: std::ops::RangeInclusive<u32> = 10..=36;
 
-/// A metric's name after `turnstile_`, and its help. Those that end in `_total` are counters.
+/// A metric's name after `turnstile_`, and its help. A name that ends in `_total` is a counter's.
 type Metric<'a> = (&'a str, &'a str);
 
 /// Gathers the samples of each metric, which the format wants together.
@@ -31,16 +31,23 @@ pub fn render(id: &str, stats: &Stats) -> String {
         "",
         u8::from(stats.host.emulated),
     );
-    stats.vcpus.iter().for_each(|vcpu| page.add_vcpu(vcpu));
-    stats.devices.iter().for_each(|device| page.add_device(device));
-    stats.shares.iter().for_each(|share| page.add_share(share));
-    stats.passthrough.iter().for_each(|device| page.add_passthrough(device));
-    for (size, count) in stats
-        .pages
-        .iter()
-        .flat_map(|it| [("4k", it.size_4k), ("2m", it.size_2m), ("1g", it.size_1g)])
-    {
-        page.add(("pages", "Pages that KVM has mapped for the guest"), &label("size", size), count);
+    for vcpu in &stats.vcpus {
+        page.add_vcpu(vcpu);
+    }
+    for device in &stats.devices {
+        page.add_device(device);
+    }
+    for share in &stats.shares {
+        page.add_share(share);
+    }
+    for device in &stats.passthrough {
+        page.add_passthrough(device);
+    }
+    if let Some(pages) = stats.pages {
+        let metric = ("pages", "Pages that KVM has mapped for the guest");
+        for (size, count) in [("4k", pages.size_4k), ("2m", pages.size_2m), ("1g", pages.size_1g)] {
+            page.add(metric, &label("size", size), count);
+        }
     }
     for (name, count) in stats.kvm.iter().flatten() {
         page.add((&format!("kvm_{name}_total"), "KVM's own counter of that name"), "", count);
@@ -65,56 +72,40 @@ pub fn render(id: &str, stats: &Stats) -> String {
 
 impl Page<'_> {
     fn add_vcpu(&mut self, vcpu: &Vcpu) {
-        let (labels, exits) = (&label("vcpu", vcpu.id), &vcpu.exits);
-        for (metric, count) in [
-            (("exits_total", "Exits from the guest"), exits.total),
-            (
-                ("lost_samples_total", "Samples of the tracepoints that the kernel dropped"),
-                exits.lost_samples,
-            ),
-        ] {
-            count.into_iter().for_each(|count| self.add(metric, labels, count));
+        let labels = &label("vcpu", vcpu.id);
+        let exits = &vcpu.exits;
+        if let Some(total) = exits.total {
+            self.add(("exits_total", "Exits from the guest"), labels, total);
         }
-        let regions = vcpu.ept_violations.as_ref().map(|violations| &violations.by_region);
-        for (metric, key, counts) in [
-            (
-                ("exits_by_reason_total", "Exits from the guest by reason"),
-                "reason",
-                exits.by_reason.as_ref(),
-            ),
-            (
-                ("exits_to_vmm_total", "Exits that KVM passed on to Turnstile"),
-                "reason",
-                Some(&exits.to_vmm),
-            ),
-            (
-                ("ept_violations_total", "EPT violations by what lies at the address"),
-                "region",
-                regions,
-            ),
-        ] {
-            self.add_each(metric, labels, key, counts, |count| count);
+        if let Some(lost) = exits.lost_samples {
+            let metric =
+                ("lost_samples_total", "Samples of the tracepoints that the kernel dropped");
+            self.add(metric, labels, lost);
         }
-        // After a loss the two above are lower bounds, and these say so by their names.
-        if let Some(samples) = vcpu.samples.as_ref().filter(|samples| samples.lost > 0) {
-            let (exits, violations) = (Some(&samples.exits), samples.ept_violations.as_ref());
-            self.add_each(
-                ("sampled_exits_total", "A lower bound on exits by reason"),
-                labels,
-                "reason",
-                exits,
-                |count| count,
-            );
-            self.add_each(
-                ("sampled_ept_violations_total", "A lower bound on EPT violations"),
-                labels,
-                "region",
-                violations,
-                |count| count,
-            );
+        let metric = ("exit_seconds_total", "The time from each exit to the next entry");
+        for (reason, time) in exits.time_ns_by_reason.iter().flatten() {
+            self.add(metric, &(labels.clone() + &label("reason", reason)), seconds(*time));
         }
-        let time = ("exit_seconds_total", "The time from each exit to the next entry");
-        self.add_each(time, labels, "reason", exits.time_ns_by_reason.as_ref(), seconds);
+        let mut add_each = |metric, key, counts: Option<&Counts>| {
+            for (name, count) in counts.into_iter().flatten() {
+                self.add(metric, &(labels.clone() + &label(key, name)), count);
+            }
+        };
+        let metric = ("exits_by_reason_total", "Exits from the guest by reason");
+        add_each(metric, "reason", exits.by_reason.as_ref());
+        let metric = ("exits_to_vmm_total", "Exits that KVM passed on to Turnstile");
+        add_each(metric, "reason", Some(&exits.to_vmm));
+        let metric = ("ept_violations_total", "EPT violations by what lies at the address");
+        add_each(metric, "region", vcpu.ept_violations.as_ref().map(|all| &all.by_region));
+        // After a loss the counts by reason and by region are lower bounds, as these names say.
+        if let Some(samples) = &vcpu.samples
+            && samples.lost > 0
+        {
+            let metric = ("sampled_exits_total", "A lower bound on exits by reason");
+            add_each(metric, "reason", Some(&samples.exits));
+            let metric = ("sampled_ept_violations_total", "A lower bound on EPT violations");
+            add_each(metric, "region", samples.ept_violations.as_ref());
+        }
     }
 
     fn add_share(&mut self, share: &Share) {
@@ -130,7 +121,7 @@ impl Page<'_> {
         }
     }
 
-    fn add_passthrough(&mut self, device: &turnstile_vmm::stats::Passthrough) {
+    fn add_passthrough(&mut self, device: &Passthrough) {
         let labels = label("device", &device.id);
         for (space, count) in
             [("config", device.config_accesses), ("bar", device.register_accesses)]
@@ -139,9 +130,9 @@ impl Page<'_> {
                 ("passthrough_accesses_total", "Accesses to a real device that were exits");
             self.add(metric, &(labels.clone() + &label("space", space)), count);
         }
-        for (way, count) in device.interrupts.iter().flatten() {
+        for (kind, count) in device.interrupts.iter().flatten() {
             let metric = ("passthrough_interrupts_total", "Interrupts that the host has relayed");
-            self.add(metric, &(labels.clone() + &label("kind", way)), count);
+            self.add(metric, &(labels.clone() + &label("kind", kind)), count);
         }
     }
 
@@ -196,19 +187,6 @@ impl Page<'_> {
         add("_count", labels, &up_to(u64::MAX));
     }
 
-    fn add_each<T: Display>(
-        &mut self,
-        metric: Metric,
-        labels: &str,
-        key: &str,
-        counts: Option<&Counts>,
-        scale: fn(u64) -> T,
-    ) {
-        for (name, count) in counts.into_iter().flatten() {
-            self.add(metric, &(labels.to_owned() + &label(key, name)), scale(*count));
-        }
-    }
-
     fn add(&mut self, metric: Metric, labels: &str, value: impl Display) {
         let kind = if metric.0.ends_with("_total") { "counter" } else { "gauge" };
         self.add_sample(metric, kind, "", labels, &value);
@@ -216,12 +194,13 @@ impl Page<'_> {
 
     fn add_sample(
         &mut self,
-        (name, help): Metric,
+        metric: Metric,
         kind: &str,
         suffix: &str,
         labels: &str,
         value: &dyn Display,
     ) {
+        let (name, help) = metric;
         let name = format!("turnstile_{name}");
         let header = || format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n");
         let family = self.families.entry(name.clone()).or_insert_with(header);

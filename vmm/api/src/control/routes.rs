@@ -20,11 +20,11 @@ fn route(request: &Request, id: &str, source: &StatsSource) -> Response {
     let Some(stats) = source() else {
         return text("503 Service Unavailable", "the VM is not running");
     };
-    let (content_type, body) = match request.path.as_str() {
-        "/metrics" => ("text/plain; version=0.0.4", prometheus::render(id, &stats)),
-        _ => ("application/json", serde_json::json!(stats).to_string() + "\n"),
-    };
-    Response { status: "200 OK", content_type, body }
+    if request.path == "/stats" {
+        return Response::json("200 OK", serde_json::json!(stats).to_string() + "\n");
+    }
+    let body = prometheus::render(id, &stats);
+    Response { status: "200 OK", content_type: "text/plain; version=0.0.4", body }
 }
 
 fn text(status: &'static str, text: &str) -> Response {

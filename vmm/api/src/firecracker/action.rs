@@ -2,15 +2,15 @@
 
 #![expect(missing_docs, reason = "each is the route of that name")]
 
-use crate::http::Request;
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::config::*;
+use crate::http::Request;
 
 /// Each route and key that Turnstile lacks, with its name in words.
-const MISSING: [(&str, &str, &str); 5] = [
+const UNSUPPORTED: [(&str, &str, &str); 5] = [
     ("balloon", "balloon", "the balloon"),
     ("cpu-config", "cpu-config", "CPU templates"),
     ("hotplug", "memory-hotplug", "memory hotplug"),
@@ -20,16 +20,16 @@ const MISSING: [(&str, &str, &str); 5] = [
 
 #[derive(Debug)]
 pub enum Action {
-    Ask(Question),
-    /// Before the start.
+    Get(Query),
+    /// A setting, which comes before the start.
     Set(Setting),
     Start,
-    /// After it.
+    /// A change to a VM that has started.
     Change(Change),
 }
 
 #[derive(Debug)]
-pub enum Question {
+pub enum Query {
     Instance,
     Version,
     Config,
@@ -66,12 +66,12 @@ pub enum Change {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Order {
-    action_type: OrderType,
+struct ActionRequest {
+    action_type: ActionType,
 }
 
 #[derive(Deserialize)]
-enum OrderType {
+enum ActionType {
     InstanceStart,
     SendCtrlAltDel,
     FlushMetrics,
@@ -79,7 +79,7 @@ enum OrderType {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Wish {
+struct VmStatePatch {
     state: State,
 }
 
@@ -93,17 +93,18 @@ impl Action {
     pub fn of_request(request: &Request) -> Result<Self> {
         let Request { method, path, body } = request;
         let mut words = path.trim_start_matches('/').split_terminator('/');
-        let (route, id) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
-        if let Some((.., feature)) = MISSING.iter().find(|(it, ..)| *it == route) {
-            return Err(missing(feature));
+        let route = words.next().unwrap_or_default();
+        let id = words.next().unwrap_or_default();
+        if let Some((.., feature)) = UNSUPPORTED.iter().find(|(it, ..)| *it == route) {
+            return Err(unsupported(feature));
         }
         let action = match (method.as_str(), body.is_empty()) {
-            ("GET", true) => ask(route, id).map(Self::Ask),
+            ("GET", true) => get(route, id).map(Self::Get),
             ("PUT", false) => put(route, id, body)?,
             ("PATCH", false) => patch(route, id, body)?,
             ("GET", false) => bail!("a GET request cannot have a body"),
             ("PUT" | "PATCH", true) => bail!("a {method} request needs a body"),
-            ("DELETE", _) => return Err(missing("hot-plug through this API")),
+            ("DELETE", _) => return Err(unsupported("hot-plug through this API")),
             _ => None,
         };
         action.with_context(|| format!("there is no {method} {path}"))
@@ -113,19 +114,23 @@ impl Action {
     pub fn of_file(text: &[u8]) -> Result<Vec<Self>> {
         let config: Config =
             serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text))?;
-        let unsupported =
+        let values =
             [&config.balloon, &config.cpu_config, &config.memory_hotplug, &config.mmds_config];
         if let Some(((_, key, feature), _)) =
-            MISSING.iter().zip(unsupported).find(|(_, it)| !it.is_null())
+            UNSUPPORTED.iter().zip(values).find(|(_, it)| !it.is_null())
         {
-            return Err(missing(feature).context(*key));
+            return Err(unsupported(feature).context(*key));
         }
         ensure!(config.boot_source.is_some(), "it has no boot-source");
+        let mut machine = None;
+        if let Some(given) = config.machine_config {
+            machine = Some(Setting::Machine(complete(given)?));
+        }
         let singles = [
             config.logger.map(Setting::Logger),
             config.metrics.map(Setting::Metrics),
             config.boot_source.map(Setting::BootSource),
-            config.machine_config.map(whole).transpose()?.map(Setting::Machine),
+            machine,
             config.vsock.map(Setting::Vsock),
             config.entropy.map(Setting::Entropy),
             config.serial.map(Setting::Serial),
@@ -148,17 +153,17 @@ impl Action {
     }
 }
 
-pub fn missing(feature: &str) -> anyhow::Error {
+pub fn unsupported(feature: &str) -> anyhow::Error {
     anyhow::anyhow!("Turnstile does not support {feature}")
 }
 
-fn ask(route: &str, id: &str) -> Option<Question> {
+fn get(route: &str, id: &str) -> Option<Query> {
     Some(match (route, id) {
-        ("", _) => Question::Instance,
-        ("version", _) => Question::Version,
-        ("vm", "config") => Question::Config,
-        ("machine-config", _) => Question::Machine,
-        ("stats", _) => Question::Stats,
+        ("", _) => Query::Instance,
+        ("version", _) => Query::Version,
+        ("vm", "config") => Query::Config,
+        ("machine-config", _) => Query::Machine,
+        ("stats", _) => Query::Stats,
         _ => return None,
     })
 }
@@ -166,14 +171,14 @@ fn ask(route: &str, id: &str) -> Option<Question> {
 fn put(route: &str, id: &str, body: &[u8]) -> Result<Option<Action>> {
     Ok(Some(Action::Set(match route {
         "actions" => {
-            return Ok(Some(match read::<Order>(body)?.action_type {
-                OrderType::InstanceStart => Action::Start,
-                OrderType::SendCtrlAltDel => Action::Change(Change::ShutDown),
-                OrderType::FlushMetrics => Action::Change(Change::FlushMetrics),
+            return Ok(Some(match read::<ActionRequest>(body)?.action_type {
+                ActionType::InstanceStart => Action::Start,
+                ActionType::SendCtrlAltDel => Action::Change(Change::ShutDown),
+                ActionType::FlushMetrics => Action::Change(Change::FlushMetrics),
             }));
         }
         "boot-source" => Setting::BootSource(read(body)?),
-        "machine-config" => Setting::Machine(whole(read(body)?)?),
+        "machine-config" => Setting::Machine(complete(read(body)?)?),
         "drives" => Setting::Drive(named(id, body, |it: &Drive| &it.drive_id)?),
         "pmem" => Setting::Pmem(named(id, body, |it: &Pmem| &it.id)?),
         "network-interfaces" => Setting::Interface(named(id, body, |it: &Interface| &it.iface_id)?),
@@ -195,7 +200,7 @@ fn patch(route: &str, id: &str, body: &[u8]) -> Result<Option<Action>> {
             ensure!(machine != Machine::default(), "it changes nothing");
             return Ok(Some(Action::Set(Setting::Machine(machine))));
         }
-        "vm" => match read::<Wish>(body)?.state {
+        "vm" => match read::<VmStatePatch>(body)?.state {
             State::Paused => Change::Pause,
             State::Resumed => Change::Resume,
         },
@@ -208,16 +213,18 @@ fn patch(route: &str, id: &str, body: &[u8]) -> Result<Option<Action>> {
     })))
 }
 
-fn whole(machine: Machine) -> Result<Machine> {
-    let is_whole = machine.vcpu_count.is_some() && machine.mem_size_mib.is_some();
-    ensure!(is_whole, "machine-config needs vcpu_count and mem_size_mib");
-    Ok(machine.over(Machine::USUAL))
+/// Checks a whole `machine-config`, and fills in its defaults.
+fn complete(machine: Machine) -> Result<Machine> {
+    let is_complete = machine.vcpu_count.is_some() && machine.mem_size_mib.is_some();
+    ensure!(is_complete, "machine-config needs vcpu_count and mem_size_mib");
+    Ok(machine.or(Machine::DEFAULT))
 }
 
 fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     serde_json::from_slice(body).context("the body is wrong")
 }
 
+/// Reads a body that must have the same ID as the request's path.
 fn named<T: DeserializeOwned>(id: &str, body: &[u8], own_id: fn(&T) -> &String) -> Result<T> {
     let is_valid = !id.is_empty() && id.chars().all(|it| it == '_' || it.is_alphanumeric());
     ensure!(is_valid, "the path needs an ID of letters, digits and `_`");

@@ -6,11 +6,10 @@
 )]
 
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use super::log::Level;
 
 /// The file, and the answer to `GET /vm/config`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -25,12 +24,12 @@ pub struct Config {
     pub entropy: Option<Entropy>,
     pub logger: Option<Logger>,
     pub metrics: Option<Metrics>,
-    /// These must be null.
+    // Turnstile lacks these four, so they must be null.
     pub balloon: Value,
     pub cpu_config: Value,
     pub memory_hotplug: Value,
     pub mmds_config: Value,
-    /// These are Turnstile's own.
+    // The keys from here on are Turnstile's own.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serial: Option<Serial>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -47,7 +46,7 @@ pub struct BootSource {
     pub boot_args: Option<String>,
 }
 
-/// A `PUT` must have the first two. A `PATCH` changes those that it has.
+/// A `PUT` must have the first two keys. A `PATCH` changes the keys that it has.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Machine {
@@ -90,7 +89,7 @@ pub enum Cache {
     Writeback,
 }
 
-/// Turnstile chooses for each request, whichever is named.
+/// Turnstile chooses an engine for each request, whichever is named.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Engine {
     Sync,
@@ -175,6 +174,17 @@ pub struct Logger {
     pub module: Option<String>,
 }
 
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Level {
+    Off,
+    Error,
+    Warn,
+    Info,
+    Debug,
+    Trace,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Metrics {
@@ -188,7 +198,7 @@ pub struct RateLimiter {
     pub ops: Option<TokenBucket>,
 }
 
-/// With a size or a time of 0 it limits nothing.
+/// A bucket with a size or a time of 0 limits nothing.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct TokenBucket {
     pub size: u64,
@@ -217,7 +227,7 @@ pub struct Device {
 
 impl Machine {
     /// Firecracker's defaults.
-    pub const USUAL: Self = Self {
+    pub const DEFAULT: Self = Self {
         vcpu_count: Some(1),
         mem_size_mib: Some(128),
         smt: Some(false),
@@ -226,7 +236,8 @@ impl Machine {
         cpu_template: None,
     };
 
-    pub fn over(self, old: Self) -> Self {
+    /// Takes the keys that this one lacks from `old`.
+    pub fn or(self, old: Self) -> Self {
         Self {
             vcpu_count: self.vcpu_count.or(old.vcpu_count),
             mem_size_mib: self.mem_size_mib.or(old.mem_size_mib),
@@ -235,6 +246,30 @@ impl Machine {
             huge_pages: self.huge_pages.or(old.huge_pages),
             cpu_template: self.cpu_template.or(old.cpu_template),
         }
+    }
+}
+
+impl FromStr for Level {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(match text.to_lowercase().as_str() {
+            "off" => Self::Off,
+            "error" => Self::Error,
+            "warn" | "warning" => Self::Warn,
+            "info" => Self::Info,
+            "debug" => Self::Debug,
+            "trace" => Self::Trace,
+            _ => return Err(format!("{text} is not Off, Error, Warning, Info, Debug or Trace")),
+        })
+    }
+}
+
+impl TryFrom<String> for Level {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
     }
 }
 
@@ -248,7 +283,7 @@ impl RateLimiter {
     }
 }
 
-/// Those of a list that may be null.
+/// The items of a list that may be null.
 pub fn each<T>(list: &Option<Vec<T>>) -> std::slice::Iter<'_, T> {
     list.as_deref().unwrap_or_default().iter()
 }

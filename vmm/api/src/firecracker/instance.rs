@@ -7,43 +7,45 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use turnstile_vmm::{Vm, VmBuilder};
 
-use super::action::{Action, Change, Question, Setting, missing};
-use super::config::{Config, DriveChange, RateLimiter};
-use super::log::{Level, Log, open_sink};
+use super::action::{Action, Change, Query, Setting, unsupported};
+use super::config::{Config, DriveChange, RateLimiter, Serial};
+use super::logger::{Log, open_sink};
+use super::translate::apply_limiter;
 use super::{VERSION, metrics};
 
 /// What the program around the VM provides.
 pub trait Surroundings {
-    /// A VM with what the flags say. Its console's output is to be `serial`, if there is that.
+    /// Returns a builder with what the flags say, whose console writes to `serial` if that is given.
     fn builder(&mut self, serial: Option<OwnedFd>) -> Result<VmBuilder>;
 
-    /// The guest is running, and its start is yet to be answered.
+    /// Is called once the VM is built, before its guest runs and its start is answered.
     fn started(&mut self, vm: &Arc<Vm>) -> Result<()>;
 }
 
-/// What the API is about.
+/// The VM that the API configures and runs.
 pub struct Instance {
-    /// Its log.
+    /// The logger that the API's `/logger` controls.
     pub log: Log,
     id: String,
     config: Config,
     metrics: Option<metrics::Sink>,
-    /// The metrics' `api_server`.
+    /// The value of `api_server` in the metrics.
     start_up: Value,
     vm: Option<Arc<Vm>>,
     is_paused: bool,
 }
 
 impl Instance {
-    /// With the microseconds, on the clock and of CPU time, that this process has taken to start.
+    /// Takes the microseconds, on the clock and of CPU time, that this process has taken to start.
     pub fn new(id: &str, [real, cpu]: [Option<u64>; 2]) -> Self {
         let start_up =
             json!({ "process_startup_time_us": real, "process_startup_time_cpu_us": cpu });
-        let (log, config) = (Log::new(id.into()), Config::default());
+        let log = Log::new(id);
+        let config = Config::default();
         Self { log, id: id.into(), config, metrics: None, start_up, vm: None, is_paused: false }
     }
 
-    /// Once it has started.
+    /// The VM, once it has started.
     pub fn vm(&self) -> Option<&Arc<Vm>> {
         self.vm.as_ref()
     }
@@ -53,28 +55,28 @@ impl Instance {
         self.metrics.is_some() && self.vm.is_some()
     }
 
-    /// Writes a line of them.
+    /// Writes a line of metrics.
     pub fn flush_metrics(&mut self) -> Result<()> {
         let Some((sink, vm)) = self.metrics.as_mut().zip(self.vm.as_ref()) else { return Ok(()) };
         sink.flush(&vm.stats(), &self.config, &self.start_up).context("cannot write the metrics")
     }
 
-    /// What fails changes nothing.
+    /// Carries out `action`. An action that fails changes nothing.
     pub fn perform(
         &mut self,
         action: Action,
-        around: &mut impl Surroundings,
+        environment: &mut impl Surroundings,
     ) -> Result<Option<Value>> {
         match (action, self.vm.clone()) {
-            (Action::Ask(question), _) => return self.answer(question).map(Some),
+            (Action::Get(query), _) => return self.answer(query).map(Some),
             (Action::Set(setting), None) => self.set(setting)?,
-            (Action::Start, None) => self.start(around)?,
+            (Action::Start, None) => self.start(environment)?,
             (Action::Change(change), Some(vm)) => self.change(change, &vm)?,
             (
                 Action::Set(Setting::Drive(_) | Setting::Pmem(_) | Setting::Interface(_)),
                 Some(_),
             ) => {
-                return Err(missing("hot-plug through this API"));
+                return Err(unsupported("hot-plug through this API"));
             }
             (Action::Set(_) | Action::Start, Some(_)) => bail!("the VM has started already"),
             (Action::Change(_), None) => bail!("the VM has not started"),
@@ -82,20 +84,20 @@ impl Instance {
         Ok(None)
     }
 
-    fn answer(&self, question: Question) -> Result<Value> {
+    fn answer(&self, query: Query) -> Result<Value> {
         let state = match (&self.vm, self.is_paused) {
             (None, _) => "Not started",
             (_, true) => "Paused",
             (_, false) => "Running",
         };
-        Ok(match question {
-            Question::Instance => {
+        Ok(match query {
+            Query::Instance => {
                 json!({ "id": self.id, "state": state, "vmm_version": VERSION, "app_name": "Turnstile" })
             }
-            Question::Version => json!({ "firecracker_version": VERSION }),
-            Question::Machine => json!(self.config.machine()),
-            Question::Stats => json!(self.vm.as_ref().context("the VM has not started")?.stats()),
-            Question::Config => {
+            Query::Version => json!({ "firecracker_version": VERSION }),
+            Query::Machine => json!(self.config.machine()),
+            Query::Stats => json!(self.vm.as_ref().context("the VM has not started")?.stats()),
+            Query::Config => {
                 let mut config = self.config.clone();
                 config.machine_config = Some(config.machine());
                 config.drives.get_or_insert_default();
@@ -110,7 +112,7 @@ impl Instance {
         let mut config = self.config.clone();
         match setting {
             Setting::BootSource(it) => config.boot_source = Some(it),
-            Setting::Machine(it) => config.machine_config = Some(it.over(config.machine())),
+            Setting::Machine(it) => config.machine_config = Some(it.or(config.machine())),
             Setting::Drive(it) => {
                 put(&mut config.drives, it, |it| &it.drive_id).sort_by_key(|it| !it.is_root_device)
             }
@@ -123,27 +125,34 @@ impl Instance {
             Setting::Vsock(it) => config.vsock = Some(it),
             Setting::Entropy(it) => config.entropy = Some(it),
             Setting::Serial(it) => config.serial = Some(it),
-            Setting::Logger(it) => config.logger = Some(self.log.update(it)?.clone()),
+            Setting::Logger(it) => config.logger = Some(self.log.update(it)?),
             Setting::Metrics(it) => {
                 ensure!(self.metrics.is_none(), "the metrics have a path already");
                 self.metrics = Some(metrics::Sink::new(open_sink(&it.metrics_path)?));
                 config.metrics = Some(it);
             }
         }
-        config.check().map(|()| self.config = config)
+        config.check()?;
+        self.config = config;
+        Ok(())
     }
 
-    fn start(&mut self, around: &mut impl Surroundings) -> Result<()> {
-        let serial = self.config.serial.as_ref().and_then(|it| it.serial_out_path.as_deref());
-        let builder = around.builder(serial.map(open_sink).transpose()?.map(Into::into))?;
+    fn start(&mut self, environment: &mut impl Surroundings) -> Result<()> {
+        let serial = match &self.config.serial {
+            Some(Serial { serial_out_path: Some(path), .. }) => Some(open_sink(path)?.into()),
+            _ => None,
+        };
+        let builder = environment.builder(serial)?;
         let prepared = self.config.translate(builder)?.prepare()?;
-        prepared.warnings().iter().for_each(|warning| self.log.say(Level::Warn, warning));
+        for warning in prepared.warnings() {
+            log::warn!("{warning}");
+        }
         let vm = Arc::new(prepared.start_paused()?);
-        self.config.limits().into_iter().try_for_each(|(id, limits)| limits.impose(&vm, &id))?;
-        around.started(&vm)?;
-        // A guest may have ended by the time that this returns.
+        self.config.apply_limits(&vm)?;
+        environment.started(&vm)?;
+        // This fails only if the guest has ended already, which the caller learns from the VM.
         let _ = vm.resume();
-        self.log.say(Level::Info, "the VM has started");
+        log::info!("the VM has started");
         self.vm = Some(vm);
         Ok(())
     }
@@ -152,7 +161,7 @@ impl Instance {
         let config = &mut self.config;
         let limit = |id: String, old: &mut Option<RateLimiter>, change: Option<RateLimiter>| {
             RateLimiter::update(old, change);
-            change.and(*old).map_or(Ok(()), |limits| limits.impose(vm, &id))
+            if change.is_some() { apply_limiter(vm, &id, *old) } else { Ok(()) }
         };
         match change {
             Change::Pause => vm.pause().map(|()| self.is_paused = true)?,
@@ -184,7 +193,7 @@ impl Instance {
     }
 }
 
-/// In the place of the one with its ID, or else at the end.
+/// Puts `item` in the place of the one with its ID, or else at the end.
 fn put<T>(list: &mut Option<Vec<T>>, item: T, id: fn(&T) -> &String) -> &mut Vec<T> {
     let list = list.get_or_insert_default();
     match list.iter().position(|it| id(it) == id(&item)) {

@@ -12,18 +12,18 @@ use turnstile_vmm::stats::{Device, Traffic};
 
 use super::config::{Config, each};
 
-/// By group and key.
+/// Counts by group and key.
 type Counts = BTreeMap<String, BTreeMap<&'static str, u64>>;
 
 pub struct Sink {
     file: File,
-    /// As in Firecracker, a line has what was added since the last.
-    told: Counts,
+    /// The totals so far. As in Firecracker, a line has only what was added since the last.
+    reported: Counts,
 }
 
 impl Sink {
     pub fn new(file: File) -> Self {
-        Self { file, told: Counts::new() }
+        Self { file, reported: Counts::new() }
     }
 
     pub fn flush(&mut self, stats: &Stats, config: &Config, start_up: &Value) -> Result<()> {
@@ -35,12 +35,13 @@ impl Sink {
         });
         for (group, keys) in &counts {
             for (key, count) in keys {
-                let told = self.told.get(group).and_then(|it| it.get(key)).copied().unwrap_or(0);
-                line[group][key] = count.saturating_sub(told).into();
+                let reported =
+                    self.reported.get(group).and_then(|it| it.get(key)).copied().unwrap_or(0);
+                line[group][key] = count.saturating_sub(reported).into();
             }
         }
         self.file.write_all(format!("{line}\n").as_bytes())?;
-        self.told = counts;
+        self.reported = counts;
         Ok(())
     }
 }
@@ -49,18 +50,22 @@ fn count(stats: &Stats, config: &Config) -> Counts {
     let mut counts = Counts::new();
     let mut add = |groups: &[&str], id: String, keys: fn(&Device) -> Vec<(&'static str, u64)>| {
         for (key, count) in stats.devices.iter().filter(|it| it.id == id).flat_map(keys) {
-            groups.iter().for_each(|it| {
-                *counts.entry((*it).into()).or_default().entry(key).or_default() += count
-            });
+            for &group in groups {
+                *counts.entry(group.into()).or_default().entry(key).or_default() += count;
+            }
         }
     };
     for (index, drive) in each(&config.drives).enumerate() {
         add(&["block", &format!("block_{}", drive.drive_id)], format!("disk{index}"), of_disk);
     }
     for (index, interface) in each(&config.network_interfaces).enumerate() {
-        add(&["net", &format!("net_{}", interface.iface_id)], format!("net{index}"), of_link);
+        add(
+            &["net", &format!("net_{}", interface.iface_id)],
+            format!("net{index}"),
+            of_packet_device,
+        );
     }
-    add(&["vsock"], "vsock".into(), of_link);
+    add(&["vsock"], "vsock".into(), of_packet_device);
     add(&["entropy"], "rng".into(), |it| vec![("entropy_bytes", it.total.bytes_read)]);
     counts
 }
@@ -77,7 +82,7 @@ fn of_disk(Device { total, .. }: &Device) -> Vec<(&'static str, u64)> {
 }
 
 /// Even queues receive, and odd ones transmit. A last one without its pair is for control.
-fn of_link(device: &Device) -> Vec<(&'static str, u64)> {
+fn of_packet_device(device: &Device) -> Vec<(&'static str, u64)> {
     let pairs = device.queues.as_chunks::<2>().0;
     let packets = |side: usize| pairs.iter().map(|pair: &[Traffic; 2]| pair[side].requests).sum();
     vec![

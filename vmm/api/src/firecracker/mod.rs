@@ -6,36 +6,33 @@
 mod action;
 mod config;
 mod instance;
-mod log;
+mod logger;
 mod metrics;
 mod translate;
 
-use crate::http::{Response, Server};
 pub use action::Action;
-pub use config::{Logger, Metrics};
+pub use config::{Level, Logger, Metrics};
 pub use instance::{Instance, Surroundings};
-pub use log::{Level, Log};
+pub use logger::Log;
 use serde_json::{Value, json};
 
-/// Of Firecracker's API.
+use crate::http::{Response, Server};
+
+/// The version of Firecracker's API that is served.
 pub const VERSION: &str = "1.16.0";
 
-/// With Firecracker's limit on a body.
+/// The API's HTTP server, with Firecracker's limit on a body.
 pub const SERVER: Server = Server { longest_body: 51_200, keeps_alive: true, refusal: fault };
 
 /// The answer for what came of a request.
 pub fn respond(outcome: anyhow::Result<Option<Value>>) -> Response {
     match outcome {
-        Ok(Some(value)) => json_response("200 OK", value.to_string()),
-        Ok(None) => json_response("204 No Content", String::new()),
+        Ok(Some(value)) => Response::json("200 OK", value.to_string()),
+        Ok(None) => Response::json("204 No Content", String::new()),
         Err(error) => fault("400 Bad Request", &format!("{error:#}")),
     }
 }
 
 fn fault(status: &'static str, message: &str) -> Response {
-    json_response(status, json!({ "fault_message": message }).to_string())
-}
-
-fn json_response(status: &'static str, body: String) -> Response {
-    Response { status, content_type: "application/json", body }
+    Response::json(status, json!({ "fault_message": message }).to_string())
 }

@@ -10,24 +10,32 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use turnstile_vmm::{self as vmm, Rate, Vm, VmBuilder};
 
-use super::action::missing;
+use super::action::unsupported;
 use super::config::*;
 
-/// Firecracker's.
-const USUAL_CMDLINE: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux \
+// Firecracker's default and limits.
+const DEFAULT_CMDLINE: &str = "reboot=k panic=1 nomodule 8250.nr_uarts=0 i8042.noaux i8042.nomux \
                              i8042.dumbkbd swiotlb=noforce";
-const LONGEST_CMDLINE: usize = 2047;
-const MOST_CPUS: u8 = 32;
-const LONGEST_SERIAL: usize = 20;
+const MAX_CMDLINE_LEN: usize = 2047;
+const MAX_CPUS: u8 = 32;
+const MAX_SERIAL_LEN: usize = 20;
 
 impl Config {
-    /// Those that Firecracker would have refused by now. The rest shows at the start.
+    /// Refuses what Firecracker would have refused by now. Other mistakes show at the start.
     pub fn check(&self) -> Result<()> {
-        self.boot_source.iter().try_for_each(BootSource::check)?;
+        if let Some(boot) = &self.boot_source {
+            boot.check()?;
+        }
         self.machine().check()?;
-        each(&self.drives).try_for_each(|it| it.translate().map(drop))?;
-        each(&self.pmem).try_for_each(|it| can_open(&it.path_on_host, !it.read_only))?;
-        each(&self.shares).try_for_each(|it| it.translate().map(drop))?;
+        for drive in each(&self.drives) {
+            _ = drive.translate()?;
+        }
+        for pmem in each(&self.pmem) {
+            can_open(&pmem.path_on_host, !pmem.read_only)?;
+        }
+        for share in each(&self.shares) {
+            _ = share.translate()?;
+        }
         let roots = each(&self.drives).filter(|it| it.is_root_device).count()
             + each(&self.pmem).filter(|it| it.root_device).count();
         ensure!(roots < 2, "there is a root device already");
@@ -49,110 +57,108 @@ impl Config {
     }
 
     pub fn machine(&self) -> Machine {
-        self.machine_config.clone().unwrap_or(Machine::USUAL)
+        self.machine_config.clone().unwrap_or(Machine::DEFAULT)
     }
 
     pub fn translate(&self, vm: VmBuilder) -> Result<VmBuilder> {
-        let (boot, machine) =
-            (self.boot_source.as_ref().context("there is no boot-source")?, self.machine());
+        let boot = self.boot_source.as_ref().context("there is no boot-source")?;
+        let machine = self.machine();
         let mut vm = vm.boot_plainly().kernel(&boot.kernel_image_path).cmdline(self.cmdline(boot));
-        vm = boot.initrd_path.iter().fold(vm, VmBuilder::initrd).rng(self.entropy.is_some());
-        vm = vm
-            .cpus(machine.vcpu_count.unwrap_or(1).into())
-            .memory_mib(machine.mem_size_mib.unwrap_or(0));
+        vm = vm.cpus(machine.vcpu_count.unwrap_or(1).into());
+        vm = vm.memory_mib(machine.mem_size_mib.unwrap_or(0)).rng(self.entropy.is_some());
         if machine.huge_pages == Some(HugePages::Hugetlb) {
             vm = vm.huge_pages(vmm::HugePages::Hugetlb);
         }
-        vm = each(&self.drives).try_fold(vm, |vm, it| it.translate().map(|it| vm.disk(it)))?;
-        vm = each(&self.shares).try_fold(vm, |vm, it| it.translate().map(|it| vm.share(it)))?;
-        vm = each(&self.network_interfaces)
-            .try_fold(vm, |vm, it| it.translate().map(|it| vm.net(it)))?;
-        let pmem =
-            |it: &Pmem| vmm::Pmem::new(&it.path_on_host).read_only(it.read_only).known_raw(true);
-        vm = each(&self.pmem).map(pmem).fold(vm, VmBuilder::pmem);
-        vm = each(&self.devices)
-            .map(|it| vmm::PciDevice::new(&it.address))
-            .fold(vm, VmBuilder::device);
-        Ok(self
-            .vsock
-            .iter()
-            .map(|it| vmm::Vsock::new(&it.uds_path).cid(it.guest_cid))
-            .fold(vm, VmBuilder::vsock))
+        if let Some(initrd) = &boot.initrd_path {
+            vm = vm.initrd(initrd);
+        }
+        if let Some(vsock) = &self.vsock {
+            vm = vm.vsock(vmm::Vsock::new(&vsock.uds_path).cid(vsock.guest_cid));
+        }
+        for drive in each(&self.drives) {
+            vm = vm.disk(drive.translate()?);
+        }
+        for share in each(&self.shares) {
+            vm = vm.share(share.translate()?);
+        }
+        for interface in each(&self.network_interfaces) {
+            vm = vm.net(interface.translate()?);
+        }
+        for pmem in each(&self.pmem) {
+            vm = vm
+                .pmem(vmm::Pmem::new(&pmem.path_on_host).read_only(pmem.read_only).known_raw(true));
+        }
+        for device in each(&self.devices) {
+            vm = vm.device(vmm::PciDevice::new(&device.address));
+        }
+        Ok(vm)
     }
 
-    /// By the IDs of Turnstile's devices.
-    pub fn limits(&self) -> Vec<(String, RateLimiter)> {
-        let numbered = |kind: &str, end: &str, limits: Vec<Option<RateLimiter>>| {
-            limits
-                .into_iter()
-                .enumerate()
-                .map(|(index, it)| (format!("{kind}{index}{end}"), it))
-                .collect::<Vec<_>>()
-        };
-        let serial = self
-            .serial
-            .iter()
-            .map(|it| Some(RateLimiter { bandwidth: it.rate_limiter, ops: None }));
-        let all = [
-            numbered("disk", "", each(&self.drives).map(|it| it.rate_limiter).collect()),
-            numbered("pmem", "", each(&self.pmem).map(|it| it.rate_limiter).collect()),
-            numbered(
-                "net",
-                "-rx",
-                each(&self.network_interfaces).map(|it| it.rx_rate_limiter).collect(),
-            ),
-            numbered(
-                "net",
-                "-tx",
-                each(&self.network_interfaces).map(|it| it.tx_rate_limiter).collect(),
-            ),
-            self.entropy.iter().map(|it| ("rng".into(), it.rate_limiter)).collect(),
-            serial.map(|it| ("serial".into(), it)).collect(),
-        ];
-        all.into_iter().flatten().filter_map(|(id, limits)| Some((id, limits?))).collect()
+    /// Gives each device of `vm` its rate limiter.
+    pub fn apply_limits(&self, vm: &Vm) -> Result<()> {
+        for (index, drive) in each(&self.drives).enumerate() {
+            apply_limiter(vm, &format!("disk{index}"), drive.rate_limiter)?;
+        }
+        for (index, pmem) in each(&self.pmem).enumerate() {
+            apply_limiter(vm, &format!("pmem{index}"), pmem.rate_limiter)?;
+        }
+        for (index, interface) in each(&self.network_interfaces).enumerate() {
+            apply_limiter(vm, &format!("net{index}-rx"), interface.rx_rate_limiter)?;
+            apply_limiter(vm, &format!("net{index}-tx"), interface.tx_rate_limiter)?;
+        }
+        if let Some(entropy) = &self.entropy {
+            apply_limiter(vm, "rng", entropy.rate_limiter)?;
+        }
+        if let Some(serial) = &self.serial {
+            vm.set_limits("serial", serial.rate_limiter.and_then(rate), None)?;
+        }
+        Ok(())
     }
 
-    /// The root comes after the user's words, and before those for init.
+    /// The command line, with the root after the user's parameters and before the arguments of init.
     fn cmdline(&self, boot: &BootSource) -> String {
-        let drive = each(&self.drives).find(|it| it.is_root_device).map(|it| {
-            let device =
-                it.partuuid.as_ref().map_or("/dev/vda".into(), |it| format!("PARTUUID={it}"));
-            (device, it.is_read_only == Some(true))
-        });
-        let pmem = each(&self.pmem).enumerate().find(|(_, it)| it.root_device);
-        let root = drive.or(pmem.map(|(index, it)| (format!("/dev/pmem{index}"), it.read_only)));
-        let root = root.map(|(it, is_read_only)| {
-            format!(" root={it} {}", if is_read_only { "ro" } else { "rw" })
-        });
-        let text = boot.boot_args.as_deref().unwrap_or(USUAL_CMDLINE);
-        let (kernels, inits) = text.split_at(text.find(" -- ").unwrap_or(text.len()));
-        format!("{kernels}{}{inits}", root.unwrap_or_default())
+        let text = boot.boot_args.as_deref().unwrap_or(DEFAULT_CMDLINE);
+        let Some((device, is_read_only)) = self.root() else { return text.into() };
+        let (for_kernel, for_init) = text.split_at(text.find(" -- ").unwrap_or(text.len()));
+        let mode = if is_read_only { "ro" } else { "rw" };
+        format!("{for_kernel} root={device} {mode}{for_init}")
+    }
+
+    /// The guest's name for its root device, and whether that is read-only.
+    fn root(&self) -> Option<(String, bool)> {
+        if let Some(drive) = each(&self.drives).find(|drive| drive.is_root_device) {
+            let by_uuid = drive.partuuid.as_ref().map(|uuid| format!("PARTUUID={uuid}"));
+            return Some((by_uuid.unwrap_or("/dev/vda".into()), drive.is_read_only == Some(true)));
+        }
+        let (index, pmem) = each(&self.pmem).enumerate().find(|(_, pmem)| pmem.root_device)?;
+        Some((format!("/dev/pmem{index}"), pmem.read_only))
     }
 }
 
-impl RateLimiter {
-    pub fn impose(self, vm: &Vm, id: &str) -> Result<()> {
-        let rate = |TokenBucket { size, one_time_burst, refill_time }| {
-            let size = NonZeroU64::new(size).filter(|_| refill_time > 0)?;
-            Some(
-                Rate::new(size, Duration::from_millis(refill_time))
-                    .one_time_burst(one_time_burst.unwrap_or(0)),
-            )
-        };
-        Ok(vm.set_limits(id, self.bandwidth.and_then(rate), self.ops.and_then(rate))?)
+/// Limits the device that Turnstile calls `id`, if there is a limiter.
+pub fn apply_limiter(vm: &Vm, id: &str, limiter: Option<RateLimiter>) -> Result<()> {
+    let Some(RateLimiter { bandwidth, ops }) = limiter else { return Ok(()) };
+    Ok(vm.set_limits(id, bandwidth.and_then(rate), ops.and_then(rate))?)
+}
+
+fn rate(bucket: TokenBucket) -> Option<Rate> {
+    if bucket.refill_time == 0 {
+        return None;
     }
+    let rate = Rate::new(NonZeroU64::new(bucket.size)?, Duration::from_millis(bucket.refill_time));
+    Some(rate.one_time_burst(bucket.one_time_burst.unwrap_or(0)))
 }
 
 impl BootSource {
     fn check(&self) -> Result<()> {
-        self.initrd_path
-            .iter()
-            .chain([&self.kernel_image_path])
-            .try_for_each(|it| can_open(it, false))?;
+        if let Some(initrd) = &self.initrd_path {
+            can_open(initrd, false)?;
+        }
+        can_open(&self.kernel_image_path, false)?;
         let len = self.boot_args.as_ref().map_or(0, String::len);
         ensure!(
-            len <= LONGEST_CMDLINE,
-            "boot_args has {len} bytes, and the limit is {LONGEST_CMDLINE}"
+            len <= MAX_CMDLINE_LEN,
+            "boot_args has {len} bytes, and the limit is {MAX_CMDLINE_LEN}"
         );
         Ok(())
     }
@@ -160,27 +166,34 @@ impl BootSource {
 
 impl Machine {
     fn check(&self) -> Result<()> {
-        let (cpus, mib) = (self.vcpu_count.unwrap_or(0), self.mem_size_mib.unwrap_or(0));
-        ensure!((1..=MOST_CPUS).contains(&cpus), "vcpu_count is not from 1 to {MOST_CPUS}");
+        let cpus = self.vcpu_count.unwrap_or(0);
+        let mib = self.mem_size_mib.unwrap_or(0);
+        ensure!((1..=MAX_CPUS).contains(&cpus), "vcpu_count is not from 1 to {MAX_CPUS}");
         ensure!(mib > 0, "mem_size_mib is 0");
-        ensure!(self.huge_pages != Some(HugePages::Hugetlb) || mib % 2 == 0, "mem_size_mib is odd");
-        ensure!(self.smt != Some(true), missing("smt"));
+        ensure!(
+            self.huge_pages != Some(HugePages::Hugetlb) || mib.is_multiple_of(2),
+            "mem_size_mib is odd"
+        );
+        ensure!(self.smt != Some(true), unsupported("smt"));
         ensure!(
             self.track_dirty_pages != Some(true),
-            missing("track_dirty_pages, which is for snapshots")
+            unsupported("track_dirty_pages, which is for snapshots")
         );
-        ensure!(self.cpu_template.as_ref().is_none_or(|it| it == "None"), missing("CPU templates"));
+        ensure!(
+            self.cpu_template.as_ref().is_none_or(|it| it == "None"),
+            unsupported("CPU templates")
+        );
         Ok(())
     }
 }
 
 impl Drive {
     fn translate(&self) -> Result<vmm::Disk> {
-        ensure!(self.socket.is_none(), missing("vhost-user drives"));
+        ensure!(self.socket.is_none(), unsupported("vhost-user drives"));
         let path = self.path_on_host.as_ref().context("a drive needs a path_on_host")?;
         let is_read_only = self.is_read_only == Some(true);
         can_open(path, !is_read_only)?;
-        let serial = &self.drive_id[..self.drive_id.floor_char_boundary(LONGEST_SERIAL)];
+        let serial = &self.drive_id[..self.drive_id.floor_char_boundary(MAX_SERIAL_LEN)];
         let disk = vmm::Disk::new(path).read_only(is_read_only).known_raw(true);
         Ok(disk.cache(self.cache()).serial(serial))
     }
@@ -199,16 +212,20 @@ impl Interface {
         // SAFETY: the call reads a C string.
         let exists = unsafe { libc::if_nametoindex(name.as_ptr()) } != 0;
         ensure!(exists, "there is no tap {}; Turnstile makes none", self.host_dev_name);
-        let net = self.mac()?.into_iter().fold(vmm::Net::tap(&self.host_dev_name), vmm::Net::mac);
-        ensure!(self.mtu.is_none_or(|it| it >= 68), "mtu is under 68");
-        Ok(self.mtu.into_iter().fold(net, vmm::Net::mtu))
+        let mut net = vmm::Net::tap(&self.host_dev_name);
+        if let Some(mac) = self.mac()? {
+            net = net.mac(mac);
+        }
+        if let Some(mtu) = self.mtu {
+            ensure!(mtu >= 68, "mtu is under 68");
+            net = net.mtu(mtu);
+        }
+        Ok(net)
     }
 
     fn mac(&self) -> Result<Option<[u8; 6]>> {
-        let parse = |text: &String| {
-            vmm::parse_mac(text).with_context(|| format!("{text} is no MAC address"))
-        };
-        self.guest_mac.as_ref().map(parse).transpose()
+        let Some(text) = &self.guest_mac else { return Ok(None) };
+        vmm::parse_mac(text).map(Some).with_context(|| format!("{text} is no MAC address"))
     }
 }
 
@@ -220,11 +237,8 @@ impl Share {
             (None, Some(socket)) => vmm::Share::socket(&self.tag, socket),
             _ => bail!("a share needs either a path_on_host or a socket"),
         };
-        Ok(share.read_only(self.read_only).dax(if self.dax {
-            vmm::Dax::Eager
-        } else {
-            vmm::Dax::Off
-        }))
+        let dax = if self.dax { vmm::Dax::Eager } else { vmm::Dax::Off };
+        Ok(share.read_only(self.read_only).dax(dax))
     }
 }
 
