@@ -37,41 +37,41 @@ impl Command {
         self
     }
 
-    /// Sets a variable of its environment.
+    /// Sets a variable of the program's environment.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
         self.launch.env.push((name.into(), value.into()));
         self
     }
 
-    /// The directory in which it starts, which must exist.
+    /// The directory in which the program starts, which must exist.
     pub fn workdir(mut self, dir: impl Into<PathBuf>) -> Self {
         self.launch.workdir = Some(dir.into().into());
         self
     }
 
-    /// Whom it runs as: `USER[:GROUP]`, each a number or a name that the guest's root knows.
+    /// Whom the program runs as: `USER[:GROUP]`, each a number or a name that the guest's root knows.
     pub fn user(mut self, user: impl Into<String>) -> Self {
         self.launch.user = Some(user.into());
         self
     }
 
-    /// Gives it input, from [`Process::stdin`](crate::Process::stdin).
+    /// Gives the program input, from [`Process::stdin`](crate::Process::stdin).
     pub fn stdin(self, has_stdin: bool) -> Self {
         Self { has_stdin, ..self }
     }
 
-    /// Sends its errors to its output, so that the two keep their order.
+    /// Sends the program's errors to its output, so that the two keep their order.
     pub fn merge_output(self, merges_output: bool) -> Self {
         Self { merges_output, ..self }
     }
 
-    /// Runs it on a terminal of this size, which merges its output.
+    /// Runs the program on a terminal of this size, which merges its output.
     pub fn terminal(mut self, rows: u16, columns: u16) -> Self {
         self.launch.terminal = Some(WindowSize { rows, columns });
         self
     }
 
-    /// Makes its end that of every other process in the guest, as in a container. Nothing that it
+    /// Makes the program's end that of every other process in the guest, as in a container. Nothing that it
     /// leaves behind can then keep its output open.
     pub fn main_process(mut self, is_main: bool) -> Self {
         self.launch.is_main = is_main;
@@ -92,7 +92,7 @@ impl Command {
         let texts = [program].into_iter().chain(args).chain(workdir);
         let texts = texts.chain(env.iter().flat_map(|(name, value)| [name, value]));
         let mut texts = texts.map(|text| text.as_bytes()).chain(user.as_deref().map(str::as_bytes));
-        // With room for each one's tag and length.
+        // Each text also takes room for its tag and length.
         let len: usize = texts.clone().map(|text| text.len() + 8).sum();
         if texts.any(|text| text.contains(&0)) {
             Err(Error::setting("COMMAND", "it holds a NUL byte"))

@@ -13,15 +13,17 @@ pub use command::Command;
 pub use output::Output;
 pub use process::{Process, Usage};
 use rustix::net::SendFlags;
+use serde::Serialize;
 use turnstile_devices::virtio::vsock::LocalListeners;
 use turnstile_init::protocol::{self, Answer, CONTROL_PORT, Chore, GUEST_LIMIT, Order, VERSION};
+use turnstile_sys::frame;
 
 use crate::Error;
 use crate::end::EndLatch;
 use crate::meter::Timeline;
 
 pub(crate) struct Agent {
-    switchboard: LocalListeners,
+    listeners: LocalListeners,
     control: UnixStream,
     version: OnceLock<io::Result<u32>>,
     ending: Arc<EndLatch>,
@@ -30,94 +32,116 @@ pub(crate) struct Agent {
 
 impl Agent {
     pub(crate) fn new(
-        switchboard: LocalListeners,
+        listeners: LocalListeners,
         ending: Arc<EndLatch>,
         timeline: Arc<Timeline>,
     ) -> io::Result<Self> {
-        let control = switchboard.expect_on(CONTROL_PORT)?;
-        Ok(Self { switchboard, control, version: OnceLock::new(), ending, timeline })
+        let control = listeners.expect_on(CONTROL_PORT)?;
+        Ok(Self { listeners, control, version: OnceLock::new(), ending, timeline })
     }
 
-    /// An agent that has yet to connect finds the order waiting.
+    /// Asks the guest to shut down. An agent that has yet to connect finds the order waiting.
     pub(crate) fn shut_down(&self) {
-        // It fails only if the VM has ended, or if the guest has stopped taking orders.
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let _ = protocol::encode(&Order::ShutDown)
-            .map(|order| rustix::net::send(&self.control, &order, flags));
+        // This fails only if the VM has ended, or if the guest has stopped taking orders.
+        if let Err(error) = send_now(&self.control, &Order::ShutDown) {
+            log::debug!("the agent takes no order to shut down: {error}");
+        }
     }
 
     pub(crate) fn spawn(&self, command: &Command) -> Result<Process, Error> {
         let mut launch = command.launch()?;
-        let lost = |cause| explain_loss(&self.ending, cause);
-        let mut calls = Calls { switchboard: &self.switchboard, ports: Vec::new() };
-        let (port, session) = calls.expect().map_err(lost)?;
-        let (stdout_port, stdout) = calls.expect().map_err(lost)?;
-        let mut expect_if = |is_wanted: bool| is_wanted.then(|| calls.expect()).transpose();
-        let (stdin_port, stdin) = expect_if(command.has_stdin).map_err(lost)?.unzip();
-        let (stderr_port, stderr) = expect_if(command.has_own_stderr()).map_err(lost)?.unzip();
+        log::debug!("asking the agent to run {}", launch.program.display());
+        let failed = |cause| exchange_error(&self.ending, cause);
+        let mut expected = ExpectedConnections { listeners: &self.listeners, ports: Vec::new() };
+        let (port, session) = expected.add().map_err(failed)?;
+        let (stdout_port, stdout) = expected.add().map_err(failed)?;
+        let (stdin_port, stdin) = expected.add_if(command.has_stdin).map_err(failed)?.unzip();
+        let (stderr_port, stderr) =
+            expected.add_if(command.has_own_stderr()).map_err(failed)?.unzip();
         launch.ports =
             protocol::Ports { stdin: stdin_port, stdout: stdout_port, stderr: stderr_port };
 
-        // An order is one small write, so those of several threads do not mix.
-        protocol::send(&self.control, &Order::Run(port)).map_err(lost)?;
-        protocol::send(&session, &launch).map_err(lost)?;
-        self.check_version()?;
+        self.send_order(&Order::Run(port), &session, &launch)?;
         let mut process = Process::await_start(session, &launch, Arc::clone(&self.ending))?;
-        (process.stdin, process.stdout, process.stderr) = (stdin, Some(stdout), stderr);
+        process.stdin = stdin;
+        process.stdout = Some(stdout);
+        process.stderr = stderr;
         Ok(process)
     }
 
-    /// Returns the disks that the guest names in its answer.
-    pub(crate) fn have_done(&self, chore: &Chore) -> Result<Vec<PathBuf>, Error> {
-        let lost = |cause| explain_loss(&self.ending, cause);
-        let mut calls = Calls { switchboard: &self.switchboard, ports: Vec::new() };
-        let (port, session) = calls.expect().map_err(lost)?;
-        protocol::send(&self.control, &Order::Tend(port)).map_err(lost)?;
-        protocol::send(&session, chore).map_err(lost)?;
-        self.check_version()?;
-        let answer: Answer = protocol::receive(&session, GUEST_LIMIT).map_err(lost)?;
+    /// Has the guest carry out `request`, and returns the disks that it names in its answer.
+    pub(crate) fn have_done(&self, request: &Chore) -> Result<Vec<PathBuf>, Error> {
+        let failed = |cause| exchange_error(&self.ending, cause);
+        let mut expected = ExpectedConnections { listeners: &self.listeners, ports: Vec::new() };
+        let (port, session) = expected.add().map_err(failed)?;
+        self.send_order(&Order::Tend(port), &session, request)?;
+        let answer: Answer = frame::receive(&session, GUEST_LIMIT).map_err(failed)?;
         let names = answer.map_err(|reason| Error::Refused { reason: printable(&reason) })?;
-        // The caller may well print them, or take them for paths.
+        // The caller may well print the names, or take them for paths.
         if !names.iter().flat_map(|name| name.bytes()).all(|byte| byte.is_ascii_alphanumeric()) {
-            return Err(Error::agent("it named a disk that cannot be"));
+            return Err(Error::agent("it sent an invalid name of a disk"));
         }
         Ok(names.iter().map(|name| Path::new("/dev").join(name)).collect())
     }
 
-    fn check_version(&self) -> Result<(), Error> {
-        let greet = || {
-            protocol::receive(&self.control, GUEST_LIMIT).inspect(|_| self.timeline.mark("agent"))
+    /// Sends `order`, and `details` on the connection that it names. Waits for an agent that has yet to connect.
+    fn send_order(
+        &self,
+        order: &Order,
+        session: &UnixStream,
+        details: &impl Serialize,
+    ) -> Result<(), Error> {
+        let failed = |cause| exchange_error(&self.ending, cause);
+        // An order is one small write, so those of several threads do not mix.
+        frame::send(&self.control, order).map_err(failed)?;
+        frame::send(session, details).map_err(failed)?;
+        let receive_version = || {
+            let version = frame::receive(&self.control, GUEST_LIMIT)?;
+            log::debug!("the agent has connected, with version {version} of the protocol");
+            self.timeline.mark("agent");
+            Ok(version)
         };
-        match self.version.get_or_init(greet) {
+        match self.version.get_or_init(receive_version) {
             Ok(VERSION) => Ok(()),
             Ok(other) => Err(Error::agent(format!("it speaks version {other}, not {VERSION}"))),
-            Err(cause) => {
-                Err(explain_loss(&self.ending, io::Error::new(cause.kind(), cause.to_string())))
-            }
+            Err(cause) => Err(failed(io::Error::new(cause.kind(), cause.to_string()))),
         }
     }
 }
 
-/// The connections that one launch waits for. A launch that fails does not make them all.
-struct Calls<'a> {
-    switchboard: &'a LocalListeners,
+/// The connections that one order waits for. An order that fails does not make them all.
+struct ExpectedConnections<'a> {
+    listeners: &'a LocalListeners,
     ports: Vec<u32>,
 }
 
-impl Calls<'_> {
-    fn expect(&mut self) -> io::Result<(u32, UnixStream)> {
-        self.switchboard.expect().inspect(|(port, _)| self.ports.push(*port))
+impl ExpectedConnections<'_> {
+    /// Returns a port for the guest to connect to, and the host's end of that connection.
+    fn add(&mut self) -> io::Result<(u32, UnixStream)> {
+        self.listeners.expect().inspect(|(port, _)| self.ports.push(*port))
+    }
+
+    fn add_if(&mut self, is_wanted: bool) -> io::Result<Option<(u32, UnixStream)>> {
+        if is_wanted { self.add().map(Some) } else { Ok(None) }
     }
 }
 
-impl Drop for Calls<'_> {
+impl Drop for ExpectedConnections<'_> {
     fn drop(&mut self) {
-        self.ports.iter().for_each(|port| self.switchboard.withdraw(*port));
+        for port in &self.ports {
+            self.listeners.withdraw(*port);
+        }
     }
+}
+
+/// Sends a short message without waiting, so that a guest cannot hold up whoever would stop it.
+fn send_now(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    rustix::net::send(socket, &frame::encode(message)?, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+    Ok(())
 }
 
 /// The error for a failed exchange with the agent.
-fn explain_loss(ending: &EndLatch, cause: io::Error) -> Error {
+fn exchange_error(ending: &EndLatch, cause: io::Error) -> Error {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, InvalidData, UnexpectedEof};
     match (ending.get(), cause.kind()) {
         (Some(end), _) => Error::Ended(end.clone()),

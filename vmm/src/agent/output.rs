@@ -1,24 +1,24 @@
 //! Collects what a process prints.
 
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
 
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use turnstile_sys::wait_readable;
 
-use crate::Process;
+use super::process::Process;
 use crate::error::{Context, Error};
 
 /// How a process ended, and all that it printed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Output {
-    /// Its exit code, or its signal.
+    /// The process's exit code, or its signal.
     pub status: ExitStatus,
-    /// Its output.
+    /// The process's output.
     pub stdout: Vec<u8>,
-    /// Its errors, unless they were merged with its output.
+    /// The process's errors, unless they were merged with its output.
     pub stderr: Vec<u8>,
 }
 
@@ -37,25 +37,29 @@ impl Output {
                 return Err(Error::TooMuchOutput);
             }
         }
-        // Its end would have looked like theirs.
+        // The VM's end would have looked like the end of the streams.
         process.ending.check()?;
         let [stdout, stderr] = texts;
         Ok(Self { status: process.wait()?, stdout, stderr })
     }
 }
 
-/// Waits for either stream, and closes one that has ended.
+/// Waits until an open stream has something to read, and closes a stream that has ended.
 fn read_some(streams: &mut [Option<UnixStream>; 2], texts: &mut [Vec<u8>; 2]) -> io::Result<()> {
-    let open = streams.iter().flatten();
-    let mut sources: Vec<_> = open.map(|stream| PollFd::new(stream, PollFlags::IN)).collect();
-    retry_on_intr(|| poll(&mut sources, None))?;
-    let ready: Vec<_> = sources.iter().map(|source| !source.revents().is_empty()).collect();
-    let open = streams.iter_mut().zip(texts).filter(|(stream, _)| stream.is_some());
-    for ((stream, text), _) in open.zip(ready).filter(|(_, is_ready)| *is_ready) {
-        let mut chunk = [0; 64 << 10];
-        match stream.as_ref().map_or(Ok(0), |mut stream| stream.read(&mut chunk))? {
-            0 => *stream = None,
-            len => text.extend(&chunk[..len]),
+    let ready = match &*streams {
+        [Some(stdout), Some(stderr)] => wait_readable([stdout.as_fd(), stderr.as_fd()], None)?,
+        [Some(stream), None] | [None, Some(stream)] => {
+            [wait_readable([stream.as_fd()], None)?[0]; 2]
+        }
+        [None, None] => return Ok(()),
+    };
+    for (index, is_ready) in ready.into_iter().enumerate() {
+        if is_ready && let Some(stream) = &mut streams[index] {
+            let mut chunk = [0; 64 << 10];
+            match stream.read(&mut chunk)? {
+                0 => streams[index] = None,
+                len => texts[index].extend(&chunk[..len]),
+            }
         }
     }
     Ok(())

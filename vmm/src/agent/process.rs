@@ -8,28 +8,27 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use rustix::net::SendFlags;
 use turnstile_init::protocol::{self, GUEST_LIMIT, Launch, Report, Request, WindowSize};
-use turnstile_sys as sys;
+use turnstile_sys::{self as sys, frame};
 
-use super::{explain_loss, printable};
+use super::{exchange_error, printable, send_now};
 use crate::Error;
 use crate::end::EndLatch;
 
 /// Linux's signals go up to this.
 const LAST_SIGNAL: u8 = 64;
 
-/// A process that runs in a guest. It runs on if this is dropped, with its streams closed.
+/// A process that runs in a guest. If this is dropped, the process runs on with its streams closed.
 ///
-/// It waits while its output goes unread. What is still inside the guest when the VM ends is lost, so
-/// read its streams before a shutdown. Its descriptor turns readable when it has ended, for use
+/// The process waits while its output goes unread. What is still inside the guest when the VM ends is
+/// lost, so read its streams before a shutdown. Its descriptor turns readable when it has ended, for use
 /// with `poll` or an async runtime.
 pub struct Process {
-    /// Its input, if the command [asked for one](crate::Command::stdin). Drop it to end the input.
+    /// The process's input, if the command [asked for one](crate::Command::stdin). Drop it to end the input.
     pub stdin: Option<UnixStream>,
-    /// Its output.
+    /// The process's output.
     pub stdout: Option<UnixStream>,
-    /// Its errors, unless they are merged with its output.
+    /// The process's errors, unless they are merged with its output.
     pub stderr: Option<UnixStream>,
     session: UnixStream,
     status: Mutex<Option<ExitStatus>>,
@@ -71,11 +70,11 @@ impl Process {
                 cause: io::Error::from_raw_os_error(number),
             }),
             Report::Refused(reason) => Err(Error::Refused { reason: printable(&reason) }),
-            Report::Exited(_) | Report::Killed(_) | Report::Used(_) => Err(out_of_turn()),
+            Report::Exited(_) | Report::Killed(_) | Report::Used(_) => Err(unexpected_report()),
         }
     }
 
-    /// Waits until it has ended. Its output may not have been read to the end by then.
+    /// Waits until the process has ended. Its output may not have been read to the end by then.
     pub fn wait(&self) -> Result<ExitStatus, Error> {
         let mut status = sys::lock(&self.status);
         if let Some(status) = *status {
@@ -91,37 +90,34 @@ impl Process {
         let raw = match report {
             Report::Exited(code) => i32::from(code) << 8,
             Report::Killed(signal @ 1..=LAST_SIGNAL) => signal.into(),
-            _ => return Err(out_of_turn()),
+            _ => return Err(unexpected_report()),
         };
         Ok(*status.insert(ExitStatus::from_raw(raw)))
     }
 
-    /// What it used, once [`wait`](Self::wait) has returned its status.
+    /// What the process used, once [`wait`](Self::wait) has returned its status.
     pub fn usage(&self) -> Option<Usage> {
         self.usage.get().copied()
     }
 
-    /// Sends it a signal, such as `libc::SIGTERM`. Once it has ended, that does nothing.
+    /// Sends the process a signal, such as `libc::SIGTERM`. Once it has ended, that does nothing.
     pub fn signal(&self, signal: i32) -> Result<(), Error> {
         self.request(Request::Signal(signal))
     }
 
-    /// Sends a signal to it and to its process group, as a terminal's keys do.
+    /// Sends a signal to the process and to its group, as a terminal's keys do.
     pub fn signal_group(&self, signal: i32) -> Result<(), Error> {
         self.request(Request::SignalGroup(signal))
     }
 
-    /// Changes the size of its terminal, if it has one.
+    /// Changes the size of the process's terminal, if it has one.
     pub fn resize(&self, rows: u16, columns: u16) -> Result<(), Error> {
         self.request(Request::Resize(WindowSize { rows, columns }))
     }
 
-    /// Never waits, so that a guest that takes no requests cannot hold up whoever would stop it.
     fn request(&self, request: Request) -> Result<(), Error> {
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let send = |bytes: Vec<u8>| Ok(rustix::net::send(&self.session, &bytes, flags)?);
-        match protocol::encode(&request).and_then(send) {
-            Ok(_) => Ok(()),
+        match send_now(&self.session, &request) {
+            Ok(()) => Ok(()),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 Err(Error::agent("it takes no more requests"))
             }
@@ -130,12 +126,12 @@ impl Process {
     }
 
     fn next_report(&self) -> Result<Report, Error> {
-        protocol::receive(&self.session, GUEST_LIMIT)
-            .map_err(|cause| explain_loss(&self.ending, cause))
+        frame::receive(&self.session, GUEST_LIMIT)
+            .map_err(|cause| exchange_error(&self.ending, cause))
     }
 }
 
-fn out_of_turn() -> Error {
+fn unexpected_report() -> Error {
     Error::agent("it sent a report that cannot be true")
 }
 
@@ -161,11 +157,15 @@ mod tests {
     /// How a process ends whose agent sends these reports and bytes, and then hangs up.
     fn outcome(reports: &[Report], bytes: &[u8], end: Option<End>) -> Result<ExitStatus, String> {
         let (session, mut agent) = UnixStream::pair().unwrap();
-        reports.iter().for_each(|report| protocol::send(&agent, report).unwrap());
+        for report in reports {
+            frame::send(&agent, report).unwrap();
+        }
         agent.write_all(bytes).unwrap();
         drop(agent);
         let ending = Arc::new(EndLatch::new().unwrap());
-        end.into_iter().for_each(|end| ending.declare(end));
+        if let Some(end) = end {
+            ending.declare(end);
+        }
         let process = Process::await_start(session, &Launch::default(), ending);
         let wait_twice = |process: Process| process.wait().and_then(|_| process.wait());
         process.and_then(wait_twice).map_err(|error| error.to_string())

@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Device {
-    /// Its kind and number, such as `disk0`.
+    /// The device's kind and number, such as `disk0`.
     pub id: String,
-    /// The sum over its queues.
+    /// The sum over the device's queues.
     #[serde(flatten)]
     pub total: Traffic,
-    /// Accesses to its registers, doorbells apart. Each is an exit that Turnstile serves.
+    /// Accesses to the device's registers, doorbells apart. Each is an exit that Turnstile serves.
     pub register_accesses: u64,
     /// What the latest error was, on the first queue that has had one.
     pub last_error: Option<String>,
@@ -25,15 +25,15 @@ pub struct Device {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Passthrough {
-    /// Such as `vfio0`.
+    /// The device's kind and number, such as `vfio0`.
     pub id: String,
-    /// Its PCI address on the host.
+    /// The device's PCI address on the host.
     pub address: String,
-    /// Whether it came from a pool, open and reset.
+    /// Whether the device came from a pool, open and reset.
     pub pooled: bool,
-    /// Accesses to its configuration space. Each is an exit that Turnstile serves.
+    /// Accesses to the device's configuration space. Each is an exit that Turnstile serves.
     pub config_accesses: u64,
-    /// Such accesses to its BARs: the first to each, and those to its MSI-X table.
+    /// Such accesses to the device's BARs: the first to each, and those to its MSI-X table.
     pub register_accesses: u64,
     /// The interrupts that the host's kernel has relayed, as `msix`, `msi` and `intx`. One that an
     /// IOMMU posts straight to a running vCPU is not among them, and costs no exit.
@@ -65,7 +65,7 @@ pub struct Traffic {
     /// Notifications, and for a whole device its register accesses too, over requests. It is `None`
     /// without requests. The exits that an interrupt causes cannot be traced to a device.
     pub exits_per_request: Option<f64>,
-    /// From taking a request off the ring to putting it back.
+    /// The time from taking a request off the ring to putting it back.
     pub latency: Latency,
 }
 
@@ -73,7 +73,7 @@ pub struct Traffic {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Latency {
-    /// Their sum.
+    /// The sum of the durations.
     pub total_ns: u64,
     /// The buckets that are not empty, in rising order.
     pub buckets: Vec<Bucket>,
@@ -85,7 +85,7 @@ pub struct Latency {
 pub struct Bucket {
     /// The bound, a power of two.
     pub below_ns: u64,
-    /// How many there are.
+    /// How many durations there are.
     pub count: u64,
 }
 
@@ -106,11 +106,11 @@ impl Latency {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Share {
-    /// Its kind and number, such as `fs0`.
+    /// The share's kind and number, such as `fs0`.
     pub id: String,
     /// What the guest mounts.
     pub tag: String,
-    /// Accesses to its registers, doorbells apart.
+    /// Accesses to the device's registers, doorbells apart.
     pub register_accesses: u64,
     /// FUSE requests by name, such as `read`. Only Turnstile's own server reports them.
     pub operations: Option<BTreeMap<String, Operation>>,
@@ -120,16 +120,16 @@ pub struct Share {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Operation {
-    /// How many were served.
+    /// How many requests were served.
     pub count: u64,
     /// How many of them failed. A lookup of a name that does not exist is one.
     pub errors: u64,
-    /// From taking one off its queue to writing the reply.
+    /// The time from taking a request off its queue to writing the reply.
     pub latency: Latency,
 }
 
 impl Share {
-    /// All its operations together.
+    /// All the share's operations together.
     pub fn total(&self) -> Option<Operation> {
         Some(self.operations.as_ref()?.values().fold(Operation::default(), super::sum))
     }

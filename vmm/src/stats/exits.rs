@@ -8,13 +8,13 @@ use super::Counts;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Exits {
-    /// All of them, whether KVM or Turnstile served them.
+    /// All exits, whether KVM or Turnstile served them.
     pub total: Option<u64>,
-    /// The same by reason. A reason that is not listed did not occur.
+    /// The exits by reason. A reason that is not listed did not occur.
     pub by_reason: Option<Counts>,
     /// The time from each exit to the next entry, by reason. That of `hlt` is idle time.
     pub time_ns_by_reason: Option<Counts>,
-    /// Those that KVM passed on to Turnstile, as `io` and `mmio`.
+    /// The exits that KVM passed on to Turnstile, as `io` and `mmio`.
     pub to_vmm: Counts,
     /// Samples of the tracepoints that the kernel dropped. Each count that the tracepoints give
     /// may be short by up to so many.
@@ -25,9 +25,9 @@ pub struct Exits {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct EptViolations {
-    /// All of them.
+    /// All violations.
     pub total: u64,
-    /// The same by what lies at the address: `ram`, `dax`, `pmem` or `mmio`.
+    /// The violations by what lies at the address: `ram`, `dax`, `pmem` or `mmio`.
     pub by_region: Counts,
 }
 
@@ -35,13 +35,13 @@ pub struct EptViolations {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Vcpu {
-    /// Counts from 0.
+    /// The vCPU's index, from 0.
     pub id: u32,
-    /// Its exits.
+    /// The vCPU's exits.
     pub exits: Exits,
-    /// Its EPT violations.
+    /// The vCPU's EPT violations.
     pub ept_violations: Option<EptViolations>,
-    /// KVM's own counters for it.
+    /// KVM's own counters for the vCPU.
     pub kvm: Option<Counts>,
     /// What the tracepoints have delivered.
     pub samples: Option<Samples>,
@@ -52,7 +52,7 @@ pub struct Vcpu {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Samples {
-    /// How many did not arrive.
+    /// How many samples did not arrive.
     pub lost: u64,
     /// Exits by reason.
     pub exits: Counts,

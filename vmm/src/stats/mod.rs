@@ -31,7 +31,7 @@ pub(crate) mod key {
     pub(crate) const EXIT_TIME: &str = "exits.time_ns_by_reason";
     pub(crate) const LOST: &str = "exits.lost_samples";
     pub(crate) const EPT_VIOLATIONS: &str = "ept_violations";
-    /// Those that only the tracepoints give.
+    /// The figures that only the tracepoints give.
     pub(crate) const TRACED: [&str; 4] = [EXIT_REASONS, EXIT_TIME, LOST, EPT_VIOLATIONS];
 }
 
@@ -46,7 +46,7 @@ pub struct Stats {
     pub format: u32,
     /// Where the VM runs.
     pub host: Host,
-    /// How it ended, if it has.
+    /// How the VM ended, if it has.
     pub end: Option<Ending>,
     /// The time that the counts cover.
     pub elapsed_ns: u64,
@@ -91,7 +91,7 @@ pub struct Ending {
     /// `poweroff`, `reboot`, `panic`, `triple_fault`, `signal` for a VM that was stopped, or `error`.
     /// The command gives `command` for a run that its COMMAND ended.
     pub reason: String,
-    /// The same in words.
+    /// The reason in words.
     pub message: String,
     /// How the COMMAND ended, if the command ran one and has learnt that.
     #[serde(default)]
@@ -104,9 +104,9 @@ pub struct Ending {
 pub struct CommandEnd {
     /// `exit`, `signal`, `timeout`, `out_of_memory`, or `not_started`.
     pub cause: String,
-    /// Its exit code, if it exited.
+    /// The command's exit code, if it exited.
     pub code: Option<i32>,
-    /// The signal that killed it, if one did.
+    /// The signal that killed the command, if one did.
     pub signal: Option<i32>,
     /// The largest resident set of the command, or of any descendant that was waited for.
     pub peak_memory_bytes: Option<u64>,
@@ -134,7 +134,7 @@ impl Ending {
 pub struct Kaslr {
     /// `on`, `off`, or `left_to_kernel` for a `bzImage`.
     pub state: String,
-    /// Why, in words.
+    /// The reason for that state, in words.
     pub message: String,
 }
 
@@ -142,13 +142,13 @@ pub struct Kaslr {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Pages {
-    /// 4 KiB.
+    /// Pages of 4 KiB.
     #[serde(rename = "4k")]
     pub size_4k: u64,
-    /// 2 MiB.
+    /// Pages of 2 MiB.
     #[serde(rename = "2m")]
     pub size_2m: u64,
-    /// 1 GiB.
+    /// Pages of 1 GiB.
     #[serde(rename = "1g")]
     pub size_1g: u64,
 }
@@ -157,15 +157,15 @@ pub struct Pages {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Thread {
-    /// Such as `vcpu0` or `disk0-q0`.
+    /// The thread's name, such as `vcpu0` or `disk0-q0`.
     pub name: String,
-    /// All of it, to the nanosecond.
+    /// The whole time, to the nanosecond.
     pub total_ns: u64,
-    /// In Turnstile's own code.
+    /// The time in Turnstile's own code.
     pub user_ns: u64,
-    /// In the host's kernel.
+    /// The time in the host's kernel.
     pub system_ns: u64,
-    /// In the guest.
+    /// The time in the guest.
     pub guest_ns: u64,
 }
 
@@ -173,9 +173,9 @@ pub struct Thread {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stage {
-    /// Its name.
+    /// The stage's name.
     pub stage: String,
-    /// When it was done, from the moment that the library was handed the configuration.
+    /// When the stage was done, from the moment that the library was handed the configuration.
     pub done_ns: u64,
 }
 
@@ -183,9 +183,9 @@ pub struct Stage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Phase {
-    /// Counts from 0.
+    /// The phase's number, from 0.
     pub number: u64,
-    /// What happened in it.
+    /// What happened in the phase.
     #[serde(flatten)]
     pub stats: Stats,
 }

@@ -13,7 +13,9 @@ impl Stats {
         let samples = samples.reduce(|all, more| sum(all, &more)).flatten();
         let to_vmm = self.vcpus.iter().map(|vcpu| &vcpu.exits.to_vmm).fold(Counts::new(), sum);
         (self.exits, self.ept_violations) = exits(samples.as_ref(), self.kvm.as_ref(), to_vmm);
-        self.devices.iter_mut().for_each(Device::summarize);
+        for device in &mut self.devices {
+            device.summarize();
+        }
         if self.shares.iter().any(|share| share.operations.is_none()) {
             self.unavailable.insert(
                 "shares[].operations".into(),
@@ -82,7 +84,7 @@ impl Device {
     fn summarize(&mut self) {
         let per_request = |traffic: &Traffic, more_exits: u64| {
             let exits = traffic.notifications.saturating_add(more_exits);
-            (traffic.requests > 0).then(|| exits as f64 / traffic.requests as f64)
+            if traffic.requests == 0 { None } else { Some(exits as f64 / traffic.requests as f64) }
         };
         self.total = self.queues.iter().fold(Traffic::default(), sum);
         self.total.exits_per_request = per_request(&self.total, self.register_accesses);
