@@ -1,4 +1,4 @@
-//! As much of HTTP/1.1 as `curl`, Prometheus and Firecracker's clients need.
+//! Serves as much of HTTP/1.1 as `curl`, Prometheus and Firecracker's clients need.
 //!
 //! `httparse` does the parsing. A server crate is not used: the well-kept ones need an async
 //! runtime, which the sandbox would have to allow and every VM would have to start.

@@ -24,7 +24,7 @@ pub(crate) enum WindowRequest {
 }
 
 pub(crate) struct Windows {
-    /// In the order of the requests.
+    /// Each request and its window, in the order of the requests.
     windows: Vec<(WindowRequest, Arc<Window>)>,
     /// The address of each large BAR of a passed-through device.
     pub(crate) device_bars: Vec<u64>,

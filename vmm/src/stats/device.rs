@@ -127,10 +127,3 @@ pub struct Operation {
     /// The time from taking a request off its queue to writing the reply.
     pub latency: Latency,
 }
-
-impl Share {
-    /// All the share's operations together.
-    pub fn total(&self) -> Option<Operation> {
-        Some(self.operations.as_ref()?.values().fold(Operation::default(), super::sum))
-    }
-}

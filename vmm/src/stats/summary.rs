@@ -1,6 +1,8 @@
 //! Works out the totals and ratios from what each vCPU and queue counted.
 
-use super::{Counts, Device, EptViolations, Exits, Samples, Stats, Traffic, key, sum};
+use super::{
+    Counts, Device, EptViolations, Exits, Operation, Samples, Share, Stats, Traffic, key, sum,
+};
 
 impl Stats {
     pub(crate) fn summarized(mut self) -> Self {
@@ -78,6 +80,13 @@ fn exits(
     };
     let by_region = samples.and_then(|samples| samples.ept_violations.clone());
     (exits, by_region.map(|by_region| EptViolations { total: by_region.values().sum(), by_region }))
+}
+
+impl Share {
+    /// All the share's operations together.
+    pub fn total(&self) -> Option<Operation> {
+        Some(self.operations.as_ref()?.values().fold(Operation::default(), sum))
+    }
 }
 
 impl Device {

@@ -24,7 +24,7 @@ pub(crate) const DEFAULT_CMDLINE: [&str; 8] = [
     "8250.nr_uarts=1",
     // There is no chipset with quirks to search the configuration ports for.
     "pci=noearly",
-    // With one vCPU, Linux would patch out its thousands of lock prefixes one by one. The value is
+    // Linux on one vCPU would patch out its thousands of lock prefixes one by one. The value is
     // for a kernel that does not know the word, and would hand it to init as an argument.
     "noreplace-smp=1",
     // The ciphers' self-tests, which Linux leaves out by default. `fips=1` runs them regardless.

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 
 use turnstile_devices::bus::BusDevice;
 use turnstile_init::clock::now_ns;
-use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_ID, CLOCK_LOW, CLOCK_MAGIC};
+use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_LOW};
 use turnstile_sys as sys;
 
 #[derive(Default)]
@@ -28,7 +28,6 @@ impl BusDevice for HostClock {
                 data.copy_from_slice(&latched[..4]);
             }
             Ok(CLOCK_HIGH) => data.copy_from_slice(&latched[4..]),
-            Ok(CLOCK_ID) => data.copy_from_slice(&CLOCK_MAGIC.to_le_bytes()),
             _ => {}
         }
     }

@@ -96,7 +96,7 @@ impl Platform {
 
     /// Adds the registers by which the guest ends its run, and returns the power button.
     ///
-    /// With the default command line, Linux asks for a warm reboot only after a panic.
+    /// `warm_reset_is_panic` says that Linux was told to ask for a warm reboot only after a panic.
     pub(crate) fn add_power(
         &self,
         ram: GuestRam,

@@ -18,10 +18,10 @@ const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 pub enum Counting {
     /// What KVM and the devices count anyway. The tracepoints stay off.
     Basic,
-    /// Also exits by reason and EPT violations by region, where the tracepoints can be used.
+    /// Adds exits by reason and EPT violations by region, where the tracepoints can be used.
     #[default]
     Reasons,
-    /// Also the time that exits take, for a second sample with each.
+    /// Adds the time that exits take, for a second sample with each.
     Timed,
 }
 

@@ -8,20 +8,20 @@ use syscalls::Sysno;
 /// Allows some system calls. [`rules`](super::rules) has the ones that many threads need.
 #[derive(Clone, Copy, Debug)]
 pub enum Rule {
-    /// These calls, with any arguments.
+    /// Allows these calls, with any arguments.
     Calls(&'static [Sysno]),
-    /// `ioctl`, with one of these requests.
+    /// Allows `ioctl`, with one of these requests.
     Ioctls(&'static [Ioctl]),
-    /// A call whose argument at this index has one of these values.
+    /// Allows a call whose argument at this index has one of these values.
     ArgumentIn(Sysno, u8, &'static [c_int]),
-    /// A call whose argument at `index` has `value` in the bits of `mask`.
+    /// Allows a call whose argument at `index` has `value` in the bits of `mask`.
     #[expect(missing_docs, reason = "the variant's comment names every field")]
     Masked { call: Sysno, index: u8, mask: c_int, value: c_int },
-    /// A call whose first argument is the ID of this process.
+    /// Allows a call whose first argument is the ID of this process.
     OnOwnProcess(Sysno),
-    /// All of these rules.
+    /// Applies all of these rules.
     All(&'static [Rule]),
-    /// These rules, in a VM that has pmem or a DAX window.
+    /// Applies these rules, in a VM that has pmem or a DAX window.
     IfWindows(&'static [Rule]),
 }
 

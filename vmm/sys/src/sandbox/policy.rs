@@ -34,15 +34,15 @@ pub enum Role {
 /// The system calls that one kind of device needs, by the thread that makes them.
 #[derive(Clone, Copy, Debug)]
 pub struct DevicePolicy {
-    /// For the device's own threads.
+    /// The rules for the device's own threads.
     pub worker: &'static [Rule],
-    /// For a thread that starts, suspends or resets the device. A driver makes a vCPU do that.
+    /// The rules for a thread that starts, suspends or resets the device. A driver makes a vCPU do that.
     pub activate: &'static [Rule],
-    /// For a thread that drops the device.
+    /// The rules for a thread that drops the device.
     pub close: &'static [Rule],
-    /// For a thread that opens such a device for a running guest.
+    /// The rules for a thread that opens such a device for a running guest.
     pub open: &'static [Rule],
-    /// For the thread that reads the device's counters.
+    /// The rules for the thread that reads the device's counters.
     pub read_counters: &'static [Rule],
 }
 

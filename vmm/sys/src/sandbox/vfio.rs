@@ -8,7 +8,7 @@ use super::calls::Rule::*;
 use super::policy::DevicePolicy;
 use super::rules::{CONNECT_UNIX, OWN_LIMITS, USE_SOCKETS};
 
-/// For a VM that has, or may get, a device of the host's.
+/// The policy for a VM that has, or may get, a device of the host's.
 pub const POLICY: DevicePolicy = DevicePolicy {
     worker: &[],
     activate: &[
@@ -43,7 +43,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
     read_counters: &[Calls(&[getdents64, fstat])],
 };
 
-/// For a thread that also gets such devices from a pool's socket.
+/// The policy for a thread that also gets such devices from a pool's socket.
 pub const POOL_POLICY: DevicePolicy = DevicePolicy { open: &[CONNECT_UNIX], ..DevicePolicy::NONE };
 
 const fn vfio(number: u32) -> Ioctl {

@@ -24,9 +24,9 @@ const HEAD_LEN: usize = 4096;
 /// How the kernel takes control.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Entry {
-    /// In 32-bit protected mode, by Xen's PVH protocol.
+    /// The kernel starts in 32-bit protected mode, by Xen's PVH protocol.
     Pvh(GuestAddress),
-    /// In long mode, by Linux's own protocol.
+    /// The kernel starts in long mode, by Linux's own protocol.
     Linux(GuestAddress, setup_header),
 }
 
@@ -108,7 +108,8 @@ impl Kernel {
         if cmdline::sets(cmdline, "nokaslr") {
             return Ok(());
         }
-        // These parameters take RAM away, perhaps from under the kernel. Its virtual place is still random.
+        // These parameters take RAM away, perhaps from under the kernel. Its virtual place is
+        // still random.
         if cmdline::sets(cmdline, "mem") || cmdline::sets(cmdline, "memmap") {
             limit = 0;
         }
