@@ -4,11 +4,11 @@ use std::path::Path;
 use std::{fmt, fs, io};
 
 use turnstile::{Host, Virtualization};
-use turnstile_emulator::{QemuInfo, find_kernel, find_qemu};
-use turnstile_sys::sandbox::{Role, Sandbox, Uses};
+use turnstile_emulator::{QemuInfo, find_kernel, find_qemu, kvm_module, open_kvm};
+use turnstile_sys::sandbox::{Policy, Role, Sandbox};
 
 use crate::args::Emulate;
-use crate::emulate::{self, Choice, kvm_access_fix, kvm_module, open_kvm};
+use crate::emulate::{self, Choice, kvm_access_fix};
 use crate::failure::Failure;
 use crate::output::print;
 
@@ -183,7 +183,7 @@ fn exit_reasons() -> Finding {
 
 fn sandbox() -> Finding {
     let enter = || {
-        let sandbox = Sandbox::new(Some(Uses::default()), &[])?;
+        let sandbox = Sandbox::with_policy(Some(Policy::default()), &[])?;
         sandbox.enter(Role::Frontend).map(|()| sandbox.restricts_paths())
     };
     match std::thread::spawn(enter).join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into())) {

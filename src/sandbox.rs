@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use turnstile_sys::sandbox::{Access, Role, Sandbox, Uses};
+use turnstile_devices::virtio::block;
+use turnstile_sys::sandbox::{Access, Policy, Role, Sandbox};
 use turnstile_sys::{ActionError, Context};
 
 use crate::failure::Failure;
@@ -43,7 +44,7 @@ impl SandboxArgs {
         turnstile_emulator::is_emulated_host();
         turnstile_sys::sandbox::report_violations(status).context(ENTER)?;
         if !self.no_sandbox {
-            let sandbox = self.make(Uses::default(), &[]).context(ENTER)?;
+            let sandbox = self.make(Policy::default(), &[]).context(ENTER)?;
             FRONTEND.get_or_init(|| sandbox);
         }
         Ok(())
@@ -54,16 +55,16 @@ impl SandboxArgs {
         if self.no_sandbox {
             return Ok(());
         }
-        let sandbox = self.make(Uses { storage: true, ..Uses::default() }, dirs).context(ENTER)?;
-        sandbox.enter(Role::Plug).context(ENTER)
+        let policy = Policy { devices: vec![&block::POLICY], has_windows: false };
+        self.make(policy, dirs).context(ENTER)?.enter(Role::Plug).context(ENTER)
     }
 
-    fn make(self, uses: Uses, dirs: &[PathBuf]) -> io::Result<Sandbox> {
+    fn make(self, policy: Policy, dirs: &[PathBuf]) -> io::Result<Sandbox> {
         let mut paths: Vec<_> = dirs.iter().map(|dir| (dir.clone(), Access::Use)).collect();
         if let Ok(sockets) = turnstile_api::control::directory() {
             paths.push((sockets, Access::Remove));
         }
-        Sandbox::new(if self.no_seccomp { None } else { Some(uses) }, &paths)
+        Sandbox::with_policy(if self.no_seccomp { None } else { Some(policy) }, &paths)
     }
 }
 

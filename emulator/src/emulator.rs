@@ -13,14 +13,14 @@ use turnstile_sys::Context;
 
 use crate::descriptors::{descriptor_set_path, memory_file};
 use crate::error::Error;
-use crate::job::{JOB, Job, disk_path, input_path};
+use crate::job::{JOB, Job, disk_path};
 use crate::qemu::Machine;
 use crate::session::Session;
 use crate::size_watch::SizeWatch;
 use crate::stdio::{Blocking, is_same_file};
 use crate::{Confinement, Disk, Installation, RunHandle, executable};
 
-/// The modules that every run needs. They are loaded with their dependencies, where the kernel does not have them built in.
+/// The modules that every run needs, unless the kernel has them built in.
 const MODULES: [&str; 4] = ["virtio_pci", "virtio_console", "virtio_blk", "kvm_amd"];
 
 /// The memory for the emulated host's kernel, its page cache and the program's own code.
@@ -41,15 +41,21 @@ pub struct Emulator {
 }
 
 impl Emulator {
-    /// A run on one processor, with no arguments, no environment and no input.
-    pub fn new(installation: Installation) -> Self {
+    /// A run with no environment and no input, in which the program may use `memory_bytes`. What
+    /// the emulated host itself needs is added to that.
+    pub fn new(
+        installation: Installation,
+        confinement: Confinement,
+        cpus: u32,
+        memory_bytes: u64,
+    ) -> Self {
         Self {
             session: Session::new(!installation.qemu.loads_plugin),
             machine: Machine {
                 installation,
-                confinement: Confinement::Full,
-                cpus: 1,
-                memory_bytes: 0,
+                confinement,
+                cpus,
+                memory_bytes,
                 shared_memory: false,
                 disks: Vec::new(),
                 kernel_parameters: Vec::new(),
@@ -63,12 +69,6 @@ impl Emulator {
         }
     }
 
-    /// Adds to the program's arguments.
-    pub fn args(&mut self, args: impl IntoIterator<Item = OsString>) -> &mut Self {
-        self.job.args.extend(args);
-        self
-    }
-
     /// Adds to the program's environment.
     pub fn envs(&mut self, vars: impl IntoIterator<Item = (OsString, OsString)>) -> &mut Self {
         self.job.env.extend(vars);
@@ -78,24 +78,6 @@ impl Emulator {
     /// Sets the program's standard input. It is not read until the program has started.
     pub fn stdin(&mut self, stdin: impl AsFd + Send + 'static) -> &mut Self {
         self.session.stdin = Box::new(Blocking(stdin));
-        self
-    }
-
-    /// Sets how tightly QEMU is confined. The default is [`Confinement::Full`].
-    pub fn confinement(&mut self, confinement: Confinement) -> &mut Self {
-        self.machine.confinement = confinement;
-        self
-    }
-
-    /// Sets the number of processors.
-    pub fn cpus(&mut self, cpus: u32) -> &mut Self {
-        self.machine.cpus = cpus;
-        self
-    }
-
-    /// Sets how much memory the program may use. What the host itself needs is added to it.
-    pub fn memory(&mut self, bytes: u64) -> &mut Self {
-        self.machine.memory_bytes = bytes;
         self
     }
 
@@ -130,15 +112,8 @@ impl Emulator {
         path
     }
 
-    /// Gives the program a file, and returns its path on the emulated host.
-    pub fn input_file(&mut self, contents: Vec<u8>) -> PathBuf {
-        let path = input_path(self.input_files.len());
-        self.input_file_at(&path, contents);
-        path.into()
-    }
-
-    /// Gives the program a file at a path that it knows beforehand.
-    pub fn input_file_at(&mut self, path: &str, contents: Vec<u8>) -> &mut Self {
+    /// Gives the program a file at `path`.
+    pub fn input_file(&mut self, path: &str, contents: Vec<u8>) -> &mut Self {
         self.input_files.push((path.to_owned(), contents));
         self
     }
@@ -157,7 +132,8 @@ impl Emulator {
 
     /// Attaches a disk, and returns the path of its block device on the emulated host.
     ///
-    /// The emulated host's page cache is lost at the end, so writes that must last need `O_DIRECT` or a flush.
+    /// The emulated host's page cache is lost at the end, so writes that must last need `O_DIRECT`
+    /// or a flush.
     pub fn disk(&mut self, disk: Disk) -> PathBuf {
         self.machine.disks.push(disk);
         self.job.disks += 1;
@@ -204,10 +180,8 @@ impl Emulator {
     fn take_initramfs(&mut self) -> Result<(File, u64), Error> {
         let input_bytes: usize = self.input_files.iter().map(|(_, contents)| contents.len()).sum();
         if input_bytes > MAX_INPUT_MIB << 20 {
-            return Err(Error::TooLarge {
-                mib: input_bytes.div_ceil(1 << 20),
-                limit: MAX_INPUT_MIB,
-            });
+            let mib = input_bytes.div_ceil(1 << 20);
+            return Err(Error::TooLarge { mib, limit: MAX_INPUT_MIB });
         }
         let modules = self.machine.installation.kernel.modules();
         let mut archive = Archive::with_init(Some(modules), &self.modules)?;

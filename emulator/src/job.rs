@@ -16,7 +16,6 @@ pub(crate) const SIDE_OUT: &str = "/emulator/side-out";
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Job {
-    pub args: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
     /// Standard output and error go to one place, so they share a stream, which keeps their order.
     pub joins_output: bool,
@@ -30,8 +29,4 @@ pub(crate) fn disk_name(index: usize) -> String {
 
 pub(crate) fn disk_path(index: usize) -> String {
     format!("/emulator/disk{index}")
-}
-
-pub(crate) fn input_path(index: usize) -> String {
-    format!("/emulator/input{index}")
 }

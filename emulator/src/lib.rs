@@ -8,14 +8,16 @@
 //! any command there, among all of this machine's files.
 //!
 //! ```no_run
-//! use turnstile_emulator::{Emulator, Installation};
+//! use turnstile_emulator::{Confinement, Emulator, Installation, is_supervised_program};
 //!
 //! turnstile_emulator::serve_if_inside();
-//!
-//! let mut emulator = Emulator::new(Installation::find()?);
-//! let greeting = emulator.input_file(b"hello".to_vec());
-//! emulator.args(["--print".into(), greeting.into_os_string()]);
-//! let status = emulator.run()?;
+//! if is_supervised_program() {
+//!     println!("{:?}", std::fs::read_to_string("/greeting"));
+//! } else {
+//!     let mut emulator = Emulator::new(Installation::find()?, Confinement::Full, 1, 64 << 20);
+//!     emulator.input_file("/greeting", b"hello".to_vec());
+//!     println!("{}", emulator.run()?);
+//! }
 //! # Ok::<(), turnstile_emulator::Error>(())
 //! ```
 
@@ -28,6 +30,7 @@ mod executable;
 mod host;
 mod installation;
 mod job;
+mod kvm;
 mod message;
 mod mux;
 mod plugin;
@@ -47,6 +50,7 @@ pub use host::{
     virtual_functions,
 };
 pub use installation::{Installation, find_kernel, find_program, find_qemu};
+pub use kvm::{kvm_module, open_kvm};
 pub use probe::QemuInfo;
 pub use session::{RunHandle, SignalKind};
 pub use stdio::{Blocking, is_full, is_same_file};

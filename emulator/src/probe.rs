@@ -1,7 +1,7 @@
 //! Asks a QEMU what it is, and concludes what it gets right.
 
 use std::io::{self, Read, Write};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use turnstile_sys::ChildGuard;
 
-use crate::plugin::Plugin;
+use crate::plugin;
 
 /// The emulated processor. Under `-cpu max`, programs in nested guests abort.
 const MODEL: &str = "EPYC,+svm,+npt,check=off";
@@ -35,11 +35,11 @@ pub struct QemuInfo {
 impl QemuInfo {
     /// Asks the program at `path`. A QEMU that does not answer is taken for an old one.
     pub(crate) fn probe(path: PathBuf) -> Self {
-        let plugin = try_plugin(&path);
-        if let Err(error) = &plugin {
+        let loaded = try_plugin(&path);
+        if let Err(error) = &loaded {
             log::debug!("{} does not load the plug-in: {error}", path.display());
         }
-        Self { version: version(&path), loads_plugin: plugin.is_ok(), path }
+        Self { version: version(&path), loads_plugin: loaded.is_ok(), path }
     }
 
     /// The value for `-cpu`.
@@ -64,11 +64,12 @@ fn version_in(banner: &str) -> Option<String> {
 
 /// Starts a machine that has nothing but the plug-in. Its monitor obeys only if that has loaded.
 fn try_plugin(qemu: &Path) -> io::Result<()> {
-    let plugin = Plugin::new(None)?;
     let mut command = Command::new(qemu);
     command.args(["-nodefaults", "-no-user-config", "-display", "none"]);
-    command.args(["-machine", "none,accel=tcg", "-monitor", "stdio"]).args(plugin.args());
-    ask(command, "quit\n", &plugin.descriptors(), ANSWER_TIMEOUT).map(drop)
+    command.args(["-machine", "none,accel=tcg", "-monitor", "stdio"]);
+    let files = plugin::add_to(&mut command, None)?;
+    let shared: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+    ask(command, "quit\n", &shared, ANSWER_TIMEOUT).map(drop)
 }
 
 /// The output of `command`, which must succeed.

@@ -14,14 +14,13 @@ use turnstile_sys::{ChildGuard, Context};
 use crate::descriptors::descriptor_path;
 use crate::error::Error;
 use crate::job::disk_name;
-use crate::plugin::Plugin;
-use crate::{Confinement, Disk, EMULATED_MARK, Installation, confinement};
+use crate::{Confinement, Disk, EMULATED_MARK, Installation, confinement, plugin};
 
 const KERNEL_PARAMETERS: &[&str] = &[
     EMULATED_MARK,
     "console=ttyS0",
     "quiet",
-    // These two and `-no-reboot` make a crash end QEMU instead of leaving it hung.
+    // The next two parameters and `-no-reboot` make a crash end QEMU instead of leaving it hung.
     "oops=panic",
     "panic=-1",
     // The rest saves time. QEMU is the boundary here, so the kernel's own defences add nothing.
@@ -79,13 +78,12 @@ impl Machine {
         let mut shared = vec![kernel.as_fd(), initramfs.as_fd(), far_end.as_fd()];
         shared.extend(self.images());
         shared.extend(self.extra_descriptors.iter().map(AsFd::as_fd));
-        let plugin;
+        let mut plugin_files = Vec::new();
         if qemu.loads_plugin {
             let filter = sandbox.as_ref().and_then(QemuSandbox::filter_once_started);
-            plugin = Plugin::new(filter).context("write QEMU's plug-in")?;
-            command.args(plugin.args());
-            shared.extend(plugin.descriptors());
+            plugin_files = plugin::add_to(&mut command, filter).context("write QEMU's plug-in")?;
         }
+        shared.extend(plugin_files.iter().map(AsFd::as_fd));
         log::debug!("starting {command:?} with confinement {:?}", self.confinement);
         let process = confinement::spawn(command, &shared, sandbox)
             .context(format!("start {}", qemu.path.display()))?;
@@ -108,12 +106,8 @@ impl Machine {
 
         let size = format!("{}M", self.memory_bytes.div_ceil(2 << 20) * 2);
         let backend = if self.shared_memory { "memfd,share=on" } else { "ram,reserve=off" };
-        qemu.args([
-            "-m",
-            &size,
-            "-object",
-            &format!("memory-backend-{backend},id=ram,size={size}"),
-        ]);
+        let memory = format!("memory-backend-{backend},id=ram,size={size}");
+        qemu.args(["-m", &size, "-object", &memory]);
 
         let added = self.kernel_parameters.iter().map(String::as_str);
         let cmdline: Vec<_> = KERNEL_PARAMETERS.iter().copied().chain(added).collect();
@@ -121,7 +115,7 @@ impl Machine {
         qemu.args(["-initrd", &descriptor_path(initramfs), "-append", &cmdline.join(" ")]);
 
         qemu.args(["-serial", "stdio"]);
-        // These may include an IOMMU, which must come before the other PCI devices.
+        // The extra arguments may include an IOMMU, which must come before the other PCI devices.
         qemu.args(&self.extra_args);
         qemu.args(["-chardev", &format!("socket,id=link,fd={}", port.as_raw_fd())]);
         qemu.args(["-device", "virtio-serial-pci,max_ports=2"]);

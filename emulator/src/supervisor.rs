@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -137,10 +137,9 @@ fn start(job: &Job, mux: &Mux) -> io::Result<Pid> {
     let stderr =
         if job.joins_output { stdout.try_clone().context("duplicate a pipe")? } else { stderr };
     let program = Command::new(PROGRAM)
-        .args(&job.args)
         .env_clear()
         .envs(job.env.iter().cloned())
-        .stdin(Stdio::from(stdin))
+        .stdin(stdin)
         .stdout(stdout)
         .stderr(stderr)
         .spawn()

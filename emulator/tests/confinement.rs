@@ -15,8 +15,8 @@ use turnstile_emulator::{Confinement, Emulator, Installation};
 const LAST_STEP: &str = "no-such-device";
 
 fn error_of(confinement: Confinement, args: [&str; 2]) -> String {
-    let mut emulator = Emulator::new(Installation::find().unwrap());
-    emulator.confinement(confinement).qemu_args(args).qemu_args(["-device", LAST_STEP]);
+    let mut emulator = Emulator::new(Installation::find().unwrap(), confinement, 1, 0);
+    emulator.qemu_args(args).qemu_args(["-device", LAST_STEP]);
     emulator.run().unwrap_err().to_string()
 }
 

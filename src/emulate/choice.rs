@@ -1,10 +1,10 @@
 //! Decides whether a VM runs on this host's KVM or on the emulated host.
 
-use std::fs::{self, File};
-use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
 use turnstile::{Host, Vm};
+use turnstile_emulator::{kvm_module, open_kvm};
 
 use crate::args::{Emulate, VmArgs};
 use crate::failure::Failure;
@@ -57,19 +57,6 @@ pub fn refuse_servers_early(args: &VmArgs) -> Result<(), Failure> {
         return Err(Failure::configuration(format!("--fs {}: {problem}", server.path().display())));
     }
     Ok(())
-}
-
-pub fn open_kvm() -> io::Result<File> {
-    File::options().read(true).write(true).open(KVM)
-}
-
-/// The KVM module for this processor, if it offers VT-x or AMD-V.
-pub fn kvm_module() -> Option<&'static str> {
-    fs::read_to_string("/proc/cpuinfo").ok()?.split_whitespace().find_map(|flag| match flag {
-        "vmx" => Some("kvm_intel"),
-        "svm" => Some("kvm_amd"),
-        _ => None,
-    })
 }
 
 /// The command with which this user gets to use `/dev/kvm`.

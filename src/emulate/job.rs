@@ -23,6 +23,8 @@ use crate::output::STDERR_IS_RAW;
 
 /// Where the [`Job`] is on the emulated host, as JSON.
 const JOB_FILE: &str = "/emulator/vm";
+const KERNEL_FILE: &str = "/emulator/kernel";
+const INITRD_FILE: &str = "/emulator/initrd";
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
@@ -44,14 +46,16 @@ impl Job {
         emulator: &mut Emulator,
     ) -> Result<Vec<Server>, Failure> {
         let mut config = args.builder().config().clone();
-        config.kernel = Some(emulator.input_file(vm.read_kernel().context("read the kernel")?));
+        emulator.input_file(KERNEL_FILE, vm.read_kernel().context("read the kernel")?);
+        config.kernel = Some(KERNEL_FILE.into());
         // The initrd may be the one that Turnstile supplies, whose modules only this host has.
         if let Some(initrd) = vm.read_initrd().context("read the initrd")? {
             config.initrd_is_ours = config.initrd.is_none();
-            config.initrd = Some(emulator.input_file(initrd));
+            config.initrd = Some(INITRD_FILE.into());
+            emulator.input_file(INITRD_FILE, initrd);
         }
 
-        // These lists have the order of the resources.
+        // The images and the taps have the order of the resources.
         let mut images = vm.images();
         let mut taps = vm.taps();
         let mut servers = Vec::new();
@@ -100,7 +104,7 @@ impl Job {
             log_level: log::max_level().to_string(),
             stderr_is_raw: STDERR_IS_RAW.load(Ordering::Relaxed),
         };
-        emulator.input_file_at(JOB_FILE, serde_json::to_vec(&job).context("encode the VM")?);
+        emulator.input_file(JOB_FILE, serde_json::to_vec(&job).context("encode the VM")?);
         Ok(servers)
     }
 

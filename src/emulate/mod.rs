@@ -28,7 +28,7 @@ use crate::signals::{Listener, RepeatedSignals, Signals};
 use crate::terminal::Sizes;
 use crate::threads;
 
-pub use choice::{Choice, choose_host, kvm_access_fix, kvm_module, open_kvm, refuse_servers_early};
+pub use choice::{Choice, choose_host, kvm_access_fix, refuse_servers_early};
 pub use job::Job;
 pub use side_channel::Outer;
 
@@ -54,13 +54,13 @@ impl EmulatedVm {
             None => Failure::host("emulate a host", error),
         })?;
         let loads_plugin = installation.qemu.loads_plugin;
-        let mut emulator = Emulator::new(installation);
-        emulator.stdin(input).memory(args.memory_mib << 20).stop_timeout(args.run.stop_timeout);
-        emulator.confinement(match args.run.sandbox.level() {
+        let confinement = match args.run.sandbox.level() {
             Sandbox::Off => Confinement::None,
             Sandbox::WithoutSeccomp => Confinement::WithoutSeccomp,
             _ => Confinement::Full,
-        });
+        };
+        let mut emulator = Emulator::new(installation, confinement, 1, args.memory_mib << 20);
+        emulator.stdin(input).stop_timeout(args.run.stop_timeout);
         if let HugePages::Hugetlb = args.huge_pages {
             emulator.kernel_parameter(format!("hugepages={}", args.memory_mib / 2));
         }

@@ -7,6 +7,7 @@ use rustix::mount::{MountFlags, mount};
 use turnstile_emulator::{Emulator, RunHandle};
 use turnstile_fsd::{Options, Server};
 use turnstile_sys::Context;
+use turnstile_sys::threads::Threads;
 
 use crate::failure::Failure;
 
@@ -25,8 +26,9 @@ pub(super) fn export(
     let mut outer = options.clone();
     // What the guest writes must not stay in the emulated host's cache.
     outer.writeback = false;
-    let (server, socket) =
-        Server::spawn(&outer).map_err(|error| Failure::host("start the file server", error))?;
+    let failed = |error| Failure::host("start the file server", error);
+    let (mut server, socket) = Server::spawn(&outer).map_err(failed)?;
+    server.forward_log(&Threads::default()).map_err(failed)?;
     emulator.virtiofs(tag, socket.into());
     options.dir = mount_point(tag);
     // The outer server keeps privileges from the host, so the inner one passes everything on.

@@ -109,7 +109,6 @@ impl<'a> Shutdown<'a> {
         let [has_signal, _] = wait_readable([self.signals.as_fd(), vm.as_fd()], timeout)?;
         if has_signal {
             let signal = self.signals.next()?;
-            log::debug!("signal {signal} asks for the end of the VM");
             self.has_second_signal = self.request.is_some();
             self.request.get_or_insert((signal, Instant::now()));
         }

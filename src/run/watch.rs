@@ -1,6 +1,7 @@
 //! Waits for the guest, while it passes signals and window sizes on and keeps the deadlines.
 //!
 //! Each wait has a thread of its own, so that no guest can keep this one from ending the run.
+//! Nothing is logged here, since a full stderr must not hold a signal up.
 
 use std::collections::BTreeSet;
 use std::iter;
@@ -17,7 +18,7 @@ use crate::terminal::{Size, Sizes};
 use crate::threads;
 
 /// Why a wait was given up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AbortReason {
     SlowBoot,
     Timeout,
@@ -183,7 +184,6 @@ impl Watch {
         match &self.stage {
             Stage::Booting => Err(AbortReason::Signal(signal)),
             Stage::Running(process) if !self.repeated_signals.count(signal) => {
-                log::debug!("passing signal {signal} on to the command");
                 self.forwarded.insert(signal.into());
                 // If the VM has ended, the wait says so.
                 let _ = match signal.into() {
@@ -206,7 +206,6 @@ impl Watch {
             return Err(cause);
         }
         if let Stage::Running(process) = &self.stage {
-            log::debug!("killing the command: {cause:?}");
             // If the VM has ended, the wait says so.
             let _ = process.signal(libc::SIGKILL);
         }

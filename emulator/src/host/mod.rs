@@ -17,7 +17,7 @@ use std::process::{self, Command};
 use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 
-use crate::{Disk, Emulator, Installation, find_program, supervisor};
+use crate::{Confinement, Disk, Emulator, Installation, find_program, supervisor};
 use export::export;
 
 pub use devices::{Devices, TestDevice, virtual_functions};
@@ -75,14 +75,16 @@ impl Host {
     /// Runs `command` as root, in this working directory and environment, and returns its status
     /// as a shell would. The executable must call [`serve_if_inside`] first.
     pub fn run(&self, command: Vec<OsString>, stdin: impl AsFd + Send + 'static) -> io::Result<u8> {
-        let mut emulator = Emulator::new(Installation::find().map_err(io::Error::other)?);
-        emulator.cpus(self.cpus).memory(self.memory_bytes).modules(&MODULES);
+        let installation = Installation::find().map_err(io::Error::other)?;
+        let mut emulator =
+            Emulator::new(installation, Confinement::Full, self.cpus, self.memory_bytes);
+        emulator.modules(&MODULES);
         // QEMU translates a program again for each address at which it is loaded.
         emulator.kernel_parameter("norandmaps");
         if self.instruction_clock {
             emulator.qemu_args(["-icount", "shift=0"]);
         }
-        // These come first, since the IOMMU must precede every PCI device.
+        // The devices come first, since the IOMMU must precede every PCI device.
         self.devices.attach(&mut emulator)?;
 
         // The servers print errors whenever QEMU goes, so their log is shown only after a failure.
@@ -104,10 +106,7 @@ impl Host {
             working_dir: env::current_dir()?.into(),
             command,
         };
-        emulator
-            .input_file_at(HOST_JOB, serde_json::to_vec(&job)?)
-            .envs(env::vars_os())
-            .stdin(stdin);
+        emulator.input_file(HOST_JOB, serde_json::to_vec(&job)?).envs(env::vars_os()).stdin(stdin);
 
         let status = emulator.run().map_err(|error| {
             let server_log =

@@ -1,9 +1,9 @@
 //! Runs a test binary where its tests can run, so that none is ever skipped.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::{env, io, process};
 
-use turnstile_emulator::{Devices, Host, is_emulated_host, serve_if_inside};
+use turnstile_emulator::{Devices, Host, is_emulated_host, kvm_module, open_kvm, serve_if_inside};
 
 /// Set this to use the emulated host even where this machine would do.
 const FORCE_VARIABLE: &str = "TURNSTILE_LAB_EMULATE";
@@ -91,13 +91,10 @@ enum Kvm {
 
 impl Kvm {
     fn probe() -> Self {
-        let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        if File::options().read(true).write(true).open("/dev/kvm").is_err() {
-            Self::Absent
-        } else if cpuinfo.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm")) {
-            Self::Hardware
-        } else {
-            Self::Software
+        match (open_kvm(), kvm_module()) {
+            (Err(_), _) => Self::Absent,
+            (Ok(_), None) => Self::Software,
+            (Ok(_), Some(_)) => Self::Hardware,
         }
     }
 }
