@@ -5,15 +5,15 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use libc::c_int;
+use turnstile_init::signals::SignalFd;
 use turnstile_sys::{ActionError, Context, lock, wait_readable};
-use vmm_sys_util::signal::create_sigset;
 
 use crate::{sandbox, threads};
 
@@ -159,39 +159,26 @@ fn force_exit(cleanups: &Cleanups, status: u8) -> ! {
 }
 
 /// Blocks the signals, and returns a descriptor from which they can be read.
-fn block() -> io::Result<OwnedFd> {
+fn block() -> io::Result<SignalFd> {
+    // The thread that follows the window's size reads SIGWINCH, so all others must block it.
+    SignalFd::catch(&[libc::SIGWINCH])?;
     let wanted = ENDING.into_iter().filter(|&signal| signal != libc::SIGHUP || !under_nohup());
-    let set = create_sigset(&wanted.collect::<Vec<_>>())?;
-    // SIGWINCH is only blocked, so that the thread that follows the window can wait for it.
-    let window = create_sigset(&[libc::SIGWINCH])?;
-    // SAFETY: the calls only read the sets.
-    let fd = unsafe {
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const window, std::ptr::null_mut());
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, std::ptr::null_mut());
-        libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC)
-    };
-    if fd < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    SignalFd::catch(&wanted.collect::<Vec<_>>())
 }
 
 /// Passes signals on. Returns the first once it is plain that nobody will act on it.
 ///
 /// Nothing is logged here, since a full stderr must not hold this thread up.
-fn forward(source: &OwnedFd, mut sink: PipeWriter, listening: &AtomicBool) -> io::Result<u8> {
+fn forward(source: &SignalFd, mut sink: PipeWriter, listening: &AtomicBool) -> io::Result<u8> {
     let mut first = None;
     let mut stuck_seconds = 0;
     loop {
         let timeout = first.map(|_| Duration::from_secs(1));
         if wait_readable([source.as_fd()], timeout)? == [true] {
-            let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-            rustix::io::read(source, &mut info)?;
-            // The number is the first field, and little-endian.
-            first.get_or_insert(info[0]);
+            let number = u8::try_from(source.next()?).map_err(io::Error::other)?;
+            first.get_or_insert(number);
             // If every listener has gone, the process is ending already.
-            let _ = sink.write_all(&info[..1]);
+            let _ = sink.write_all(&[number]);
         }
         stuck_seconds = if listening.load(Ordering::Relaxed) { 0 } else { stuck_seconds + 1 };
         if let Some(first) = first

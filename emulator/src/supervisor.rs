@@ -13,12 +13,15 @@ use std::time::{Duration, Instant};
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, wait};
 use turnstile_init::clock::Follower;
+use turnstile_init::signals;
 use turnstile_sys::Context;
 
 use crate::job::{JOB, Job, PROGRAM, SIDE_IN, SIDE_OUT, disk_name, disk_path};
 use crate::message::{Control, Stream};
 use crate::mux::Mux;
 
+/// The target with which kill(2) reaches every process of the emulated host but its PID 1.
+const ALL_OTHER_PROCESSES: i32 = -1;
 const DEVICE_TIMEOUT: Duration = Duration::from_secs(30);
 const SIGNAL_DELIVERY_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -96,8 +99,8 @@ fn supervise(mux: &Mux, port: File) -> io::Result<()> {
     let status = reap_until(program).context("wait for the program")?;
 
     // What the program left running would keep its output open.
-    // SAFETY: `kill` takes no pointers, and -1 reaches only the emulated host's processes.
-    unsafe { libc::kill(-1, libc::SIGKILL) };
+    signals::kill(ALL_OTHER_PROCESSES, libc::SIGKILL)
+        .context("end what the program left running")?;
     drop(side_in);
     drop(side_out);
     // What it stored through a mapping of a share or a disk is still in this host's page cache.

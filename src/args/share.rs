@@ -33,12 +33,6 @@ pub enum Root {
     Directory(Share),
 }
 
-// INTERIM
-#[allow(dead_code)]
-pub fn parse_root(text: OsString, _: Option<bool>) -> Result<Root, String> {
-    parse_rootfs(text)
-}
-
 pub fn parse_rootfs(text: OsString) -> Result<Root, String> {
     let (path, options) = fields::split(&text)?;
     if !Path::new(&path).is_dir() {

@@ -22,7 +22,7 @@ impl Macvtap {
         emulator: &mut Emulator,
     ) -> io::Result<Self> {
         let tap = tap.try_clone_to_owned()?;
-        let address = mac.map(|byte| format!("{byte:02x}")).join(":");
+        let address = netlink::format_mac(mac);
         let netdev = format!("tap,id=net{index},fd={}", tap.as_raw_fd());
         let nic = format!("virtio-net-pci,netdev=net{index},mac={address},host_mtu={mtu},romfile=");
         emulator.qemu_args(["-netdev", &netdev, "-device", &nic]).qemu_descriptor(tap);

@@ -47,7 +47,7 @@ pub struct Flags {
     #[arg(long)]
     level: Option<Level>,
 
-    /// Log only if this is a start of "turnstile"
+    /// Log only the modules whose paths start with this, such as "turnstile_vmm"
     #[arg(long)]
     module: Option<String>,
 

@@ -14,11 +14,11 @@ use std::{fs, io, thread};
 use api::{Api, ApiRequest};
 use clap::Parser;
 pub use flags::Flags;
-use log::LevelFilter;
+use log::{Level, LevelFilter};
 use rustix::time::{ClockId, clock_gettime};
 use turnstile::{End, Transport, Vm, VmBuilder};
 use turnstile_api::control::ControlSocket;
-use turnstile_api::firecracker::{Action, Instance, Level, Metrics, Surroundings};
+use turnstile_api::firecracker::{Action, Instance, Metrics, Surroundings};
 use turnstile_sys::wait_readable;
 
 use crate::failure::Failure;
@@ -65,7 +65,6 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
             return Ok(if error.use_stderr() { BAD_FLAGS } else { 0 });
         }
     };
-    logger::log_to_stderr(LevelFilter::Warn);
     let signals = set_up_process(flags.sandbox, FORBIDDEN_CALL)?;
     let mut api = None;
     if !flags.no_api {
@@ -73,6 +72,8 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
         api = Some(served.map_err(|error| fail(flags.api_sock.display(), error))?);
     }
     let mut instance = Instance::new(&flags.id, start_up_times(&flags));
+    // The API can change the level at any time, so the log does its own filtering.
+    logger::install(instance.log.clone(), LevelFilter::Trace);
     let mut frontend =
         Frontend { flags: &flags, signals: &signals, stdin: None, control: None, boot_start: None };
     frontend.configure(&mut instance)?;
@@ -88,7 +89,7 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
         (End::Panic, _) => (Level::Error, 0),
         _ => (Level::Error, FAILED),
     };
-    instance.log.say(level, end);
+    log::log!(level, "{end}");
     Ok(status)
 }
 
@@ -169,7 +170,7 @@ impl Frontend<'_> {
                 wait_readable([timer_fd, vm_fd, api_fd, signals.as_fd()], timeout)?;
 
             if has_booted && boot_timer.is_some() {
-                self.log_boot_time(instance);
+                self.log_boot_time();
             }
             if has_signal {
                 return signals.next().map(Some);
@@ -183,7 +184,7 @@ impl Frontend<'_> {
             for ApiRequest { action, reply } in api.into_iter().flat_map(Api::take_requests) {
                 let outcome = instance.perform(action, self);
                 if let Err(error) = &outcome {
-                    instance.log.say(Level::Info, format!("a request has failed: {error:#}"));
+                    log::info!("a request has failed: {error:#}");
                 }
                 if reply.send(outcome).is_ok() {
                     last_answer = Some(Instant::now());
@@ -196,18 +197,15 @@ impl Frontend<'_> {
         }
     }
 
-    fn log_boot_time(&mut self, instance: &Instance) {
+    fn log_boot_time(&mut self) {
         let Some(start) = self.boot_start.take() else { return };
         let now = Clocks::now();
         let real = now.real_us - start.real_us;
         let cpu = now.cpu_us - start.cpu_us;
-        instance.log.say(
-            Level::Info,
-            format!(
-                "Guest-boot-time = {real:>6} us {} ms, {cpu:>6} CPU us {} CPU ms",
-                real / 1000,
-                cpu / 1000
-            ),
+        log::info!(
+            "Guest-boot-time = {real:>6} us {} ms, {cpu:>6} CPU us {} CPU ms",
+            real / 1000,
+            cpu / 1000
         );
     }
 }
@@ -257,7 +255,7 @@ impl Clocks {
 
 fn flush_metrics(instance: &mut Instance) {
     if let Err(error) = instance.flush_metrics() {
-        instance.log.say(Level::Warn, format!("{error:#}"));
+        log::warn!("{error:#}");
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::tcgetwinsize;
 use serde::{Deserialize, Serialize};
+use turnstile_init::signals::SignalFd;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Size {
@@ -25,13 +26,9 @@ impl Default for Size {
 /// [`Signals`](crate::signals::Signals) must have been taken over, which blocks SIGWINCH.
 pub fn sizes() -> io::Result<Sizes> {
     let (sender, sizes) = mpsc::channel();
-    let changes = vmm_sys_util::signal::create_sigset(&[libc::SIGWINCH])?;
-    crate::sandbox::spawn("window", move || {
-        while sender.send(current()).is_ok() {
-            // SAFETY: the call reads one set, and writes one number.
-            unsafe { libc::sigwait(&raw const changes, &mut 0) };
-        }
-    })?;
+    let changes = SignalFd::catch(&[libc::SIGWINCH])?;
+    let send_all = move || while sender.send(current()).is_ok() && changes.next().is_ok() {};
+    crate::sandbox::spawn("window", send_all)?;
     Ok(sizes)
 }
 
