@@ -1,19 +1,12 @@
 //! Joins Turnstile's kernel parameters with the user's.
 
-/// For another VMM that Turnstile is compared with, so that the kernel does the same in both.
-pub fn usual() -> String {
-    crate::arch::DEFAULT_CMDLINE.join(" ")
-}
-
 /// Makes a panic's reset differ from a reboot's, so that the two can be told apart without pvpanic.
 /// Linux applies each `reboot=` in turn, so this stands beside the user's own.
 pub(crate) const WARM_PANIC: &str = "reboot=panic_warm";
 
 /// Whether the user's own `reboot=` leaves [`WARM_PANIC`] its meaning.
 pub(crate) fn only_panics_are_warm(user: &str) -> bool {
-    let settings = words(user)
-        .take_while(|word| *word != "--")
-        .filter_map(|word| word.strip_prefix("reboot="));
+    let settings = words(user).filter_map(|word| word.strip_prefix("reboot="));
     !settings
         .flat_map(|setting| setting.split(','))
         .any(|mode| mode.starts_with('w') || mode.starts_with("panic_"))
@@ -21,25 +14,29 @@ pub(crate) fn only_panics_are_warm(user: &str) -> bool {
 
 /// Whether `text` gives the kernel the parameter `name`, with or without a value.
 pub(crate) fn sets(text: &str, name: &str) -> bool {
-    words(text).take_while(|word| *word != "--").any(|word| key(word) == name)
+    words(text).any(|word| key(word) == name)
 }
 
-/// The defaults that `user` does not set, then `devices`, then `user` as it stands. Whatever
+/// The defaults that `user` does not set, then `required`, then `user` as it stands. Whatever
 /// follows a `--` in it therefore still goes to init.
-pub(crate) fn compose(defaults: &[String], devices: &[String], user: &str) -> String {
-    let user_keys: Vec<_> = words(user).take_while(|word| *word != "--").map(key).collect();
+pub(crate) fn compose(defaults: &[String], required: &[String], user: &str) -> String {
+    let user_keys: Vec<_> = words(user).map(key).collect();
     let kept = defaults.iter().filter(|default| !user_keys.contains(&key(default)));
-    let user = Some(user).filter(|text| !text.is_empty());
-    kept.chain(devices).map(String::as_str).chain(user).collect::<Vec<_>>().join(" ")
+    let mut parts: Vec<_> = kept.chain(required).map(String::as_str).collect();
+    if !user.is_empty() {
+        parts.push(user);
+    }
+    parts.join(" ")
 }
 
-/// Splits as Linux does: at white space outside double quotes.
+/// The kernel's own words, up to a `--`. Linux splits at white space outside double quotes.
 fn words(text: &str) -> impl Iterator<Item = &str> {
     let mut quoted = false;
     text.split(move |character: char| {
         quoted ^= character == '"';
         character.is_ascii_whitespace() && !quoted
     })
+    .take_while(|word| *word != "--")
 }
 
 /// What a word sets. Words that contradict each other have one key.

@@ -3,27 +3,29 @@
 use std::collections::VecDeque;
 use std::io::IoSliceMut;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ReadWriteFlags, preadv2, read, write};
+use turnstile_devices::rate_limit::Limiter;
 use turnstile_devices::serial::Serial;
 use turnstile_sys as sys;
 
 use crate::agent::printable;
 use crate::end::EndLatch;
+use crate::meter::Timeline;
 
 /// The end of the guest's output.
 #[derive(Default)]
 pub(crate) struct Tail(Mutex<VecDeque<u8>>);
 
 impl Tail {
-    const LEN: usize = 4096;
+    const MAX_LEN: usize = 4096;
 
-    pub(crate) fn push(&self, byte: u8) {
+    fn push(&self, byte: u8) {
         let mut bytes = sys::lock(&self.0);
-        if bytes.len() == Self::LEN {
+        if bytes.len() == Self::MAX_LEN {
             bytes.pop_front();
         }
         bytes.push_back(byte);
@@ -31,21 +33,27 @@ impl Tail {
 
     pub(crate) fn text(&self) -> String {
         let mut bytes = sys::lock(&self.0);
-        let is_cut = bytes.len() == Self::LEN;
+        let is_cut = bytes.len() == Self::MAX_LEN;
         let text = printable(&String::from_utf8_lossy(bytes.make_contiguous()));
-        text.split_once('\n')
-            .filter(|_| is_cut)
-            .map_or(&*text, |(_, whole_lines)| whole_lines)
-            .into()
+        match text.split_once('\n') {
+            Some((_, whole_lines)) if is_cut => whole_lines.into(),
+            _ => text,
+        }
     }
 }
 
 /// Takes the guest's output, on the thread of the vCPU that sends it.
 pub(crate) struct Output {
     sink: Mutex<Sink>,
-    latch: Arc<EndLatch>,
-    pausing: Arc<sys::Event>,
+    pub(crate) tail: Arc<Tail>,
+    /// Drops the bytes over its rate, which still reach the tail.
+    pub(crate) limiter: Arc<Limiter>,
+    /// Whether a byte that finds no room is dropped, and not waited for.
     is_lossy: bool,
+    ending: Arc<EndLatch>,
+    pausing: Arc<sys::Event>,
+    first_byte: Once,
+    timeline: Arc<Timeline>,
 }
 
 struct Sink {
@@ -59,15 +67,29 @@ impl Output {
     pub(crate) fn new(
         fd: Option<OwnedFd>,
         is_lossy: bool,
-        latch: Arc<EndLatch>,
-        pausing: Arc<sys::Event>,
+        ending: &Arc<EndLatch>,
+        pausing: &Arc<sys::Event>,
+        timeline: &Arc<Timeline>,
     ) -> Self {
-        Self { sink: Mutex::new(Sink { fd, backlog: VecDeque::new() }), latch, pausing, is_lossy }
+        Self {
+            sink: Mutex::new(Sink { fd, backlog: VecDeque::new() }),
+            tail: Arc::default(),
+            limiter: Arc::default(),
+            is_lossy,
+            ending: Arc::clone(ending),
+            pausing: Arc::clone(pausing),
+            first_byte: Once::new(),
+            timeline: Arc::clone(timeline),
+        }
     }
 
     pub(crate) fn send(&self, byte: u8) {
-        sys::lock(&self.sink).backlog.push_back(byte);
-        self.flush();
+        self.first_byte.call_once(|| self.timeline.mark("first_output"));
+        self.tail.push(byte);
+        if self.limiter.admits(1) {
+            sys::lock(&self.sink).backlog.push_back(byte);
+            self.flush();
+        }
     }
 
     /// Waits for room, or for a pause or the VM's end: a reader that never reads must not hold those up.
@@ -79,7 +101,7 @@ impl Output {
         {
             let mut sources = [
                 PollFd::new(fd, PollFlags::OUT),
-                PollFd::from_borrowed_fd(self.latch.fd(), PollFlags::IN),
+                PollFd::from_borrowed_fd(self.ending.fd(), PollFlags::IN),
                 PollFd::from_borrowed_fd(self.pausing.fd(), PollFlags::IN),
             ];
             let written = match poll(&mut sources, timeout.as_ref()) {
@@ -88,16 +110,21 @@ impl Output {
                 polled => polled.and_then(|_| write(fd, &[byte])),
             };
             match written {
-                Ok(_) => _ = backlog.pop_front(),
+                Ok(_) => {
+                    backlog.pop_front();
+                }
                 Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(_) => *sink = None,
+                Err(error) => {
+                    log::debug!("the console's output is dropped from now on: {error}");
+                    *sink = None;
+                }
             }
         }
         backlog.clear();
     }
 }
 
-/// Feeds the guest, on the control thread. It reads no more while the port is full.
+/// Feeds the guest, on the control thread. The source is not read while the port is full.
 pub(crate) struct Input {
     source: OwnedFd,
     serial: Arc<Serial>,

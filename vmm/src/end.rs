@@ -9,10 +9,8 @@ use std::time::{Duration, Instant};
 use turnstile_sys::Event;
 use turnstile_sys::threads::StartFailureHandler;
 
-use crate::Error;
-
 /// How long a guest runs on after it has reported a panic, unless it resets.
-const LAST_WORDS: Duration = Duration::from_secs(3);
+const PANIC_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Why a VM ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,37 +57,41 @@ impl fmt::Display for End {
 pub(crate) struct EndLatch {
     end: OnceLock<End>,
     declared: Event,
-    /// Set from a guest's report of a panic, which is then the end whatever is declared.
-    dying_since: OnceLock<Instant>,
+    /// When the guest reported a panic, which is then the end whatever is declared.
+    panicked_at: OnceLock<Instant>,
     reported: Event,
 }
 
 impl EndLatch {
     pub(crate) fn new() -> io::Result<Self> {
-        let (declared, reported) = (Event::new()?, Event::new()?);
-        Ok(Self { end: OnceLock::new(), declared, dying_since: OnceLock::new(), reported })
+        Ok(Self {
+            end: OnceLock::new(),
+            declared: Event::new()?,
+            panicked_at: OnceLock::new(),
+            reported: Event::new()?,
+        })
     }
 
     /// Settles the end, but leaves the guest running: Linux reports a panic before it flushes its
     /// console, and has by then printed nothing of a double fault or an NMI.
     pub(crate) fn report_panic(&self) {
-        if self.dying_since.set(Instant::now()).is_ok() {
+        if self.panicked_at.set(Instant::now()).is_ok() {
             self.reported.raise();
         }
     }
 
     /// How much longer a guest that has reported a panic may run.
     pub(crate) fn time_left(&self) -> Option<Duration> {
-        self.dying_since.get().map(|since| LAST_WORDS.saturating_sub(since.elapsed()))
+        self.panicked_at.get().map(|since| PANIC_TIMEOUT.saturating_sub(since.elapsed()))
     }
 
-    /// Readable for good once a panic has been reported.
+    /// A descriptor that stays readable once a panic has been reported.
     pub(crate) fn report_fd(&self) -> BorrowedFd<'_> {
         self.reported.fd()
     }
 
     pub(crate) fn declare(&self, end: End) {
-        let end = if self.dying_since.get().is_some() { End::Panic } else { end };
+        let end = if self.panicked_at.get().is_some() { End::Panic } else { end };
         if self.end.set(end).is_ok() {
             self.declared.raise();
         }
@@ -106,16 +108,11 @@ impl EndLatch {
         self.end.get()
     }
 
-    /// Fails once there is an end.
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        self.get().map_or(Ok(()), |end| Err(Error::Ended(end.clone())))
-    }
-
     pub(crate) fn wait(&self) -> &End {
         self.end.wait()
     }
 
-    /// Readable for good once there is an end.
+    /// A descriptor that stays readable once there is an end.
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {
         self.declared.fd()
     }

@@ -5,9 +5,17 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::{End, Output};
+use turnstile_sys::ActionError;
+pub(crate) use turnstile_sys::Context;
 
-/// Why a VM or a process in it did not start, or is out of reach. Settings go by the names of the command's flags.
+use crate::end::{End, EndLatch};
+
+/// The most output of a command that is collected, in bytes.
+pub(crate) const MAX_OUTPUT: usize = 64 << 20;
+
+/// Why a VM or a process in it did not start, or is out of reach.
+///
+/// Settings go by the names of the command's flags.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -15,7 +23,7 @@ pub enum Error {
     #[error("{setting}: {problem}")]
     #[non_exhaustive]
     Setting {
-        /// Its name, such as `--memory`.
+        /// The setting's name, such as `--memory`.
         setting: &'static str,
         /// What is wrong, and the fix where there is one.
         problem: String,
@@ -57,18 +65,18 @@ pub enum Error {
     #[error("{reason}")]
     #[non_exhaustive]
     Refused {
-        /// In the guest's words.
+        /// The reason, in the guest's words.
         reason: String,
     },
-    /// A command printed more than [`Output::LIMIT`].
-    #[error("the command printed over {} MiB; `Vm::spawn` takes any amount", Output::LIMIT >> 20)]
+    /// A command printed more than [`Output::LIMIT`](crate::Output::LIMIT).
+    #[error("the command printed over {} MiB; `Vm::spawn` takes any amount", MAX_OUTPUT >> 20)]
     #[non_exhaustive]
     TooMuchOutput,
     /// The guest does not keep to the agent's protocol.
     #[error("the guest's agent failed: {problem}")]
     #[non_exhaustive]
     Agent {
-        /// What it did.
+        /// What the guest did.
         problem: String,
     },
 }
@@ -95,13 +103,18 @@ impl Error {
     }
 }
 
-/// Says what was being done when the host failed.
-pub(crate) trait Context<T> {
-    fn context(self, action: &'static str) -> Result<T, Error>;
+impl From<ActionError> for Error {
+    fn from(error: ActionError) -> Self {
+        Self::Host { action: error.action, cause: error.cause }
+    }
 }
 
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn context(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|cause| Error::Host { action, cause: cause.into() })
+impl EndLatch {
+    /// Fails once there is an end.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        match self.get() {
+            Some(end) => Err(Error::Ended(end.clone())),
+            None => Ok(()),
+        }
     }
 }

@@ -24,24 +24,16 @@ mod arch;
 mod cmdline;
 mod config;
 mod console;
-mod control;
+mod device_manager;
 mod end;
 mod error;
 mod host;
-mod hot_plug;
-mod knobs;
 mod kvm;
-mod last_sync;
+mod lifecycle;
 mod loader;
-mod machine;
 mod memory;
 mod meter;
-mod passthrough;
-mod plug;
-mod prepare;
-mod root;
-mod sandbox;
-mod start;
+mod pause;
 pub mod stats;
 mod vcpu;
 mod vm;
@@ -49,28 +41,15 @@ mod vm;
 pub use agent::{Command, Output, Process, Usage};
 #[doc(hidden)]
 pub use arch::kaslr_of;
+pub use config::*;
 #[doc(hidden)]
-pub use cmdline::usual as usual_cmdline;
-pub use config::disk::Disk;
-pub use config::net::Net;
-#[doc(hidden)]
-pub use config::net::parse_mac;
-pub use config::pmem::Pmem;
-pub use config::share::{Dax, Share, ShareCache};
-pub use config::vsock::Vsock;
-#[doc(hidden)]
-pub use config::{HostResource, Root, VirtioDevices, VmConfig};
-pub use config::{Transport, VmBuilder};
+pub use device_manager::vfio::pool;
 pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};
+pub use lifecycle::Prepared;
 pub use memory::HugePages;
 pub use meter::Counting;
-#[doc(hidden)]
-pub use passthrough::pool;
-pub use passthrough::{DmaMap, FastStart, PciDevice};
-pub use prepare::Prepared;
-pub use sandbox::Sandbox;
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{Cache as DiskCache, Engine as DiskEngine};
@@ -78,3 +57,9 @@ pub use turnstile_fsd::serve_if_child;
 pub use vm::Vm;
 
 const MIB: u64 = 1 << 20;
+
+/// The default kernel command line, for another VMM that Turnstile is compared with.
+#[doc(hidden)]
+pub fn usual_cmdline() -> String {
+    arch::DEFAULT_CMDLINE.join(" ")
+}

@@ -3,37 +3,44 @@
 use std::fmt;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use turnstile_devices::rate_limit::{Limits, Rate};
+use turnstile_devices::virtio::block::Block;
 use turnstile_devices::virtio::vsock::Linger;
 use turnstile_sys::socket::SocketFile;
 use turnstile_sys::{self as sys, Event};
 
-use crate::agent::Agent;
-use crate::end::EndLatch;
-use crate::hot_plug::Bay;
-use crate::knobs::Knobs;
+use crate::agent::{Agent, Command, Output, Process};
+use crate::config::{Disk, PciDevice, VmBuilder};
+use crate::console;
+use crate::device_manager::DeviceManager;
+use crate::end::{End, EndLatch};
+use crate::error::Error;
 use crate::meter::Meter;
-use crate::vcpu::Vcpus;
-use crate::{Command, Disk, End, Error, Output, PciDevice, Process, Stats, VmBuilder, console};
+use crate::pause::{PauseClient, RunState};
+use crate::stats::Stats;
 
 /// A VM that has started. Dropping it stops the guest at once, and waits for its I/O.
 ///
-/// Its descriptor turns readable when it has ended, for use with `poll` or an async runtime.
+/// The VM's descriptor turns readable when the VM has ended, for use with `poll` or an async runtime.
 pub struct Vm {
+    /// Declared when the VM is to end.
     pub(crate) ending: Arc<EndLatch>,
+    /// Declared once all of the VM has stopped.
     pub(crate) ended: Arc<EndLatch>,
-    pub(crate) power_button: Event,
-    pub(crate) vcpus: Arc<Vcpus>,
+    pub(crate) devices: Arc<DeviceManager>,
+    pub(crate) allows_hot_plug: bool,
+    pub(crate) pause: PauseClient,
     pub(crate) agent: Option<Agent>,
-    pub(crate) bay: Arc<Mutex<Option<Bay>>>,
+    pub(crate) power_button: Event,
+    pub(crate) boot_timer: Arc<Event>,
     pub(crate) console_tail: Arc<console::Tail>,
     pub(crate) meter: Arc<Meter>,
-    pub(crate) knobs: Knobs,
-    /// The VM's own threads may not be allowed to remove it.
+    /// The owner removes this file, because the VM's own threads may not be allowed to.
     pub(crate) vsock_file: Mutex<Option<SocketFile>>,
     pub(crate) vsock_linger: Option<Arc<Linger>>,
     pub(crate) control: Option<JoinHandle<()>>,
@@ -53,7 +60,7 @@ impl Vm {
 
     /// Starts a command, in a VM that has the [agent](VmBuilder::agent). Many can run at once.
     ///
-    /// It waits for a guest that is booting or paused. If the guest may never answer, call
+    /// The call waits for a guest that is booting or paused. If the guest may never answer, call
     /// [`stop`](Self::stop) from another thread, which ends every wait.
     pub fn spawn(&self, command: &Command) -> Result<Process, Error> {
         let missing = || Error::setting("COMMAND", "the VM was built without `agent(true)`");
@@ -66,64 +73,95 @@ impl Vm {
     ///
     /// Adding and removing wait for the guest as [`spawn`](Self::spawn) does.
     pub fn add_disk(&self, disk: &Disk) -> Result<String, Error> {
-        self.in_bay(|bay, agent| bay.add_disk(disk, None, agent))
+        let name = disk.path().display().to_string();
+        self.devices.hot_add_virtio(disk, name, None, self.hot_plug_agent()?)
     }
 
-    /// Likewise with its image open already, for a caller that may open no file.
+    /// Adds a disk whose image is open already, for a caller that may open no file.
     #[doc(hidden)]
     pub fn add_open_disk(&self, disk: &Disk, image: File) -> Result<String, Error> {
-        self.in_bay(|bay, agent| bay.add_disk(disk, Some(image), agent))
+        let name = disk.path().display().to_string();
+        self.devices.hot_add_virtio(disk, name, Some(image), self.hot_plug_agent()?)
     }
 
-    /// Likewise passes a device through, which pins all of the guest's memory. It must do without
-    /// INTx, and its BARs must fit in what is left of 512 MiB.
+    /// Passes a device through as [`add_disk`](Self::add_disk) adds a disk, which pins all of the
+    /// guest's memory. The device must do without INTx, and its BARs must fit in what is left of
+    /// 512 MiB.
     pub fn add_device(&self, device: &PciDevice) -> Result<String, Error> {
-        self.in_bay(|bay, agent| bay.add_device(device, agent))
+        self.devices.hot_add_passthrough(device, self.hot_plug_agent()?)
     }
 
     /// The guest's block devices, such as `/dev/vdb`, that belong to the device with this ID.
     pub fn disks_of(&self, id: &str) -> Result<Vec<PathBuf>, Error> {
-        self.in_bay(|bay, agent| bay.disks_of(id, agent))
+        self.devices.disks_of(id, self.hot_plug_agent()?)
     }
 
     /// Takes away what was added, with its counters. An image is then unlocked, and a device reset
     /// and closed. The guest refuses while one of its disks is mounted. The ID may be used again.
     pub fn remove(&self, id: &str) -> Result<(), Error> {
-        self.in_bay(|bay, agent| bay.remove(id, agent))
+        self.devices.hot_remove(id, self.hot_plug_agent()?)
     }
 
-    fn in_bay<T>(
-        &self,
-        work: impl FnOnce(&mut Bay, &Agent) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let mut bay = sys::lock(&self.bay);
+    fn hot_plug_agent(&self) -> Result<&Agent, Error> {
         self.ending.check()?;
-        let missing = || {
-            Error::setting(
+        match &self.agent {
+            Some(agent) if self.allows_hot_plug => Ok(agent),
+            _ => Err(Error::setting(
                 "--transport",
                 "hot-plug needs PCI and `agent(true)`, and in a sandbox `hot_plug(true)`",
-            )
-        };
-        let (bay, agent) = bay.as_mut().zip(self.agent.as_ref()).ok_or_else(missing)?;
-        work(bay, agent)
+            )),
+        }
     }
 
-    /// Returns once the guest has stopped running. I/O that it had begun still completes, and its
-    /// clock goes on.
+    /// Changes the limits of a running device. `id` is such as `disk0`, `net0-rx`, `pmem0`, `rng`
+    /// or `serial`.
+    #[doc(hidden)]
+    pub fn set_limits(
+        &self,
+        id: &str,
+        bytes: Option<Rate>,
+        operations: Option<Rate>,
+    ) -> Result<(), Error> {
+        self.devices.set_limits(id, Limits { bytes, operations })
+    }
+
+    /// Gives a disk another image. The guest should not have the disk mounted, unless the image is
+    /// the same file and has only grown.
+    #[doc(hidden)]
+    pub fn change_image(&self, id: &str, path: &Path) -> Result<(), Error> {
+        let replaced = self.devices.update(id, |disk: &mut Block| disk.replace_image(path))?;
+        replaced.map_err(|error| Error::file("--disk", path, error))
+    }
+
+    /// A descriptor that turns readable once the guest says that it has booted, in Firecracker's way.
+    #[doc(hidden)]
+    pub fn boot_timer(&self) -> BorrowedFd<'_> {
+        self.boot_timer.fd()
+    }
+
+    /// Stops the guest and its devices, and waits for the I/O in flight. From then until
+    /// [`resume`](Self::resume) no byte of the guest's memory changes, and what arrives for the guest
+    /// waits on the host. The guest's clock goes on.
+    ///
+    /// The DMA of a [device that is passed through](VmBuilder::device) cannot be stopped, and a file
+    /// that the guest maps by DAX or pmem still shows what the host writes to it.
+    ///
+    /// If a device cannot be stopped, that is the error, and the guest stays paused.
     pub fn pause(&self) -> Result<(), Error> {
-        self.vcpus.pause();
+        self.pause.set(RunState::Paused)?;
         self.ending.check()
     }
 
-    /// Lets a paused guest run again.
+    /// Lets a paused guest and its devices run again.
     pub fn resume(&self) -> Result<(), Error> {
-        self.vcpus.resume();
+        self.pause.set(RunState::Running)?;
         self.ending.check()
     }
 
     /// Asks the guest to shut down. The agent then ends all processes and leaves the disks clean.
     /// Another guest may ignore it, or not be listening yet.
     pub fn press_power_button(&self) {
+        log::debug!("the guest is asked to shut down");
         match &self.agent {
             Some(agent) => agent.shut_down(),
             None => self.power_button.raise(),
@@ -189,7 +227,9 @@ impl fmt::Debug for Vm {
 impl Drop for Vm {
     fn drop(&mut self) {
         self.stop();
-        // The latches have the news of a panic.
-        let _ = self.control.take().map(JoinHandle::join);
+        if let Some(thread) = self.control.take() {
+            // A panic there has ended the VM with that reason.
+            let _ = thread.join();
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use turnstile_init::setup::Setup;
-use turnstile_init::{FileSystem, layout, protocol};
+use turnstile_init::{FileSystem, layout};
 
 use crate::{Archive, Error, Modules, index};
 
@@ -15,19 +15,11 @@ struct Head([u8; FileSystem::HEAD_LEN]);
 /// What a guest has.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Needs<'a> {
-    /// The image with its root, unless that is a share. It may be open with `O_DIRECT`, and its
-    /// file offset does not move.
+    /// The image with the guest's root, unless the root is a share. The image may be open with
+    /// `O_DIRECT`, and its file offset does not move.
     pub root_image: Option<&'a File>,
-    /// Whether it has disks.
-    pub disks: bool,
-    /// Whether it has pmem.
-    pub pmem: bool,
-    /// Whether it has shared directories.
-    pub shares: bool,
-    /// Whether it has vsock.
-    pub vsock: bool,
-    /// Whether it has an entropy device.
-    pub rng: bool,
+    /// The drivers of the guest's devices, in the order of loading. A name may repeat.
+    pub modules: &'a [&'a str],
     /// The modalias of each device that is passed through.
     pub passthrough: &'a [&'a str],
 }
@@ -39,37 +31,36 @@ pub fn for_guest(
     setup: &Setup,
 ) -> Result<Vec<u8>, Error> {
     let mut head = Head([0; _]);
-    let len =
-        needs.root_image.map_or(Ok(0), |root| root.read_at(&mut head.0, 0)).map_err(Error::Root)?;
+    let len = match needs.root_image {
+        Some(root) => root.read_at(&mut head.0, 0).map_err(Error::Root)?,
+        None => 0,
+    };
     let file_systems: Vec<_> =
         possible_file_systems(&head.0[..len]).into_iter().map(|kind| [kind.name()]).collect();
-    let candidates = [
-        // First, so that a panic in any later module is reported as one.
-        ("pvpanic_mmio", true),
-        // The agent is told to shut down, and needs no button.
-        ("button", !setup.agent),
-        ("evdev", !setup.agent),
-        ("virtio_blk", needs.disks),
-        ("nd_pmem", needs.pmem),
-        ("virtio_pmem", needs.pmem),
-        ("virtiofs", needs.shares),
-        ("vmw_vsock_virtio_transport", needs.vsock),
-        ("virtio_net", !setup.interfaces.is_empty()),
-        ("virtio_rng", needs.rng),
-        ("overlay", setup.ephemeral),
-    ];
-    let boot: Vec<_> =
-        candidates.iter().filter_map(|(name, is_due)| is_due.then_some(*name)).collect();
+    // First, so that a panic in any later module is reported as one.
+    let mut boot = vec!["pvpanic_mmio"];
+    // The agent is told to shut down, and needs no button.
+    if !setup.agent {
+        boot.extend(["button", "evdev"]);
+    }
+    boot.extend(needs.modules);
+    if setup.ephemeral {
+        boot.push("overlay");
+    }
 
     let mut lists: Vec<(&str, &[&str])> =
         vec![(layout::BOOT_LIST, &boot), ("pci", &["virtio_pci"]), ("mmio", &["virtio_mmio"])];
     lists.extend(file_systems.iter().map(|module| (module[0], module.as_slice())));
-    let find = |modules: &Modules| index::drivers(modules.dir(), needs.passthrough);
-    let drivers = modules.filter(|_| !needs.passthrough.is_empty()).map(find).transpose()?;
-    let drivers: Vec<_> = drivers.iter().flatten().map(String::as_str).collect();
+    let drivers = match modules {
+        Some(modules) if !needs.passthrough.is_empty() => {
+            index::drivers(modules.dir(), needs.passthrough)?
+        }
+        _ => Vec::new(),
+    };
+    let drivers: Vec<_> = drivers.iter().map(String::as_str).collect();
     lists.push((layout::PASSTHROUGH_LIST, &drivers));
     let mut archive = Archive::with_lists(modules, &lists)?;
-    archive.file(layout::SETUP, 0o600, &protocol::encode(setup).map_err(Error::Setup)?);
+    archive.file(layout::SETUP, 0o600, &turnstile_frame::encode(setup).map_err(Error::Setup)?);
     Ok(archive.finish())
 }
 
@@ -105,7 +96,7 @@ mod tests {
         let unpacked = unpack(
             &for_guest(
                 Some(&Modules::at(dir.path())),
-                Needs { root_image: Some(&root), disks: true, ..Needs::default() },
+                Needs { root_image: Some(&root), modules: &["virtio_blk"], ..Needs::default() },
                 &Setup::default(),
             )
             .unwrap(),

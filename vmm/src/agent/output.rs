@@ -8,7 +8,7 @@ use std::process::ExitStatus;
 use turnstile_sys::wait_readable;
 
 use super::process::Process;
-use crate::error::{Context, Error};
+use crate::error::{Context, Error, MAX_OUTPUT};
 
 /// How a process ended, and all that it printed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub struct Output {
 
 impl Output {
     /// The most bytes that are collected. A guest that prints more has its process killed.
-    pub const LIMIT: usize = 64 << 20;
+    pub const LIMIT: usize = MAX_OUTPUT;
 
     pub(crate) fn collect(mut process: Process) -> Result<Self, Error> {
         process.stdin = None;

@@ -1,8 +1,62 @@
 //! The trait through which the rest of the monitor learns all about a kind of virtio device.
 
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::{fmt, io};
 
+use turnstile_devices::GuestRam;
+use turnstile_devices::counters::DeviceCounters;
+use turnstile_devices::virtio::VirtioDevice;
 use turnstile_devices::virtio::block::OpenOptions;
+use turnstile_devices::window::Window;
+use turnstile_init::setup::Setup;
+use turnstile_sys::sandbox::DevicePolicy;
+use turnstile_sys::threads::Threads;
+
+use crate::end::EndLatch;
+use crate::error::Error;
+use crate::kvm::SpareVcpu;
+use crate::memory::WindowRequest;
+use crate::meter::Probe;
+
+const MAX_QUEUES: u16 = 64;
+
+/// The configuration of one virtio device. Every device is checked before any is opened.
+pub(crate) trait DeviceConfig {
+    /// The ID of the device with this index among those of its kind.
+    fn id(&self, index: usize) -> String;
+
+    /// The flag by which errors name the device.
+    fn setting(&self) -> &'static str;
+
+    /// The kernel modules that a Linux guest needs for the device.
+    fn guest_modules(&self) -> &'static [&'static str];
+
+    /// The system calls that the device needs in the sandbox.
+    fn policy(&self) -> &'static DevicePolicy;
+
+    /// What the device uses on the host, if anything.
+    fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        None
+    }
+
+    /// Refuses bad settings. `taken` holds the names that no two devices may share.
+    fn check(&self, _setting: &'static str, _taken: &mut BTreeSet<String>) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Adds what Turnstile's PID 1 is to do with a device that is not the root.
+    fn tell_pid_1(&self, _setup: &mut Setup) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Opens what is behind the device. No KVM is at hand yet, and no sandbox is in the way.
+    fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error>;
+}
 
 /// Something on the host that a configuration names, with the settings that depend on where it is.
 #[doc(hidden)]
@@ -27,15 +81,128 @@ pub enum HostResource<'a> {
     PciFunction(&'a mut String),
 }
 
-pub(crate) trait DeviceConfig {
-    /// The ID of the device with this index among those of its kind.
-    fn id(&self, index: usize) -> String;
+/// A device's configuration, with its place among the VM's devices.
+pub(crate) struct PlacedDevice<'a> {
+    pub(crate) id: String,
+    /// The flag by which errors name the device, which may be `--rootfs`.
+    pub(crate) setting: &'static str,
+    pub(crate) is_root: bool,
+    pub(crate) config: &'a mut dyn DeviceConfig,
+}
 
-    /// The flag by which errors name the device.
-    fn setting(&self) -> &'static str;
+/// What [`DeviceConfig::open`] is told of the device's place in the VM.
+pub(crate) struct OpenContext<'a> {
+    pub(crate) id: &'a str,
+    pub(crate) setting: &'static str,
+    pub(crate) is_root: bool,
+    pub(crate) cpus: u8,
+    /// The device's file, from a caller that has opened it outside the sandbox.
+    pub(crate) file: Option<File>,
+    /// What all devices have asked of PID 1.
+    pub(crate) setup: &'a mut Setup,
+    pub(crate) warnings: &'a mut Vec<String>,
+}
 
-    /// What the device uses on the host, if anything.
-    fn host_resource(&mut self) -> Option<HostResource<'_>> {
-        None
+impl OpenContext<'_> {
+    /// A device has a queue for each vCPU, up to 8, unless the user says otherwise.
+    pub(super) fn default_queues(&self) -> u16 {
+        self.cpus.min(8).into()
+    }
+
+    /// Whether the device must be read-only, because the guest puts an overlay on it.
+    pub(super) fn is_ephemeral_root(&self) -> bool {
+        self.is_root && self.setup.ephemeral
+    }
+
+    /// `parameters` and then `ro` or `rw`, if the device is the root.
+    pub(super) fn root_parameters(&self, parameters: &[&str], read_only: bool) -> Vec<String> {
+        if !self.is_root {
+            return Vec::new();
+        }
+        let mode = if read_only { "ro" } else { "rw" };
+        parameters.iter().chain([&mode]).map(|word| word.to_string()).collect()
+    }
+}
+
+/// A device whose files are open: what it needs of its VM, and how it is built.
+pub(crate) struct OpenDevice {
+    /// A duplicate of the descriptor behind the device, for those who look at it before the start.
+    pub(crate) descriptor: Option<Descriptor>,
+    /// The guest addresses above RAM that the device needs.
+    pub(crate) window: Option<WindowRequest>,
+    /// The process that serves the device, and so maps the guest's memory.
+    pub(crate) server: Option<ServerKind>,
+    /// The kernel parameters that make the device the root. Empty unless it is.
+    pub(crate) root_parameters: Vec<String>,
+    pub(crate) build: Build,
+}
+
+type Build = Box<dyn FnOnce(BuildContext<'_>) -> io::Result<BuiltDevice> + Send + Sync>;
+
+impl OpenDevice {
+    /// A device that needs nothing of its VM before `build` is called.
+    pub(super) fn new(
+        build: impl FnOnce(BuildContext<'_>) -> io::Result<BuiltDevice> + Send + Sync + 'static,
+    ) -> Self {
+        let build = Box::new(build);
+        Self { descriptor: None, window: None, server: None, root_parameters: Vec::new(), build }
+    }
+}
+
+impl fmt::Debug for OpenDevice {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("OpenDevice");
+        fields.field("descriptor", &self.descriptor).finish_non_exhaustive()
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Descriptor {
+    /// A locked image.
+    Image(File),
+    /// The first queue of a tap, with the guest's MAC address and the MTU.
+    Tap { queue: OwnedFd, mac: [u8; 6], mtu: u16 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ServerKind {
+    /// A child process of Turnstile's.
+    Bundled,
+    /// Another program, which must be kept from resizing the guest's memory.
+    Foreign,
+}
+
+/// The parts of its VM from which a device is built.
+pub(crate) struct BuildContext<'a> {
+    pub(crate) id: String,
+    pub(crate) ram: &'a GuestRam,
+    pub(crate) threads: &'a Threads,
+    pub(crate) ending: &'a Arc<EndLatch>,
+    /// The window that [`OpenDevice::window`] asked for.
+    pub(crate) window: Option<Arc<Window>>,
+    pub(crate) spare_vcpu: &'a SpareVcpu,
+}
+
+/// A device that is ready for a transport.
+pub(crate) struct BuiltDevice {
+    pub(crate) device: Box<dyn VirtioDevice>,
+    /// Turns the transport's counters into the device's entry in the statistics.
+    pub(crate) probe: Box<dyn FnOnce(Arc<DeviceCounters>) -> Box<dyn Probe>>,
+    /// The part of the device that the VM's owner keeps, and that outlives the device.
+    pub(crate) host_side: Option<Box<dyn Any>>,
+}
+
+impl BuiltDevice {
+    /// A device that the statistics list under `devices`, with the counters of its queues.
+    pub(super) fn new(device: impl VirtioDevice + 'static) -> Self {
+        let probe = Box::new(|counters| Box::new(counters) as _);
+        Self { device: Box::new(device), probe, host_side: None }
+    }
+}
+
+pub(super) fn check_queues(queues: Option<u16>) -> Result<(), String> {
+    match queues {
+        None | Some(1..=MAX_QUEUES) => Ok(()),
+        Some(queues) => Err(format!("queues={queues} is not from 1 to {MAX_QUEUES}")),
     }
 }

@@ -1,19 +1,21 @@
 //! The configuration of one disk.
 
-use std::fs::File;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use turnstile_devices::rate_limit::Limits;
-use turnstile_devices::virtio::block::{BlockOptions, Image, OpenOptions, SERIAL_LEN};
+use turnstile_devices::rate_limit::{Limits, Rate};
+use turnstile_devices::virtio::block::{
+    self, Block, BlockOptions, Cache as DiskCache, Engine as DiskEngine, Image, OpenOptions,
+    SERIAL_LEN,
+};
+use turnstile_sys::sandbox::DevicePolicy;
 
-use super::device::{DeviceConfig, HostResource};
-use crate::{DiskCache, DiskEngine, Error, Rate};
-
-pub(crate) const MAX_QUEUES: u16 = 64;
-
-/// Unless told otherwise a disk has a queue for each vCPU, up to this many.
-pub(crate) const MAX_DEFAULT_QUEUES: u8 = 8;
+use super::device::{
+    BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice, check_queues,
+};
+use crate::arch;
+use crate::error::{Context, Error};
 
 /// A virtio-blk disk on a raw image or a block device.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,13 +30,6 @@ pub struct Disk {
     serial: Option<String>,
     limits: Limits,
     write_limits: Limits,
-}
-
-/// A disk whose image is open and locked.
-#[derive(Debug)]
-pub(crate) struct OpenDisk {
-    pub(crate) image: Image,
-    pub(crate) options: BlockOptions,
 }
 
 impl Disk {
@@ -125,49 +120,6 @@ impl Disk {
         self.write_limits.operations = Some(requests);
         self
     }
-
-    /// The same disk on another image, for the command's emulated host.
-    // INTERIM
-    #[doc(hidden)]
-    pub fn moved_to(self, path: PathBuf) -> Self {
-        Self { path, ..self }
-    }
-
-    pub(crate) fn open_options(&self) -> OpenOptions {
-        self.open
-    }
-
-    pub(crate) fn open(
-        &self,
-        setting: &'static str,
-        index: usize,
-        cpus: u8,
-        file: Option<File>,
-    ) -> Result<OpenDisk, Error> {
-        let refuse = |problem: String| Error::file(setting, &self.path, problem);
-        let name = format!("disk{index}");
-        let serial = self.serial.clone().unwrap_or_else(|| name.clone()).into_bytes();
-        if serial.len() > SERIAL_LEN {
-            let len = serial.len();
-            return Err(refuse(format!("serial= has {len} bytes, and the limit is {SERIAL_LEN}")));
-        }
-        let queues = self.queues.unwrap_or(cpus.min(MAX_DEFAULT_QUEUES).into());
-        if !(1..=MAX_QUEUES).contains(&queues) {
-            return Err(refuse(format!("queues={queues} is not from 1 to {MAX_QUEUES}")));
-        }
-        if self.open.direct && self.engine == DiskEngine::Mmap {
-            return Err(refuse("engine=mmap reads the page cache, which direct bypasses".into()));
-        }
-        let image = match file {
-            Some(file) => Image::lock_and_measure(file, &self.path, self.open),
-            None => Image::open(&self.path, self.open),
-        };
-        let image = image.map_err(|error| refuse(error.to_string()))?;
-        let Self { cache, engine, poll, limits, write_limits, .. } = *self;
-        let options =
-            BlockOptions { name, serial, queues, cache, engine, poll, limits, write_limits };
-        Ok(OpenDisk { image, options })
-    }
 }
 
 impl DeviceConfig for Disk {
@@ -179,7 +131,70 @@ impl DeviceConfig for Disk {
         "--disk"
     }
 
+    fn guest_modules(&self) -> &'static [&'static str] {
+        &["virtio_blk"]
+    }
+
+    fn policy(&self) -> &'static DevicePolicy {
+        &block::POLICY
+    }
+
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
         Some(HostResource::Image { path: &mut self.path, options: &mut self.open })
+    }
+
+    fn check(&self, setting: &'static str, _taken: &mut BTreeSet<String>) -> Result<(), Error> {
+        let refuse = |problem: String| Error::file(setting, &self.path, problem);
+        let serial_len = self.serial.as_ref().map_or(0, String::len);
+        if serial_len > SERIAL_LEN {
+            return Err(refuse(format!(
+                "serial= has {serial_len} bytes, and the limit is {SERIAL_LEN}"
+            )));
+        }
+        if self.open.direct && self.engine == DiskEngine::Mmap {
+            return Err(refuse("engine=mmap reads the page cache, which direct bypasses".into()));
+        }
+        check_queues(self.queues).map_err(refuse)
+    }
+
+    fn open(&self, mut context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        let setting = context.setting;
+        let mut open = self.open;
+        open.read_only |= context.is_ephemeral_root();
+        let image = match context.file.take() {
+            Some(file) => Image::lock_and_measure(file, &self.path, open),
+            None => Image::open(&self.path, open),
+        };
+        let image = image.map_err(|error| Error::file(setting, &self.path, error))?;
+        if context.is_root && !open.known_raw && arch::is_kernel(image.file()) {
+            let problem =
+                "is a kernel or a program, not a disk image; add `,format=raw` if it is one";
+            return Err(Error::file(setting, &self.path, problem));
+        }
+        if let tail @ 1.. = image.unused_tail() {
+            context.warnings.push(format!(
+                "{setting} {}: its size is not a multiple of 512, so the guest does not see the \
+                 last {tail} bytes",
+                self.path.display()
+            ));
+        }
+        let options = BlockOptions {
+            name: context.id.into(),
+            serial: self.serial.as_deref().unwrap_or(context.id).into(),
+            queues: self.queues.unwrap_or(context.default_queues()),
+            cache: self.cache,
+            engine: self.engine,
+            poll: self.poll,
+            limits: self.limits,
+            write_limits: self.write_limits,
+        };
+        let file = image.file().try_clone().context("open an image")?;
+        Ok(OpenDevice {
+            descriptor: Some(Descriptor::Image(file)),
+            root_parameters: context.root_parameters(&["root=/dev/vda"], image.is_read_only()),
+            ..OpenDevice::new(|vm| {
+                Ok(BuiltDevice::new(Block::new(image, options, vm.threads.clone())))
+            })
+        })
     }
 }

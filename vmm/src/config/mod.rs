@@ -1,33 +1,55 @@
 //! What a VM is to be: [`VmConfig`], and [`VmBuilder`] on top of it.
 //!
 //! Each kind of virtio device has a file here that implements [`DeviceConfig`]. This file is the
-//! only other one that names the kind: in a field, a builder's method and
-//! [`VirtioDevices::list`].
+//! only other one that names the kind: in [`VirtioDevices`], in its list, and in a builder's method.
+//! The crate exports all that is `pub` here.
 
-mod device;
-pub(crate) mod disk;
-pub(crate) mod net;
-pub(crate) mod pmem;
+pub(crate) mod device;
+mod disk;
+mod ip;
+mod net;
+mod passthrough;
+mod pmem;
 mod rng;
-pub(crate) mod share;
-pub(crate) mod vsock;
+mod share;
+mod vsock;
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use device::DeviceConfig;
-#[doc(hidden)]
 pub use device::HostResource;
+use device::{DeviceConfig, PlacedDevice};
+pub use disk::Disk;
+pub use net::{Net, parse_mac};
+pub use passthrough::{DmaMap, FastStart, PassthroughConfig, PciDevice};
+pub use pmem::Pmem;
 use rng::Rng;
 use serde::{Deserialize, Serialize};
+pub use share::{Dax, Share, ShareCache};
+pub use vsock::Vsock;
+pub(crate) use vsock::VsockHostSide;
 
+use crate::MIB;
 use crate::memory::HugePages;
 use crate::meter::Counting;
-use crate::passthrough;
-use crate::{
-    Disk, DmaMap, Error, FastStart, MIB, Net, PciDevice, Pmem, Prepared, Sandbox, Share, Vm, Vsock,
-};
+
+/// Whether a VM's threads are confined. `SECURITY.md` says what that is worth.
+///
+/// The embedder's own threads keep their rights, and share memory with these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Sandbox {
+    /// The threads have the rights of the thread that starts the VM.
+    #[default]
+    Off,
+    /// The threads have no capabilities, and can open no file of the user's.
+    WithoutSeccomp,
+    /// As `WithoutSeccomp`, and a system call that a thread has no need of ends the process with
+    /// SIGSYS.
+    On,
+}
 
 /// How the guest finds its virtio devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,15 +72,6 @@ pub enum Root {
     FirstShare,
 }
 
-impl Root {
-    pub(crate) fn id(self) -> &'static str {
-        match self {
-            Self::FirstDisk => "disk0",
-            Self::FirstShare => "fs0",
-        }
-    }
-}
-
 /// A VM's configuration as plain data, with no open descriptor. The methods of [`VmBuilder`]
 /// describe the fields.
 #[doc(hidden)]
@@ -66,6 +79,7 @@ impl Root {
 pub struct VmConfig {
     pub kernel: Option<PathBuf>,
     pub initrd: Option<PathBuf>,
+    /// Whether `initrd` is one that Turnstile supplied elsewhere, for this same configuration.
     pub initrd_is_ours: bool,
     pub cmdline: String,
     pub boots_plainly: bool,
@@ -83,7 +97,7 @@ pub struct VmConfig {
     pub transport: Transport,
     pub root: Option<Root>,
     pub virtio: VirtioDevices,
-    pub passthrough: passthrough::Settings,
+    pub passthrough: PassthroughConfig,
 }
 
 /// A VM's virtio devices, by kind.
@@ -111,13 +125,34 @@ impl VirtioDevices {
         ];
         kinds.into_iter().flatten().collect()
     }
+
+    /// [`Self::list`], with each device's ID and role. Without `root`, the first pmem is the root
+    /// unless the guest has an initrd to do as it likes.
+    pub(crate) fn placed(
+        &mut self,
+        root: Option<Root>,
+        has_own_initrd: bool,
+    ) -> Vec<PlacedDevice<'_>> {
+        let mut placed = Vec::new();
+        for (index, config) in self.list() {
+            let id = config.id(index);
+            let is_root = match root {
+                Some(Root::FirstDisk) => id == "disk0",
+                Some(Root::FirstShare) => id == "fs0",
+                None => id == "pmem0" && !has_own_initrd,
+            };
+            let setting = if is_root && root.is_some() { "--rootfs" } else { config.setting() };
+            placed.push(PlacedDevice { id, setting, is_root, config });
+        }
+        placed
+    }
 }
 
 impl VmConfig {
     /// Everything on the host that the configuration names, for a caller that moves the VM
     /// elsewhere. Each comes with the flag that sets it, and devices come in the guest's order.
     pub fn host_resources(&mut self) -> Vec<(&'static str, HostResource<'_>)> {
-        let root_id = self.root.map(Root::id);
+        let has_own_initrd = self.has_own_initrd();
         let mut resources = Vec::new();
         if let Some(path) = &mut self.kernel {
             resources.push(("--kernel", HostResource::Kernel(path)));
@@ -125,11 +160,9 @@ impl VmConfig {
         if let Some(path) = &mut self.initrd {
             resources.push(("--initrd", HostResource::Initrd(path)));
         }
-        for (index, device) in self.virtio.list() {
-            let is_root = root_id == Some(&device.id(index));
-            let setting = if is_root { "--rootfs" } else { device.setting() };
-            if let Some(resource) = device.host_resource() {
-                resources.push((setting, resource));
+        for device in self.virtio.placed(self.root, has_own_initrd) {
+            if let Some(resource) = device.config.host_resource() {
+                resources.push((device.setting, resource));
             }
         }
         for device in &mut self.passthrough.devices {
@@ -143,6 +176,11 @@ impl VmConfig {
 
     pub(crate) fn memory_bytes(&self) -> u64 {
         self.memory_mib.saturating_mul(MIB)
+    }
+
+    /// Whether the guest starts from something other than Turnstile's PID 1, even with a root.
+    pub(crate) fn has_own_initrd(&self) -> bool {
+        self.boots_plainly || self.initrd.is_some() && !self.initrd_is_ours
     }
 
     /// Drops the device that was the root. The caller puts the new one first in its list.
@@ -200,15 +238,9 @@ impl VmBuilder {
         self
     }
 
-    /// Says that the initrd is one that Turnstile supplied elsewhere, for this same configuration.
-    #[doc(hidden)]
-    pub fn initrd_is_ours(mut self, initrd_is_ours: bool) -> Self {
-        self.config.initrd_is_ours = initrd_is_ours;
-        self
-    }
-
-    /// Has Turnstile's PID 1 serve [`Vm::run`] and [`Vm::spawn`], in place of starting the root's
-    /// init or a shell. It mounts every share, and leaves the root as it found it.
+    /// Has Turnstile's PID 1 serve [`Vm::run`](crate::Vm::run) and [`Vm::spawn`](crate::Vm::spawn),
+    /// in place of starting the root's init or a shell. PID 1 then mounts every share, and leaves
+    /// the root as it found it.
     pub fn agent(mut self, agent: bool) -> Self {
         self.config.agent = agent;
         self
@@ -335,7 +367,7 @@ impl VmBuilder {
     }
 
     /// Borrows the [devices](Self::device) from the `turnstile pool` at this socket. Where it cannot
-    /// help, they are opened as usual, with a [warning](Prepared::warnings).
+    /// help, they are opened as usual, with a [warning](crate::Prepared::warnings).
     pub fn pool(mut self, socket: impl Into<PathBuf>) -> Self {
         self.config.passthrough.pool = Some(socket.into());
         self
@@ -359,7 +391,8 @@ impl VmBuilder {
         self
     }
 
-    /// Leaves room in the [sandbox](Self::sandbox) for [`Vm::add_disk`] and [`Vm::add_device`].
+    /// Leaves room in the [sandbox](Self::sandbox) for [`Vm::add_disk`](crate::Vm::add_disk)
+    /// and [`Vm::add_device`](crate::Vm::add_device).
     pub fn hot_plug(mut self, hot_plug: bool) -> Self {
         self.config.hot_plug = hot_plug;
         self
@@ -384,17 +417,6 @@ impl VmBuilder {
     pub fn console_output(mut self, output: impl Into<OwnedFd>) -> Self {
         self.console_output = Some(output.into());
         self
-    }
-
-    /// Checks the configuration, opens its files, locks its images and greets its servers.
-    /// This needs no KVM.
-    pub fn prepare(self) -> Result<Prepared, Error> {
-        Prepared::new(self.config, self.console_input, self.console_output)
-    }
-
-    /// Prepares the VM and starts it.
-    pub fn start(self) -> Result<Vm, Error> {
-        self.prepare()?.start()
     }
 }
 

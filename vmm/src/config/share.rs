@@ -1,22 +1,33 @@
 //! The configuration of one shared directory.
 
+use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fmt, io, thread};
+use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
-use turnstile_devices::virtio::fs::{self, Connection, TAG_LEN};
-use turnstile_fsd::{Options, Server};
-use turnstile_init::setup::Mount;
+use turnstile_devices::GuestRam;
+use turnstile_devices::virtio::fs::{self, Connection, Fs, FsOptions, TAG_LEN};
+use turnstile_fsd::{DeviceMemory, Options, Server};
+use turnstile_init::setup::{Mount, Setup};
+use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::socket;
+use vm_memory::{GuestAddress, VolatileSlice};
 
-use super::device::{DeviceConfig, HostResource};
-use crate::config::disk::{MAX_DEFAULT_QUEUES, MAX_QUEUES};
-use crate::{Error, MIB};
+use super::device::{
+    BuildContext, BuiltDevice, DeviceConfig, HostResource, OpenContext, OpenDevice, ServerKind,
+    check_queues,
+};
+use crate::MIB;
+use crate::end::End;
+use crate::error::{Context, Error};
+use crate::memory::WindowRequest;
+use crate::meter::ShareProbe;
 
 /// How long a server that is started beside the VM may take to listen.
-const SOCKET_WAIT: Duration = Duration::from_secs(5);
+const LISTEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How long a guest may trust what it has read from a share.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,10 +48,10 @@ pub enum ShareCache {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Dax {
-    /// It reads and writes by requests.
+    /// The guest reads and writes by requests.
     #[default]
     Off,
-    /// Each 2 MiB that it maps are read in and mapped at once, so that it does not fault on them.
+    /// Each 2 MiB that the guest maps are read in and mapped at once, and cause no faults.
     Eager,
     /// Each page is read in when it is touched, which suits sparse access to cold files.
     Lazy,
@@ -59,14 +70,6 @@ pub struct Share {
     target: Option<String>,
     /// Whether the user chose `options.owner`.
     has_owner: bool,
-}
-
-/// A share whose server has been greeted.
-pub(crate) struct OpenShare {
-    pub(crate) tag: String,
-    pub(crate) connection: Connection,
-    pub(crate) dax: Dax,
-    pub(crate) server: Option<Server>,
 }
 
 impl Share {
@@ -96,7 +99,7 @@ impl Share {
         self.socket.as_ref().unwrap_or(&self.options.dir)
     }
 
-    /// Has Turnstile's PID 1 mount it at this absolute path. The [agent](crate::VmBuilder::agent)
+    /// Has Turnstile's PID 1 mount the share at this absolute path. The [agent](crate::VmBuilder::agent)
     /// otherwise mounts it at `/mnt/TAG`.
     pub fn at(self, path: impl Into<String>) -> Self {
         Self { target: Some(path.into()), ..self }
@@ -150,7 +153,7 @@ impl Share {
         Self { dax, ..self }
     }
 
-    /// The size of that window, a multiple of 2. The default is 1024. Linux keeps 1/64 of it in RAM
+    /// The size of the DAX window, a multiple of 2. The default is 1024. Linux keeps 1/64 of it in RAM
     /// for its own records.
     pub fn dax_window_mib(mut self, mib: u64) -> Self {
         self.options.dax_window = mib.saturating_mul(MIB);
@@ -173,7 +176,7 @@ impl Share {
         self
     }
 
-    /// Whether its server spins for a moment before it sleeps, as it does by default.
+    /// Whether the server spins for a moment before it sleeps, as it does by default.
     pub fn poll(mut self, poll: bool) -> Self {
         self.options.poll = poll;
         self
@@ -183,16 +186,6 @@ impl Share {
     /// to as many as the server has.
     pub fn queues(self, queues: u16) -> Self {
         Self { queues: Some(queues), ..self }
-    }
-
-    /// The same share of a directory that is now at `dir`, where a server with
-    /// [`server_options`](Self::server_options) provides it. That server guards the host, so this
-    /// share's own passes everything on.
-    // INTERIM
-    #[doc(hidden)]
-    pub fn moved_to(mut self, dir: PathBuf) -> Self {
-        self.options.dir = dir;
-        self.privileged(true)
     }
 
     /// The same share as a guest's root. An ephemeral one lies read-only under an overlay.
@@ -206,124 +199,57 @@ impl Share {
         self
     }
 
-    /// What its server is told, apart from the device's queues and DAX.
-    #[doc(hidden)]
-    pub fn server_options(&self) -> Options {
-        self.options.clone()
-    }
-
-    #[doc(hidden)]
-    pub fn is_read_only(&self) -> bool {
-        self.options.read_only
-    }
-
-    pub(crate) fn tag(&self) -> &str {
-        &self.tag
-    }
-
-    pub(crate) fn has_dax(&self) -> bool {
+    fn has_dax(&self) -> bool {
         self.dax != Dax::Off
     }
 
-    /// How PID 1 mounts it, if it does.
-    pub(crate) fn mount(&self, has_agent: bool) -> Result<Option<Mount>, Error> {
-        let default = || has_agent.then(|| format!("/mnt/{}", self.tag));
-        let Some(target) = self.target.clone().or_else(default) else { return Ok(None) };
-        let path = Path::new(&target);
-        let is_plain = path.components().all(|part| part != Component::ParentDir);
-        if !(path.is_absolute() && path.parent().is_some() && is_plain) {
-            let problem = format!("at={target} is not an absolute path below / without `..`");
-            return Err(Error::file(self.setting(), self.path(), problem));
+    /// Starts the bundled server. The root's server makes up the mount points that it lacks.
+    fn spawn_server(&self, context: &OpenContext<'_>) -> Result<(Server, UnixStream), Error> {
+        let mut options = self.options.clone();
+        options.dax = self.has_dax();
+        options.dax_readahead = self.dax == Dax::Eager;
+        options.queues = self.queues.unwrap_or(context.default_queues());
+        if context.is_root && !context.setup.ephemeral {
+            options.stand_ins =
+                context.setup.mount_points().into_iter().map(String::from).collect();
         }
-        let (dax, read_only) = (self.has_dax(), self.is_read_only());
-        Ok(Some(Mount { tag: self.tag.clone(), target: target.into(), dax, read_only }))
+        options.check().map_err(|error| Error::setting(context.setting, error))?;
+        Ok(Server::spawn(&options).map_err(io::Error::other).context("start the file server")?)
     }
 
-    /// Has the bundled server make up those of these directories that the share lacks at its top.
-    pub(crate) fn with_stand_ins(mut self, names: &[&str]) -> Self {
-        if self.socket.is_none() {
-            self.options.stand_ins = names.iter().map(|name| name.to_string()).collect();
-        }
-        self
-    }
-
-    pub(crate) fn setting(&self) -> &'static str {
-        if self.socket.is_some() { "--fs" } else { "--share" }
-    }
-
-    pub(crate) fn open(&self, setting: &'static str, cpus: u8) -> Result<OpenShare, Error> {
-        let refuse = |problem: &dyn fmt::Display| Error::file(setting, self.path(), problem);
-        if !(1..=TAG_LEN).contains(&self.tag.len()) || self.tag.contains(['\0', '\n']) {
-            return Err(refuse(&format!(
-                "the tag `{}` has {} bytes; it must be one line of 1 to {TAG_LEN}",
-                self.tag,
-                self.tag.len()
-            )));
-        }
-        let queues =
-            self.queues.map_or(1..=cpus.min(MAX_DEFAULT_QUEUES).into(), |queues| queues..=queues);
-        if !(1..=MAX_QUEUES).contains(queues.end()) {
-            return Err(refuse(&format!("queues={} is not from 1 to {MAX_QUEUES}", queues.end())));
-        }
-
-        let (server, stream) = if let Some(socket) = &self.socket {
-            if self.server_options() != Options::new("") {
-                return Err(refuse(
-                    &"only `dax` and `queues` can be set here; the rest is up to the server",
-                ));
+    fn build(
+        self,
+        connection: Connection,
+        mut server: Option<Server>,
+        vm: BuildContext<'_>,
+    ) -> io::Result<BuiltDevice> {
+        if let Some(server) = &mut server {
+            server.forward_log(vm.threads).map_err(io::Error::other)?;
+            if vm.ram.has_windows() {
+                let memory = WindowMemory(vm.ram.clone());
+                server.serve_device_memory(memory, vm.threads).map_err(io::Error::other)?;
             }
-            (None, connect(socket).map_err(|error| refuse(&error))?)
-        } else {
-            let mut options = self.server_options();
-            options.dax = self.has_dax();
-            options.dax_readahead = self.dax == Dax::Eager;
-            options.queues = *queues.end();
-            options.check().map_err(|error| Error::setting(setting, error))?;
-            let spawned = Server::spawn(&options).map_err(|cause| Error::Host {
-                action: "start the file server",
-                cause: io::Error::other(cause),
-            })?;
-            (Some(spawned.0), spawned.1)
+        }
+        let mut prefault = None;
+        if self.dax == Dax::Eager {
+            let vcpu = vm.spare_vcpu.clone();
+            prefault = Some(Box::new(move |range| vcpu.map_for_guest(range)) as _);
+        }
+        let ending = Arc::clone(vm.ending);
+        let subject = format!("the server of the share `{}`", self.tag);
+        let options = FsOptions {
+            name: vm.id,
+            tag: self.tag.clone(),
+            dax: vm.window.map(|window| fs::Dax::new(window, prefault)),
+            on_failure: Box::new(move |what| {
+                ending.declare(End::failed(format!("{subject} {what}")))
+            }),
         };
-        let connection =
-            Connection::new(stream, queues, self.has_dax()).map_err(|error| refuse(&error))?;
-        if let Some(len) = connection
-            .window_len()
-            .filter(|len| *len > fs::Dax::LARGEST_WINDOW || !len.is_multiple_of(2 * MIB))
-        {
-            return Err(refuse(&format!(
-                "a DAX window of {len} bytes is not a multiple of 2 MiB up to 32 GiB"
-            )));
-        }
-        Ok(OpenShare { tag: self.tag.clone(), connection, dax: self.dax, server })
-    }
-}
-
-impl fmt::Debug for OpenShare {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("OpenShare").field("tag", &self.tag).finish_non_exhaustive()
-    }
-}
-
-fn connect(path: &Path) -> io::Result<UnixStream> {
-    use io::ErrorKind::{ConnectionRefused, NotFound, WouldBlock};
-    let deadline = Instant::now() + SOCKET_WAIT;
-    loop {
-        // A server that has a client already may never accept another.
-        match socket::connect_now(path) {
-            Err(error) if matches!(error.kind(), NotFound | ConnectionRefused | WouldBlock) => {
-                if Instant::now() >= deadline {
-                    return Err(io::Error::other(format!(
-                        "no server listened there within {} s: {error}",
-                        SOCKET_WAIT.as_secs()
-                    )));
-                }
-                thread::sleep(Duration::from_millis(10));
-            }
-            result => {
-                return result.and_then(|socket| socket.set_nonblocking(false).map(|()| socket));
-            }
-        }
+        let device = Fs::new(connection, vm.ram.clone(), options, vm.threads)?;
+        Ok(BuiltDevice {
+            probe: Box::new(|counters| Box::new(ShareProbe { tag: self.tag, counters, server })),
+            ..BuiltDevice::new(device)
+        })
     }
 }
 
@@ -333,13 +259,136 @@ impl DeviceConfig for Share {
     }
 
     fn setting(&self) -> &'static str {
-        Share::setting(self)
+        if self.socket.is_some() { "--fs" } else { "--share" }
+    }
+
+    fn guest_modules(&self) -> &'static [&'static str] {
+        &["virtiofs"]
+    }
+
+    fn policy(&self) -> &'static DevicePolicy {
+        &fs::POLICY
     }
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
         match &mut self.socket {
             Some(path) => Some(HostResource::Socket(path)),
             None => Some(HostResource::Directory(&mut self.options)),
+        }
+    }
+
+    fn check(&self, setting: &'static str, taken: &mut BTreeSet<String>) -> Result<(), Error> {
+        let refuse = |problem: String| Error::file(setting, self.path(), problem);
+        let tag = &self.tag;
+        if !(1..=TAG_LEN).contains(&tag.len()) || tag.contains(['\0', '\n']) {
+            let len = tag.len();
+            return Err(refuse(format!(
+                "the tag `{tag}` has {len} bytes; it must be one line of 1 to {TAG_LEN}"
+            )));
+        }
+        if !taken.insert(format!("tag {tag}")) {
+            return Err(refuse(format!("the tag `{tag}` is used twice")));
+        }
+        check_queues(self.queues).map_err(refuse)
+    }
+
+    fn tell_pid_1(&self, setup: &mut Setup) -> Result<(), Error> {
+        let target = match &self.target {
+            Some(target) => PathBuf::from(target),
+            None if setup.agent => PathBuf::from(format!("/mnt/{}", self.tag)),
+            None => return Ok(()),
+        };
+        let goes_up = target.components().any(|part| part == Component::ParentDir);
+        if !target.is_absolute() || target.parent().is_none() || goes_up {
+            let problem =
+                format!("at={} is not an absolute path below / without `..`", target.display());
+            return Err(Error::file(self.setting(), self.path(), problem));
+        }
+        if setup.mounts.iter().any(|earlier| earlier.target == target) {
+            let problem = format!("two shares are to be at {}", target.display());
+            return Err(Error::setting("--share", problem));
+        }
+        let read_only = self.options.read_only;
+        setup.mounts.push(Mount { tag: self.tag.clone(), target, dax: self.has_dax(), read_only });
+        Ok(())
+    }
+
+    fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        let refuse = |problem: String| Error::file(context.setting, self.path(), problem);
+        let mut share = self.clone();
+        if context.is_root {
+            share = share.for_root(context.setup.ephemeral);
+        }
+        let (kind, server, stream) = match &share.socket {
+            Some(_) if share.options != Options::new("") => {
+                let problem =
+                    "only `dax` and `queues` can be set here; the rest is up to the server";
+                return Err(refuse(problem.into()));
+            }
+            Some(socket) => {
+                let stream = connect(socket).map_err(|error| refuse(error.to_string()))?;
+                (ServerKind::Foreign, None, stream)
+            }
+            None => {
+                let (server, stream) = share.spawn_server(&context)?;
+                (ServerKind::Bundled, Some(server), stream)
+            }
+        };
+        let queues = share.queues.map_or(1..=context.default_queues(), |queues| queues..=queues);
+        let connection = Connection::new(stream, queues, share.has_dax())
+            .map_err(|error| refuse(error.to_string()))?;
+        if let Some(len) = connection.window_len()
+            && (len > fs::Dax::LARGEST_WINDOW || !len.is_multiple_of(2 * MIB))
+        {
+            return Err(refuse(format!(
+                "a DAX window of {len} bytes is not a multiple of 2 MiB up to 32 GiB"
+            )));
+        }
+        let root = format!("root={}", share.tag);
+        let mut parameters = vec![root.as_str(), "rootfstype=virtiofs"];
+        if share.has_dax() {
+            parameters.push("rootflags=dax");
+        }
+        Ok(OpenDevice {
+            window: connection.window_len().map(|len| WindowRequest::Dax { len }),
+            server: Some(kind),
+            root_parameters: context.root_parameters(&parameters, share.options.read_only),
+            ..OpenDevice::new(|vm| share.build(connection, server, vm))
+        })
+    }
+}
+
+/// The guest's windows, for a server whose requests have buffers there.
+struct WindowMemory(GuestRam);
+
+impl DeviceMemory for WindowMemory {
+    fn slice(&self, address: u64, len: usize) -> Option<VolatileSlice<'_>> {
+        let start = self.0.in_window(GuestAddress(address), len)?;
+        // SAFETY: `self` keeps the addresses reserved, and the trait lets only system calls touch them.
+        Some(unsafe { VolatileSlice::new(start, len) })
+    }
+}
+
+fn connect(path: &Path) -> io::Result<UnixStream> {
+    use io::ErrorKind::{ConnectionRefused, NotFound, WouldBlock};
+    let deadline = Instant::now() + LISTEN_TIMEOUT;
+    loop {
+        // A server that has a client already may never accept another.
+        match socket::connect_now(path) {
+            Err(error) if matches!(error.kind(), NotFound | ConnectionRefused | WouldBlock) => {
+                if Instant::now() >= deadline {
+                    return Err(io::Error::other(format!(
+                        "no server listened there within {} s: {error}",
+                        LISTEN_TIMEOUT.as_secs()
+                    )));
+                }
+                thread::sleep(Duration::from_millis(10));
+            }
+            result => {
+                let socket = result?;
+                socket.set_nonblocking(false)?;
+                return Ok(socket);
+            }
         }
     }
 }

@@ -1,16 +1,20 @@
 //! The configuration of the vsock device.
 
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use turnstile_devices::virtio::vsock::{self, Linger, LocalListeners, VsockOptions};
+use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::socket::SocketFile;
 
-use super::device::{DeviceConfig, HostResource};
-use crate::Error;
+use super::device::{BuiltDevice, DeviceConfig, HostResource, OpenContext, OpenDevice};
+use crate::error::Error;
 
-/// The first that is not reserved.
+/// The first address that is not reserved.
 const DEFAULT_CID: u32 = 3;
 
 /// Stream sockets between host and guest, by Firecracker's convention.
@@ -20,57 +24,36 @@ const DEFAULT_CID: u32 = 3;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Vsock {
-    path: PathBuf,
+    /// `None` if the device serves only the agent.
+    path: Option<PathBuf>,
     cid: u32,
 }
 
-/// The device as it will be. The agent alone needs no socket.
-#[derive(Debug)]
-pub(crate) struct OpenVsock {
-    pub(crate) cid: u32,
-    pub(crate) socket: Option<(UnixListener, PathBuf)>,
-    pub(crate) file: Option<SocketFile>,
+/// The parts of the device that the VM's owner keeps.
+pub(crate) struct VsockHostSide {
+    pub(crate) listeners: LocalListeners,
+    pub(crate) linger: Arc<Linger>,
+    pub(crate) socket_file: Option<SocketFile>,
 }
 
 impl Vsock {
     /// Listens at `path`, for this user alone, until the VM ends.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), cid: DEFAULT_CID }
+        Self { path: Some(path.into()), cid: DEFAULT_CID }
+    }
+
+    pub(crate) fn without_socket() -> Self {
+        Self { path: None, cid: DEFAULT_CID }
     }
 
     /// The socket.
     pub fn path(&self) -> &Path {
-        &self.path
+        self.path.as_deref().unwrap_or(Path::new(""))
     }
 
     /// The guest's address, from 3, the default. VMs need not have different ones.
     pub fn cid(self, cid: u32) -> Self {
         Self { cid, ..self }
-    }
-
-    pub(crate) fn open(&self) -> Result<OpenVsock, Error> {
-        let refuse = |problem: String| Error::file("--vsock", &self.path, problem);
-        if !(DEFAULT_CID..u32::MAX).contains(&self.cid) {
-            return Err(refuse(format!("cid={} is reserved; use 3 or more", self.cid)));
-        }
-        let (listener, file) = SocketFile::bind(&self.path).map_err(|error| {
-            refuse(match error.kind() {
-                ErrorKind::AddrInUse => "a file is there, or another program listens there".into(),
-                ErrorKind::InvalidFilename => "a socket's path can have at most 108 bytes".into(),
-                _ => error.to_string(),
-            })
-        })?;
-        Ok(OpenVsock {
-            cid: self.cid,
-            socket: Some((listener, self.path.clone())),
-            file: Some(file),
-        })
-    }
-}
-
-impl OpenVsock {
-    pub(crate) fn for_the_agent() -> Self {
-        Self { cid: DEFAULT_CID, socket: None, file: None }
     }
 }
 
@@ -83,7 +66,52 @@ impl DeviceConfig for Vsock {
         "--vsock"
     }
 
-    fn host_resource(&mut self) -> Option<HostResource<'_>> {
-        Some(HostResource::Socket(&mut self.path))
+    fn guest_modules(&self) -> &'static [&'static str] {
+        &["vmw_vsock_virtio_transport"]
     }
+
+    fn policy(&self) -> &'static DevicePolicy {
+        if self.path.is_some() { &vsock::POLICY_WITH_CONNECT } else { &vsock::POLICY }
+    }
+
+    fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        self.path.as_mut().map(HostResource::Socket)
+    }
+
+    fn check(&self, setting: &'static str, _taken: &mut BTreeSet<String>) -> Result<(), Error> {
+        if !(DEFAULT_CID..u32::MAX).contains(&self.cid) {
+            let problem = format!("cid={} is reserved; use 3 or more", self.cid);
+            return Err(Error::file(setting, self.path(), problem));
+        }
+        Ok(())
+    }
+
+    fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        let mut options =
+            VsockOptions { name: context.id.into(), guest_cid: self.cid, socket: None };
+        let mut socket_file = None;
+        if let Some(path) = &self.path {
+            let (listener, file) =
+                bind(path).map_err(|problem| Error::file(context.setting, path, problem))?;
+            options.socket = Some((listener, path.clone()));
+            socket_file = Some(file);
+        }
+        Ok(OpenDevice::new(move |vm| {
+            let device = vsock::Vsock::new(options, vm.threads)?;
+            let host_side = VsockHostSide {
+                listeners: device.local_listeners(),
+                linger: device.linger(),
+                socket_file,
+            };
+            Ok(BuiltDevice { host_side: Some(Box::new(host_side)), ..BuiltDevice::new(device) })
+        }))
+    }
+}
+
+fn bind(path: &Path) -> Result<(UnixListener, SocketFile), String> {
+    SocketFile::bind(path).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => "a file is there, or another program listens there".into(),
+        ErrorKind::InvalidFilename => "a socket's path can have at most 108 bytes".into(),
+        _ => error.to_string(),
+    })
 }

@@ -30,7 +30,8 @@ pub(crate) fn open() -> Result<Kvm, Error> {
     let kvm = Kvm::new().map_err(explain).context("open /dev/kvm")?;
     // Some sandboxes have a file of this name with nothing behind it.
     if u32::try_from(kvm.get_api_version()) != Ok(kvm_bindings::KVM_API_VERSION) {
-        return Err(io::Error::other("it does not answer as KVM does")).context("use /dev/kvm");
+        let cause = io::Error::other("it does not answer as KVM does");
+        return Err(Error::Host { action: "use /dev/kvm", cause });
     }
     Ok(kvm)
 }

@@ -102,6 +102,7 @@ pub(crate) fn address_limit() -> u64 {
 }
 
 /// What the firmware's tables describe.
+#[derive(Clone)]
 pub(crate) struct Board {
     pub(crate) cpus: u8,
     pub(crate) has_pci: bool,

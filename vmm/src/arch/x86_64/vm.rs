@@ -25,7 +25,7 @@ pub(crate) fn set_up_vm(vm: &VmFd) -> Result<(), Error> {
     // interrupts as exceptions 0 to 7.
     let mut master = kvm_irqchip { chip_id: KVM_IRQCHIP_PIC_MASTER, ..Default::default() };
     master.chip.pic = kvm_pic_state { imr: 0xff, elcr_mask: 0xf8, ..Default::default() };
-    vm.set_irqchip(&master).context("mask the PIC")
+    Ok(vm.set_irqchip(&master).context("mask the PIC")?)
 }
 
 /// The routes that KVM starts with, which a new table must repeat.

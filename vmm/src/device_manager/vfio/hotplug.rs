@@ -1,0 +1,137 @@
+//! Takes and opens a function for a guest that is running.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use turnstile_devices::GuestRam;
+use turnstile_devices::vfio::{Address, Counters, Device, Function, Group, HostDevice};
+use turnstile_sys as sys;
+
+use super::dma::DmaRegions;
+use super::function::{ClaimedFunction, wiring};
+use super::memlock;
+use super::resources::{GroupLeases, VfioPolicy, VfioResources, refuse};
+use crate::config::PciDevice;
+use crate::device_manager::context::VmContext;
+use crate::error::{Context, Error};
+use crate::kvm::KnownGroup;
+use crate::memory::{Collapser, WindowRequest, Windows};
+use crate::meter::PassthroughProbe;
+
+pub(crate) struct VfioHotplug {
+    policy: VfioPolicy,
+    dma: DmaRegions,
+    needs_collapsing: bool,
+    /// The groups that are attached, by number.
+    groups: BTreeMap<u32, Weak<AttachedGroup>>,
+    /// The functions that are open, by address. A function's counters last as long as it does.
+    open: BTreeMap<String, Weak<Counters>>,
+}
+
+/// An IOMMU group that reaches the guest's memory. It must be dropped after its functions.
+pub(crate) struct AttachedGroup {
+    /// The functions that the pool has opened, and that are yet to be added.
+    pooled: Mutex<Vec<(Address, Device)>>,
+    group: Arc<Group>,
+    _known_to_kvm: KnownGroup,
+    _leases: GroupLeases,
+}
+
+/// A function that is open, and not yet on the bus.
+pub(crate) struct OpenFunction {
+    pub(crate) function: Function,
+    pub(crate) probe: PassthroughProbe,
+    /// `None` if the guest is to load no driver.
+    pub(crate) modalias: Option<String>,
+    pub(crate) group: Arc<AttachedGroup>,
+}
+
+impl VfioHotplug {
+    pub(crate) fn new(
+        resources: &VfioResources,
+        ram: GuestRam,
+        windows: &Windows,
+        needs_collapsing: bool,
+    ) -> Self {
+        let policy = resources.policy.clone();
+        let mut pmem = Vec::new();
+        for (request, window) in windows.iter() {
+            if let WindowRequest::Pmem { read_only, .. } = request
+                && policy.maps_pmem
+            {
+                pmem.push((Arc::clone(window), *read_only));
+            }
+        }
+        let dma = DmaRegions { ram, pmem };
+        Self { policy, dma, needs_collapsing, groups: BTreeMap::new(), open: BTreeMap::new() }
+    }
+
+    pub(crate) fn dma_regions(&self) -> &DmaRegions {
+        &self.dma
+    }
+
+    pub(crate) fn open(
+        &mut self,
+        config: &PciDevice,
+        vm: &VmContext,
+    ) -> Result<OpenFunction, Error> {
+        let host = self.policy.inspect(config)?;
+        let address = host.address;
+        if self.open.get(&address.to_string()).is_some_and(|it| it.strong_count() > 0) {
+            return Err(refuse(address, "the VM has it already"));
+        }
+        let attached = match self.groups.get(&host.group).and_then(Weak::upgrade) {
+            Some(attached) => attached,
+            None => self.attach_group(&host, vm)?,
+        };
+        let pooled = sys::lock(&attached.pooled).extract_if(.., |(it, _)| *it == address).next();
+        let counters = Arc::new(Counters::new(address, vm.threads.clone()));
+        self.open.insert(address.to_string(), Arc::downgrade(&counters));
+        // The guest places the BARs of a function that comes late, and has no route for its INTx.
+        let bars = host.bars.iter().map(|bar| (*bar, 0)).collect();
+        let wiring = wiring(vm, 0, bars, Arc::new(OnceLock::from(true)), &counters);
+        let probe = PassthroughProbe { pooled: pooled.is_some(), counters };
+        let claimed = ClaimedFunction {
+            config: config.clone(),
+            host,
+            group: Arc::clone(&attached.group),
+            pooled: pooled.map(|(_, device)| device),
+        };
+        let modalias = claimed.modalias().map(String::from);
+        Ok(OpenFunction { function: claimed.open(wiring)?, probe, modalias, group: attached })
+    }
+
+    fn attach_group(
+        &mut self,
+        host: &HostDevice,
+        vm: &VmContext,
+    ) -> Result<Arc<AttachedGroup>, Error> {
+        memlock::check(self.dma.bytes()).map_err(|problem| refuse(host.address, problem))?;
+        let mut resources = VfioResources::default();
+        resources.policy = self.policy.clone();
+        let mut pooled = Vec::new();
+        let mut warnings = Vec::new();
+        let group = resources.take_group(None, host, &mut pooled, &mut warnings)?;
+        for warning in warnings {
+            log::debug!("{warning}");
+        }
+        let attached = Arc::new(AttachedGroup {
+            pooled: Mutex::new(pooled),
+            _known_to_kvm: KnownGroup::new(&vm.kvm_vm, &group)
+                .context("tell KVM of an IOMMU group")?,
+            group,
+            _leases: resources.leases,
+        });
+        let container = attached.group.container();
+        self.dma.check_all_ram(container).map_err(|problem| refuse(host.address, problem))?;
+        let collapser =
+            if self.needs_collapsing { Some(Collapser::new(self.dma.ram.clone())) } else { None };
+        self.dma
+            .populate(&vm.threads, collapser)
+            .and_then(|()| container.map_ram(&self.dma.ram))
+            .and_then(|()| self.dma.map_pmem(container))
+            .context("map the guest's memory for DMA")?;
+        self.groups.insert(host.group, Arc::downgrade(&attached));
+        Ok(attached)
+    }
+}

@@ -1,0 +1,76 @@
+//! Checks and opens every virtio device, whatever its kind.
+
+use std::collections::BTreeSet;
+
+use turnstile_devices::pci::PciRoot;
+use turnstile_init::setup::Setup;
+
+use crate::arch::MmioSlot;
+use crate::config::device::{OpenContext, OpenDevice};
+use crate::config::{Transport, VmConfig};
+use crate::error::Error;
+use crate::memory::WindowRequest;
+
+#[derive(Debug)]
+pub(crate) struct PreparedDevice {
+    pub(crate) id: String,
+    pub(crate) opened: OpenDevice,
+}
+
+/// Returns the devices in the guest's order, and adds what they ask of PID 1 to `setup`.
+pub(super) fn open(
+    config: &mut VmConfig,
+    cpus: u8,
+    setup: &mut Setup,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<PreparedDevice>, Error> {
+    let count = config.virtio.list().len() + config.passthrough.devices.len();
+    check_capacity(count, config.transport)?;
+
+    let has_own_initrd = config.has_own_initrd();
+    let devices = config.virtio.placed(config.root, has_own_initrd);
+    let mut taken = BTreeSet::new();
+    for device in &devices {
+        device.config.check(device.setting, &mut taken)?;
+        if !device.is_root {
+            device.config.tell_pid_1(setup)?;
+        }
+    }
+
+    let mut prepared = Vec::new();
+    for device in devices {
+        let context = OpenContext {
+            id: &device.id,
+            setting: device.setting,
+            is_root: device.is_root,
+            cpus,
+            file: None,
+            setup,
+            warnings,
+        };
+        let opened = device.config.open(context)?;
+        if let Some(resource) = device.config.host_resource() {
+            log::debug!("{} is open: {resource:?}", device.id);
+        }
+        prepared.push(PreparedDevice { id: device.id, opened });
+    }
+    Ok(prepared)
+}
+
+pub(crate) fn window_requests(devices: &[PreparedDevice]) -> Vec<WindowRequest> {
+    devices.iter().filter_map(|device| device.opened.window).collect()
+}
+
+fn check_capacity(count: usize, transport: Transport) -> Result<(), Error> {
+    let capacity = match transport {
+        Transport::Pci => PciRoot::CAPACITY,
+        Transport::Mmio => MmioSlot::all().count(),
+    };
+    if count > capacity {
+        let problem = format!(
+            "{count} disks and other devices are given, and this --transport takes {capacity}"
+        );
+        return Err(Error::setting("--disk", problem));
+    }
+    Ok(())
+}

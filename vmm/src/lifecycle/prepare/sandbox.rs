@@ -1,0 +1,45 @@
+//! Makes the sandbox that a VM's own threads are put in.
+
+use std::io;
+use std::path::PathBuf;
+
+use turnstile_devices::virtio::block;
+use turnstile_sys::sandbox::{self, Access, Policy, vfio};
+
+use super::devices::PreparedDevice;
+use crate::config::{Sandbox, VmConfig};
+
+pub(super) fn make(
+    config: &mut VmConfig,
+    devices: &[PreparedDevice],
+    warnings: &mut Vec<String>,
+) -> io::Result<Option<sandbox::Sandbox>> {
+    log::debug!("the sandbox is {:?}", config.sandbox);
+    if config.sandbox == Sandbox::Off {
+        return Ok(None);
+    }
+    let mut policy = Policy {
+        devices: config.virtio.list().iter().map(|(_, device)| device.policy()).collect(),
+        has_windows: devices
+            .iter()
+            .any(|it| it.opened.window.is_some() || it.opened.server.is_some()),
+    };
+    // The counters read these paths. All else is open by the time that the guest runs.
+    let mut paths = vec!["/proc/self/task"];
+    if config.hot_plug {
+        policy.devices.push(&block::POLICY);
+    }
+    if config.hot_plug || !config.passthrough.devices.is_empty() {
+        policy.devices.push(&vfio::POLICY);
+        paths.extend(["/sys/devices", "/sys/kernel/irq"]);
+    }
+    let paths: Vec<_> = paths.into_iter().map(|path| (PathBuf::from(path), Access::Read)).collect();
+    let policy = if config.sandbox == Sandbox::On { Some(policy) } else { None };
+    let sandbox = sandbox::Sandbox::with_policy(policy, &paths)?;
+    if !sandbox.restricts_paths() {
+        warnings.push(
+            "this host's kernel has no Landlock, so the sandbox does not restrict paths".into(),
+        );
+    }
+    Ok(Some(sandbox))
+}
