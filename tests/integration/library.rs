@@ -62,11 +62,12 @@ fn vms_share_a_process_and_leave_nothing_when_dropped_amid_their_io() {
         assert_eq!((vms[0].wait(), vms[1].try_wait()), (End::Stopped, None));
         assert!(matches!(vms[0].pause(), Err(Error::Ended(End::Stopped))));
 
-        // Only the requests that were under way can complete while another VM makes hundreds.
+        // No request completes while another VM makes hundreds.
         vms[1].pause().unwrap();
-        let (paused_at, other) = (requests(&vms[1]), requests(&vms[2]));
+        let paused_at = requests(&vms[1]);
+        let other = requests(&vms[2]);
         eventually("the other goes on", || (requests(&vms[2]) > other + 500).then_some(()));
-        assert!(requests(&vms[1]) <= paused_at + 8);
+        assert_eq!(requests(&vms[1]), paused_at);
         vms[1].resume().unwrap();
         eventually("it goes on too", || (requests(&vms[1]) > paused_at + 20).then_some(()));
         vms[BUSY].pause().unwrap();

@@ -14,6 +14,7 @@ mod images;
 mod kernels;
 mod limits;
 mod memory;
+mod pause;
 mod pmem;
 mod requests;
 mod sandbox;

@@ -107,8 +107,8 @@ impl VfioHotplug {
         vm: &VmContext,
     ) -> Result<Arc<AttachedGroup>, Error> {
         memlock::check(self.dma.bytes()).map_err(|problem| refuse(host.address, problem))?;
-        let mut resources = VfioResources::default();
-        resources.policy = self.policy.clone();
+        let mut resources =
+            VfioResources { policy: self.policy.clone(), ..VfioResources::default() };
         let mut pooled = Vec::new();
         let mut warnings = Vec::new();
         let group = resources.take_group(None, host, &mut pooled, &mut warnings)?;
