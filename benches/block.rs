@@ -24,7 +24,9 @@ struct Disk {
 impl Disk {
     fn new() -> std::io::Result<Self> {
         let mut file = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR"))?;
-        (0..IMAGE_BYTES / 4096).try_for_each(|_| file.write_all(&[1; 4096]))?;
+        for _ in 0..IMAGE_BYTES / 4096 {
+            file.write_all(&[1; 4096])?;
+        }
         let image =
             Image::open(file.path(), OpenOptions::default()).map_err(std::io::Error::other)?;
         let guest =

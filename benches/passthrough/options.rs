@@ -14,7 +14,7 @@ pub struct Options {
     #[arg(value_name = "ADDRESS")]
     pub addresses: Vec<String>,
 
-    /// How many the emulated host has
+    /// How many virtual functions the emulated host has
     #[arg(long, value_name = "N", default_value_t = 16, conflicts_with = "addresses")]
     #[arg(value_parser = value_parser!(u8).range(1..))]
     pub vms: u8,
@@ -31,7 +31,7 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     pub minutes: Option<u16>,
 
-    /// Only these
+    /// Run only these rows
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     #[arg(value_parser = PossibleValuesParser::new(ROWS.map(|row| row.name)))]
     rows: Vec<String>,

@@ -16,5 +16,5 @@ fn main() -> Result<(), Box<dyn Error>> {
         .args(["-Cpanic=abort", "-Cstrip=symbols", "-Ctarget-feature=+crt-static", "-o"])
         .args([executable, Path::new(SOURCE).join("main.rs")])
         .status()?;
-    Ok(status.success().then_some(()).ok_or("cannot build the workloads")?)
+    if status.success() { Ok(()) } else { Err("cannot build the workloads".into()) }
 }

@@ -12,10 +12,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, clock_gettime};
 use turnstile_harness::tracefs::Instance;
 
-/// In the range for hypervisors, and not where Linux looks for one.
+/// A CPUID leaf in the range for hypervisors, and not where Linux looks for one.
 pub const MARK_LEAF: u32 = 0x4fff_fff0;
 
-/// Sees every VM of the host, so only one may run meanwhile.
+/// A trace sees every VM of the host, so only one may run meanwhile.
 pub struct BootTrace {
     // An instance cannot be removed while this is open.
     marks: BufReader<File>,

@@ -14,7 +14,7 @@ use crate::options::{Options, choose};
 use crate::server::Server::{C, Fsd, Rust};
 use crate::server::Threads::{Pool, Queue};
 
-/// Starts the names of those that run the second build of Turnstile.
+/// Starts the names of the contenders that run the second build of Turnstile.
 const BASELINE: &str = "baseline";
 
 /// Newer distributions have a link to the Rust virtiofsd here.
@@ -94,7 +94,7 @@ pub fn all() -> Vec<Contender> {
 #[derive(Default)]
 pub struct Contenders {
     pub present: Vec<Contender>,
-    /// The names of those whose VMM or server was neither named nor found.
+    /// The names of the contenders whose VMM or server was neither named nor found.
     pub absent: Vec<&'static str>,
     pub versions: Vec<String>,
 }

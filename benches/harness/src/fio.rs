@@ -8,7 +8,7 @@ use serde_json::Value;
 /// A job on one file, which is written as fio's flags.
 pub struct Job<'a> {
     pub file: &'a str,
-    /// By fio's name, such as `randread`.
+    /// fio's name for it, such as `randread`.
     pub operation: &'a str,
     pub block_kib: u32,
     pub engine: &'a str,

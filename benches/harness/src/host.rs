@@ -73,7 +73,7 @@ pub const CPU_STATES: [&str; 5] = ["user", "system", "iowait", "softirq", "guest
 /// The time of all processors since the host started, in milliseconds.
 #[derive(Debug, PartialEq, Eq)]
 pub struct CpuTimes {
-    /// In the order of [`CPU_STATES`].
+    /// The time in each of [`CPU_STATES`].
     pub busy_ms: [u64; 5],
     idle_ms: u64,
     /// What a hypervisor below this host gave to others. It can swamp any result.

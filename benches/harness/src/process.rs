@@ -28,7 +28,7 @@ pub struct Interrupted;
 /// What ends a wait early.
 #[derive(Clone, Copy)]
 pub struct Limits<'a> {
-    /// For each wait.
+    /// How long each wait may take.
     pub timeout: Duration,
     /// Once this is readable, a wait fails with [`Interrupted`].
     pub stop: Option<BorrowedFd<'a>>,

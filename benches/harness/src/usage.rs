@@ -74,11 +74,11 @@ fn with_descendants(mut family: Vec<u32>) -> Result<Vec<u32>> {
 /// A VMM's resident memory, apart from the guest's.
 #[derive(Debug, PartialEq)]
 pub struct Resident {
-    /// With the pages of the program and its libraries, which VMs share.
+    /// Includes the pages of the program and its libraries, which VMs share.
     pub total_mib: f64,
     /// What each further VM costs.
     pub anonymous_mib: f64,
-    /// With shared pages divided among those who share them.
+    /// Divides each shared page among the processes that share it.
     pub proportional_mib: f64,
 }
 

@@ -27,13 +27,13 @@ pub struct Experiment {
     /// Sandboxes have these too.
     pub programs: &'static [Program],
     pub needs_root: bool,
-    /// Whether its data must be on real storage, and may overwrite a device.
+    /// Whether the data must be on real storage, and may overwrite a device.
     pub measures_storage: bool,
     /// The stacks to run unless the user names others.
     pub stacks: &'static [Stack],
     pub make_inputs: fn(&Root, Size) -> Result<()>,
     pub cases: fn(&Settings) -> Vec<Case>,
-    /// The sentences that its report opens with.
+    /// The sentences that the report opens with.
     pub findings: fn(&Summary<'_>) -> Vec<String>,
     pub charts: fn(&Summary<'_>) -> Vec<Chart>,
     pub claims: &'static [Claim],

@@ -29,8 +29,8 @@ pub struct Link {
 pub struct Namespace(File);
 
 impl Link {
-    /// As Docker and the hypervisors' manuals have it: a veth or a tap, on a bridge. The host itself
-    /// does without the bridge. Each `number` has its own addresses.
+    /// Puts a veth or a tap on a bridge, as Docker and the hypervisors' manuals do. The stack
+    /// `host` has no bridge. Each `number` has its own addresses.
     pub fn new(own_side: &Namespace, stack: &Stack, number: u16) -> Result<Self> {
         if turnstile_emulator::is_emulated_host() {
             turnstile_emulator::load_pod_network_modules()?;

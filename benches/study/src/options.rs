@@ -36,7 +36,7 @@ pub enum Other {
     Compare {
         /// The earlier run's directory, or its results.json
         before: PathBuf,
-        /// The later one's
+        /// The later run's
         after: PathBuf,
     },
 }
@@ -44,7 +44,7 @@ pub enum Other {
 /// The flags of a run.
 #[derive(Clone, Debug, Args)]
 pub struct Run {
-    /// Which to run
+    /// The studies to run
     #[arg(value_name = "NAME,...", value_delimiter = ',', required = true, num_args = 1)]
     #[arg(value_parser = names())]
     pub(crate) studies: Vec<String>,

@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
@@ -23,7 +23,7 @@ pub struct Results {
     format: u64,
     pub host: Host,
     pub settings: Settings,
-    /// By the name of a stack that is there, or of a tool.
+    /// The version of each stack that is there, and of each tool.
     pub versions: BTreeMap<String, String>,
     /// The studies, stacks and probes that this host lacks, each with the reason.
     pub unavailable: BTreeMap<String, String>,
@@ -44,7 +44,7 @@ pub struct Job {
     pub study: String,
     pub stack: Stack,
     pub case: String,
-    /// From 1.
+    /// Counted from 1.
     pub round: u32,
 }
 
@@ -87,10 +87,10 @@ impl Results {
             let text = fs::read_to_string(&path)?;
             let json: serde_json::Value =
                 serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
-            let (Some(format), true) = (json["format"].as_u64(), json["trials"].is_array()) else {
-                bail!("these are not a study's results");
-            };
-            ensure!(format == FORMAT, "format {format} is for a newer Turnstile");
+            let is_study = json["format"].is_u64() && json["trials"].is_array();
+            ensure!(is_study, "these are not a study's results");
+            let format = &json["format"];
+            ensure!(*format == FORMAT, "format {format} is for a newer Turnstile");
             Ok(serde_json::from_value(json)?)
         };
         read().with_context(|| path.display().to_string())

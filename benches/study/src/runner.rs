@@ -173,7 +173,7 @@ impl Runner {
         probes: &mut Probes,
         stop: BorrowedFd<'_>,
     ) -> Result<bool> {
-        // For each step of a script. Only a hang should run into it.
+        // The timeout is for each step of a script, and only a hang should run into it.
         let fio = Duration::from_secs(self.settings.file_io.seconds.into());
         let timeout = Duration::from_mins(self.settings.size.of(5, 15, 120)) + fio;
         let limits = Limits { timeout, stop: Some(stop) };

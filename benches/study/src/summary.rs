@@ -13,7 +13,7 @@ pub struct Summary<'a> {
     pub results: &'a Results,
     pub study: &'static str,
     chosen_stacks: &'a [Stack],
-    /// By stack, case and figure.
+    /// The rounds' values, by stack, case and figure.
     values: BTreeMap<(&'a Stack, &'a str), BTreeMap<&'a str, Vec<f64>>>,
 }
 

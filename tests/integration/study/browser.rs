@@ -23,9 +23,9 @@ const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --di
 
 #[derive(Debug, Deserialize)]
 pub struct Page {
-    /// With what overflows.
+    /// The width includes what overflows.
     pub width: u32,
-    /// Those that are large enough to read.
+    /// The charts that are large enough to read.
     pub charts: usize,
     pub images: usize,
     pub text: String,
@@ -37,8 +37,10 @@ pub fn load(page: &Path, width: u32) -> Page {
     fs::write(dir.path().join("frame.html"), frame).unwrap();
     let mut chromium = Command::new("chromium");
     chromium.args(FLAGS.split(' ')).arg(format!("--user-data-dir={}", dir.path().display()));
-    // It does not start as root otherwise.
-    chromium.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+    if rustix::process::geteuid().is_root() {
+        // Chromium does not start as root otherwise.
+        chromium.arg("--no-sandbox");
+    }
     let dom = Process::run(chromium.arg(dir.path().join("frame.html"))).assert_code(0).stdout;
     let facts = dom.split_once("<xmp>").and_then(|(_, rest)| rest.split_once("</xmp>"));
     serde_json::from_str(facts.expect(&dom).0).unwrap()

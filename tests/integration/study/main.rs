@@ -41,7 +41,7 @@ fn results(out: &Path) -> Value {
     serde_json::from_slice(&fs::read(out.join("results.json")).unwrap()).unwrap()
 }
 
-/// Returns what it has said.
+/// Returns the study's stderr.
 fn run_as_root(command: &Command, out: &Path) -> String {
     let run = Process::spawn(&mut as_root(command, out));
     run.timeout(Duration::from_mins(30)).finish().assert_code(0).stderr
@@ -58,7 +58,7 @@ fn figure(results: &Value, stack: &str, case: &str, name: &str) -> f64 {
     trial["figures"][name].as_f64().or(trial["counts"][name].as_f64()).expect(name)
 }
 
-/// At a phone's width and at a laptop's.
+/// Checks the report at a phone's width and at a laptop's.
 fn check_report(out: &Path, least_charts: usize, texts: &[&str]) {
     for width in [360, 1280] {
         let page = browser::load(&out.join("report.html"), width);

@@ -29,7 +29,7 @@ fn measure(Trial { bench, contender, .. }: Trial<'_>) -> Result<Readings> {
         let config = oci::config(&contender.program, bundle.path(), tree, &["true"])?;
         fs::write(bundle.path().join(oci::CONFIG_FILE), config.to_string())?;
         if contender.runtime == Runtime::Gvisor {
-            // As with the others, the command then has a loopback interface at most.
+            // The command then has a loopback interface at most, as in the other sandboxes.
             command.arg("--network=none");
         }
         command.current_dir(&bundle).arg("run").arg(format!("compare-{}", process::id()));

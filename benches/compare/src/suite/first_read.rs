@@ -13,7 +13,7 @@ use crate::vm::{MEMORY_MIB, Setup};
 
 const CPU: Metric = Metric::cost("VMM and server CPU µs/MiB");
 
-/// Without DAX it all has to fit in the guest.
+/// What is read without DAX has to fit in the guest.
 const TOTAL_MIB: u64 = MEMORY_MIB / 2;
 /// What Linux maps at a time.
 const PIECE_BYTES: u32 = 2 << 20;

@@ -27,11 +27,14 @@ pub fn check_writes(image: &Image, load: Load, requests: u64) -> Result<()> {
         return Ok(());
     }
     let checked = requests.min((CHECKED_BYTES / load.bytes).into()).try_into()?;
-    offsets(load).take(checked).try_for_each(|at| image.check_written(at, load.bytes, load.seed))
+    for offset in offsets(load).take(checked) {
+        image.check_written(offset, load.bytes, load.seed)?;
+    }
+    Ok(())
 }
 
 pub fn run(image: &Image, load: Load) -> Result<Run> {
-    // As many buffers as the guest has, and aligned like its, so that the CPU's caches fare alike.
+    // The buffers have the guest's number and alignment, so that the CPU's caches fare alike.
     let bytes = load.bytes as usize * usize::from(load.depth);
     let mut memory = vec![0; bytes + PAGE_BYTES];
     let padding = memory.as_ptr().align_offset(PAGE_BYTES);

@@ -57,7 +57,7 @@ pub enum DiskMode {
     ReadOnly,
     /// Past the host's page cache.
     Direct,
-    /// With a limit that spares reads.
+    /// Cached, with a limit on writes a second.
     WriteIops(u32),
 }
 

@@ -38,7 +38,7 @@ impl Vmm {
         Self::Turnstile { flags, disk_fields: "" }
     }
 
-    /// The usual name of its program.
+    /// The default name of the VMM's program.
     pub fn program(self) -> &'static str {
         match self {
             Self::Turnstile { .. } => "turnstile",
@@ -48,7 +48,7 @@ impl Vmm {
         }
     }
 
-    /// Whether it has `mode`. A VMM that has not serves such a disk as [`DiskMode::Cached`].
+    /// A VMM that does not offer `mode` serves such a disk as [`DiskMode::Cached`].
     pub fn offers(self, mode: DiskMode) -> bool {
         match (self, mode) {
             (Self::Firecracker { .. }, DiskMode::Direct | DiskMode::WriteIops(_)) => false,

@@ -6,14 +6,14 @@ use vm_allocator::{AddressAllocator, AllocPolicy, RangeInclusive};
 
 use crate::Space;
 
-/// It looks two addresses away for a neighbour, so it would mishandle a range of one.
+/// vm-allocator looks two addresses away for a neighbour, so it would mishandle a range of one.
 const UNIT: u64 = 2;
 
-/// Its free ranges are nodes too, and it knows nothing of their sizes.
+/// This tree's free ranges are nodes too, and it knows nothing of their sizes.
 pub struct Allocator(AddressAllocator);
 
 impl Allocator {
-    /// With all below `limit` free, which must be from 1 to half of `u64::MAX`.
+    /// All below `limit` is free. `limit` must be from 1 to half of `u64::MAX`.
     pub fn new(limit: u64) -> Self {
         Self(AddressAllocator::new(0, limit * UNIT).expect("the limit is not 0"))
     }

@@ -17,7 +17,7 @@ pub use tree::GapTree;
 
 /// The addresses from 0 to a limit, of which some ranges are taken. Ranges never merge.
 pub trait Space {
-    /// Its name in reports.
+    /// The name of the search in reports.
     fn name(&self) -> &'static str;
 
     /// Takes `range`, which must be free and not empty.
@@ -37,7 +37,9 @@ pub fn all(limit: u64) -> [Box<dyn Space>; 3] {
 
 /// Takes the ranges with these numbers, with a gap after each that is too small for [`search`].
 pub fn fragment(space: &mut dyn Space, numbers: Range<u64>) {
-    for number in numbers { space.take(2 * number..2 * number + 1); }
+    for number in numbers {
+        space.take(2 * number..2 * number + 1);
+    }
 }
 
 /// Allocates beyond all that [`fragment`] has taken, and frees that again.

@@ -12,7 +12,7 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// With all below `limit` free.
+    /// All below `limit` is free.
     pub fn new(limit: u64) -> Self {
         Self { ends: BTreeMap::new(), limit }
     }

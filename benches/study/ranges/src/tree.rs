@@ -20,14 +20,14 @@ struct Node {
     range: Range<u64>,
     children: [Link; 2],
     height: u8,
-    /// From the lowest range beneath it to the highest.
+    /// From the lowest range of this subtree to the highest.
     span: Range<u64>,
-    /// Within `span`.
+    /// The largest gap within `span`.
     largest_gap: u64,
 }
 
 impl GapTree {
-    /// With all below `limit` free.
+    /// All below `limit` is free.
     pub fn new(limit: u64) -> Self {
         Self { root: None, limit }
     }
@@ -67,7 +67,7 @@ impl Node {
         within(LOW).or_else(|| Some(beside()?.start)).or_else(|| within(HIGH))
     }
 
-    /// Between its range and each child's span.
+    /// The gaps between this node's range and each child's span.
     fn gaps(&self) -> [Range<u64>; 2] {
         let [low, high] = &self.children;
         let Range { start, end } = self.range.clone();
@@ -86,7 +86,8 @@ impl Node {
         let start = low.as_ref().map_or(self.range.start, |it| it.span.start);
         self.span = start..high.as_ref().map_or(self.range.end, |it| it.span.end);
         let beneath = self.children.iter().flatten().map(|it| it.largest_gap);
-        self.largest_gap = beneath.chain(self.gaps().map(|it| it.end - it.start)).fold(0, u64::max);
+        self.largest_gap =
+            beneath.chain(self.gaps().map(|it| it.end - it.start)).max().unwrap_or(0);
         self.height = 1 + self.height_of(LOW).max(self.height_of(HIGH));
     }
 
@@ -100,7 +101,7 @@ impl Node {
         child
     }
 
-    /// After a change in one of its children.
+    /// Restores the balance after a change in one child.
     fn balanced(mut self: Box<Self>) -> Box<Self> {
         self.summarise();
         let is_heavy = |side: &usize| self.height_of(*side) > self.height_of(1 - side) + 1;
@@ -151,7 +152,9 @@ mod tests {
         let mut tree = GapTree::new(u64::MAX);
         crate::fragment(&mut tree, 0..4095);
         assert_eq!(tree.root.as_ref().unwrap().height, 12);
-        for number in (0..4000) { tree.free(2 * number..2 * number + 1); }
+        for number in 0..4000 {
+            tree.free(2 * number..2 * number + 1);
+        }
         assert!(tree.root.unwrap().height <= 8);
     }
 }

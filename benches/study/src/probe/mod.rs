@@ -27,9 +27,9 @@ pub struct Probes {
 #[derive(Default)]
 pub struct Seen {
     pub elapsed_ms: u64,
-    /// By state.
+    /// The processors' time in each state.
     pub cpu_ms: Counts,
-    /// By reason.
+    /// The exits for each reason.
     pub exits: Option<Counts>,
     pub system_calls: Option<u64>,
 }

@@ -9,7 +9,7 @@ pub(super) const DATA: &str = "/mnt";
 
 #[derive(Clone)]
 pub struct Task<'a> {
-    /// For BusyBox's shell, with `$INPUTS` and, given `data`, `$DATA`.
+    /// BusyBox's shell runs this, with `$INPUTS` and, given `data`, `$DATA`.
     pub script: String,
     /// Only a VM has a number of processors and a size.
     pub cpus: usize,

@@ -21,7 +21,7 @@ const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 /// Turnstile's own counters stay out of the way, since the probes count for every stack alike.
 pub const UNCOUNTED: [&str; 4] = ["--emulate", "never", "--counters", "basic"];
 
-/// As the file I/O paper's VMs were: MMIO, and small pages.
+/// The file I/O paper's VMs had MMIO and small pages.
 const UNTUNED: &[&str] = &["--transport", "mmio", "--huge-pages", "off"];
 
 /// The drive gets a copy of the image, of which the guest then forgets all.

@@ -7,7 +7,7 @@ use itertools::iproduct;
 use serde::{Deserialize, Serialize};
 use strum_macros::Display;
 
-/// Less does not boot a distribution's kernel and hold fio.
+/// Less memory does not boot a distribution's kernel and hold fio.
 pub const MIN_GUEST_MIB: u64 = 192;
 
 /// The names are fio's.
@@ -86,7 +86,7 @@ impl Settings {
         }
     }
 
-    /// The guest, and the host's cache of both copies of the file.
+    /// The memory for the guest, and for the host's cache of both copies of the file.
     pub fn host_mib(&self) -> u64 {
         self.guest_mib(Mode::Buffered) + 2 * self.file_mib
     }
@@ -102,7 +102,7 @@ impl Settings {
         cells
     }
 
-    /// As in the paper's section 6: sequential, with the smallest and the largest blocks.
+    /// The paper's section 6 profiles sequential I/O, with the smallest and the largest blocks.
     pub fn profiled_cells(&self) -> Vec<Cell> {
         let ends = [self.block_kib.first(), self.block_kib.last()];
         let mut cells = self.buffered_cells(&[Operation::Read, Operation::Write]);
@@ -111,7 +111,7 @@ impl Settings {
     }
 }
 
-/// Section 5.1, and two controls.
+/// The defaults are the paper's section 5.1, and two controls.
 impl Default for Settings {
     fn default() -> Self {
         Self {

@@ -19,7 +19,9 @@ pub fn run(address: SocketAddr, records: usize, seconds: usize, clients: usize) 
     let connect = |_| Ok(Client(BufReader::new(requests::connect(address)?)));
     let mut clients: Vec<_> = (0..clients).map(connect).collect::<Result<_>>()?;
     let first = clients.first_mut().ok_or("it takes a client")?;
-    (0..records).try_for_each(|key| first.update(key))?;
+    for key in 0..records {
+        first.update(key)?;
+    }
 
     let weights = &cumulative_weights(records);
     let start = Instant::now();

@@ -12,7 +12,7 @@ use crate::sys::{self, Block, Mapping, PAGE, Source};
 #[derive(Clone, Copy)]
 pub struct Method {
     trials: usize,
-    /// Within each trial.
+    /// The warm-up of each trial.
     warm_up: Duration,
     calls: usize,
 }
@@ -66,7 +66,7 @@ pub fn by_size(method: Method, touched_mib: usize) -> Result {
     Ok(())
 }
 
-/// With each of `counts` mappings in place.
+/// Times `mmap` with each of `counts` mappings in place.
 pub fn by_count(method: Method, counts: &[usize]) -> Result {
     let file = File::open(env::current_exe()?)?;
     for (name, source) in [("anonymous", Source::Anonymous), ("private", Source::Private(&file))] {

@@ -9,8 +9,7 @@ use crate::random::Random;
 use crate::sys::{Buffer, PAGE};
 
 const WORD: usize = size_of::<usize>();
-/// In words.
-const CACHE_LINE: usize = 8;
+const LINE_WORDS: usize = 8;
 const KINDS: [(&str, bool); 2] = [("", false), (" with huge pages", true)];
 
 pub fn touch(pages: usize) -> Result {
@@ -19,19 +18,21 @@ pub fn touch(pages: usize) -> Result {
     let mut buffer = Buffer::new(USED_BYTES + pages * PAGE, false)?;
     let (used, fresh) = buffer.words().split_at_mut(USED_BYTES / WORD);
     let touch = |words: &mut [usize]| {
-        black_box(words).iter_mut().step_by(PAGE / WORD).for_each(|it| *it = 1)
+        for word in black_box(words).iter_mut().step_by(PAGE / WORD) {
+            *word = 1;
+        }
     };
     touch(used);
     output::watched(|| touch(&mut fresh[..pages * PAGE / WORD]))
 }
 
-/// For working sets from 64 KiB to `largest` bytes.
+/// Times random accesses in working sets from 64 KiB to `largest` bytes.
 pub fn latency(largest: usize, accesses: usize) -> Result {
     for (kind, wants_huge_pages) in KINDS {
         for bytes in (16..=largest.ilog2()).map(|power| 1 << power) {
             let mut buffer = Buffer::new(bytes, wants_huge_pages)?;
             let cycle = link_at_random(&mut buffer.words()[..bytes / WORD]);
-            follow(cycle, cycle.len() / CACHE_LINE);
+            follow(cycle, cycle.len() / LINE_WORDS);
             let start = Instant::now();
             follow(cycle, accesses);
             let time = nanoseconds_since(start) / accesses as f64;
@@ -41,7 +42,7 @@ pub fn latency(largest: usize, accesses: usize) -> Result {
     Ok(())
 }
 
-/// The same accesses, for the probes to watch.
+/// Makes the accesses of [`latency`], for the probes to watch.
 pub fn chase(bytes: usize, accesses: usize) -> Result {
     let mut buffer = Buffer::new(bytes, false)?;
     let cycle = link_at_random(&mut buffer.words()[..bytes / WORD]);
@@ -55,7 +56,9 @@ pub fn copy(bytes: usize, times: usize) -> Result {
         words.fill(1);
         let (from, to) = words.split_at_mut(bytes / WORD);
         let start = Instant::now();
-        for _ in (0..times) { black_box(&mut *to).copy_from_slice(from); }
+        for _ in 0..times {
+            black_box(&mut *to).copy_from_slice(from);
+        }
         let megabytes = (bytes * times) as f64 / 1e6;
         output::figure(format_args!("copy{kind}, MB/s"), megabytes / start.elapsed().as_secs_f64());
     }
@@ -64,18 +67,24 @@ pub fn copy(bytes: usize, times: usize) -> Result {
 
 /// Has each cache line name the next of one cycle through all, by Sattolo's shuffle.
 fn link_at_random(words: &mut [usize]) -> &[usize] {
-    let lines = words.len() / CACHE_LINE;
+    let lines = words.len() / LINE_WORDS;
     let mut random = Random::new(0);
-    for line in (0..lines) { words[line * CACHE_LINE] = line * CACHE_LINE; }
-    (1..lines)
-        .rev()
-        .for_each(|line| words.swap(line * CACHE_LINE, random.below(line) * CACHE_LINE));
+    for line in 0..lines {
+        words[line * LINE_WORDS] = line * LINE_WORDS;
+    }
+    for line in (1..lines).rev() {
+        words.swap(line * LINE_WORDS, random.below(line) * LINE_WORDS);
+    }
     words
 }
 
 /// Each access waits for the one before.
 fn follow(cycle: &[usize], accesses: usize) {
-    black_box((0..accesses).fold(0, |at, _| cycle[at]));
+    let mut at = 0;
+    for _ in 0..accesses {
+        at = cycle[at];
+    }
+    black_box(at);
 }
 
 #[cfg(test)]
@@ -84,9 +93,13 @@ mod tests {
 
     #[test]
     fn the_cycle_goes_through_every_line() {
-        let mut words = [0; 100 * CACHE_LINE];
+        let mut words = [0; 100 * LINE_WORDS];
         let cycle = link_at_random(&mut words);
-        let walk = std::iter::successors(Some(cycle[0]), |at| (*at != 0).then(|| cycle[*at]));
+        let walk =
+            std::iter::successors(
+                Some(cycle[0]),
+                |at| if *at == 0 { None } else { Some(cycle[*at]) },
+            );
         assert_eq!(walk.count(), 100);
     }
 }

@@ -31,7 +31,7 @@ pub fn nanoseconds_since(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1e9
 }
 
-/// By nearest rank.
+/// The percentile by nearest rank.
 pub fn percentile(values: &mut [f64], percent: usize) -> Result<f64> {
     values.sort_by(f64::total_cmp);
     let rank = (values.len() * percent).div_ceil(100);

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use crate::Result;
 use crate::output::{self, nanoseconds_since, percentile};
 
-/// For a server to start listening, even under emulation.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// A server is listening by then, even under emulation.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub fn echo(address: SocketAddr) -> Result {
     for stream in TcpListener::bind(address)?.incoming() {
@@ -30,7 +30,9 @@ pub fn time(address: SocketAddr, count: usize) -> Result {
         stream.write_all(&[0]).and_then(|()| stream.read_exact(&mut [0]))?;
         io::Result::Ok(nanoseconds_since(start) / 1e3)
     };
-    (0..count / 10).try_for_each(|_| round_trip().map(drop))?;
+    for _ in 0..count / 10 {
+        round_trip()?;
+    }
     let mut times: Vec<_> = (0..count).map(|_| round_trip()).collect::<io::Result<_>>()?;
     for percent in [50, 90, 99] {
         output::figure(format_args!("p{percent} round trip, µs"), percentile(&mut times, percent)?);
@@ -43,7 +45,9 @@ pub fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     loop {
         match TcpStream::connect(address) {
             Ok(stream) => return stream.set_nodelay(true).map(|()| stream),
-            Err(_) if start.elapsed() < PATIENCE => thread::sleep(Duration::from_millis(100)),
+            Err(_) if start.elapsed() < CONNECT_TIMEOUT => {
+                thread::sleep(Duration::from_millis(100))
+            }
             Err(error) => return Err(error),
         }
     }

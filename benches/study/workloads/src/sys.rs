@@ -70,7 +70,7 @@ impl Drop for Mapping {
 }
 
 impl Buffer {
-    /// A kernel may ignore the wish for huge pages.
+    /// A kernel may ignore the request for huge pages.
     pub fn new(len: usize, wants_huge_pages: bool) -> io::Result<Self> {
         let mapping = Mapping::new(Source::Anonymous, len.next_multiple_of(HUGE_PAGE) + HUGE_PAGE)?;
         let advice = if wants_huge_pages { MADV_HUGEPAGE } else { MADV_NOHUGEPAGE };
@@ -79,7 +79,7 @@ impl Buffer {
         Ok(Self(mapping))
     }
 
-    /// At least as long as was asked for.
+    /// The slice is at least as long as was asked for.
     pub fn words(&mut self) -> &mut [usize] {
         let Mapping(at, len) = self.0;
         let start = at.map_addr(|it| it.next_multiple_of(HUGE_PAGE));
@@ -105,7 +105,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // SAFETY: it came from `malloc`, and is freed once.
+        // SAFETY: the block came from `malloc`, and is freed once.
         unsafe { free(self.0) };
     }
 }

@@ -6,10 +6,10 @@ use std::mem;
 
 use crate::Result;
 
-/// Of a layer's inputs and outputs.
+/// The number of a layer's inputs and outputs.
 const WIDTH: usize = 512;
 
-/// Breadth first, over edges of two words each.
+/// Searches breadth first, over edges of two words each.
 pub fn search_graph(nodes: usize) -> Result {
     let mut neighbours = vec![Vec::new(); nodes];
     for edge in read_words()?.as_chunks().0 {
@@ -40,7 +40,9 @@ pub fn infer(uses: usize) -> Result {
         for vector in &mut vectors {
             let mut sums = [0.0_f32; WIDTH];
             for (input, row) in vector.iter().zip(layer) {
-                for (sum, weight) in sums.iter_mut().zip(row) { *sum += input * weight; }
+                for (sum, weight) in sums.iter_mut().zip(row) {
+                    *sum += input * weight;
+                }
             }
             *vector = sums.map(|sum| sum.max(0.0));
         }

@@ -25,7 +25,7 @@ const PORT: u16 = 18_080;
 /// A task's input has its name.
 pub const NAMES: [&str; 4] = ["image", "compression", "scientific", "inference"];
 
-/// Of the paper's inputs, this size has one in so many bytes.
+/// How many times smaller than the paper's the inputs are.
 fn divisor(size: Size) -> u64 {
     size.of(100, 20, 1)
 }
