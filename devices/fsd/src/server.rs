@@ -116,11 +116,6 @@ impl Server {
         Ok(())
     }
 
-    /// INTERIM
-    pub fn lend(&mut self, memory: impl DeviceMemory, threads: &Threads) -> Result<(), Error> {
-        self.serve_device_memory(memory, threads)
-    }
-
     /// Logs the child's messages as they come, on one of `threads`, if the log's level is `info` or
     /// more verbose. Otherwise those after its start are logged when the server is dropped.
     pub fn forward_log(&mut self, threads: &Threads) -> Result<(), Error> {
