@@ -97,7 +97,4 @@ pub trait VirtioDevice: Any + Send {
 
     /// Stops serving, and forgets the driver. On return nothing touches the guest's memory (2.4.1).
     fn reset(&mut self);
-
-    /// INTERIM
-    fn interim_attach(&mut self, _handle: Box<dyn Any>) {}
 }

@@ -17,9 +17,7 @@ pub struct VirtioHandle(Weak<Mutex<DeviceState>>);
 
 impl VirtioHandle {
     pub(super) fn new(state: &Arc<Mutex<DeviceState>>) -> Self {
-        let handle = Self(Arc::downgrade(state));
-        sys::lock(state).device_mut().interim_attach(Box::new(handle.clone())); // INTERIM
-        handle
+        Self(Arc::downgrade(state))
     }
 
     /// Finishes the requests in flight. From then until [`Self::resume`] the device does not touch

@@ -45,7 +45,6 @@ impl MmioTransport {
         hypervisor.attach_interrupt(gsi, &line)?;
         let state = DeviceState::new(device, memory, hypervisor, Delivery::Line(line))?;
         let state = Arc::new(Mutex::new(state));
-        VirtioHandle::new(&state); // INTERIM
         Ok(Self { state, base, selected_region: AtomicU32::new(0) })
     }
 

@@ -125,7 +125,6 @@ impl PciTransport {
 
         let state = DeviceState::new(device, memory, hypervisor, Delivery::vectors(msix.events()))?;
         let state = Arc::new(Mutex::new(state));
-        VirtioHandle::new(&state); // INTERIM
         Ok(Self { state, config, msix, queue_count, access_capability })
     }
 

@@ -69,19 +69,6 @@ pub struct Block {
     /// Whether each write is flushed.
     write_through: bool,
     counters: Vec<Arc<QueueCounters>>,
-    interim: BlockHandle, // INTERIM
-}
-
-/// INTERIM
-#[derive(Clone, Default)]
-pub struct BlockHandle(Arc<std::sync::OnceLock<super::VirtioHandle>>);
-
-impl BlockHandle {
-    /// INTERIM
-    pub fn insert(&self, path: &Path) -> Result<(), OpenError> {
-        let handle = self.0.get().ok_or(io::Error::other("the VM has ended"))?;
-        handle.update(|block: &mut Block| block.replace_image(path))?
-    }
 }
 
 impl Block {
@@ -94,13 +81,7 @@ impl Block {
             counters: (0..options.queues).map(|_| Arc::default()).collect(),
             disk: Disk::new(image, options, limiter, threads),
             write_through: false,
-            interim: BlockHandle::default(), // INTERIM
         }
-    }
-
-    /// INTERIM
-    pub fn tray(&self) -> BlockHandle {
-        self.interim.clone()
     }
 
     /// Serves the image at `path` from now on, which may be the same file with another size.
@@ -175,12 +156,5 @@ impl VirtioDevice for Block {
 
     fn reset(&mut self) {
         self.workers.clear();
-    }
-
-    // INTERIM
-    fn interim_attach(&mut self, handle: Box<dyn std::any::Any>) {
-        if let Ok(handle) = handle.downcast() {
-            self.interim.0.get_or_init(|| *handle);
-        }
     }
 }

@@ -108,11 +108,6 @@ impl Vsock {
         self.host.local_listeners.clone()
     }
 
-    /// INTERIM
-    pub fn switchboard(&self) -> LocalListeners {
-        self.local_listeners()
-    }
-
     /// What holds the guest's last data for slow readers, once the device is reset or gone.
     pub fn linger(&self) -> Arc<Linger> {
         Arc::clone(&self.host.linger)
