@@ -39,7 +39,7 @@ impl Service {
         let window = if options.dax { Some(Window::new(options)) } else { None };
         let dispatcher = Dispatcher::new(share, window.clone(), statistics, options.read_only);
         let device = Device::new(options, dispatcher, window, remote);
-        filter_calls(Role::FileServer, Policy::default()).context("filter its system calls")?;
+        filter_calls(Role::FileServer, &Policy::default()).context("filter its system calls")?;
         log::debug!("serving with {options:?}");
         Ok(Self(device))
     }

@@ -1,7 +1,7 @@
 //! The signals that get a vCPU out of the guest.
 //!
-//! The signals are unblocked inside `KVM_RUN` alone, so they are never delivered and need no handler, and
-//! one that is sent early waits for the next entry.
+//! The signals are unblocked inside `KVM_RUN` alone, so they are never delivered and need no
+//! handler. One that is sent early waits for the next entry.
 
 use std::time::Duration;
 use std::{io, mem};

@@ -198,7 +198,7 @@ mod tests {
         let threads = Threads::default();
         for _ in 0..2 {
             let spin = || while cpu_clock(gettid()).unwrap() < WORK {};
-            threads.spawn("a) b".into(), Role::Entropy, spin).unwrap().join().unwrap();
+            threads.spawn("a) b".into(), Role::Control, spin).unwrap().join().unwrap();
         }
         let [(name, time)] = &threads.times().unwrap()[..] else { panic!("expected one name") };
         assert_eq!((name.as_str(), time.guest), ("a) b", Duration::ZERO));

@@ -50,27 +50,6 @@ impl Log {
         };
         Ok(settings.clone())
     }
-
-    /// INTERIM
-    #[track_caller]
-    pub fn say(&self, level: Level, text: impl std::fmt::Display) {
-        let caller = std::panic::Location::caller();
-        let level = match level {
-            Level::Error => log::Level::Error,
-            Level::Warn => log::Level::Warn,
-            _ => log::Level::Info,
-        };
-        log::Log::log(
-            self,
-            &Record::builder()
-                .level(level)
-                .target("turnstile")
-                .file(Some(caller.file()))
-                .line(Some(caller.line()))
-                .args(format_args!("{text}"))
-                .build(),
-        );
-    }
 }
 
 impl log::Log for Log {

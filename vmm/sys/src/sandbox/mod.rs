@@ -7,7 +7,6 @@
 mod calls;
 mod files;
 mod filter;
-mod interim;
 mod policy;
 mod qemu;
 pub mod rules;
@@ -21,7 +20,6 @@ pub use calls::Rule;
 pub use files::Access;
 use files::Files;
 use filter::Filter;
-pub use interim::Uses;
 pub use policy::{DevicePolicy, Policy, Role};
 pub use qemu::QemuSandbox;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities, set_no_new_privs};
@@ -37,11 +35,6 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// INTERIM
-    pub fn new(uses: Option<Uses>, paths: &[(PathBuf, Access)]) -> io::Result<Self> {
-        Self::with_policy(uses.map(Policy::from), paths)
-    }
-
     /// A sandbox in which no path can be used but `paths`, of which any may be missing. Descriptors
     /// that are open stay as they are. If `policy` is `None`, it filters no system call.
     pub fn with_policy(policy: Option<Policy>, paths: &[(PathBuf, Access)]) -> io::Result<Self> {
@@ -63,16 +56,16 @@ impl Sandbox {
     /// Adds the filter of `role` to the restrictions that this thread has from a [`Role::Launcher`].
     pub fn narrow(&self, role: Role) -> io::Result<()> {
         match &self.policy {
-            Some(policy) => filter_calls(role, policy.clone()),
+            Some(policy) => filter_calls(role, policy),
             None => Ok(()),
         }
     }
 }
 
 /// Installs only the seccomp filter, on a thread that has `no_new_privs` set.
-pub fn filter_calls(role: Role, policy: impl Into<Policy>) -> io::Result<()> {
+pub fn filter_calls(role: Role, policy: &Policy) -> io::Result<()> {
     violation::watch_this_thread();
-    Filter::for_role(role, &policy.into().calls(role)).install()
+    Filter::for_role(role, &policy.calls(role)).install()
 }
 
 /// Takes every capability from this thread, and the means to regain one by running a program.
