@@ -13,7 +13,7 @@ turnstile_lab::needs!(Kvm);
 const MEMORY_MIB: u64 = 38;
 const AT_ONCE: usize = 20;
 const ROUNDS: usize = 10;
-/// So many of each round write without end. The others have nothing to do.
+/// The number of guests in each round that write without end. The others have nothing to do.
 const BUSY: usize = 3;
 
 /// Threads, descriptors, and the mappings of guests' memory and of KVM.

@@ -46,8 +46,8 @@ pub enum Sandbox {
     Off,
     /// The threads have no capabilities, and can open no file of the user's.
     WithoutSeccomp,
-    /// As `WithoutSeccomp`, and a system call that a thread has no need of ends the process with
-    /// SIGSYS.
+    /// The threads also have seccomp filters. A system call that a thread has no need of ends the
+    /// process with SIGSYS.
     On,
 }
 

@@ -211,8 +211,11 @@ fn host_identity() -> Vec<u8> {
 /// The address is the same in every run and release, so that leases and neighbour caches stay good.
 fn mac_for(host: &[u8], tap: &str) -> [u8; 6] {
     const LOCAL_UNICAST: u8 = 2;
-    let fnv_1a = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
-    let hash = host.iter().chain(tap.as_bytes()).fold(0xcbf2_9ce4_8422_2325, fnv_1a);
+    // FNV-1a
+    let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
+    for byte in host.iter().chain(tap.as_bytes()) {
+        hash = (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    }
     let [a, b, c, d, e, ..] = hash.to_le_bytes();
     [LOCAL_UNICAST, a, b, c, d, e]
 }

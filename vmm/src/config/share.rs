@@ -34,12 +34,13 @@ const LISTEN_TIMEOUT: Duration = Duration::from_secs(5);
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ShareCache {
-    /// Not at all: every access goes to the host.
+    /// The guest caches nothing: every access goes to the host.
     Never,
-    /// Data, until the file changes or is opened again. What the host has changed is seen at once.
+    /// The guest keeps data until the file changes or is opened again. What the host has changed is
+    /// seen at once.
     #[default]
     Auto,
-    /// For a day. For a directory that only the guest changes.
+    /// The guest trusts what it has read for a day, which suits a directory that only it changes.
     Always,
 }
 
@@ -111,8 +112,8 @@ impl Share {
         self
     }
 
-    /// Also shares what the host mounts in the directory later, which must be on a mount with shared
-    /// propagation. Each of those is as writable as it was mounted.
+    /// Shares what the host mounts in the directory later. The directory must be on a mount with
+    /// shared propagation. Each new mount is as writable as it was mounted.
     #[doc(hidden)]
     pub fn follow_mounts(mut self, follow_mounts: bool) -> Self {
         self.options.follow_mounts = follow_mounts;
@@ -126,15 +127,15 @@ impl Share {
         self
     }
 
-    /// Like [`privileged`](Self::privileged), for what lies at and below `path` in the share. `*`
-    /// stands for any one name. The guest must be unable to change the directories above it.
+    /// Makes only what lies at and below `path` in the share [`privileged`](Self::privileged). `*`
+    /// stands for any one name. The guest must be unable to change the directories above `path`.
     #[doc(hidden)]
     pub fn privileged_at(mut self, path: impl Into<String>) -> Self {
         self.options.privileged = Some(path.into());
         self
     }
 
-    /// In an ordinary user's share, whom the guest sees as the owner of that user's files, unless it
+    /// The owner that the guest sees on the files of an ordinary user who shares them, unless it
     /// has given them one itself. The default is root. Root's shares show the host's own owners.
     pub fn owner(mut self, uid: u32, gid: u32) -> Self {
         self.options.owner = (uid, gid);
@@ -142,7 +143,7 @@ impl Share {
         self
     }
 
-    /// Like [`owner`](Self::owner), unless that has been called.
+    /// Sets the [`owner`](Self::owner), unless one has been chosen.
     #[doc(hidden)]
     pub fn default_owner(self, uid: u32, gid: u32) -> Self {
         if self.has_owner { self } else { self.owner(uid, gid) }

@@ -154,8 +154,13 @@ fn mapping_task(
         if !is_populated {
             dma.populate(&threads, collapser)?;
         }
-        unmapped.iter().try_for_each(|container| container.map_ram(&dma.ram))?;
-        containers.iter().try_for_each(|container| dma.map_pmem(container))
+        for container in &unmapped {
+            container.map_ram(&dma.ram)?;
+        }
+        for container in &containers {
+            dma.map_pmem(container)?;
+        }
+        io::Result::Ok(())
     };
     move || {
         let mapped = turnstile_sys::catch_panic(map);

@@ -59,7 +59,9 @@ impl PreparedGroup {
     pub(super) fn hand_over(mut self, vm: &UnixStream, ram_bytes: Option<u64>) -> io::Result<()> {
         let unused = self.ram.take_if(|(_, bytes)| Some(*bytes) != ram_bytes);
         if let Some((_, bytes)) = &unused {
-            arch::ram_ranges(*bytes).try_for_each(|range| self.group.container().unmap(range))?;
+            for range in arch::ram_ranges(*bytes) {
+                self.group.container().unmap(range)?;
+            }
         }
         let regions = self.ram.iter().flat_map(|(ram, _)| ram.iter());
         let mut fds = vec![self.group.container().as_fd(), self.group.as_fd()];
