@@ -114,12 +114,10 @@ fn what_the_host_sends_to_a_paused_guest_arrives_after_the_resume() {
     let socket: UnixStream = peer::accept(&listener).unwrap();
     eventually("the guest is connected", || vm.console_tail().find("connected"));
 
-    thread::scope(|scope| {
-        let send = || scope.spawn(|| peer::give(&socket, BYTES));
-        let sender = assert_pause_freezes(&vm, MEMORY_MIB, send);
-        vm.resume().unwrap();
-        sender.join().unwrap().unwrap();
-    });
+    let send = || thread::spawn(move || peer::give(socket, BYTES));
+    let sender = assert_pause_freezes(&vm, MEMORY_MIB, send);
+    vm.resume().unwrap();
+    sender.join().unwrap().unwrap();
     assert_eq!(finish(&vm).first(pick!(Streamed)).bytes, BYTES);
 }
 
