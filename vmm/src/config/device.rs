@@ -130,6 +130,8 @@ pub(crate) struct OpenDevice {
     pub(crate) descriptor: Option<Descriptor>,
     /// The guest addresses above RAM that the device needs.
     pub(crate) window: Option<WindowRequest>,
+    /// Whether the device gives pages of the guest's RAM back to the host.
+    pub(crate) discards_ram: bool,
     /// The process that serves the device, and so maps the guest's memory.
     pub(crate) server: Option<ServerKind>,
     /// The kernel parameters that make the device the root. Empty unless it is.
@@ -145,7 +147,14 @@ impl OpenDevice {
         build: impl FnOnce(BuildContext<'_>) -> io::Result<BuiltDevice> + Send + Sync + 'static,
     ) -> Self {
         let build = Box::new(build);
-        Self { descriptor: None, window: None, server: None, root_parameters: Vec::new(), build }
+        Self {
+            descriptor: None,
+            window: None,
+            discards_ram: false,
+            server: None,
+            root_parameters: Vec::new(),
+            build,
+        }
     }
 }
 

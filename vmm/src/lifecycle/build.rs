@@ -199,7 +199,7 @@ fn add_virtio_devices(
 ) -> Result<Option<VsockHostSide>, Error> {
     let mut vsock = None;
     let mut next_window = 0;
-    for PreparedDevice { id, opened } in devices {
+    for PreparedDevice { id, opened, .. } in devices {
         let mut window = None;
         if opened.window.is_some() {
             window = Some(Arc::clone(windows.get(next_window)));

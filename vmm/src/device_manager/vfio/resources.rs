@@ -40,7 +40,7 @@ pub(super) struct VfioPolicy {
     pub(super) maps_pmem: bool,
     pool: Option<PathBuf>,
     /// Why the VM can have no function at all.
-    refusal: Option<&'static str>,
+    refusal: Option<String>,
 }
 
 /// What must be dropped last, and in this order.
@@ -52,15 +52,17 @@ pub(super) struct GroupLeases {
 }
 
 impl VfioResources {
-    /// `windows` are those that the VM's virtio devices ask for.
+    /// `windows` are those that the VM's virtio devices ask for. `discarder` is the flag of a
+    /// device that gives RAM back to the host, if the VM has one.
     pub(crate) fn claim(
         config: &VmConfig,
         backing: Backing,
         windows: &[WindowRequest],
+        discarder: Option<&str>,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
         let fast_start = config.passthrough.fast_start;
-        let policy = VfioPolicy::new(config, !windows.is_empty());
+        let policy = VfioPolicy::new(config, !windows.is_empty(), discarder);
         let mut hosts: Vec<HostDevice> = Vec::new();
         for device in &config.passthrough.devices {
             let host = policy.inspect(device)?;
@@ -231,14 +233,19 @@ impl VfioResources {
 }
 
 impl VfioPolicy {
-    fn new(config: &VmConfig, has_windows: bool) -> Self {
+    fn new(config: &VmConfig, has_windows: bool, discarder: Option<&str>) -> Self {
         let dma_map = config.passthrough.dma_map;
         let refusal = if config.transport != Transport::Pci {
-            Some("it needs --transport pci")
+            Some("it needs --transport pci".into())
+        } else if let Some(setting) = discarder {
+            Some(format!(
+                "its DMA would go on reaching the pages that {setting} gives back to the host"
+            ))
         } else if dma_map.is_none() && has_windows {
             Some(
                 "its DMA to a DAX window or to pmem would be dropped without a word; if the guest \
-                 makes none, say so with --dma-map ram",
+                 makes none, say so with --dma-map ram"
+                    .into(),
             )
         } else {
             None
@@ -249,7 +256,7 @@ impl VfioPolicy {
 
     /// Looks the function up in sysfs, and refuses it if the VM cannot have it.
     pub(super) fn inspect(&self, device: &PciDevice) -> Result<HostDevice, Error> {
-        if let Some(problem) = self.refusal {
+        if let Some(problem) = &self.refusal {
             return Err(Error::setting("--device", problem));
         }
         let address = device.address.parse().map_err(|error| refuse(&device.address, error))?;

@@ -9,11 +9,13 @@ use crate::arch::MmioSlot;
 use crate::config::device::{OpenContext, OpenDevice};
 use crate::config::{Transport, VmConfig};
 use crate::error::Error;
-use crate::memory::WindowRequest;
+use crate::memory::{HugePages, WindowRequest};
 
 #[derive(Debug)]
 pub(crate) struct PreparedDevice {
     pub(crate) id: String,
+    /// The flag by which errors name the device.
+    pub(super) setting: &'static str,
     pub(crate) opened: OpenDevice,
 }
 
@@ -52,7 +54,12 @@ pub(super) fn open(
         if let Some(resource) = device.config.host_resource() {
             log::debug!("{} is open: {resource:?}", device.id);
         }
-        prepared.push(PreparedDevice { id: device.id, opened });
+        if opened.discards_ram && config.huge_pages == HugePages::Hugetlb {
+            let problem = "a page that it gives back may be gone when the guest needs it again; \
+                           leave out --huge-pages hugetlb";
+            return Err(Error::setting(device.setting, problem));
+        }
+        prepared.push(PreparedDevice { id: device.id, setting: device.setting, opened });
     }
     Ok(prepared)
 }

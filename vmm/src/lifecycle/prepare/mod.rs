@@ -107,8 +107,10 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
         shared: config.shared_memory || virtio.iter().any(|it| it.opened.server.is_some()),
         sealed: virtio.iter().any(|it| it.opened.server == Some(ServerKind::Foreign)),
     };
+    let windows = window_requests(&virtio);
+    let discarder = virtio.iter().find(|it| it.opened.discards_ram).map(|it| it.setting);
     let mut passthrough =
-        VfioResources::claim(&config, backing, &window_requests(&virtio), &mut warnings)?;
+        VfioResources::claim(&config, backing, &windows, discarder, &mut warnings)?;
     // The host bridge has the first PCI slot.
     setup.passthrough = passthrough.for_pid_1(1 + virtio.len());
 
