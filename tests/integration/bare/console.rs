@@ -167,7 +167,8 @@ fn a_slow_reader_loses_nothing_even_on_a_pipe_that_does_not_block() {
 
 #[test]
 fn on_a_terminal_every_key_but_the_escape_key_reaches_the_guest() {
-    let (scratch, terminal) = (Scratch::new(), Terminal::open());
+    let scratch = Scratch::new();
+    let terminal = Terminal::open();
     let mut vm = Process::spawn_on(&terminal, &mut scratch.vm(&[Step::Echo]));
     vm.wait_for("waiting\r\n");
     assert!(terminal.is_raw());

@@ -36,14 +36,16 @@ fn the_socket_serves_its_owner_and_goes_with_the_vm() {
 
 #[test]
 fn prometheus_text_has_each_family_once_and_each_sample_once() {
-    let (scratch, id) = (Scratch::new(), id("metrics"));
+    let scratch = Scratch::new();
+    let id = id("metrics");
     let _vm = start_until_waiting(
         scratch.vm_with(DISK, &[read(0, 1024), Step::Wait]).args(["--id", &id, "--cpus", "2"]),
     );
     let (status, text) = Socket(socket_path(&id)).get("/metrics");
     assert_eq!(status, 200);
 
-    let (mut seen, mut family) = (HashSet::new(), "");
+    let mut seen = HashSet::new();
+    let mut family = "";
     for line in text.lines().filter(|line| !line.starts_with("# HELP ")) {
         let (series, value) = line.rsplit_once(' ').unwrap();
         assert!(seen.insert(series), "{series} is there twice");
@@ -63,7 +65,8 @@ fn prometheus_text_has_each_family_once_and_each_sample_once() {
 
 #[test]
 fn an_id_is_refused_while_its_vm_runs_and_free_once_that_is_killed() {
-    let (scratch, id) = (Scratch::new(), id("taken"));
+    let scratch = Scratch::new();
+    let id = id("taken");
     let mut first = start_until_waiting(scratch.vm(&[Step::Wait]).args(["--id", &id]));
     assert_refused(
         scratch.vm(&[Step::Hello]).args(["--id", &id]),
@@ -132,7 +135,8 @@ fn a_report_never_overwrites_a_disk() {
 
 #[test]
 fn top_shows_a_vm_on_a_terminal_and_in_a_pipe() {
-    let (scratch, id) = (Scratch::new(), id("watched"));
+    let scratch = Scratch::new();
+    let id = id("watched");
     let _vm = start_until_waiting(scratch.vm_with(DISK, &[Step::Wait]).args(["--id", &id]));
     let piped = Process::run(scratch.turnstile().args(["top", "--interval", "200ms"]))
         .assert_code(0)

@@ -52,7 +52,8 @@ fn every_figure_has_a_source_or_else_is_null_with_a_reason() {
     for level in ["basic", "reasons", "timed"] {
         let scratch = Scratch::new();
         run(scratch.vm(&[Step::Hello]).args(["--counters", level]));
-        let (json, stats) = (scratch.stats(), scratch.typed_stats());
+        let json = scratch.stats();
+        let stats = scratch.typed_stats();
         let is_null =
             |key: &String| json.pointer(&format!("/{}", key.replace('.', "/"))).unwrap().is_null();
         assert!(

@@ -32,7 +32,8 @@ fn every_flushed_write_is_in_the_image_after_sigkill() {
 
 #[test]
 fn kill_9_at_any_moment_loses_nothing_flushed_and_never_stops_the_next_start() {
-    let (scratch, mut random) = (Scratch::new(), turnstile_bare::random::Random::new(1));
+    let scratch = Scratch::new();
+    let mut random = turnstile_bare::random::Random::new(1);
     let same = ["--id", &format!("killed-{}", std::process::id()), "--vsock", "vsock"];
     for mode in ["engine=auto", "direct"].repeat(10) {
         let disk = format!("{DISK},{mode}");

@@ -74,7 +74,10 @@ fn sigterm_stops_a_guest_that_ignores_the_button() {
 #[test]
 fn after_two_signals_the_status_is_the_firsts() {
     for (first, status) in [(Signal::HUP, 129), (Signal::QUIT, 131), (Signal::USR1, 138)] {
-        assert_stopped(status, |vm| [first, Signal::TERM].into_iter().for_each(|it| vm.signal(it)));
+        assert_stopped(status, |vm| {
+            vm.signal(first);
+            vm.signal(Signal::TERM);
+        });
     }
 }
 
@@ -263,7 +266,8 @@ fn statistics_count_the_exits_that_the_guest_causes() {
         scratch.stats()
     };
     for (by, kind) in [(Provocation::PortWrite, "io"), (Provocation::MmioRead, "mmio")] {
-        let (few, many) = (after(by, 1), after(by, 501));
+        let few = after(by, 1);
+        let many = after(by, 501);
         let served = |stats: &serde_json::Value| stats["exits"]["to_vmm"][kind].as_u64().unwrap();
         assert_eq!(served(&many) - served(&few), 500, "{kind}");
         assert!(many["exits"]["total"].as_u64().unwrap() >= served(&many), "{many}");

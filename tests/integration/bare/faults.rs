@@ -33,7 +33,8 @@ fn what_was_cut_off_a_shrunken_image_fails_and_the_rest_works() {
 
 #[test]
 fn a_mapped_image_that_shrinks_fails_its_reads_within_the_sandbox() {
-    let (scratch, last) = (Scratch::new(), DISK_SECTORS / 2);
+    let scratch = Scratch::new();
+    let last = DISK_SECTORS / 2;
     let warm = Step::Load(Load { count: 2000, check: Check::All, ..Load::default() });
     let steps = [warm, Step::Wait, read(last, 512), read(0, 512)];
     let vm = start_until_waiting(&mut scratch.vm_with("disk.img,engine=mmap", &steps));

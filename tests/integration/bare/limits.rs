@@ -21,7 +21,8 @@ fn throttled(limit: &str, step: Step) -> u64 {
 
 #[test]
 fn bytes_beyond_the_bucket_wait() {
-    let (reading, writing) = (read(0, 65 << 10), write(0, 65 << 10, 1));
+    let reading = read(0, 65 << 10);
+    let writing = write(0, 65 << 10, 1);
     assert_eq!(throttled("bandwidth=65K", reading), 0);
     assert_eq!(throttled("bandwidth=64K", reading), 1);
     assert_eq!(throttled("bandwidth=64K", writing), 1);
@@ -33,7 +34,8 @@ fn bytes_beyond_the_bucket_wait() {
 fn requests_beyond_the_bucket_wait() {
     // All arrive together, so the bucket does not refill between them.
     let burst = |operation| Step::Load(Load { operation, depth: 32, count: 32, ..Load::default() });
-    let (reads, writes) = (burst(Operation::Read), burst(Operation::Write));
+    let reads = burst(Operation::Read);
+    let writes = burst(Operation::Write);
     assert_eq!(throttled("iops=32", reads), 0);
     assert!((1..=16).contains(&throttled("iops=16", reads)));
     assert_eq!(throttled("write-iops=16", reads), 0);

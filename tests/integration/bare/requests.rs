@@ -20,7 +20,8 @@ fn data_moves_both_ways_and_is_counted() {
         let steps = [read(8, 8192), write(9, 1024, 0xab), flush(), read(8, 8192)];
         let console = run(scratch.vm_with(DISK, &steps).args(["--transport", transport]));
 
-        let (disk, done) = (console.disk(), console.completions());
+        let disk = console.disk();
+        let done = console.completions();
         assert_eq!(disk.transport.to_string(), transport);
         assert_eq!((disk.sectors, disk.block_bytes), (DISK_SECTORS, 512));
         assert_eq!(console.statuses(), [OK; 4]);
@@ -128,7 +129,7 @@ fn a_bad_request_gets_its_status_and_changes_nothing() {
         (write(DISK_SECTORS - 1, 1024, 1), IOERR),
         (request(Request::DISCARD, DISK_SECTORS - 8, 8192), IOERR),
         (read(u64::MAX, 512), IOERR),
-        // Its offset in bytes wraps around to 0.
+        // This sector's offset in bytes wraps around to 0.
         (write(1 << 55, 512, 1), IOERR),
         (write(0, 100, 1), IOERR),
         (request(99, 0, 512), Completed::UNSUPP),

@@ -46,7 +46,8 @@ fn with_a_command_every_mistake_is_125() {
 fn a_failed_boot_shows_the_guests_last_messages() {
     let dir = tempfile::tempdir().unwrap();
     let without_vsock = kernel::without_module(dir.path(), "vmw_vsock_virtio_transport");
-    let (blank, good) = (Image::blank(1 << 20), Tree::new().ext4());
+    let blank = Image::blank(1 << 20);
+    let good = Tree::new().ext4();
     let cases: [(_, &[&str], _); 2] = [
         (&blank, &[], "holds no ext4"),
         (&good, &["--kernel", without_vsock.to_str().unwrap()], "CONFIG_VIRTIO_VSOCKETS"),
@@ -61,7 +62,8 @@ fn a_failed_boot_shows_the_guests_last_messages() {
 
 #[test]
 fn a_signal_during_the_boot_shows_them_too() {
-    let (root, lines) = (Tree::new(), tempfile::NamedTempFile::new().unwrap());
+    let root = Tree::new();
+    let lines = tempfile::NamedTempFile::new().unwrap();
     let never_boots = "earlyprintk=ttyS0 loglevel=7 rdinit=/absent root=/dev/absent rootwait";
     let flags = ["--cmdline", never_boots, "--stats-lines", lines.path().to_str().unwrap()];
     let mut vm = Process::spawn(&mut turnstile(root.path(), &flags, &["true"]));
@@ -107,7 +109,9 @@ fn a_command_that_ignores_signals_is_killed_by_three_and_its_disk_is_left_clean(
     let script = "trap '' HUP INT TERM; echo kept > /note; echo ready; exec sleep 1000";
     let mut vm = Process::spawn(&mut shell(&root, &[], script));
     vm.wait_for("ready");
-    [Signal::HUP, Signal::INT, Signal::TERM].into_iter().for_each(|signal| vm.signal(signal));
+    for signal in [Signal::HUP, Signal::INT, Signal::TERM] {
+        vm.signal(signal);
+    }
     vm.finish().assert_code(128 + libc::SIGKILL);
     root.assert_clean_ext4();
     assert_eq!(root.read("/note"), "kept\n");

@@ -68,7 +68,8 @@ fn processes_run_side_by_side_through_a_pause_and_end_with_their_vm() {
     let sleepers = [(); 2].map(|()| vm.spawn(&Command::new("sleep").arg("1000")).unwrap());
     thread::scope(|scope| {
         for number in 0..8 {
-            let (vm, echo) = (&vm, Command::new("echo").arg(number.to_string()));
+            let vm = &vm;
+            let echo = Command::new("echo").arg(number.to_string());
             scope.spawn(move || assert_eq!(text(vm, &echo), number.to_string()));
         }
     });
@@ -108,7 +109,7 @@ fn run_at_once(guests: usize) {
     let resources =
         || ["/proc/self/fd", "/proc/self/task"].map(|dir| fs::read_dir(dir).unwrap().count());
     let before = resources();
-    // They boot in turn: the timers of many booting guests can take all of an emulated processor.
+    // The guests boot in turn: the timers of many booting guests can take all of an emulated processor.
     let start = |number| {
         let vm = builder(&root).memory_mib(128).ephemeral(true).start().unwrap();
         let script = format!("read _; echo {number} >> /own; cat /own; sleep 1000");
@@ -116,7 +117,9 @@ fn run_at_once(guests: usize) {
         (process.unwrap_or_else(|error| panic!("{number}: {error}\n{}", vm.console_tail())), vm)
     };
     let (mut processes, vms): (Vec<_>, Vec<_>) = (0..guests).map(start).unzip();
-    processes.iter_mut().for_each(|process| process.stdin = None);
+    for process in &mut processes {
+        process.stdin = None;
+    }
     for (number, process) in processes.iter().enumerate() {
         let line = BufReader::new(process.stdout.as_ref().unwrap()).lines().next();
         let Some(Ok(line)) = line else {
@@ -136,7 +139,8 @@ fn the_example_is_short_and_prints_the_violations() {
     assert!(include_str!("../../../examples/run.rs").lines().count() <= 30);
     let example = env::current_exe().unwrap().with_file_name("../examples/run");
     assert!(example.exists(), "`cargo build --examples` makes {}", example.display());
-    let (root, mut command) = (Tree::new(), std::process::Command::new(example));
+    let root = Tree::new();
+    let mut command = std::process::Command::new(example);
     let stdout = Process::run(command.arg(root.path()).args(["echo", "hi"])).assert_code(0).stdout;
     assert!(stdout.starts_with("hi\nEPT violations: {") && stdout.contains("\"ram\""), "{stdout}");
 }

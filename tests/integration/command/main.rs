@@ -1,6 +1,6 @@
 //! Commands in Linux guests, from the shell and from Rust.
 //!
-//! They need root, for owners and network namespaces. A boot takes seconds, so each guest is asked
+//! These tests need root, for owners and network namespaces. A boot takes seconds, so each guest is asked
 //! several things.
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]

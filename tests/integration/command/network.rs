@@ -9,7 +9,9 @@ use crate::shell;
 fn add_tap(name: &str, mode: &str, addresses: &[&str]) {
     let ip = |words: String| run(tool("ip").args(words.split_whitespace()));
     ip(format!("tuntap add {name} mode tap {mode}"));
-    addresses.iter().for_each(|address| _ = ip(format!("address add {address} dev {name}")));
+    for address in &addresses {
+        ip(format!("address add {address} dev {name}"));
+    }
     ip(format!("link set {name} up"));
 }
 

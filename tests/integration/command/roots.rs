@@ -69,7 +69,8 @@ fn a_read_only_directory_keeps_what_it_has_beside_a_mount_point() {
 
 #[test]
 fn an_ephemeral_root_takes_any_change_and_keeps_none() {
-    let (tree, script) = (only_bin(), "echo new > /note; mv /bin /sbin; cat /note; rm /sbin/cat");
+    let tree = only_bin();
+    let script = "echo new > /note; mv /bin /sbin; cat /note; rm /sbin/cat";
     let image = tree.ext4();
     let before = (Snapshot::of(tree.path()), fs::read(image.path()).unwrap());
     for root in [tree.path(), image.path()] {
@@ -82,7 +83,8 @@ fn an_ephemeral_root_takes_any_change_and_keeps_none() {
 
 #[test]
 fn the_hosts_own_root_runs_make_where_the_user_is() {
-    let (project, results) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let project = tempfile::tempdir().unwrap();
+    let results = tempfile::tempdir().unwrap();
     let recipe = "test:\n\t@echo $(GREETING) $(UNSET)> made\n\t@cp made /new/place\n";
     fs::write(project.path().join("Makefile"), recipe).unwrap();
     let share = format!("out={},at=/new/place", results.path().display());

@@ -17,7 +17,8 @@ const MIB: usize = 1 << 20;
 
 #[test]
 fn output_errors_and_the_status_are_the_commands_own() {
-    let (root, stats) = (Tree::new(), tempfile::NamedTempFile::new().unwrap());
+    let root = Tree::new();
+    let stats = tempfile::NamedTempFile::new().unwrap();
     let script = "echo '<0>kernel noise' > /dev/kmsg; cat /dev/stdin; printf \"$1\" > /dev/stderr; \
                   sleep 1000 & exit 2";
     let flags = ["--stats-json", stats.path().to_str().unwrap()];
@@ -43,7 +44,8 @@ fn block(number: usize) -> Vec<u8> {
 fn a_quarter_of_a_gib_comes_back_identical_and_waits_for_a_slow_reader() {
     const BLOCKS: usize = 256;
     let root = Tree::new();
-    let ((stdin, mut input), (mut output, stdout)) = (io::pipe().unwrap(), io::pipe().unwrap());
+    let (stdin, mut input) = io::pipe().unwrap();
+    let (mut output, stdout) = io::pipe().unwrap();
     let vm = Process::spawn_with(&mut turnstile(root.path(), &[], &["cat"]), stdin, stdout);
     let sent = Arc::new(AtomicUsize::new(0));
     let progress = Arc::clone(&sent);
@@ -89,7 +91,8 @@ fn streams_that_lead_to_one_place_keep_their_order_until_the_reader_goes() {
 
 #[test]
 fn output_that_cannot_be_stored_is_a_failure() {
-    let (root, full) = (Tree::new(), File::create("/dev/full").unwrap());
+    let root = Tree::new();
+    let full = File::create("/dev/full").unwrap();
     let vm = Process::spawn_with(&mut shell(root.path(), &[], "echo lost"), Stdio::null(), full);
     assert!(vm.finish().assert_code(125).stderr.contains("cannot write to stdout: No space"));
 }

@@ -7,7 +7,8 @@ use crate::{shell, turnstile};
 
 #[test]
 fn a_shell_has_job_control_follows_the_window_and_leaves_the_terminal_as_it_was() {
-    let (root, terminal) = (Tree::new(), Terminal::open());
+    let root = Tree::new();
+    let terminal = Terminal::open();
     terminal.resize(33, 101);
     let before = terminal.settings();
     let mut vm = Process::spawn_on(&terminal, &mut turnstile(root.path(), &["--tty"], &["sh"]));
@@ -28,7 +29,8 @@ fn a_shell_has_job_control_follows_the_window_and_leaves_the_terminal_as_it_was(
 
 #[test]
 fn the_escape_key_kills_a_command_that_will_not_end() {
-    let (root, terminal) = (Tree::new(), Terminal::open());
+    let root = Tree::new();
+    let terminal = Terminal::open();
     let mut command =
         shell(root.path(), &["--tty"], "trap '' HUP INT TERM; echo ready; exec sleep 1000");
     let mut vm = Process::spawn_on(&terminal, &mut command);

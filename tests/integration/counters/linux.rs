@@ -36,8 +36,8 @@ fn two_vms_each_agree_with_the_kernels_histogram() {
             serde_json::from_value(guest.end_with("poweroff -f").stats).unwrap();
 
         let histogram = histogram(&threads);
-        let (ours, theirs) =
-            (stats.exits.total.unwrap(), histogram.iter().map(|(_, count)| count).sum::<u64>());
+        let ours = stats.exits.total.unwrap();
+        let theirs = histogram.iter().map(|(_, count)| count).sum::<u64>();
         println!("{} vCPUs: {ours} exits, and {theirs} in the histogram", threads.len());
         assert!(theirs > 1000 && ours.abs_diff(theirs) <= theirs / 100, "{ours} against {theirs}");
         let io =

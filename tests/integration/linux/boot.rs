@@ -26,7 +26,7 @@ fn the_default_kernel_lies_elsewhere_on_each_boot_and_knows_it() {
     let first = assert_boots_with_an_initrd(vm(), "on");
     let root = Tree::new().ext4();
     let mut guest = vm().flag("--rootfs", &root).boot();
-    // Of some 100,000 places.
+    // The kernel has some 100,000 places, so two boots hardly ever pick the same.
     assert_ne!(guest.run(PRINT_PLACE), first);
     // Linux prints "disabled" here unless it has randomized its other regions too.
     guest.end_with("echo c >/proc/sysrq-trigger").assert_console_has("Kernel Offset: 0x");

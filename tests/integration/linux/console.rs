@@ -6,7 +6,8 @@ use crate::support::{Tree, Vm};
 
 #[test]
 fn keys_on_a_terminal_control_the_jobs_of_the_guest() {
-    let (root, terminal) = (Tree::new().ext4(), Terminal::open());
+    let root = Tree::new().ext4();
+    let terminal = Terminal::open();
     let settings = terminal.settings();
     let mut guest = Vm::with_root(&root).boot_on(&terminal);
     assert!(terminal.is_raw());

@@ -7,10 +7,11 @@ use crate::support::{Tree, Vm, initrd, kernel};
 const CRASH: &str = "echo c >/proc/sysrq-trigger";
 
 fn assert_ends_cleanly(line: &str, reason: &str) {
-    let (root, data) = (Tree::new().ext4(), Tree::new().ext4());
+    let root = Tree::new().ext4();
+    let data = Tree::new().ext4();
     let mut guest = Vm::with_root(&root).flag("--disk", &data).flag("--stop-timeout", "2").boot();
     guest.run("mount /dev/vdb /mnt && echo kept | tee /file /mnt/file");
-    // It ignores every polite signal, and its open file would keep the root writable.
+    // This process ignores SIGHUP and SIGTERM, and its open file would keep the root writable.
     guest.run("(trap '' HUP TERM; sleep 1000 >/held &)");
     guest.end_with(line).assert(reason, 0);
     for image in [root, data] {

@@ -19,8 +19,8 @@ fn assert_one_socket_of(cores: usize) {
     ));
     let expected: Vec<_> = (0..cores).map(|core| format!("0 {core} {core} {all}")).collect();
     assert_eq!(topology, expected.join("\n"), "{files}");
-    let complaints = "Firmware Bug|ACPI.*(Error|Warning)|WARNING:.*(smpboot|topology|apic|cache)";
-    assert_eq!(guest.run(&format!("dmesg | grep -E '{complaints}'; true")), "");
+    let warnings = "Firmware Bug|ACPI.*(Error|Warning)|WARNING:.*(smpboot|topology|apic|cache)";
+    assert_eq!(guest.run(&format!("dmesg | grep -E '{warnings}'; true")), "");
     guest.end_with("poweroff -f").assert("poweroff", 0);
 }
 

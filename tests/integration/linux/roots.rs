@@ -73,7 +73,8 @@ fn a_root_without_a_file_system_is_named() {
 
 #[test]
 fn a_kernel_without_mmio_says_which_flag_to_change() {
-    let (dir, root) = (tempfile::tempdir().unwrap(), Tree::new().ext4());
+    let dir = tempfile::tempdir().unwrap();
+    let root = Tree::new().ext4();
     let vm = Vm::with_kernel(&kernel::without_module(dir.path(), "virtio_mmio"));
     // Some distributions build the driver in.
     let vm = vm.flag("--cmdline", "initcall_blacklist=virtio_mmio_init");

@@ -9,7 +9,8 @@ fn a_boot_reaches_turnstile_a_few_hundred_times() {
     let vm = Vm::with_root(&root).flag("--cmdline", "loglevel=0 init=/bin/poweroff -- -f");
     let stats = vm.start().finish().assert("poweroff", 0).stats;
     let exits = |kind| stats["exits"]["to_vmm"][kind].as_u64().unwrap();
-    let (io, mmio) = (exits("io"), exits("mmio"));
+    let io = exits("io");
+    let mmio = exits("mmio");
     println!("{io} port and {mmio} MMIO exits");
     // Configuring PCI through the ports would add 900, and the host bridge in ECAM 90.
     assert!(io < 150 && mmio < 420, "{io} port and {mmio} MMIO exits");

@@ -23,7 +23,8 @@ fn the_guest_is_shown_neither_sr_iov_nor_ari() {
     let dump = guest.run(&format!("od -An -v -tx1 {function}/config"));
     let shown: Vec<u8> = dump.split_whitespace().map(|it| hex(it).try_into().unwrap()).collect();
     assert_eq!(shown.len(), real.len());
-    let (plain, extended) = (capabilities(&shown), extended_capabilities(&shown));
+    let plain = capabilities(&shown);
+    let extended = extended_capabilities(&shown);
     assert!(plain.contains(&PCI_EXPRESS) && plain.contains(&MSIX), "{plain:x?}");
     assert!(!extended.contains(&ARI) && !extended.contains(&SR_IOV), "{extended:x?}");
     guest.finish();

@@ -20,10 +20,11 @@ fn descriptors() -> usize {
 
 #[test]
 fn a_disk_and_a_function_come_and_go_and_leave_nothing() {
-    let (turn, dir) = (Turn::take(), tempfile::tempdir().unwrap());
+    let turn = Turn::take();
+    let dir = tempfile::tempdir().unwrap();
     let image = dir.path().join("image");
     run(tool("mke2fs").args(["-qt", "ext4"]).arg(&image).arg("8M"));
-    // Its NVMe driver is a module, which the guest has booted without.
+    // The generic kernel's NVMe driver is a module, which the guest has booted without.
     let builder = Vm::builder().kernel(generic_kernel()).memory_mib(MEMORY_MIB).agent(true);
     let vm = builder.rootfs(Disk::new(cached("root/ext4"))).ephemeral(true).start().unwrap();
     let refusal = |outcome: Result<(), Error>| outcome.unwrap_err().to_string();
@@ -47,7 +48,9 @@ fn a_disk_and_a_function_come_and_go_and_leave_nothing() {
 
         assert_eq!(refusal(vm.remove("disk1")), "/dev/vdb is in use in the guest");
         shell(&vm, "umount /mnt");
-        ids.iter().for_each(|id| vm.remove(id).unwrap());
+        for id in &ids {
+            vm.remove(id).unwrap();
+        }
         assert_eq!(shell(&vm, "ls /sys/block"), "vda\n");
         assert!(vm.stats().passthrough.is_empty());
         File::open(&image).unwrap().try_lock().unwrap();

@@ -10,7 +10,8 @@ use crate::support::{NVME, Turn, Vm};
 #[test]
 fn dax_and_pmem_are_refused_until_the_user_says_what_to_map() {
     let turn = Turn::take();
-    let (dir, pmem) = (tempfile::tempdir().unwrap(), Image::blank(4 << 20));
+    let dir = tempfile::tempdir().unwrap();
+    let pmem = Image::blank(4 << 20);
     let dax = format!("data={},dax,window=64M", dir.path().display());
     let vm = || Vm::new().device(turn.vf(0));
     vm().flag("--share", &dax).assert_fails_with(&["--dma-map"]);
@@ -39,7 +40,8 @@ fn dax_and_pmem_are_refused_until_the_user_says_what_to_map() {
 fn a_device_writes_straight_into_pmem_that_is_mapped_for_it() {
     let turn = Turn::take();
     let vm = || Vm::new().device(turn.vf(0)).flag("--dma-map", "ram+pmem");
-    let (on_disk, in_memory) = (Image::blank(32 << 20), NamedTempFile::new_in("/dev/shm").unwrap());
+    let on_disk = Image::blank(32 << 20);
+    let in_memory = NamedTempFile::new_in("/dev/shm").unwrap();
     run(tool("mke2fs").args(["-qt", "ext4", "-b4096"]).arg(&on_disk));
     fs::copy(on_disk.path(), &in_memory).unwrap();
     vm().flag("--pmem", &on_disk).assert_fails_with(&["tmpfs", ",ro"]);

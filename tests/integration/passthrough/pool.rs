@@ -91,9 +91,10 @@ fn a_pool_lends_to_a_user_that_it_allows_and_to_no_other() {
     let turn = Turn::take();
     let vf = turn.vf(0);
     let mut pool = Pool::start(&["--allow", "1001"], vf, &[]);
-    // They may open any file, so that only the pool's own check tells them apart.
+    // Both users may open any file, so that only the pool's own check tells them apart.
     let as_user = |uid| {
-        let (inherited, ambient) = ("--inh-caps=+dac_override", "--ambient-caps=+dac_override");
+        let inherited = "--inh-caps=+dac_override";
+        let ambient = "--ambient-caps=+dac_override";
         Vm::under(&["setpriv", "--reuid", uid, inherited, ambient]).device(vf)
     };
     as_user("1002").flag("--pool", &pool.socket).assert_fails_with(&["--allow"]);

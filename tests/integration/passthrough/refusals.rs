@@ -65,7 +65,7 @@ fn too_low_a_limit_on_locked_memory_is_refused_with_the_amount_needed() {
 #[test]
 fn more_memory_than_the_iommu_can_address_is_refused_with_the_most_that_it_can() {
     let turn = Turn::take();
-    // Its 39 bits hold 512 GiB, of which the gap below 4 GiB takes one.
+    // The IOMMU's 39 bits hold 512 GiB, of which the gap below 4 GiB takes one.
     let most = format!("--memory {}M", 511 << 10);
     Vm::with_memory(600 << 10).device(turn.vf(0)).assert_fails_with(&[turn.vf(0), "IOMMU", &most]);
 }

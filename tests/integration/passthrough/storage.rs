@@ -40,7 +40,8 @@ fn a_sata_disk_works_over_msi() {
     );
     let before = guest.stats();
     guest.assert_disk_works("sda");
-    let (after, msi) = (guest.stats(), "/passthrough/0/interrupts/msi");
+    let after = guest.stats();
+    let msi = "/passthrough/0/interrupts/msi";
     assert!(count(&after, msi) >= count(&before, msi) + 2, "{}", after["passthrough"]);
     guest.finish();
 }
@@ -51,7 +52,9 @@ fn two_guests_use_two_virtual_functions_at_once_beside_a_share() {
     let dir = tempfile::tempdir().unwrap();
     let share = format!("data={}", dir.path().display());
     let mut guests = [0, 1].map(|vf| Vm::new().device(turn.vf(vf)).flag("--share", &share).start());
-    guests.iter_mut().for_each(|guest| _ = guest.run("true"));
+    for guest in &mut guests {
+        guest.run("true");
+    }
     guests[0].begin_verifying_disk(0..4);
     guests[1].verify_disk(4..8);
     guests[0].result();
@@ -62,7 +65,9 @@ fn two_guests_use_two_virtual_functions_at_once_beside_a_share() {
     guests[0].run("dd if=/mnt/data/in of=/dev/nvme0n1 bs=4k oflag=direct");
     guests[1].run("dd if=/dev/nvme0n1 of=/mnt/data/out bs=4k count=19 iflag=direct");
     Vm::new().device(turn.vf(0)).assert_fails_with(&[turn.vf(0), "in use"]);
-    guests.into_iter().for_each(|guest| _ = guest.finish());
+    for guest in guests {
+        guest.finish();
+    }
     assert!(fs::read_to_string(dir.path().join("out")).unwrap() == text);
 }
 

@@ -10,7 +10,8 @@ use crate::support::{Cost, Dir, MIB, mount, pattern, power_off, vm};
 fn files_of_four_times_the_window_are_read_and_written() {
     const WINDOW_MIB: usize = 8;
     const LEN: usize = 4 * WINDOW_MIB * MIB;
-    let (dir, source) = (Dir::new(), pattern(1, LEN));
+    let dir = Dir::new();
+    let source = pattern(1, LEN);
     dir.write("source", &source);
     let share = |tag| dir.share(tag, &format!(",dax={tag},window={WINDOW_MIB}M"));
     let mut guest = vm().flag("--share", share("eager")).flag("--share", share("lazy")).boot();
@@ -29,7 +30,8 @@ fn files_of_four_times_the_window_are_read_and_written() {
 
 #[test]
 fn direct_disk_io_has_its_buffers_in_the_window() {
-    let (dir, contents) = (Dir::new(), pattern(1, MIB));
+    let dir = Dir::new();
+    let contents = pattern(1, MIB);
     let disks = [(); 2].map(|()| Image::with_contents(&contents));
     let mut guest = vm()
         .flag("--share", dir.share("dax", ",dax,window=64M"))

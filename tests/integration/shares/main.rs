@@ -1,6 +1,6 @@
 //! Shared directories and pmem, as Linux guests use them.
 //!
-//! They need root, to keep owners, and tracepoints, to count faults. A boot takes seconds, so each
+//! These tests need root, to keep owners, and tracepoints, to count faults. A boot takes seconds, so each
 //! guest is asked several things.
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]

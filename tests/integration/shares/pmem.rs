@@ -11,7 +11,8 @@ fn vm(pmem: &str) -> Vm {
 
 #[test]
 fn ext4_is_mapped_flushed_and_left_clean() {
-    let (tree, image) = (Tree::new(), Image::blank(32 << 20));
+    let tree = Tree::new();
+    let image = Image::blank(32 << 20);
     fs::write(tree.path().join("data"), pattern(1, 4 * MIB)).unwrap();
     // DAX needs blocks of a page, which mke2fs does not give so small an image by itself.
     run(tool("mke2fs").args(["-q", "-t", "ext4", "-b", "4096", "-d"]).arg(tree.path()).arg(&image));

@@ -28,7 +28,7 @@ utimensat = {}
 naptime = 0.02
 ";
 
-/// One run for each, so that no wait is long.
+/// Each group gets a run of its own, so that no wait is long.
 const PJDFSTEST_GROUPS: &str = "chmod chown ftruncate link mkdir mkfifo mknod open posix_fallocate rename rmdir symlink truncate unlink utimensat";
 
 #[test]

@@ -15,7 +15,7 @@ use crate::support::{Cost, Dir, Snapshot, Tools, differences, mount, power_off, 
 
 const FILES: u32 = 2000;
 
-/// With these, equal trees give equal archives.
+/// The options with which tar makes equal archives of equal trees.
 const PACK: &str = "-c -b 512 --xattrs --numeric-owner --sort=name --format=posix \
                     --pax-option=exthdr.name=%d/Pax/%f,delete=atime,delete=ctime";
 
@@ -50,7 +50,8 @@ fn write_source_tree(root: &Path) {
 #[test]
 #[ignore = "it takes minutes on the emulated host; `scripts/test --long` runs it"]
 fn a_source_tree_is_unpacked_compared_and_deleted() {
-    let (source, dir) = (Dir::new(), Dir::new());
+    let source = Dir::new();
+    let dir = Dir::new();
     let tools = Tools::new(&find_program("tar", &[]).unwrap());
     write_source_tree(&source.join("tree"));
     let mut pack = tool("tar");
@@ -79,7 +80,8 @@ fn a_source_tree_is_unpacked_compared_and_deleted() {
 
 /// How many descriptors the VM's descendants hold, which are its server.
 fn descriptors_of_server(guest: &Guest) -> usize {
-    let (mut pending, mut count) = (children(&guest.process.id().to_string()), 0);
+    let mut pending = children(&guest.process.id().to_string());
+    let mut count = 0;
     while let Some(process) = pending.pop() {
         count += fs::read_dir(format!("/proc/{process}/fd")).unwrap().count();
         pending.extend(children(&process));

@@ -26,7 +26,7 @@ impl Client {
         self.answer()
     }
 
-    /// For a request that must succeed, and has nothing to say.
+    /// Sends a request that must succeed with an empty reply.
     #[track_caller]
     pub fn tell(&mut self, method: &str, path: &str, body: Value) {
         assert_eq!(self.ask(method, path, body), (204, Value::Null));

@@ -36,7 +36,9 @@ fn configured(scratch: &Scratch, steps: &[Step], more: Value) -> Command {
 
 fn go_through_the_list(program: Command) {
     let scratch = Scratch::new();
-    ["other.img", "pmem.img"].into_iter().for_each(|name| scratch.resize(name, 2 << 20));
+    for name in ["other.img", "pmem.img"] {
+        scratch.resize(name, 2 << 20);
+    }
     let (_process, mut client) = serve(&scratch, program);
     for line in include_str!("requests.txt").lines().skip(1) {
         let mut words = line.splitn(4, ' ');
@@ -82,9 +84,9 @@ fn a_file_boots_with_firecrackers_defaults_and_leaves_a_log_and_metrics() {
 fn a_drive_changes_its_image_and_its_limit_under_a_running_guest() {
     let scratch = Scratch::new();
     fs::create_dir(scratch.path("allowed")).unwrap();
-    ["allowed/new.img", "secret.img"]
-        .into_iter()
-        .for_each(|name| scratch.write(name, vec![9; 2 * DISK_BYTES]));
+    for name in ["allowed/new.img", "secret.img"] {
+        scratch.write(name, vec![9; 2 * DISK_BYTES]);
+    }
     let load = Load { depth: 16, millis: 300, check: Check::Nothing, ..Load::default() };
     let steps = [
         read(0, 512),
@@ -105,9 +107,9 @@ fn a_drive_changes_its_image_and_its_limit_under_a_running_guest() {
 
     scratch.evict_disk();
     vm.send("\n");
-    [DISK, "allowed/new.img"]
-        .into_iter()
-        .for_each(|it| client.tell("PATCH", "/drives/root", change(it)));
+    for it in [DISK, "allowed/new.img"] {
+        client.tell("PATCH", "/drives/root", change(it));
+    }
     vm.wait_for("waiting\n");
     let limit = json!({ "ops": { "size": 1, "refill_time": 500 } });
     client.tell("PATCH", "/drives/root", json!({ "drive_id": "root", "rate_limiter": limit }));

@@ -33,7 +33,7 @@ fn direct_serves_512_byte_sectors_from_a_file_on_4_kib_ones() {
     let scratch = Scratch::new();
     let device = LoopDevice::attach(&scratch.path(DISK), 4096);
     let _mount = Mount::ext4(&device, scratch.path("mounted"));
-    // Its last sector is only part of one of the host's.
+    // The image's last sector is only part of a sector of the host's disk.
     let mut expected = vec![9; 17 * 512];
     scratch.write(IMAGE, &expected);
     expected[7 * 512..][..1024].fill(1);

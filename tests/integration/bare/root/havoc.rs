@@ -22,7 +22,8 @@ fn survive(millis: u64) {
             "--memory",
             &GUEST_MIB.to_string(),
         ]));
-        let (mut most_kib, mut most_files) = (0, 0);
+        let mut most_kib = 0;
+        let mut most_files = 0;
         while vm.is_running() {
             let status =
                 fs::read_to_string(format!("/proc/{}/status", vm.id())).unwrap_or_default();

@@ -21,7 +21,7 @@ pub fn socket_path(id: &str) -> PathBuf {
 }
 
 impl Socket {
-    /// That of a VM without `--id`.
+    /// The control socket of a VM without `--id`.
     pub fn of(vm: &Process) -> Self {
         Self(socket_path(&vm.id().to_string()))
     }

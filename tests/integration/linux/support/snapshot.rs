@@ -13,7 +13,7 @@ use rustix::fs::{lgetxattr, llistxattr};
 struct Entry {
     mode: u32,
     owner: (u32, u32),
-    /// For all but directories, where both change with the entries.
+    /// The link count and mtime. `None` for a directory, where both change with the entries.
     links_and_modified: Option<(u64, i64, i64)>,
     /// A file's bytes, or a link's target.
     contents: Vec<u8>,
@@ -24,7 +24,8 @@ pub struct Snapshot(BTreeMap<PathBuf, Entry>);
 
 impl Snapshot {
     pub fn of(root: &Path) -> Self {
-        let (mut entries, mut pending) = (BTreeMap::new(), vec![root.to_owned()]);
+        let mut entries = BTreeMap::new();
+        let mut pending = vec![root.to_owned()];
         while let Some(path) = pending.pop() {
             let status = path.symlink_metadata().unwrap();
             let mut contents = Vec::new();

@@ -8,7 +8,7 @@ use turnstile_lab::Process;
 
 use super::{Guest, MEMORY_MIB, Vm};
 
-/// It is killed with SIGKILL when dropped.
+/// A `turnstile pool`, which is killed with SIGKILL when dropped.
 pub struct Pool {
     pub process: Process,
     pub socket: PathBuf,

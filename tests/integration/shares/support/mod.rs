@@ -105,7 +105,7 @@ impl Cost {
         self.0.ept_violations.as_ref().unwrap().by_region[region]
     }
 
-    /// Without those of region `mmio`, which are accesses to registers and say nothing of memory.
+    /// EPT violations outside the region `mmio`, whose accesses to registers say nothing of memory.
     pub fn violations(&self) -> u64 {
         self.0.ept_violations.as_ref().unwrap().total - self.violations_in("mmio")
     }

@@ -28,7 +28,8 @@ impl Stock {
     }
 
     fn serve(program: &Path, dir: &Dir) -> Self {
-        let (home, mut command) = (Dir::new(), Command::new(program));
+        let home = Dir::new();
+        let mut command = Command::new(program);
         command.args(["--fd=0", "-o", &format!("source={},xattr", dir.path().display())]);
         let listener = OwnedFd::from(UnixListener::bind(home.join("socket")).unwrap());
         Self { _process: Process::spawn_with(&mut command, listener, Stdio::null()), home }
