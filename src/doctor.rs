@@ -183,7 +183,7 @@ fn exit_reasons() -> Finding {
 
 fn sandbox() -> Finding {
     let enter = || {
-        let sandbox = Sandbox::with_policy(Some(Policy::default()), &[])?;
+        let sandbox = Sandbox::new(Some(Policy::default()), &[])?;
         sandbox.enter(Role::Frontend).map(|()| sandbox.restricts_paths())
     };
     match std::thread::spawn(enter).join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into())) {

@@ -64,7 +64,7 @@ impl SandboxArgs {
         if let Ok(sockets) = turnstile_api::control::directory() {
             paths.push((sockets, Access::Remove));
         }
-        Sandbox::with_policy(if self.no_seccomp { None } else { Some(policy) }, &paths)
+        Sandbox::new(if self.no_seccomp { None } else { Some(policy) }, &paths)
     }
 }
 

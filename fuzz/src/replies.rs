@@ -7,7 +7,7 @@ use std::thread;
 
 use turnstile_devices::virtio::fs::{Connection, Dax};
 use turnstile_devices::window::Window;
-use turnstile_init::protocol::{Answer, GUEST_LIMIT, Report, encode, receive};
+use turnstile_init::protocol::{DeviceReply, GUEST_LIMIT, Report, encode, receive};
 use vhost::vhost_user::VhostUserFrontendReqHandler;
 use vhost::vhost_user::message::{FrontendReq, VhostUserMMap, VhostUserShMemConfig};
 
@@ -28,7 +28,7 @@ fn agent(input: Input<'_>) {
     let bytes = input.rest();
     let framed = [&u32::try_from(bytes.len()).unwrap().to_le_bytes(), bytes].concat();
     for wire in [bytes, &framed] {
-        let _ = receive::<Answer>(wire, GUEST_LIMIT);
+        let _ = receive::<DeviceReply>(wire, GUEST_LIMIT);
         if let Ok(report) = receive::<Report>(wire, GUEST_LIMIT) {
             assert_eq!(receive(&*encode(&report).unwrap(), GUEST_LIMIT).ok(), Some(report));
         }

@@ -67,7 +67,7 @@ impl Shim for Lifecycle {
             if let Some(Err(error)) = spec.network_namespace().map(turnstile_pod_network::clear) {
                 eprintln!("cannot remove the pod's taps: {error}");
             }
-            turnstile_api::control::sweep();
+            turnstile_api::control::remove_stale_sockets();
             remove_if_dead(&read_address().unwrap_or_default())?;
         }
         Ok(DeleteResponse {

@@ -27,7 +27,7 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn serve(path: &Path, longest_body: usize) -> io::Result<Self> {
+    pub fn serve(path: &Path, max_body_len: usize) -> io::Result<Self> {
         let (listener, _file) = SocketFile::bind(path)?;
         let (queue, requests) = mpsc::channel();
         let has_requests = Arc::new(Event::new()?);
@@ -39,7 +39,7 @@ impl Api {
             event.raise();
             outcome.recv().context("the VM has ended")?
         };
-        let server = Server { longest_body, ..SERVER };
+        let server = Server { max_body_len, ..SERVER };
         crate::sandbox::spawn("api", move || server.serve(&listener, |it| respond(relay(it))))?;
         Ok(Self { requests, has_requests, _file })
     }

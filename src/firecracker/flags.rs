@@ -64,7 +64,7 @@ pub struct Flags {
     pub metrics_path: Option<PathBuf>,
 
     /// The most that a request's body may have
-    #[arg(long, value_name = "BYTES", default_value_t = turnstile_api::firecracker::SERVER.longest_body)]
+    #[arg(long, value_name = "BYTES", default_value_t = turnstile_api::firecracker::SERVER.max_body_len)]
     pub http_api_max_payload_size: usize,
 
     /// Let PATCH /drives open images in here. May be repeated [default: under the jailer, all]

@@ -18,7 +18,7 @@ use log::{Level, LevelFilter};
 use rustix::time::{ClockId, clock_gettime};
 use turnstile::{End, Transport, Vm, VmBuilder};
 use turnstile_api::control::ControlSocket;
-use turnstile_api::firecracker::{Action, Instance, Metrics, Surroundings};
+use turnstile_api::firecracker::{Action, Environment, Instance, Metrics};
 use turnstile_sys::wait_readable;
 
 use crate::failure::Failure;
@@ -210,7 +210,7 @@ impl Frontend<'_> {
     }
 }
 
-impl Surroundings for Frontend<'_> {
+impl Environment for Frontend<'_> {
     fn builder(&mut self, serial: Option<OwnedFd>) -> anyhow::Result<VmBuilder> {
         if self.flags.boot_timer {
             self.boot_start = Some(Clocks::now());

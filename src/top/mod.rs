@@ -9,7 +9,7 @@ use std::thread;
 use std::time::Duration;
 
 use turnstile::Stats;
-use turnstile_api::control::survey;
+use turnstile_api::control::fetch_all_stats;
 use turnstile_sys::Context;
 
 use crate::args::parse_interval;
@@ -40,7 +40,7 @@ struct Watcher(BTreeMap<String, Option<Stats>>);
 
 impl Watcher {
     fn read(&mut self) -> Vec<Reading> {
-        let before = std::mem::replace(&mut self.0, survey());
+        let before = std::mem::replace(&mut self.0, fetch_all_stats());
         let read = |(id, now): (&String, &Option<Stats>)| {
             let span = now.as_ref().map(|now| {
                 // Another VM may have taken the ID since, and it has another timeline.

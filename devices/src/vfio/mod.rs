@@ -21,7 +21,7 @@ pub use address::Address;
 pub use counters::Counters;
 pub use device::Device;
 pub use error::Error;
-pub use function::{Arrival, Function, Wiring};
+pub use function::{DeferredFunction, Function, FunctionConfig};
 pub use group::{Container, Group};
 pub use iova::IovaRanges;
 pub use sysfs::{Bar, HostDevice};

@@ -26,7 +26,7 @@ pub const GUEST_LIMIT: usize = 4 << 10;
 /// The longest message from the host. Linux gives a program at most 6 MiB of arguments.
 pub const HOST_LIMIT: usize = 8 << 20;
 
-/// The longest [`Chore`]. The drivers of a GPU have tens of MiB.
+/// The longest [`DeviceRequest`]. The drivers of a GPU have tens of MiB.
 pub const DEVICE_REQUEST_LIMIT: usize = 128 << 20;
 
 /// A message from the host on the control connection.
@@ -36,13 +36,13 @@ pub enum Order {
     Run(u32),
     /// End all processes, leave the disks clean and power off.
     ShutDown,
-    /// Connect to this port for a [`Chore`], and give the [`Answer`] there.
-    Tend(u32),
+    /// Connect to this port for a [`DeviceRequest`], and give the [`DeviceReply`] there.
+    Device(u32),
 }
 
 /// What the host needs of the guest's kernel, for the device in a slot of the PCI bus.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Chore {
+pub enum DeviceRequest {
     /// Find the device, and wait until it can be used.
     Add {
         /// The device's slot and settings.
@@ -62,8 +62,8 @@ pub enum Chore {
     },
 }
 
-/// The disks that a [`Chore`] asked for, or why it failed.
-pub type Answer = Result<Vec<String>, String>;
+/// The disks that a [`DeviceRequest`] asked for, or why it failed.
+pub type DeviceReply = Result<Vec<String>, String>;
 
 /// A process to start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

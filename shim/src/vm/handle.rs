@@ -108,6 +108,6 @@ impl Drop for VmProcess {
             Err(error) => log::warn!("cannot wait for the VM's process: {error}"),
         }
         // The process may have left its control socket.
-        turnstile_api::control::sweep();
+        turnstile_api::control::remove_stale_sockets();
     }
 }

@@ -104,7 +104,7 @@ fn confine(modules: Option<PathBuf>, has_pool: bool) -> io::Result<()> {
     if has_pool {
         devices.push(&vfio::POOL_POLICY);
     }
-    Sandbox::with_policy(Some(Policy { devices, has_windows: false }), &paths)?.enter(Role::Plug)
+    Sandbox::new(Some(Policy { devices, has_windows: false }), &paths)?.enter(Role::Plug)
 }
 
 /// Fails only if the connection to the shim does.

@@ -50,7 +50,7 @@ impl Response {
 #[derive(Clone, Copy)]
 pub struct Server {
     /// The limit on a request's body, in bytes.
-    pub longest_body: usize,
+    pub max_body_len: usize,
     /// Whether a connection may idle, and carry further requests.
     pub keeps_alive: bool,
     /// Makes the response to a request that is refused unread, from a status and a reason.
@@ -63,7 +63,7 @@ pub enum Parsed {
     /// More must come.
     Partial {
         /// Whether the client waits for `100 Continue` to send its body.
-        expects_leave: bool,
+        expects_continue: bool,
     },
     /// A request, which has been taken from the bytes.
     Whole {
@@ -112,7 +112,7 @@ impl Server {
         let start = match head.parse(bytes).map_err(|error| format!("this is not HTTP: {error}"))? {
             httparse::Status::Complete(len) if len <= MAX_HEAD_LEN => len,
             _ if bytes.len() > MAX_HEAD_LEN => return Err("the request's head is too long".into()),
-            _ => return Ok(Parsed::Partial { expects_leave: false }),
+            _ => return Ok(Parsed::Partial { expects_continue: false }),
         };
         let header = |name: &str| {
             let found = head.headers.iter().find(|it| it.name.eq_ignore_ascii_case(name));
@@ -123,14 +123,14 @@ impl Server {
         }
         let len = header("content-length").map_or(Ok(0), |it| it.parse::<usize>());
         let len = len.map_err(|error| format!("Content-Length: {error}"))?;
-        if len > self.longest_body {
+        if len > self.max_body_len {
             return Err(format!(
                 "the body has {len} bytes, and the limit is {}",
-                self.longest_body
+                self.max_body_len
             ));
         }
         let Some(body) = bytes[start..].get(..len) else {
-            return Ok(Parsed::Partial { expects_leave: header("expect").is_some() });
+            return Ok(Parsed::Partial { expects_continue: header("expect").is_some() });
         };
         let is_last =
             head.version == Some(0) || header("connection").is_some_and(|it| it == "close");
@@ -175,7 +175,7 @@ impl Server {
         loop {
             match self.parse(bytes) {
                 Ok(Parsed::Whole { request, is_last }) => return Ok(Ok((request, is_last))),
-                Ok(Parsed::Partial { expects_leave: true }) if !has_sent_continue => {
+                Ok(Parsed::Partial { expects_continue: true }) if !has_sent_continue => {
                     client.write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
                     has_sent_continue = true;
                 }

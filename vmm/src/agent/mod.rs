@@ -15,7 +15,9 @@ pub use process::{Process, Usage};
 use rustix::net::SendFlags;
 use serde::Serialize;
 use turnstile_devices::virtio::vsock::LocalListeners;
-use turnstile_init::protocol::{self, Answer, CONTROL_PORT, Chore, GUEST_LIMIT, Order, VERSION};
+use turnstile_init::protocol::{
+    self, CONTROL_PORT, DeviceReply, DeviceRequest, GUEST_LIMIT, Order, VERSION,
+};
 use turnstile_sys::frame;
 
 use crate::Error;
@@ -70,12 +72,12 @@ impl Agent {
     }
 
     /// Has the guest carry out `request`, and returns the disks that it names in its answer.
-    pub(crate) fn have_done(&self, request: &Chore) -> Result<Vec<PathBuf>, Error> {
+    pub(crate) fn request_device(&self, request: &DeviceRequest) -> Result<Vec<PathBuf>, Error> {
         let failed = |cause| exchange_error(&self.ending, cause);
         let mut expected = ExpectedConnections { listeners: &self.listeners, ports: Vec::new() };
         let (port, session) = expected.add().map_err(failed)?;
-        self.send_order(&Order::Tend(port), &session, request)?;
-        let answer: Answer = frame::receive(&session, GUEST_LIMIT).map_err(failed)?;
+        self.send_order(&Order::Device(port), &session, request)?;
+        let answer: DeviceReply = frame::receive(&session, GUEST_LIMIT).map_err(failed)?;
         let names = answer.map_err(|reason| Error::Refused { reason: printable(&reason) })?;
         // The caller may well print the names, or take them for paths.
         if !names.iter().flat_map(|name| name.bytes()).all(|byte| byte.is_ascii_alphanumeric()) {

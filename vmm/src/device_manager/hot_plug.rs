@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use log::debug;
-use turnstile_init::protocol::Chore;
+use turnstile_init::protocol::DeviceRequest;
 use turnstile_init::setup::{self, Setup};
 use turnstile_initramfs::Modules;
 use turnstile_sys as sys;
@@ -100,7 +100,9 @@ impl DeviceManager {
 
     pub(crate) fn disks_of(&self, id: &str, agent: &Agent) -> Result<Vec<PathBuf>, Error> {
         // The lock keeps another device from taking the slot meanwhile.
-        self.with_attachments(|_| agent.have_done(&Chore::ListDisks { slot: self.pci_slot(id)? }))
+        self.with_attachments(|_| {
+            agent.request_device(&DeviceRequest::ListDisks { slot: self.pci_slot(id)? })
+        })
     }
 
     pub(crate) fn hot_remove(&self, id: &str, agent: &Agent) -> Result<(), Error> {
@@ -112,7 +114,7 @@ impl DeviceManager {
                     format!("{id} was there from the start, and stays"),
                 ));
             }
-            agent.have_done(&Chore::Remove { slot })?;
+            agent.request_device(&DeviceRequest::Remove { slot })?;
             self.remove(attachments, id, slot);
             Ok(())
         })
@@ -141,7 +143,7 @@ impl DeviceManager {
         let slot = device.slot;
         let outcome = attachments.drivers.send_with(device, modalias, agent);
         if outcome.is_err() {
-            if let Err(error) = agent.have_done(&Chore::Remove { slot }) {
+            if let Err(error) = agent.request_device(&DeviceRequest::Remove { slot }) {
                 debug!("the guest did not let go of {id}, which it could not use: {error}");
             }
             self.remove(attachments, id, slot);
@@ -181,7 +183,7 @@ impl GuestDrivers {
         }
         let (names, modules): (Vec<_>, _) = drivers.into_iter().unzip();
         debug!("the guest is told of {}, with the modules {names:?}", device.name);
-        agent.have_done(&Chore::Add { device, modules })?;
+        agent.request_device(&DeviceRequest::Add { device, modules })?;
         self.sent.extend(names);
         Ok(())
     }

@@ -26,7 +26,7 @@ fn only_the_listed_paths_can_be_used_and_only_as_listed() {
         fs::write(file, "mine").unwrap();
     }
     let paths = [(dirs[0].path().into(), Access::Read), (dirs[1].path().into(), Access::Remove)];
-    let sandbox = Sandbox::with_policy(None, &paths).unwrap();
+    let sandbox = Sandbox::new(None, &paths).unwrap();
     assert!(sandbox.restricts_paths(), "this kernel has no Landlock");
     let outcomes = inside(&sandbox, Role::Frontend, || {
         files.each_ref().map(|it| {
@@ -39,15 +39,14 @@ fn only_the_listed_paths_can_be_used_and_only_as_listed() {
 
 #[test]
 fn no_capability_is_left() {
-    let held = inside(&Sandbox::with_policy(None, &[]).unwrap(), Role::Frontend, || {
-        capabilities(None).unwrap()
-    });
+    let held =
+        inside(&Sandbox::new(None, &[]).unwrap(), Role::Frontend, || capabilities(None).unwrap());
     assert_eq!(held.permitted | held.effective, CapabilitySet::empty());
 }
 
 #[test]
 fn a_ring_cannot_be_made_but_a_thread_can() {
-    let sandbox = Sandbox::with_policy(Some(Policy::default()), &[]).unwrap();
+    let sandbox = Sandbox::new(Some(Policy::default()), &[]).unwrap();
     let errno = inside(&sandbox, Role::Frontend, || {
         // SAFETY: with no parameters, the call could only fail.
         let make = || unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, 0) };
@@ -64,7 +63,7 @@ fn a_violation_names_the_call_and_the_thread() {
         let violate = || unsafe {
             if kind == "call" { libc::fsync(-1) } else { libc::ioctl(-1, libc::TIOCSTI, 0) }
         };
-        inside(&Sandbox::with_policy(Some(Policy::default()), &[]).unwrap(), Role::Vcpu, violate);
+        inside(&Sandbox::new(Some(Policy::default()), &[]).unwrap(), Role::Vcpu, violate);
         return;
     }
     for (kind, words) in [("call", "74, fsync("), ("request", "16, ioctl(")] {

@@ -8,13 +8,13 @@ use super::Function;
 use crate::pci::{MappedBar, PciDevice};
 
 /// A slot that is empty until it is shown. From then on, an access waits for the function.
-pub struct Arrival {
+pub struct DeferredFunction {
     is_shown: Arc<AtomicBool>,
     receiver: Receiver<Function>,
     function: Option<Function>,
 }
 
-impl Arrival {
+impl DeferredFunction {
     /// If the sender is dropped unused, the slot stays empty.
     pub fn new(is_shown: Arc<AtomicBool>) -> (Self, SyncSender<Function>) {
         let (sender, receiver) = mpsc::sync_channel(1);
@@ -29,7 +29,7 @@ impl Arrival {
     }
 }
 
-impl PciDevice for Arrival {
+impl PciDevice for DeferredFunction {
     fn read_config(&mut self, offset: usize, data: &mut [u8]) {
         match self.function() {
             Some(function) => function.read_config(offset, data),

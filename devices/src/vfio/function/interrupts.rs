@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use turnstile_sys::Event;
 
-use super::Wiring;
+use super::FunctionConfig;
 use super::bars::Span;
 use super::view::{INTERRUPT_PIN, MSI, MSIX, View};
 use crate::pci::msix::{CONTROL_ENABLE, CONTROL_MASK_ALL, ENTRY_SIZE, Msix};
@@ -47,7 +47,11 @@ pub(super) struct Interrupts {
 
 impl Interrupts {
     /// Leaves the device as it is after a reset: on INTx, if it has that.
-    pub(super) fn new(device: &Device, view: &mut View, config: &Wiring) -> io::Result<Self> {
+    pub(super) fn new(
+        device: &Device,
+        view: &mut View,
+        config: &FunctionConfig,
+    ) -> io::Result<Self> {
         let mut interrupts = Self {
             msix: match view.capability(MSIX) {
                 Some(offset) => Some(keep_msix(offset, device, view, config)?),
@@ -77,7 +81,12 @@ impl Interrupts {
 
     /// Fails where the firmware has routed no line to the device, or where a device that cannot
     /// mask its line would have to share it.
-    fn start_intx(&mut self, device: &Device, view: &View, config: &Wiring) -> io::Result<()> {
+    fn start_intx(
+        &mut self,
+        device: &Device,
+        view: &View,
+        config: &FunctionConfig,
+    ) -> io::Result<()> {
         let [raised, served] = [Event::new()?, Event::new()?];
         config.access.attach_level_interrupt(config.intx, &raised, &served)?;
         self.intx = Some([raised, served]);
@@ -214,7 +223,7 @@ fn keep_msix(
     offset: usize,
     device: &Device,
     view: &mut View,
-    config: &Wiring,
+    config: &FunctionConfig,
 ) -> io::Result<(Messages, [Span; 2])> {
     let count = (u16::from_le_bytes(register(device, offset + 2)) & MSIX_LAST_VECTOR) + 1;
     let shown = count.min(MAX_VECTORS);
@@ -238,7 +247,7 @@ fn keep_msi(
     offset: usize,
     device: &Device,
     view: &mut View,
-    config: &Wiring,
+    config: &FunctionConfig,
 ) -> io::Result<Messages> {
     let control = u16::from_le_bytes(register(device, offset + 2));
     let shown = control & (MSI_CAPABLE | MSI_64_BIT);

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 
 use bars::Bars;
-pub use deferred::Arrival;
+pub use deferred::DeferredFunction;
 use interrupts::Interrupts;
 use view::{POWER, View};
 
@@ -27,7 +27,7 @@ const POWER_STATE: u8 = 0b11;
 const D3: u8 = 3;
 
 /// How a device is joined to its VM.
-pub struct Wiring {
+pub struct FunctionConfig {
     /// Each BAR, and its address until the guest moves it.
     pub bars: Vec<(Bar, u64)>,
     /// The line for INTx, which others may share.
@@ -51,13 +51,13 @@ pub struct Function {
     bars: Bars,
     interrupts: Interrupts,
     device: Device,
-    config: Wiring,
+    config: FunctionConfig,
     is_decoding: bool,
 }
 
 impl Function {
     /// The function starts with its BARs assigned, and with decoding and bus mastering off.
-    pub fn new(device: Device, config: Wiring) -> io::Result<Self> {
+    pub fn new(device: Device, config: FunctionConfig) -> io::Result<Self> {
         device.write(CONFIG, COMMAND as u64, &[0, 0]);
         let len = usize::try_from(device.region_len(CONFIG)).map_err(io::Error::other)?;
         let mut view = View::new(len, |offset| {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::{io, thread};
 
 use anyhow::{Context, Result, ensure};
-use turnstile_init::protocol::{self, Answer, Chore, DEVICE_REQUEST_LIMIT};
+use turnstile_init::protocol::{self, DEVICE_REQUEST_LIMIT, DeviceReply, DeviceRequest};
 
 use super::vsock::{self, error_text};
 use crate::console::best_effort;
@@ -17,25 +17,25 @@ pub fn start(port: u32) -> Result<()> {
     let host = vsock::connect(port).context("cannot fetch a device request")?;
     let serve = move || {
         let request = protocol::receive(&host, DEVICE_REQUEST_LIMIT)?;
-        let answer: Answer = perform(request).map_err(|error| error_text(&error));
+        let answer: DeviceReply = perform(request).map_err(|error| error_text(&error));
         Ok(protocol::send(&host, &answer)?)
     };
     thread::Builder::new().spawn(move || best_effort(serve()))?;
     Ok(())
 }
 
-fn perform(request: Chore) -> Result<Vec<String>> {
+fn perform(request: DeviceRequest) -> Result<Vec<String>> {
     match request {
-        Chore::Add { device, modules: images } => {
+        DeviceRequest::Add { device, modules: images } => {
             for image in &images {
                 modules::load_image(image);
             }
             passthrough::add(&device)?;
         }
-        Chore::ListDisks { slot } => {
+        DeviceRequest::ListDisks { slot } => {
             return Ok(sysfs::disks(&sysfs::function(slot).context("it is not on the bus")?));
         }
-        Chore::Remove { slot } => {
+        DeviceRequest::Remove { slot } => {
             if let Some(function) = sysfs::function(slot) {
                 remove(&function)?;
             }

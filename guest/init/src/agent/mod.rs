@@ -72,7 +72,7 @@ impl Agent {
                             self.commands.push(command);
                         }
                     }
-                    Order::Tend(port) => {
+                    Order::Device(port) => {
                         best_effort(devices::start(port));
                     }
                     Order::ShutDown => return Ok(()),

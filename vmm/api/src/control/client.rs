@@ -14,7 +14,7 @@ use super::directory;
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The statistics of each VM by its ID, or `None` for one that does not answer.
-pub fn survey() -> BTreeMap<String, Option<Stats>> {
+pub fn fetch_all_stats() -> BTreeMap<String, Option<Stats>> {
     let ask = |(id, path): (String, PathBuf)| {
         let stats = fetch(&path);
         if let Err(error) = &stats {
@@ -31,7 +31,7 @@ pub fn survey() -> BTreeMap<String, Option<Stats>> {
 }
 
 /// Removes the sockets of VMs that were killed outright.
-pub fn sweep() {
+pub fn remove_stale_sockets() {
     for (_, path) in directory::sockets() {
         // A socket that stays is replaced by the next VM with that ID.
         let _ = remove_if_abandoned(&path);

@@ -6,7 +6,7 @@ use super::{StatsSource, prometheus};
 use crate::http::{Request, Response, Server};
 
 pub fn serve(listener: &UnixListener, id: &str, source: &StatsSource) {
-    let server = Server { longest_body: 0, keeps_alive: false, refusal: text };
+    let server = Server { max_body_len: 0, keeps_alive: false, refusal: text };
     server.serve(listener, |request| route(&request, id, source));
 }
 

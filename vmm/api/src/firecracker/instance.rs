@@ -14,7 +14,7 @@ use super::translate::apply_limiter;
 use super::{VERSION, metrics};
 
 /// What the program around the VM provides.
-pub trait Surroundings {
+pub trait Environment {
     /// Returns a builder with what the flags say, whose console writes to `serial` if that is given.
     fn builder(&mut self, serial: Option<OwnedFd>) -> Result<VmBuilder>;
 
@@ -65,7 +65,7 @@ impl Instance {
     pub fn perform(
         &mut self,
         action: Action,
-        environment: &mut impl Surroundings,
+        environment: &mut impl Environment,
     ) -> Result<Option<Value>> {
         match (action, self.vm.clone()) {
             (Action::Get(query), _) => return self.answer(query).map(Some),
@@ -137,7 +137,7 @@ impl Instance {
         Ok(())
     }
 
-    fn start(&mut self, environment: &mut impl Surroundings) -> Result<()> {
+    fn start(&mut self, environment: &mut impl Environment) -> Result<()> {
         let serial = match &self.config.serial {
             Some(Serial { serial_out_path: Some(path), .. }) => Some(open_sink(path)?.into()),
             _ => None,

@@ -12,7 +12,7 @@ mod translate;
 
 pub use action::Action;
 pub use config::{Level, Logger, Metrics};
-pub use instance::{Instance, Surroundings};
+pub use instance::{Environment, Instance};
 pub use logger::Log;
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ use crate::http::{Response, Server};
 pub const VERSION: &str = "1.16.0";
 
 /// The API's HTTP server, with Firecracker's limit on a body.
-pub const SERVER: Server = Server { longest_body: 51_200, keeps_alive: true, refusal: fault };
+pub const SERVER: Server = Server { max_body_len: 51_200, keeps_alive: true, refusal: fault };
 
 /// The answer for what came of a request.
 pub fn respond(outcome: anyhow::Result<Option<Value>>) -> Response {

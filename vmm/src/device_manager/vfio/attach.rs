@@ -6,7 +6,7 @@ use std::sync::{Arc, Once, OnceLock};
 use std::thread::JoinHandle;
 
 use turnstile_devices::bus::BusDevice;
-use turnstile_devices::vfio::{Arrival, Bar, Counters};
+use turnstile_devices::vfio::{Bar, Counters, DeferredFunction};
 
 use super::dma::DmaRegions;
 use super::function::{device_id, wiring};
@@ -73,7 +73,7 @@ impl BootGroups {
         let mut high_bars = windows.device_bars.iter().copied();
         for (index, claimed) in resources.functions.into_iter().enumerate() {
             let id = device_id(index);
-            let (placeholder, deliver) = Arrival::new(Arc::clone(&progress.is_shown));
+            let (placeholder, deliver) = DeferredFunction::new(Arc::clone(&progress.is_shown));
             let slot = bus.add_function(&id, placeholder).context("plug in a device")?;
             bus.board.intx_slots.push(slot);
             let bars = place_bars(&claimed.host.bars, bus, &mut high_bars)

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use turnstile_devices::vfio::{Bar, Counters, Device, Function, Group, HostDevice, Wiring};
+use turnstile_devices::vfio::{Bar, Counters, Device, Function, FunctionConfig, Group, HostDevice};
 
 use crate::arch;
 use crate::config::PciDevice;
@@ -27,7 +27,7 @@ impl ClaimedFunction {
         if self.config.timeout.is_zero() { None } else { Some(&self.host.modalias) }
     }
 
-    pub(super) fn open(self, wiring: Wiring) -> Result<Function, Error> {
+    pub(super) fn open(self, wiring: FunctionConfig) -> Result<Function, Error> {
         let address = self.host.address;
         let function = self.open_and_reset().and_then(|device| Function::new(device, wiring));
         let function = function.map_err(|error| io::Error::other(format!("{address}: {error}")));
@@ -58,10 +58,10 @@ pub(super) fn wiring(
     bars: Vec<(Bar, u64)>,
     is_mapped: Arc<OnceLock<bool>>,
     counters: &Arc<Counters>,
-) -> Wiring {
+) -> FunctionConfig {
     let ending = Arc::clone(&vm.ending);
     let address = counters.address();
-    Wiring {
+    FunctionConfig {
         bars,
         intx: arch::intx_line(slot),
         hypervisor: Arc::clone(&vm.kvm_vm) as _,

@@ -35,7 +35,7 @@ pub(super) fn make(
     }
     let paths: Vec<_> = paths.into_iter().map(|path| (PathBuf::from(path), Access::Read)).collect();
     let policy = if config.sandbox == Sandbox::On { Some(policy) } else { None };
-    let sandbox = sandbox::Sandbox::with_policy(policy, &paths)?;
+    let sandbox = sandbox::Sandbox::new(policy, &paths)?;
     if !sandbox.restricts_paths() {
         warnings.push(
             "this host's kernel has no Landlock, so the sandbox does not restrict paths".into(),

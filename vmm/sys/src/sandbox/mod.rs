@@ -37,7 +37,7 @@ pub struct Sandbox {
 impl Sandbox {
     /// A sandbox in which no path can be used but `paths`, of which any may be missing. Descriptors
     /// that are open stay as they are. If `policy` is `None`, it filters no system call.
-    pub fn with_policy(policy: Option<Policy>, paths: &[(PathBuf, Access)]) -> io::Result<Self> {
+    pub fn new(policy: Option<Policy>, paths: &[(PathBuf, Access)]) -> io::Result<Self> {
         Ok(Self { policy, files: Files::allow(paths)? })
     }
 
