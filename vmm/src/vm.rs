@@ -129,8 +129,8 @@ impl Vm {
     /// the same file and has only grown.
     #[doc(hidden)]
     pub fn change_image(&self, id: &str, path: &Path) -> Result<(), Error> {
-        let replaced = self.devices.update(id, |disk: &mut Block| disk.replace_image(path))?;
-        replaced.map_err(|error| Error::file("--disk", path, error))
+        let disk = self.devices.virtio_handle(id)?;
+        Block::replace_image(&disk, path).map_err(|error| Error::file("--disk", path, error))
     }
 
     /// A descriptor that turns readable once the guest says that it has booted, in Firecracker's way.
@@ -146,7 +146,7 @@ impl Vm {
     /// The DMA of a [device that is passed through](VmBuilder::device) cannot be stopped, and a file
     /// that the guest maps by DAX or pmem still shows what the host writes to it.
     ///
-    /// If a device cannot be stopped, that is the error, and the guest stays paused.
+    /// A share's server that takes over 10 minutes to finish its requests is cut off, which ends the VM.
     pub fn pause(&self) -> Result<(), Error> {
         self.pause.set(RunState::Paused)?;
         self.ending.check()

@@ -46,4 +46,11 @@ impl VirtioHandle {
         state.announce_config_change();
         Ok(result)
     }
+
+    /// Tells the driver and the VM's owner that the device has stopped because of `error`.
+    pub(super) fn fail(&self, error: &io::Error) {
+        if let Some(state) = self.0.upgrade() {
+            sys::lock(&state).fail(error);
+        }
+    }
 }

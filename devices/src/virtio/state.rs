@@ -288,13 +288,14 @@ impl DeviceState {
     /// A device that needs a reset stays stopped.
     pub(super) fn resume(&mut self) -> io::Result<()> {
         self.is_suspended = false;
-        if let Some(rings) = self.parked_rings.take()
-            && !self.signals.needs_reset()
-        {
-            let accepted = self.registers.driver_features;
-            self.device.activate(accepted, rings).inspect_err(|error| self.fail(error))?;
-            log::debug!("{}: resumed", self.device.name());
+        let Some(rings) = self.parked_rings.take() else { return Ok(()) };
+        if self.signals.needs_reset() {
+            log::warn!("{}: stays stopped until its driver resets it", self.device.name());
+            return Ok(());
         }
+        let accepted = self.registers.driver_features;
+        self.device.activate(accepted, rings).inspect_err(|error| self.fail(error))?;
+        log::debug!("{}: resumed", self.device.name());
         Ok(())
     }
 
@@ -360,7 +361,7 @@ impl DeviceState {
     }
 
     /// Stops a device that could not be activated or suspended.
-    fn fail(&mut self, error: &io::Error) {
+    pub(super) fn fail(&mut self, error: &io::Error) {
         self.device.reset();
         if let Some(counters) = self.device.queue_counters().first() {
             counters.record_error(error);

@@ -100,10 +100,7 @@ fn a_suspended_disk_can_be_reset_started_changed_and_dropped() {
         [rig.queue] = rig.guest.start();
         rig.queue.submit(&READ_SECTOR);
         rig.guest.assert_untouched(|| {
-            handle
-                .update(|disk: &mut Block| disk.replace_image(rig.image.path()))
-                .unwrap()
-                .unwrap();
+            Block::replace_image(&handle, rig.image.path()).unwrap();
         });
         handle.resume().unwrap();
         handle.resume().unwrap();

@@ -20,7 +20,7 @@ pub(crate) use hot_plug::GuestDrivers;
 use turnstile_devices::counters::DeviceCounters;
 use turnstile_devices::pci::PciRoot;
 use turnstile_devices::rate_limit::{Limiter, Limits};
-use turnstile_devices::virtio::{VirtioDevice, VirtioHandle};
+use turnstile_devices::virtio::VirtioHandle;
 use turnstile_devices::window::Window;
 use turnstile_sys as sys;
 use vfio::{AttachedGroup, VfioHotplug, VfioResources};
@@ -151,17 +151,11 @@ impl DeviceManager {
         Ok(())
     }
 
-    /// Runs `change` on the virtio device `id`, which must be a `D`. The guest is told if the
-    /// device's configuration space then differs.
-    pub(crate) fn update<D: VirtioDevice, T>(
-        &self,
-        id: &str,
-        change: impl FnOnce(&mut D) -> T,
-    ) -> Result<T, Error> {
+    pub(crate) fn virtio_handle(&self, id: &str) -> Result<VirtioHandle, Error> {
         self.ending.check()?;
         let found = self.virtio_devices().into_iter().find(|(other, ..)| other == id);
         let (_, handle, _) = found.ok_or_else(|| unknown_device(id))?;
-        handle.update(change).map_err(|error| Error::setting("ID", format!("{id}: {error}")))
+        Ok(handle)
     }
 
     /// `name` is a device's ID, followed by the direction if the device has two limiters.

@@ -53,4 +53,8 @@ impl Disk {
     pub(super) fn ignores_flush(&self) -> bool {
         self.options.cache == Cache::Unsafe || self.image.is_read_only()
     }
+
+    pub(super) fn flush(&self) -> std::io::Result<()> {
+        if self.ignores_flush() { Ok(()) } else { self.image.flush() }
+    }
 }

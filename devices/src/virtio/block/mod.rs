@@ -38,7 +38,7 @@ pub use open::{OpenError, OpenOptions};
 pub use options::{BlockOptions, Cache, Engine, SERIAL_LEN};
 use uring::UringSlot;
 
-use super::{Features, QueueThread, Ring, VirtioDevice};
+use super::{Features, QueueThread, Ring, VirtioDevice, VirtioHandle};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
 
@@ -84,19 +84,26 @@ impl Block {
         }
     }
 
-    /// Serves the image at `path` from now on, which may be the same file with another size.
-    /// The old image first gets all that was asked of it, and a flush.
-    pub fn replace_image(&mut self, path: &Path) -> Result<(), OpenError> {
-        let old = Arc::clone(&self.disk);
+    /// Has the disk behind `handle` serve the image at `path`, which may be the same file with
+    /// another size. The old image first gets all that was asked of it, and a flush.
+    pub fn replace_image(handle: &VirtioHandle, path: &Path) -> Result<(), OpenError> {
+        // A vCPU that touches a register waits during an update, so the slow steps come first.
+        let old = handle.update(|block: &mut Self| Arc::clone(&block.disk))?;
         let image = old.image.open_successor(path)?;
-        let rings = self.suspend()?;
-        let flushed = if old.ignores_flush() { Ok(()) } else { old.image.flush() };
-        if flushed.is_ok() {
-            let limiter = Arc::clone(&old.limiter);
-            self.urings = UringSlot::for_queues(&old.options);
-            self.disk = Disk::new(image, old.options.clone(), limiter, old.threads.clone());
-        }
-        Ok(self.start_workers(rings).and(flushed)?)
+        old.flush()?;
+        let mut flushed = Ok(());
+        let restarted = handle.update(|block: &mut Self| {
+            let rings = block.suspend()?;
+            flushed = block.disk.flush();
+            if flushed.is_ok() {
+                let limiter = Arc::clone(&old.limiter);
+                block.urings = UringSlot::for_queues(&old.options);
+                block.disk = Disk::new(image, old.options.clone(), limiter, old.threads.clone());
+            }
+            block.start_workers(rings)
+        })?;
+        restarted.inspect_err(|error| handle.fail(error))?;
+        Ok(flushed?)
     }
 
     fn start_workers(&mut self, rings: Vec<Ring>) -> io::Result<()> {
