@@ -26,7 +26,9 @@ use crate::virtio::{Features, Ring};
 pub(super) const QUEUE_SIZE: u16 = 1024;
 
 /// How long a server may take over one exchange. Stopping a queue waits for its requests.
-const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a pause waits for a server's requests. Giving up ends the VM, and a `sync` may be slow.
+pub(super) const SUSPEND_TIMEOUT: Duration = Duration::from_secs(600);
 const NEGOTIATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
@@ -196,8 +198,11 @@ impl Connection {
 
     /// Takes `rings` back, each at the position that the server has reached. A server that does not
     /// give them up is cut off.
-    pub(super) fn stop(&mut self, rings: &mut [Ring]) -> io::Result<()> {
-        let stopped = self.exchange(EXCHANGE_TIMEOUT, |this| {
+    pub(super) fn stop(&mut self, rings: &mut [Ring], timeout: Duration) -> io::Result<()> {
+        if rings.is_empty() {
+            return Ok(());
+        }
+        let stopped = self.exchange(timeout, |this| {
             for ring in rings {
                 let base = this.frontend.get_vring_base(ring.index().into())?;
                 #[expect(clippy::cast_possible_truncation, reason = "a split ring has 16 bits")]

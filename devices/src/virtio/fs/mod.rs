@@ -142,15 +142,14 @@ impl VirtioDevice for Fs {
     /// The server keeps its open files, and the DAX window its mappings.
     fn suspend(&mut self) -> io::Result<Vec<Ring>> {
         let mut rings = std::mem::take(&mut self.rings);
-        if !rings.is_empty() {
-            self.connection.stop(&mut rings)?;
-        }
+        self.connection.stop(&mut rings, connection::SUSPEND_TIMEOUT)?;
         Ok(rings)
     }
 
     fn reset(&mut self) {
         // A server that does not stop is cut off, which `watch` reports.
-        let _ = self.suspend();
+        let _ = self.connection.stop(&mut self.rings, connection::EXCHANGE_TIMEOUT);
+        self.rings.clear();
         self.watch.report_to(None);
     }
 }
