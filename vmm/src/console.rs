@@ -175,14 +175,21 @@ impl Input {
         match result {
             Ok(len @ 1..) => self.pending.extend(&bytes[..len]),
             Err(Errno::AGAIN | Errno::INTR) => {}
-            _ => self.at_end = true,
+            Ok(_) => self.at_end = true,
+            Err(error) => {
+                log::debug!("the console's input ends: {error}");
+                self.at_end = true;
+            }
         }
     }
 }
 
 impl MutEventSubscriber for Input {
     fn init(&mut self, ops: &mut EventOps) {
-        self.at_end = ops.add(Events::new(self.serial.has_room().eventfd(), EventSet::IN)).is_err();
+        if let Err(error) = ops.add(Events::new(self.serial.has_room().eventfd(), EventSet::IN)) {
+            log::warn!("the console gets no input: {error}");
+            self.at_end = true;
+        }
         self.pump(ops);
     }
 

@@ -16,6 +16,9 @@
 //! [`DiskEngine::Mmap`]. Many VMs can share a process, and dropping a [`Vm`] frees all that it had.
 //! A program that shares directories calls [`serve_if_child`] first.
 //!
+//! The library logs through the `log` crate, also from the VM's own threads. See [`Sandbox::On`] for
+//! what a logger may do there.
+//!
 //! What this reference shows keeps working in later releases. Items that it hides serve
 //! Turnstile's own programs, and may change at any time.
 

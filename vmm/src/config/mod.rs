@@ -48,6 +48,9 @@ pub enum Sandbox {
     WithoutSeccomp,
     /// The threads also have seccomp filters. A system call that a thread has no need of ends the
     /// process with SIGSYS.
+    ///
+    /// The program's logger runs on these threads too. It may use memory, locks, clocks and
+    /// `write`, so a logger that needs more must pass its records to a thread of its own.
     On,
 }
 

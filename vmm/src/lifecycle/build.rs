@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use kvm_ioctls::Kvm;
-use log::debug;
 use turnstile_devices::serial::FlowControl;
 use turnstile_sys::Event;
 use turnstile_sys::threads::Threads;
@@ -165,7 +164,6 @@ fn create_memory(
     windows: &Windows,
     threads: &Threads,
 ) -> io::Result<Memory> {
-    debug!("mapping {} MiB of RAM: {:?}", bytes / crate::MIB, resources.backing);
     let files = mem::take(&mut resources.passthrough.pool_ram);
     let mut memory = Memory::allocate(bytes, resources.backing, files, windows.all())?;
     if resources.backing.prefault {

@@ -56,7 +56,7 @@ impl ControlThread {
             vcpus.stop();
             let mut end = vm.ending.wait().clone();
             if let Some(last_sync) = self.last_sync {
-                end = last_sync.check_end(end, &vm.meter.devices().shares);
+                end = last_sync.check_end(end, || vm.meter.devices().shares);
             }
             vm.meter.finish(&end, || devices.close());
             debug!("the VM has ended: {end}");

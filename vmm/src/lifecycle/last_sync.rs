@@ -38,7 +38,7 @@ impl LastSync {
     }
 
     /// Turns an orderly end into a failure if data was lost.
-    pub(crate) fn check_end(&self, end: End, shares: &[Share]) -> End {
+    pub(crate) fn check_end(&self, end: End, shares: impl FnOnce() -> Vec<Share>) -> End {
         if !matches!(end, End::PowerOff | End::Reboot) {
             return end;
         }
@@ -53,7 +53,7 @@ impl LastSync {
             }
         }
         if !report.is_complete {
-            for share in shares.iter().filter(|share| has_failed_write(share)) {
+            for share in shares().iter().filter(|share| has_failed_write(share)) {
                 causes.push(format!("a write to the share {} failed on the host", share.tag));
             }
         }
@@ -98,8 +98,8 @@ mod tests {
         for byte in report {
             last_sync.write(0, &[*byte]);
         }
-        assert_eq!(last_sync.check_end(End::Panic, &[]), End::Panic);
-        last_sync.check_end(End::PowerOff, &[]).to_string()
+        assert_eq!(last_sync.check_end(End::Panic, Vec::new), End::Panic);
+        last_sync.check_end(End::PowerOff, Vec::new).to_string()
     }
 
     #[test]
