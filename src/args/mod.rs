@@ -102,6 +102,10 @@ pub struct VmArgs {
     #[arg(long)]
     pub rng: bool,
 
+    /// Give the memory that the guest frees back to the host
+    #[arg(long)]
+    pub balloon: bool,
+
     /// Print the counters on stderr at the end
     #[arg(long)]
     pub stats: bool,
@@ -201,6 +205,7 @@ impl VmArgs {
             .ephemeral(self.ephemeral)
             .stop_timeout(self.run.stop_timeout)
             .rng(self.rng)
+            .balloon(self.balloon)
             .sandbox(self.run.sandbox.level())
             .cpus(self.cpus)
             .memory_mib(self.memory_mib)

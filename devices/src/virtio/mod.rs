@@ -4,6 +4,7 @@
 //! [`MmioTransport`] or [`PciTransport`], shows it to the guest, and hands it a [`Ring`] for each
 //! queue when the driver is ready. The VMM suspends and resumes it through a [`VirtioHandle`].
 
+pub mod balloon;
 pub mod block;
 mod chain;
 mod device;

@@ -5,6 +5,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
+mod balloon;
 mod clock;
 mod ends;
 #[path = "../linux/support/mod.rs"]

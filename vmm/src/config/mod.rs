@@ -4,6 +4,7 @@
 //! only other one that names the kind: in [`VirtioDevices`], in its list, and in a builder's method.
 //! The crate exports all that is `pub` here.
 
+mod balloon;
 pub(crate) mod device;
 mod disk;
 mod ip;
@@ -18,6 +19,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use balloon::Balloon;
 pub use device::HostResource;
 use device::{DeviceConfig, PlacedDevice};
 pub use disk::Disk;
@@ -113,6 +115,7 @@ pub struct VirtioDevices {
     pub nets: Vec<Net>,
     pub vsock: Option<Vsock>,
     pub rng: Option<Rng>,
+    pub balloon: Option<Balloon>,
 }
 
 impl VirtioDevices {
@@ -125,6 +128,7 @@ impl VirtioDevices {
             numbered(&mut self.nets),
             numbered(self.vsock.as_mut_slice()),
             numbered(self.rng.as_mut_slice()),
+            numbered(self.balloon.as_mut_slice()),
         ];
         kinds.into_iter().flatten().collect()
     }
@@ -363,6 +367,13 @@ impl VmBuilder {
         self
     }
 
+    /// Gives the memory that the guest frees back to the host, through virtio-balloon. This rules
+    /// out [`HugePages::Hugetlb`] and [passthrough](Self::device).
+    pub fn balloon(mut self, balloon: bool) -> Self {
+        self.config.virtio.balloon = if balloon { Some(Balloon {}) } else { None };
+        self
+    }
+
     /// Passes a device of the host's through. All of the guest's memory is then pinned.
     pub fn device(mut self, device: PciDevice) -> Self {
         self.config.passthrough.devices.push(device);
@@ -445,6 +456,7 @@ mod tests {
             .net(Net::tap("tap").mac([2; 6]).address([10, 0, 0, 2], 24))
             .vsock(Vsock::new("vsock").cid(9))
             .rng(true)
+            .balloon(true)
             .device(PciDevice::new("01:00.0").needs_reset(false))
             .pool("pool");
         builder.config().clone()
