@@ -9,7 +9,7 @@ use crate::shell;
 fn add_tap(name: &str, mode: &str, addresses: &[&str]) {
     let ip = |words: String| run(tool("ip").args(words.split_whitespace()));
     ip(format!("tuntap add {name} mode tap {mode}"));
-    for address in &addresses {
+    for address in addresses {
         ip(format!("address add {address} dev {name}"));
     }
     ip(format!("link set {name} up"));
