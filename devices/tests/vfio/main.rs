@@ -14,7 +14,7 @@ use turnstile_devices::GuestRam;
 use turnstile_devices::hypervisor::Gsi;
 use turnstile_devices::pci::PciDevice;
 use turnstile_devices::testing::FakeHypervisor;
-use turnstile_devices::vfio::{Counters, Device, DirectAccess, Function, Group, Wiring};
+use turnstile_devices::vfio::{Counters, Device, DirectAccess, Function, FunctionConfig, Group};
 use turnstile_sys::Event;
 use turnstile_sys::threads::Threads;
 use vm_memory::{GuestAddress, GuestMemoryMmap};
@@ -57,7 +57,7 @@ fn open(has_msix: bool) -> io::Result<Function> {
     }
     let file = tempfile::tempfile()?;
     file.write_all_at(&config, 0)?;
-    let wiring = Wiring {
+    let wiring = FunctionConfig {
         bars: Vec::new(),
         intx: Gsi(16),
         hypervisor: Arc::new(FakeHypervisor::default()),

@@ -40,7 +40,8 @@ fn a_report_of_a_mapped_file_leaves_the_file_whole() {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(&[1; PAGE]).unwrap();
     let guest = guest(Via::Pci);
-    guest.window.map(0, PAGE as u64, file.as_fd(), 0, Access::Write).unwrap();
+    let access = Access { writable: true, populate: false };
+    guest.window.map(0, PAGE as u64, file.as_fd(), 0, access).unwrap();
     let [_, _, mut reporting] = guest.start();
 
     reporting.submit(&[Buffer::writable(GuestAddress(Guest::WINDOW), 4096)]);
