@@ -42,6 +42,11 @@ pub fn forward(stderr: impl Read) {
     }
 }
 
+/// Marks each line of a guest's text, so that [`forward`] takes none for a record with a level.
+pub fn quote_guest(text: &str) -> String {
+    text.lines().map(|line| format!("\nguest: {line}")).collect()
+}
+
 fn level_from_environment() -> LevelFilter {
     env::var(LOG_ENV).unwrap_or_default().parse().unwrap_or(LevelFilter::Info)
 }
@@ -53,11 +58,18 @@ fn escape(message: &str) -> String {
 }
 
 impl Log for Logger {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
+    /// In the VM's process, other crates log what a guest can repeat without bound, such as a bad
+    /// descriptor. Their records therefore pass only at `trace`.
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        matches!(self, Self::Shim(_))
+            || metadata.target().contains("turnstile")
+            || log::max_level() == LevelFilter::Trace
     }
 
     fn log(&self, record: &Record<'_>) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
         let level = record.level();
         let message = record.args().to_string();
         match self {
@@ -84,5 +96,14 @@ mod tests {
     fn a_guests_text_stays_in_one_short_line() {
         assert_eq!(escape("it's\"\nlevel=error"), r#"it's\"\nlevel=error"#);
         assert_eq!(escape(&"é".repeat(1 << 20)).chars().count(), MAX_MESSAGE_CHARS);
+    }
+
+    #[test]
+    fn a_guest_can_neither_choose_a_level_nor_provoke_records_of_other_crates() {
+        assert_eq!(quote_guest("ERROR one\nDEBUG two\n"), "\nguest: ERROR one\nguest: DEBUG two");
+        let passes =
+            |target| Logger::VmProcess.enabled(&Metadata::builder().target(target).build());
+        assert!(passes("turnstile_vmm::vcpu") && passes(module_path!()));
+        assert!(!passes("virtio_queue::queue"));
     }
 }

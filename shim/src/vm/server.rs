@@ -63,7 +63,10 @@ pub fn serve() -> Result<()> {
     }
     match end {
         End::Stopped | End::PowerOff => Ok(()),
-        end => bail!("{end}; the guest's last messages:\n{}", vm.console_tail()),
+        end => bail!(
+            "{end}; the guest's last messages:{}",
+            crate::logging::quote_guest(&vm.console_tail())
+        ),
     }
 }
 
