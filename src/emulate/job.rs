@@ -61,6 +61,8 @@ impl Job {
         let mut servers = Vec::new();
         let mut share_tags = Vec::new();
         let mut macvtaps = Vec::new();
+        // A pool only matters to devices, which are refused.
+        config.passthrough.pool = None;
         for (flag, resource) in config.host_resources() {
             match resource {
                 HostResource::Kernel(_) | HostResource::Initrd(_) => {}
@@ -87,8 +89,6 @@ impl Job {
                     *mac = None;
                     macvtaps.push(macvtap);
                 }
-                // A pool only matters to devices, which are refused.
-                HostResource::Socket(_) if flag == "--pool" => {}
                 HostResource::Socket(path) => return Err(refuse(flag, path.display(), "a socket")),
                 HostResource::PciFunction(address) => {
                     return Err(refuse(flag, address, "a device"));

@@ -99,8 +99,10 @@ impl Run<'_> {
         let watch = &mut self.watch;
         watch.boot_within(boot_timeout());
         let vm = Arc::clone(self.vm);
-        let mut process = watch.wait_for(move || vm.spawn(&command))??;
-        log::debug!("the command has started");
+        // Logging waits for a full stderr, so it is left to the threads that signals do not need.
+        let mut process = watch.wait_for(move || {
+            vm.spawn(&command).inspect(|_| log::debug!("the command has started"))
+        })??;
         self.has_started = true;
 
         let streams = Streams::start(input, &mut process)?;
@@ -115,12 +117,17 @@ impl Run<'_> {
             was_signalled_by_user: status.signal().is_some_and(|it| watch.has_forwarded(it)),
         });
         if let Ok(outcome) = &outcome {
-            log::debug!("{}", outcome.message());
             self.record.set(outcome.to_stats(), outcome.message());
         }
         watch.set_draining(outcome.as_ref().ok().and_then(|outcome| outcome.status.signal()));
         // The output is delivered even if the VM has died: what the command printed last may say why.
-        watch.wait_for(|| streams.finish())??;
+        let message = outcome.as_ref().map(CommandOutcome::message).ok();
+        watch.wait_for(|| {
+            if let Some(message) = message {
+                log::debug!("{message}");
+            }
+            streams.finish()
+        })??;
         Ok(outcome?)
     }
 
