@@ -48,10 +48,11 @@ fn memory_that_a_file_server_shares_returns() {
 #[test]
 fn memory_that_is_pinned_or_reserved_is_refused() {
     let root = Tree::new().ext4();
-    for [flag, value] in [["--device", "0000:00:00.0"], ["--huge-pages", "hugetlb"]] {
-        let mut command = turnstile(&root, &["--balloon", flag, value], &["true"]);
+    for flags in [&["--device", "0000:00:00.0"][..], &["--huge-pages", "hugetlb"], &["--prefault"]]
+    {
+        let mut command = turnstile(&root, &[&["--balloon"], flags].concat(), &["true"]);
         let stderr = Process::run(&mut command).assert_code(125).stderr;
-        assert!(stderr.contains("--balloon") && stderr.contains(flag), "{stderr}");
+        assert!(stderr.contains("--balloon") && stderr.contains(flags[0]), "{stderr}");
     }
     let vm =
         Vm::builder().rootfs(Disk::new(root.path())).agent(true).balloon(true).start().unwrap();

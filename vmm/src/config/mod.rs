@@ -368,7 +368,7 @@ impl VmBuilder {
     }
 
     /// Gives the memory that the guest frees back to the host, through virtio-balloon. This rules
-    /// out [`HugePages::Hugetlb`] and [passthrough](Self::device).
+    /// out [`HugePages::Hugetlb`], [`prefault`](Self::prefault) and [passthrough](Self::device).
     pub fn balloon(mut self, balloon: bool) -> Self {
         self.config.virtio.balloon = if balloon { Some(Balloon {}) } else { None };
         self

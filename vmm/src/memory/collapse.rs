@@ -48,10 +48,13 @@ impl Collapser {
         for (region, done) in self.memory.iter().zip(&mut self.done) {
             let mut next = 0;
             while let Some(index) = next_in_use(region, next).filter(|index| *index < done.len()) {
+                // A range that the balloon has emptied must be collapsed again after its next use.
+                done[next..index].fill(false);
                 done[index] = done[index] || collapse(region, index);
                 self.must_retry |= !done[index];
                 next = index + 1;
             }
+            done[next..].fill(false);
         }
         has_grown
     }

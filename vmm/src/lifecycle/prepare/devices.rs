@@ -59,6 +59,11 @@ pub(super) fn open(
                            leave out --huge-pages hugetlb";
             return Err(Error::setting(device.setting, problem));
         }
+        if opened.discards_ram && config.prefault {
+            let problem =
+                "the guest faults again on the pages that it gives back; leave out --prefault";
+            return Err(Error::setting(device.setting, problem));
+        }
         prepared.push(PreparedDevice { id: device.id, setting: device.setting, opened });
     }
     Ok(prepared)
