@@ -94,7 +94,7 @@ impl Limiter {
 
     /// Books one request of `bytes`, and returns when it may start: `now`, or later.
     /// A request larger than its bucket waits for the difference, so none waits for ever.
-    pub fn book(&self, bytes: u64, now: Instant) -> Instant {
+    pub fn reserve(&self, bytes: u64, now: Instant) -> Instant {
         if !self.is_limited.load(Ordering::Relaxed) {
             return now;
         }
@@ -147,7 +147,7 @@ mod tests {
         let origin = Instant::now();
         let limiter = Limiter::new(limits, origin);
         requests.map(|(at, bytes)| {
-            (limiter.book(bytes, origin + Duration::from_millis(at)) - origin).as_millis()
+            (limiter.reserve(bytes, origin + Duration::from_millis(at)) - origin).as_millis()
         })
     }
 

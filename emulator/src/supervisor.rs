@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, wait};
-use turnstile_init::clock::Follower;
+use turnstile_init::clock::ClockSync;
 use turnstile_init::signals;
 use turnstile_sys::Context;
 
@@ -119,7 +119,7 @@ fn follow_real_clock(mux: &Mux, times: &Receiver<i64>) -> io::Result<()> {
         mux.control(Control::AskTime)?;
         times.recv().map_err(io::Error::other)
     };
-    Follower::start(ask)?.run()
+    ClockSync::start(ask)?.run()
 }
 
 /// Gives a disk the path that the program was told.

@@ -63,6 +63,6 @@ const MIB: u64 = 1 << 20;
 
 /// The default kernel command line, for another VMM that Turnstile is compared with.
 #[doc(hidden)]
-pub fn usual_cmdline() -> String {
+pub fn default_cmdline() -> String {
     arch::DEFAULT_CMDLINE.join(" ")
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use turnstile_harness::process::{Input, Limits, Process};
 
 use crate::network::{Link, Namespace};
-use crate::probe::{Probes, Seen};
+use crate::probe::{ProbeResults, Probes};
 use crate::results::Measurement;
 use crate::sandbox::{Launcher, Sandbox, Task};
 use crate::settings::Size;
@@ -48,7 +48,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Returns what the task has printed, and what the probes saw between [`START`] and [`STOP`].
-    pub fn watch(&mut self, task: &Task<'_>) -> Result<(String, Seen)> {
+    pub fn watch(&mut self, task: &Task<'_>) -> Result<(String, ProbeResults)> {
         let mut sandbox = self.start(task)?;
         let before = sandbox.wait_for(START)?;
         let seen = self.probes.watch(|| {

@@ -17,15 +17,15 @@ const PIPE_BYTES: usize = 64 << 10;
 
 /// Counts the messages of one server.
 #[derive(Default)]
-struct Budget(AtomicUsize);
+struct LogLimit(AtomicUsize);
 
-impl Budget {
+impl LogLimit {
     fn admits_one_more(&self) -> bool {
         self.0.fetch_add(1, Relaxed) < MAX_MESSAGES
     }
 }
 
-struct StderrLogger(Budget);
+struct StderrLogger(LogLimit);
 
 impl Log for StderrLogger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -47,7 +47,7 @@ impl Log for StderrLogger {
 
 /// Sends this process's log to stderr, up to `level`. A logger that is installed already stays.
 pub fn log_to_stderr(level: LevelFilter) {
-    static LOGGER: StderrLogger = StderrLogger(Budget(AtomicUsize::new(0)));
+    static LOGGER: StderrLogger = StderrLogger(LogLimit(AtomicUsize::new(0)));
     if log::set_logger(&LOGGER).is_ok() {
         log::set_max_level(level);
     }
@@ -57,12 +57,12 @@ pub fn log_to_stderr(level: LevelFilter) {
 pub(crate) struct ChildLog {
     pipe: PipeReader,
     child: u32,
-    budget: Budget,
+    budget: LogLimit,
 }
 
 impl ChildLog {
     pub fn new(pipe: PipeReader, child: u32) -> Self {
-        Self { pipe, child, budget: Budget::default() }
+        Self { pipe, child, budget: LogLimit::default() }
     }
 
     /// Logs the lines that have arrived, without waiting for more.

@@ -35,4 +35,4 @@ pub use poll::Poller;
 pub use pool::IoPool;
 pub use ring::{BackendEvents, Ring};
 pub use simple::{Simple, SimpleDevice};
-pub use thread::{QueueThread, Ready, Sleeper, Spawner, StopSignal};
+pub use thread::{EpollWaiter, QueueThread, Ready, Spawner, StopSignal};

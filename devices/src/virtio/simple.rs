@@ -14,11 +14,11 @@ use turnstile_sys::threads::{Role, Threads};
 use super::chain::Chain;
 use super::device::{Features, VirtioDevice};
 use super::ring::Ring;
-use super::thread::{QueueThread, Sleeper, Spawner, StopSignal};
+use super::thread::{EpollWaiter, QueueThread, Spawner, StopSignal};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
 
-/// The [`Sleeper`]'s source for a stop. Each doorbell's source is its ring's position.
+/// The [`EpollWaiter`]'s source for a stop. Each doorbell's source is its ring's position.
 const STOP: u16 = 63;
 
 /// What sets one simple device apart. Its thread and the vCPUs share it.
@@ -132,9 +132,9 @@ pub(super) fn spawn(
     limiter: Arc<Limiter>,
     mut rings: Vec<Ring>,
 ) -> io::Result<QueueThread<Vec<Ring>>> {
-    let sleeper = Sleeper::new()?;
+    let waiter = EpollWaiter::new()?;
     QueueThread::spawn(spawner, move |stop| {
-        let mut worker = Worker { rings: &mut rings, sleeper, stop, current: 0 };
+        let mut worker = Worker { rings: &mut rings, waiter, stop, current: 0 };
         if let Err(error) = sys::catch_panic(|| worker.run(&*model, &limiter)) {
             worker.rings[worker.current].fail(&error);
         }
@@ -144,7 +144,7 @@ pub(super) fn spawn(
 
 struct Worker<'a> {
     rings: &'a mut [Ring],
-    sleeper: Sleeper,
+    waiter: EpollWaiter,
     stop: &'a StopSignal,
     /// Which of `rings` has its turn, and so takes the blame for a failure.
     current: usize,
@@ -152,9 +152,9 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     fn run(&mut self, model: &impl SimpleDevice, limiter: &Limiter) -> io::Result<()> {
-        self.sleeper.watch(self.stop.waker().fd(), STOP)?;
+        self.waiter.watch(self.stop.waker().fd(), STOP)?;
         for (source, ring) in (0..).zip(&*self.rings) {
-            self.sleeper.watch(ring.doorbell(), source)?;
+            self.waiter.watch(ring.doorbell(), source)?;
         }
         let mut chain = self.rings[0].new_chain();
         while !self.stop.is_requested() {
@@ -183,7 +183,7 @@ impl Worker<'_> {
         let arrived = Instant::now();
         let ring = &self.rings[self.current];
         let written = model.answer(ring.index(), chain, ring.counters());
-        let due = limiter.book(model.cost(written), arrived);
+        let due = limiter.reserve(model.cost(written), arrived);
         ring.counters().throttled.add((due > arrived).into());
         while Instant::now() < due && !self.stop.is_requested() {
             self.sleep(Some(due))?;
@@ -197,7 +197,7 @@ impl Worker<'_> {
     }
 
     fn sleep(&self, deadline: Option<Instant>) -> io::Result<()> {
-        let ready = self.sleeper.sleep(deadline.map(|deadline| deadline - Instant::now()))?;
+        let ready = self.waiter.sleep(deadline.map(|deadline| deadline - Instant::now()))?;
         for (source, ring) in (0..).zip(&*self.rings) {
             if ready.has(source) {
                 ring.take_kicks();

@@ -124,7 +124,7 @@ impl<T> Drop for QueueThread<T> {
 }
 
 /// Where an idle thread sleeps. epoll spares each wake-up the set-up that `poll` does.
-pub struct Sleeper(OwnedFd);
+pub struct EpollWaiter(OwnedFd);
 
 /// The sources that ended a sleep.
 #[derive(Clone, Copy)]
@@ -137,14 +137,14 @@ impl Ready {
     }
 }
 
-impl Sleeper {
+impl EpollWaiter {
     /// Further ready sources are reported by the next sleep.
     const MAX_EVENTS: usize = 4;
 
     /// Older kernels take no timeout above 24 days.
     const MAX_TIMEOUT: Duration = Duration::from_secs(3600);
 
-    /// Makes a sleeper that watches nothing yet.
+    /// Makes a waiter that watches nothing yet.
     pub fn new() -> io::Result<Self> {
         Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
     }

@@ -57,7 +57,7 @@ fn open(has_msix: bool) -> io::Result<Function> {
     }
     let file = tempfile::tempfile()?;
     file.write_all_at(&config, 0)?;
-    let wiring = FunctionConfig {
+    let function_config = FunctionConfig {
         bars: Vec::new(),
         intx: Gsi(16),
         hypervisor: Arc::new(FakeHypervisor::default()),
@@ -66,7 +66,7 @@ fn open(has_msix: bool) -> io::Result<Function> {
         counters: Arc::new(Counters::new("7f:00.0".parse().unwrap(), Threads::default())),
         on_failure: Box::new(|error| panic!("the VM would end: {error}")),
     };
-    Function::new(Device::adopt(file.into())?, wiring)
+    Function::new(Device::adopt(file.into())?, function_config)
 }
 
 #[test]

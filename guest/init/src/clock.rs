@@ -32,7 +32,7 @@ pub fn now_ns() -> i64 {
 }
 
 /// Follows the clock that `read_reference` reads, in the unit of [`now_ns`].
-pub struct Follower<F> {
+pub struct ClockSync<F> {
     read_reference: F,
     /// A timer that never expires, and is cancelled whenever the clock is set.
     set_detector: OwnedFd,
@@ -44,7 +44,7 @@ enum Correction {
     Slew(i64),
 }
 
-impl<F: FnMut() -> io::Result<i64>> Follower<F> {
+impl<F: FnMut() -> io::Result<i64>> ClockSync<F> {
     /// Sets the clock for the first time.
     pub fn start(read_reference: F) -> io::Result<Self> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;

@@ -3,7 +3,7 @@
 use std::io;
 
 use anyhow::{Context, Result};
-use turnstile_init::clock::Follower;
+use turnstile_init::clock::ClockSync;
 use turnstile_init::ports::{CLOCK, CLOCK_HIGH, CLOCK_LOW};
 
 use crate::background::{self, Place};
@@ -23,7 +23,7 @@ pub fn follow(cmdline: &Cmdline, place: Place) -> Result<()> {
 
 fn start(place: Place) -> Result<()> {
     let _access = PortAccess::open(CLOCK)?;
-    let follower = Follower::start(read_host_clock)?;
+    let follower = ClockSync::start(read_host_clock)?;
     let run = move || {
         best_effort(follower.run().context("cannot follow the host's clock"));
     };

@@ -33,7 +33,7 @@ pub(super) struct PlacedVirtio {
 
 /// When a device joins its guest.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Arrives {
+pub(super) enum AttachTime {
     AtBoot,
     /// The guest then places the device's BARs itself.
     ByHotPlug,
@@ -68,15 +68,15 @@ impl DeviceBus {
         &mut self,
         id: &str,
         device: Box<dyn VirtioDevice>,
-        arrives: Arrives,
+        arrives: AttachTime,
         vm: &VmContext,
     ) -> io::Result<PlacedVirtio> {
         let ram = vm.ram.clone();
         let hypervisor = Arc::clone(&vm.kvm_vm);
         if self.pci_root.is_some() {
             let bar = match arrives {
-                Arrives::AtBoot => self.allocate_bar(PciTransport::BAR_SIZE)?,
-                Arrives::ByHotPlug => 0,
+                AttachTime::AtBoot => self.allocate_bar(PciTransport::BAR_SIZE)?,
+                AttachTime::ByHotPlug => 0,
             };
             let mut transport = PciTransport::new(device, ram, hypervisor, GuestAddress(bar))?;
             transport.on_start_failure(vm.ending.on_start_failure(id));

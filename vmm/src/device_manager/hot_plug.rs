@@ -14,7 +14,7 @@ use turnstile_init::setup::{self, Setup};
 use turnstile_initramfs::Modules;
 use turnstile_sys as sys;
 
-use super::bus::Arrives;
+use super::bus::AttachTime;
 use super::{Attachments, Device, DeviceManager, unknown_device};
 use crate::agent::Agent;
 use crate::config::PciDevice;
@@ -60,7 +60,7 @@ impl DeviceManager {
             }
             let built = attachments.build(&id, opened, None, &SpareVcpu::default())?;
             let modalias = format!("virtio:d{:08X}v00001AF4", built.device.device_id());
-            self.insert_virtio(attachments, &id, built, Arrives::ByHotPlug)?;
+            self.insert_virtio(attachments, &id, built, AttachTime::ByHotPlug)?;
             let device = setup::Device {
                 slot: self.pci_slot(&id)?,
                 name,

@@ -14,7 +14,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use bus::{Arrives, DeviceBus};
+use bus::{AttachTime, DeviceBus};
 pub(crate) use context::VmContext;
 pub(crate) use hot_plug::GuestDrivers;
 use turnstile_devices::counters::DeviceCounters;
@@ -98,7 +98,7 @@ impl DeviceManager {
         self.with_attachments(|attachments| {
             let mut built = attachments.build(id, device, window, spare_vcpu)?;
             let host_side = built.host_side.take();
-            self.insert_virtio(attachments, id, built, Arrives::AtBoot)?;
+            self.insert_virtio(attachments, id, built, AttachTime::AtBoot)?;
             Ok(host_side)
         })
     }
@@ -199,7 +199,7 @@ impl DeviceManager {
         attachments: &mut Attachments,
         id: &str,
         built: BuiltDevice,
-        arrives: Arrives,
+        arrives: AttachTime,
     ) -> Result<(), Error> {
         let Attachments { vm, bus, .. } = attachments;
         let limiters = built.device.limiters();
@@ -207,7 +207,7 @@ impl DeviceManager {
         vm.meter.add_device(id, (built.probe)(Arc::clone(&placed.counters)));
         let device = Device {
             pci_slot: placed.pci_slot,
-            is_removable: arrives == Arrives::ByHotPlug,
+            is_removable: arrives == AttachTime::ByHotPlug,
             virtio: Some((placed.handle, placed.counters)),
             limiters,
             _group: None,

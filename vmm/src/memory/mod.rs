@@ -100,7 +100,7 @@ fn map(len: u64, pages: HugePages, file: Option<File>) -> io::Result<(MmapRegion
     let (reservation, start) = reserve(len)?;
     // SAFETY: the range lies within the reservation, which nothing else uses.
     let mut region = unsafe {
-        back(start, len, pages, file.as_ref())?;
+        map_backing(start, len, pages, file.as_ref())?;
         MmapRegionBuilder::new(len).with_raw_mmap_pointer(start)
     };
     if let Some(file) = file {
@@ -123,7 +123,7 @@ fn reserve(len: usize) -> io::Result<(MmapRegion, *mut u8)> {
 /// # Safety
 ///
 /// The caller must own the range, and have no reference into it.
-unsafe fn back(
+unsafe fn map_backing(
     start: *mut u8,
     len: usize,
     pages: HugePages,

@@ -14,7 +14,7 @@ use turnstile_sys::Event;
 
 use super::signals::{self, Interruption};
 use crate::End;
-use crate::arch::{self, CpuModel, Platform, Served, VmmExits};
+use crate::arch::{self, CpuModel, ExitAction, Platform, VmmExits};
 use crate::end::EndLatch;
 use crate::kvm::{KvmVm, StatsFile};
 use crate::meter::{Meter, VcpuProbe};
@@ -98,11 +98,13 @@ impl Vcpu {
         arch::notify_resume(&self.fd);
         while context.ending.get().is_none() {
             match self.fd.run().map(|exit| context.platform.serve(exit, &self.exits)) {
-                Ok(Served::Done) => {}
-                Ok(Served::PhaseMark(mark)) => context.meter.mark_phase(mark, self.index),
-                Ok(Served::Other(VcpuExit::Shutdown)) => return Err(End::TripleFault),
-                Ok(Served::Other(VcpuExit::MemoryFault { .. })) => return Err(self.missing_page()),
-                Ok(Served::Other(exit)) => {
+                Ok(ExitAction::Done) => {}
+                Ok(ExitAction::PhaseMark(mark)) => context.meter.mark_phase(mark, self.index),
+                Ok(ExitAction::Other(VcpuExit::Shutdown)) => return Err(End::TripleFault),
+                Ok(ExitAction::Other(VcpuExit::MemoryFault { .. })) => {
+                    return Err(self.missing_page());
+                }
+                Ok(ExitAction::Other(exit)) => {
                     let problem = format!("KVM cannot go on ({exit:x?})");
                     return Err(self.failure(&problem));
                 }

@@ -11,7 +11,7 @@ use turnstile_harness::vmm::DiskMode;
 use super::network;
 use crate::claim::{Claim, is_less, is_more};
 use crate::experiment::{Case, Experiment};
-use crate::probe::ftrace::{Reached, Symbols, Tracer};
+use crate::probe::ftrace::{Symbols, TracedFunctions, Tracer};
 use crate::results::{Measurement, Skip};
 use crate::sandbox::Task;
 use crate::scores::Scores;
@@ -91,7 +91,10 @@ fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Mea
     }
 }
 
-fn count(Reached { functions, lost_calls }: Reached, scores: Option<Scores>) -> Measurement {
+fn count(
+    TracedFunctions { functions, lost_calls }: TracedFunctions,
+    scores: Option<Scores>,
+) -> Measurement {
     // A call without arguments has its other entry points as aliases.
     let prefixes = ["__x64_sys_", "__ia32_sys_", "__do_sys_"];
     let calls =

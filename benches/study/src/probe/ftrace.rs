@@ -34,7 +34,7 @@ pub struct Symbols {
 
 pub struct Tracer(Instance);
 
-pub struct Reached {
+pub struct TracedFunctions {
     pub functions: BTreeSet<String>,
     /// Any of these may have been the only one of its function.
     pub lost_calls: u64,
@@ -85,7 +85,11 @@ impl Tracer {
     }
 
     /// Reads the trace while `work` runs the command.
-    pub fn follow(self, symbols: &Symbols, work: impl FnOnce() -> Result<()>) -> Result<Reached> {
+    pub fn follow(
+        self,
+        symbols: &Symbols,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<TracedFunctions> {
         let is_over = AtomicBool::new(false);
         let addresses = thread::scope(|scope| {
             let reader = scope.spawn(|| self.collect(symbols, &is_over));
@@ -94,7 +98,7 @@ impl Tracer {
             outcome.and(reader.join().unwrap_or_else(|it| panic::resume_unwind(it)))
         })?;
         let functions = addresses.into_iter().filter_map(|it| symbols.name(it)).cloned().collect();
-        Ok(Reached { functions, lost_calls: self.0.count("overrun")? })
+        Ok(TracedFunctions { functions, lost_calls: self.0.count("overrun")? })
     }
 
     fn collect(&self, symbols: &Symbols, is_over: &AtomicBool) -> Result<BTreeSet<u64>> {

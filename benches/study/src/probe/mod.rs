@@ -25,7 +25,7 @@ pub struct Probes {
 
 /// What the whole host did while it was watched.
 #[derive(Default)]
-pub struct Seen {
+pub struct ProbeResults {
     pub elapsed_ms: u64,
     /// The processors' time in each state.
     pub cpu_ms: Counts,
@@ -51,7 +51,7 @@ impl Probes {
         Self { exits, system_calls, perf }
     }
 
-    pub fn watch(&mut self, work: impl FnOnce() -> Result<()>) -> Result<Seen> {
+    pub fn watch(&mut self, work: impl FnOnce() -> Result<()>) -> Result<ProbeResults> {
         if let Some(exits) = &mut self.exits {
             exits.start()?;
         }
@@ -62,8 +62,10 @@ impl Probes {
         let start = Instant::now();
         work()?;
         let after = CpuTimes::now()?.busy_ms;
-        let mut seen =
-            Seen { elapsed_ms: start.elapsed().as_millis().try_into()?, ..Seen::default() };
+        let mut seen = ProbeResults {
+            elapsed_ms: start.elapsed().as_millis().try_into()?,
+            ..ProbeResults::default()
+        };
         if let Some(calls) = &mut self.system_calls {
             seen.system_calls = Some(calls.stop()?);
         }
@@ -77,7 +79,7 @@ impl Probes {
     }
 }
 
-impl Seen {
+impl ProbeResults {
     /// Returns NaN if exits were not counted.
     pub fn exits_for(&self, reason: &str) -> f64 {
         self.exits.as_ref().and_then(|it| it.get(reason)).map_or(f64::NAN, |it| *it as f64)

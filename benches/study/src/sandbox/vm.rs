@@ -126,7 +126,8 @@ fn add_script_and_initrd(
     fs::write(own_file("script"), text + &padding)?;
     machine.devices.push(Device::disk(own_file("script"), DiskMode::ReadOnly));
     let disk = if task.data.is_some() { "/dev/vdc" } else { "/dev/vdb" };
-    machine.cmdline = turnstile_vmm::usual_cmdline() + " root=/dev/vda ro init=/bin/sh -- " + disk;
+    machine.cmdline =
+        turnstile_vmm::default_cmdline() + " root=/dev/vda ro init=/bin/sh -- " + disk;
 
     let initrd = own_file(if task.link.is_some() { "initrd-linked" } else { "initrd" });
     if !initrd.exists() {

@@ -33,7 +33,7 @@ impl StallGuard {
     }
 
     /// Learns from a call that has just stalled, inline or in the background.
-    pub(super) fn penalize(&mut self, stall: Duration, now: Instant) {
+    pub(super) fn record_stall(&mut self, stall: Duration, now: Instant) {
         let penalty = stall.saturating_mul(PENALTY).min(MAX_PENALTY);
         self.inline_from = self.inline_from.max(now + penalty);
     }
@@ -91,7 +91,7 @@ mod tests {
     fn a_stall_sends_calls_to_the_background_for_a_while() {
         let now = Instant::now();
         let mut guard = StallGuard::new(now);
-        guard.penalize(LONG, now);
+        guard.record_stall(LONG, now);
         assert!(!guard.allows_inline(now + LONG));
         assert!(guard.allows_inline(now + LONG * PENALTY));
     }

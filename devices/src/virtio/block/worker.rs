@@ -18,7 +18,9 @@ use super::mapped::Mapped;
 use super::request::{Operation, Outcome, Request};
 use super::stall::{SleepDetector, StallGuard};
 use super::uring::{self, Uring, UringSlot};
-use crate::virtio::{BrokenRing, IoPool, Poller, QueueThread, Ring, Sleeper, Spawner, StopSignal};
+use crate::virtio::{
+    BrokenRing, EpollWaiter, IoPool, Poller, QueueThread, Ring, Spawner, StopSignal,
+};
 
 /// Completions share an interrupt for this long at most.
 const BATCH: Duration = Duration::from_micros(50);
@@ -57,7 +59,7 @@ struct Worker<'a> {
     reads: StallGuard,
     writes: StallGuard,
     sleeps: SleepDetector,
-    sleeper: Sleeper,
+    waiter: EpollWaiter,
     /// The size that the image had a moment ago, or 0, and until when that is trusted.
     known_size: u64,
     size_expires: Instant,
@@ -92,7 +94,7 @@ pub(super) fn spawn(
     };
     let queue_spawner = spawner(&format!("q{}", ring.index()));
     let pool_spawner = spawner("io");
-    let sleeper = Sleeper::new()?;
+    let waiter = EpollWaiter::new()?;
     let disk = Arc::clone(disk);
     QueueThread::spawn(&queue_spawner, move |stop| {
         let now = Instant::now();
@@ -107,7 +109,7 @@ pub(super) fn spawn(
             reads: StallGuard::new(now),
             writes: StallGuard::new(now),
             sleeps: SleepDetector::default(),
-            sleeper,
+            waiter,
             known_size: 0,
             size_expires: now,
             write_through,
@@ -128,8 +130,8 @@ pub(super) fn spawn(
 impl Worker<'_> {
     fn run(&mut self) -> Result<(), Fault> {
         let mut poller = Poller::default();
-        self.sleeper.watch(self.stop.waker().fd(), WAKER)?;
-        self.sleeper.watch(self.ring.doorbell(), DOORBELL)?;
+        self.waiter.watch(self.stop.waker().fd(), WAKER)?;
+        self.waiter.watch(self.ring.doorbell(), DOORBELL)?;
         self.ring.silence_doorbell()?;
         while !self.stop.is_requested() {
             self.take_requests()?;
@@ -169,7 +171,7 @@ impl Worker<'_> {
 
     fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
         self.sleeps.expect_sleep();
-        let ready = self.sleeper.sleep(timeout)?;
+        let ready = self.waiter.sleep(timeout)?;
         if ready.has(WAKER) {
             self.stop.waker().take();
         }
@@ -206,9 +208,9 @@ impl Worker<'_> {
     /// Starts the request, or holds it until the rate limits allow it. Others may overtake it.
     fn admit(&mut self, request: Box<Request>) -> Result<(), Fault> {
         let bytes = request.cost();
-        let mut start = self.disk.limiter.book(bytes, self.now);
+        let mut start = self.disk.limiter.reserve(bytes, self.now);
         if request.operation.changes_disk() {
-            start = start.max(self.disk.write_limiter.book(bytes, self.now));
+            start = start.max(self.disk.write_limiter.reserve(bytes, self.now));
         }
         if start <= self.now {
             return self.start(request);
@@ -282,7 +284,7 @@ impl Worker<'_> {
         let outcome = request.execute(&self.disk, self.write_through, &mut self.known_size);
         self.complete(request, &outcome)?;
         if self.sleeps.stalled(bytes, self.now - started) {
-            self.penalize(operation, self.now - started);
+            self.record_stall(operation, self.now - started);
         }
         Ok(())
     }
@@ -301,7 +303,7 @@ impl Worker<'_> {
             if self.uring.taken.is_none()
                 && let Some(uring) = self.uring.take(&self.disk.image)
             {
-                self.sleeper.watch(uring.fd(), URING)?;
+                self.waiter.watch(uring.fd(), URING)?;
             }
             if let Some(uring) = &mut self.uring.taken {
                 let Err(refused) = uring.push(request) else { return Ok(uring.submit_if_many()?) };
@@ -374,15 +376,15 @@ impl Worker<'_> {
         request.write_blocker = None;
         self.complete(request, &outcome)?;
         if let Some(stall) = stall {
-            self.penalize(operation, stall);
+            self.record_stall(operation, stall);
         }
         Ok(())
     }
 
-    fn penalize(&mut self, operation: Operation, stall: Duration) {
+    fn record_stall(&mut self, operation: Operation, stall: Duration) {
         match operation {
-            Operation::Read { .. } => self.reads.penalize(stall, self.now),
-            Operation::Write { .. } => self.writes.penalize(stall, self.now),
+            Operation::Read { .. } => self.reads.record_stall(stall, self.now),
+            Operation::Write { .. } => self.writes.record_stall(stall, self.now),
             _ => {}
         }
     }

@@ -29,7 +29,7 @@ const DECAY_FRAMES: usize = 256;
 pub(super) struct Receiver {
     buffers: ReceiveBuffers,
     /// The frame that has been read, while it waits for a rate limit or for more buffers.
-    held: Option<Held>,
+    held: Option<PendingFrame>,
     /// The longest of the recent frames, by which buffers are kept at hand.
     expected_len: usize,
     knows_checksum_flags: bool,
@@ -37,7 +37,7 @@ pub(super) struct Receiver {
 }
 
 #[derive(Clone, Copy)]
-struct Held {
+struct PendingFrame {
     len: usize,
     since: Instant,
     due: Instant,
@@ -54,11 +54,11 @@ impl Receiver {
         }
     }
 
-    fn admit(&mut self, ring: &Ring, len: usize, now: Instant) -> Held {
+    fn admit(&mut self, ring: &Ring, len: usize, now: Instant) -> PendingFrame {
         self.expected_len = len.max(self.expected_len - self.expected_len / DECAY_FRAMES);
-        let due = self.limiter.book(wire_len(len), now);
+        let due = self.limiter.reserve(wire_len(len), now);
         ring.counters().throttled.add((due > now).into());
-        *self.held.insert(Held { len, since: now, due })
+        *self.held.insert(PendingFrame { len, since: now, due })
     }
 
     fn on_read_error(&mut self, ring: &Ring, error: &io::Error) -> Wait {
@@ -90,7 +90,7 @@ impl Receiver {
 impl Direction for Receiver {
     fn step(&mut self, ring: &mut Ring, tap: &TapQueue, now: Instant) -> Result<Step, BrokenRing> {
         self.buffers.refill(ring, self.expected_len)?;
-        let Held { len, since, due } = match self.held {
+        let PendingFrame { len, since, due } = match self.held {
             Some(held) => held,
             None if self.buffers.room() == 0 => return Ok(Step::Blocked(Wait::Driver(None))),
             None => match self.buffers.read_frame(tap) {

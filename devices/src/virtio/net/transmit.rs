@@ -17,7 +17,7 @@ const MIN_FRAME: usize = HEADER_LEN + libc::ETH_HLEN as usize;
 pub(super) struct Transmitter {
     chain: Chain,
     /// Set while the frame in `chain` waits for a rate limit, or for room in the tap.
-    held: Option<Held>,
+    held: Option<PendingFrame>,
     /// The chains of this batch.
     sent: Vec<Chain>,
     spare: Vec<Chain>,
@@ -25,7 +25,7 @@ pub(super) struct Transmitter {
 }
 
 #[derive(Clone, Copy)]
-struct Held {
+struct PendingFrame {
     since: Instant,
     due: Instant,
 }
@@ -42,10 +42,10 @@ impl Transmitter {
         if is_valid { Some((len - HEADER_LEN) as u64) } else { None }
     }
 
-    fn admit(&self, ring: &Ring, now: Instant) -> Held {
-        let due = self.limiter.book(self.frame_len().unwrap_or(0), now);
+    fn admit(&self, ring: &Ring, now: Instant) -> PendingFrame {
+        let due = self.limiter.reserve(self.frame_len().unwrap_or(0), now);
         ring.counters().throttled.add((due > now).into());
-        Held { since: now, due }
+        PendingFrame { since: now, due }
     }
 
     fn send(&self, tap: &TapQueue) -> io::Result<u64> {
@@ -57,7 +57,7 @@ impl Transmitter {
 
 impl Direction for Transmitter {
     fn step(&mut self, ring: &mut Ring, tap: &TapQueue, now: Instant) -> Result<Step, BrokenRing> {
-        let Held { since, due } = match self.held {
+        let PendingFrame { since, due } = match self.held {
             Some(held) => held,
             None if ring.pop(&mut self.chain)? => *self.held.insert(self.admit(ring, now)),
             None => return Ok(Step::Blocked(Wait::Driver(None))),

@@ -11,7 +11,7 @@ use rustix::net::Shutdown;
 use super::credit::Credit;
 use super::fault::Fault;
 use super::linger::Backlog;
-use super::packet::{Header, Op, Ports, STREAM, Shut};
+use super::packet::{Header, Op, Ports, STREAM, ShutdownFlags};
 use super::rx::Rx;
 use super::socket::{Payloads, Socket};
 use super::tx::Packet;
@@ -68,10 +68,10 @@ pub(super) struct Connection {
     backlog: Vec<u8>,
     /// Whether the socket may have data or its end of file.
     readable: bool,
-    guest_shut: Shut,
-    host_shut: Shut,
+    guest_shut: ShutdownFlags,
+    host_shut: ShutdownFlags,
     /// What the guest knows of `host_shut`.
-    reported_shut: Shut,
+    reported_shut: ShutdownFlags,
 }
 
 impl Connection {
@@ -83,16 +83,16 @@ impl Connection {
             credit: Credit::default(),
             backlog: Vec::new(),
             readable: false,
-            guest_shut: Shut::default(),
-            host_shut: Shut::default(),
-            reported_shut: Shut::default(),
+            guest_shut: ShutdownFlags::default(),
+            host_shut: ShutdownFlags::default(),
+            reported_shut: ShutdownFlags::default(),
         }
     }
 
     pub(super) fn from_guest(socket: Socket, request: &Header) -> Self {
         let mut connection = Self::from_host(socket, request.ports);
         connection.phase = Phase::ResponseDue;
-        connection.credit.learn(request.space);
+        connection.credit.update_peer(request.space);
         connection
     }
 
@@ -110,7 +110,7 @@ impl Connection {
 
     /// Whether the guest has closed its socket, and so waits for a reset.
     pub(super) fn guest_has_closed(&self) -> bool {
-        self.guest_shut == Shut::BOTH
+        self.guest_shut == ShutdownFlags::BOTH
     }
 
     /// Ends the guest's part. What it has sent still goes to the host.
@@ -141,13 +141,13 @@ impl Connection {
     /// Takes one control packet or a run of data, and returns how much data it was.
     pub(super) fn on_packets(&mut self, run: &[Packet]) -> Result<usize, Violation> {
         let Some(Packet { header, .. }) = run.last() else { return Ok(0) };
-        self.credit.learn(header.space);
+        self.credit.update_peer(header.space);
         match (self.phase, header.op) {
             (_, Op::Reset) => self.detach(),
             (Phase::RequestSent, Op::Response) => self.open(),
             (Phase::Open, Op::Data) if !self.guest_shut.send => return self.forward(run),
             (Phase::Open, Op::Shutdown) => self.on_shutdown(header.shut),
-            (Phase::Open, Op::CreditRequest) => self.credit.guest_asks(),
+            (Phase::Open, Op::CreditRequest) => self.credit.on_credit_request(),
             (Phase::Open | Phase::ResponseDue, Op::CreditUpdate) => {}
             _ => return Err(Violation::OutOfTurn),
         }
@@ -170,14 +170,14 @@ impl Connection {
     }
 
     /// Sends what [`Self::next_op`] names, for which `rx` has a buffer reserved.
-    pub(super) fn take_turn(&mut self, rx: &mut Rx) -> Result<(), Fault> {
+    pub(super) fn send_next(&mut self, rx: &mut Rx) -> Result<(), Fault> {
         let Some(op) = self.next_op() else { return Ok(()) };
-        let mut shut = Shut::default();
+        let mut shut = ShutdownFlags::default();
         match op {
             Op::Data => return self.send_data(rx),
             Op::Request => self.phase = Phase::RequestSent,
             Op::Response => self.phase = Phase::Open,
-            Op::CreditRequest => self.credit.host_asks(),
+            Op::CreditRequest => self.credit.on_request_sent(),
             Op::Shutdown => {
                 shut = self.host_shut;
                 self.reported_shut = shut;
@@ -185,7 +185,7 @@ impl Connection {
             _ => {}
         }
         // The guest's reset may wait until its program has read everything. Nothing needs it.
-        if shut == Shut::BOTH {
+        if shut == ShutdownFlags::BOTH {
             self.detach();
         }
         rx.send(Header { shut, ..Header::new(op, self.ports, self.credit.report()) }, 0)
@@ -195,7 +195,7 @@ impl Connection {
         match self.socket.receive_into(&rx.room_for(self.credit.available().min(TURN_BYTES))?) {
             Ok(0) => self.host_shut.send = true,
             Ok(len) => {
-                self.credit.spend(len);
+                self.credit.consume(len);
                 rx.send(Header::new(Op::Data, self.ports, self.credit.report()), len)?;
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
@@ -218,7 +218,7 @@ impl Connection {
         }
     }
 
-    fn on_shutdown(&mut self, shut: Shut) {
+    fn on_shutdown(&mut self, shut: ShutdownFlags) {
         if shut.receive {
             self.guest_shut.receive = true;
             self.reported_shut.send = true;

@@ -24,7 +24,7 @@ pub(super) struct Credit {
 
 impl Credit {
     /// Every packet of the guest's tells of its buffer.
-    pub(super) fn learn(&mut self, guest: Space) {
+    pub(super) fn update_peer(&mut self, guest: Space) {
         self.guest = guest;
     }
 
@@ -33,7 +33,7 @@ impl Credit {
         self.guest.capacity.saturating_sub(self.sent.wrapping_sub(self.guest.forwarded)) as usize
     }
 
-    pub(super) fn spend(&mut self, len: usize) {
+    pub(super) fn consume(&mut self, len: usize) {
         self.sent = advance(self.sent, len);
         self.host_has_asked = false;
     }
@@ -43,7 +43,7 @@ impl Credit {
         self.available() == 0 && !self.host_has_asked
     }
 
-    pub(super) fn host_asks(&mut self) {
+    pub(super) fn on_request_sent(&mut self) {
         self.host_has_asked = true;
     }
 
@@ -60,7 +60,7 @@ impl Credit {
         self.forwarded = advance(self.forwarded, len);
     }
 
-    pub(super) fn guest_asks(&mut self) {
+    pub(super) fn on_credit_request(&mut self) {
         self.guest_has_asked = true;
     }
 
@@ -91,12 +91,12 @@ mod tests {
     #[test]
     fn the_guests_room_is_right_across_the_wrap_and_when_its_buffer_shrinks() {
         let mut credit = Credit { sent: u32::MAX - 9, ..Credit::default() };
-        credit.learn(Space { capacity: 100, forwarded: u32::MAX - 9 });
-        credit.spend(30);
+        credit.update_peer(Space { capacity: 100, forwarded: u32::MAX - 9 });
+        credit.consume(30);
         assert_eq!(credit.available(), 70);
-        credit.learn(Space { capacity: 100, forwarded: 5 });
+        credit.update_peer(Space { capacity: 100, forwarded: 5 });
         assert_eq!(credit.available(), 85);
-        credit.learn(Space { capacity: 10, forwarded: 5 });
+        credit.update_peer(Space { capacity: 10, forwarded: 5 });
         assert_eq!(credit.available(), 0);
     }
 
@@ -105,7 +105,7 @@ mod tests {
         let start = u32::MAX - 9;
         let mut credit =
             Credit { received: start, forwarded: start, reported: start, ..Credit::default() };
-        credit.learn(Space { capacity: 100, forwarded: 0 });
+        credit.update_peer(Space { capacity: 100, forwarded: 0 });
         assert!(credit.admit(CAPACITY as usize) && !credit.admit(1));
         credit.forward(49);
         assert!(!credit.should_report());

@@ -43,12 +43,12 @@ pub(super) struct Ports {
 
 /// What one end will no longer do (5.10.6.5).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Shut {
+pub(super) struct ShutdownFlags {
     pub receive: bool,
     pub send: bool,
 }
 
-impl Shut {
+impl ShutdownFlags {
     pub(super) const BOTH: Self = Self { receive: true, send: true };
 }
 
@@ -68,7 +68,7 @@ pub(super) struct Header {
     pub len: u32,
     pub socket_type: u16,
     pub op: Op,
-    pub shut: Shut,
+    pub shut: ShutdownFlags,
     pub space: Space,
 }
 
@@ -77,7 +77,7 @@ impl Header {
 
     /// The header of a packet with no payload and no flags.
     pub(super) fn new(op: Op, ports: Ports, space: Space) -> Self {
-        Self { ports, len: 0, socket_type: STREAM, op, shut: Shut::default(), space }
+        Self { ports, len: 0, socket_type: STREAM, op, shut: ShutdownFlags::default(), space }
     }
 
     /// `None` unless the packet goes from this guest to the host.
@@ -92,7 +92,7 @@ impl Header {
             len: word(24),
             socket_type: half(28),
             op: half(30).into(),
-            shut: Shut { receive: word(32) & 1 != 0, send: word(32) & 2 != 0 },
+            shut: ShutdownFlags { receive: word(32) & 1 != 0, send: word(32) & 2 != 0 },
             space: Space { capacity: word(36), forwarded: word(40) },
         })
     }

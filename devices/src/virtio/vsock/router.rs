@@ -158,7 +158,7 @@ impl Router {
                 && let Some(slot) = self.slots.get_mut(&token)
             {
                 slot.awaits_turn = false;
-                slot.connection.take_turn(rx)?;
+                slot.connection.send_next(rx)?;
                 self.refresh(token)?;
             } else {
                 break;

@@ -22,22 +22,22 @@ fn survive(millis: u64) {
             "--memory",
             &GUEST_MIB.to_string(),
         ]));
-        let mut most_kib = 0;
-        let mut most_files = 0;
+        let mut max_kib = 0;
+        let mut max_files = 0;
         while vm.is_running() {
             let status =
                 fs::read_to_string(format!("/proc/{}/status", vm.id())).unwrap_or_default();
             let peak = status.lines().find_map(|it| it.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-            most_kib = most_kib.max(peak.map_or(0, |it| it.trim().parse().unwrap()));
-            most_files = most_files
+            max_kib = max_kib.max(peak.map_or(0, |it| it.trim().parse().unwrap()));
+            max_files = max_files
                 .max(fs::read_dir(format!("/proc/{}/fd", vm.id())).map_or(0, Iterator::count));
             std::thread::sleep(Duration::from_millis(50));
         }
         let said = vm.finish().assert_code(0).stderr;
         assert!(said.lines().count() <= 5 && !said.contains("panicked"), "{said}");
         assert!(
-            (1..(GUEST_MIB + 32) << 10).contains(&most_kib) && most_files < 200,
-            "{most_kib} {most_files}"
+            (1..(GUEST_MIB + 32) << 10).contains(&max_kib) && max_files < 200,
+            "{max_kib} {max_files}"
         );
         assert!(scratch.disk_counter("requests") > 0 && scratch.disk_counter("errors") > 0);
         assert_eq!(scratch.read(DISK).len(), DISK_BYTES);

@@ -36,7 +36,7 @@ pub(crate) struct Platform {
 }
 
 /// What is left for a vCPU's thread to do about an exit.
-pub(crate) enum Served<'a> {
+pub(crate) enum ExitAction<'a> {
     Done,
     /// The guest has written this byte to start or end a phase of the statistics.
     PhaseMark(u8),
@@ -64,7 +64,7 @@ impl Platform {
     }
 
     /// Counts `exit`, and passes it to the device that it is for.
-    pub(crate) fn serve<'a>(&self, exit: VcpuExit<'a>, exits: &VmmExits) -> Served<'a> {
+    pub(crate) fn serve<'a>(&self, exit: VcpuExit<'a>, exits: &VmmExits) -> ExitAction<'a> {
         match exit {
             VcpuExit::IoIn(..) | VcpuExit::IoOut(..) => exits.io.add(1),
             VcpuExit::MmioRead(..) | VcpuExit::MmioWrite(..) => exits.mmio.add(1),
@@ -72,16 +72,16 @@ impl Platform {
         }
         match exit {
             VcpuExit::IoIn(port, data) => self.ports.read(port.into(), data),
-            VcpuExit::IoOut(layout::PHASE_PORT, &[mark, ..]) => return Served::PhaseMark(mark),
+            VcpuExit::IoOut(layout::PHASE_PORT, &[mark, ..]) => return ExitAction::PhaseMark(mark),
             VcpuExit::IoOut(port, data) => self.ports.write(port.into(), data),
             VcpuExit::MmioRead(address, data) => self.mmio.read(address, data),
             VcpuExit::MmioWrite(layout::BOOT_TIMER, &[layout::HAS_BOOTED]) => {
                 self.boot_timer.raise()
             }
             VcpuExit::MmioWrite(address, data) => self.mmio.write(address, data),
-            other => return Served::Other(other),
+            other => return ExitAction::Other(other),
         }
-        Served::Done
+        ExitAction::Done
     }
 
     pub(crate) fn add_serial(

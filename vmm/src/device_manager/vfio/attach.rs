@@ -9,7 +9,7 @@ use turnstile_devices::bus::BusDevice;
 use turnstile_devices::vfio::{Bar, Counters, DeferredFunction};
 
 use super::dma::DmaRegions;
-use super::function::{device_id, wiring};
+use super::function::{device_id, function_config};
 use super::resources::{GroupLeases, VfioResources};
 use crate::device_manager::bus::DeviceBus;
 use crate::device_manager::context::VmContext;
@@ -79,14 +79,15 @@ impl BootGroups {
             let bars = place_bars(&claimed.host.bars, bus, &mut high_bars)
                 .context("place a device's BARs")?;
             let counters = Arc::new(Counters::new(claimed.host.address, vm.threads.clone()));
-            let wiring = wiring(vm, slot, bars, Arc::clone(&progress.is_mapped), &counters);
+            let function_config =
+                function_config(vm, slot, bars, Arc::clone(&progress.is_mapped), &counters);
             let pooled = claimed.pooled.is_some();
             vm.meter.add_device(&id, PassthroughProbe { pooled, counters });
 
             let progress = Arc::clone(&progress);
             let open = move || {
                 // The send fails only if the slot has gone, and the VM with it.
-                let _ = deliver.send(claimed.open(wiring)?);
+                let _ = deliver.send(claimed.open(function_config)?);
                 if progress.unopened.fetch_sub(1, Ordering::Relaxed) == 1 {
                     progress.timeline.mark("device_open");
                 }

@@ -27,9 +27,10 @@ impl ClaimedFunction {
         if self.config.timeout.is_zero() { None } else { Some(&self.host.modalias) }
     }
 
-    pub(super) fn open(self, wiring: FunctionConfig) -> Result<Function, Error> {
+    pub(super) fn open(self, function_config: FunctionConfig) -> Result<Function, Error> {
         let address = self.host.address;
-        let function = self.open_and_reset().and_then(|device| Function::new(device, wiring));
+        let function =
+            self.open_and_reset().and_then(|device| Function::new(device, function_config));
         let function = function.map_err(|error| io::Error::other(format!("{address}: {error}")));
         Ok(function.context("pass a device through")?)
     }
@@ -52,7 +53,7 @@ pub(crate) fn device_id(index: usize) -> String {
 
 /// `bars` are the function's BARs with their guest addresses. `is_mapped` is set once the guest's
 /// memory is mapped for DMA, or has failed to be.
-pub(super) fn wiring(
+pub(super) fn function_config(
     vm: &VmContext,
     slot: usize,
     bars: Vec<(Bar, u64)>,

@@ -8,7 +8,7 @@ use turnstile_devices::vfio::{Address, Counters, Device, Function, Group, HostDe
 use turnstile_sys as sys;
 
 use super::dma::DmaRegions;
-use super::function::{ClaimedFunction, wiring};
+use super::function::{ClaimedFunction, function_config};
 use super::memlock;
 use super::resources::{GroupLeases, VfioPolicy, VfioResources, refuse};
 use crate::config::PciDevice;
@@ -89,7 +89,8 @@ impl VfioHotplug {
         self.open.insert(address.to_string(), Arc::downgrade(&counters));
         // The guest places the BARs of a function that comes late, and has no route for its INTx.
         let bars = host.bars.iter().map(|bar| (*bar, 0)).collect();
-        let wiring = wiring(vm, 0, bars, Arc::new(OnceLock::from(true)), &counters);
+        let function_config =
+            function_config(vm, 0, bars, Arc::new(OnceLock::from(true)), &counters);
         let probe = PassthroughProbe { pooled: pooled.is_some(), counters };
         let claimed = ClaimedFunction {
             config: config.clone(),
@@ -98,7 +99,12 @@ impl VfioHotplug {
             pooled: pooled.map(|(_, device)| device),
         };
         let modalias = claimed.modalias().map(String::from);
-        Ok(OpenFunction { function: claimed.open(wiring)?, probe, modalias, group: attached })
+        Ok(OpenFunction {
+            function: claimed.open(function_config)?,
+            probe,
+            modalias,
+            group: attached,
+        })
     }
 
     fn attach_group(

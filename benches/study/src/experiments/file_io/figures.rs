@@ -5,7 +5,7 @@ use turnstile_harness::fio::Report;
 
 use crate::experiments::fio;
 use crate::probe::rules::HANDLING_EPT;
-use crate::probe::{EPT_VIOLATION, Seen};
+use crate::probe::{EPT_VIOLATION, ProbeResults};
 use crate::results::{Counts, Measurement};
 
 pub const CPU: &str = "CPU, % of one";
@@ -26,7 +26,7 @@ pub fn share(category: &str) -> String {
     format!("{category}, %")
 }
 
-pub fn of_io(io: &Report, seen: &Seen, file_mib: f64) -> Result<Measurement> {
+pub fn of_io(io: &Report, seen: &ProbeResults, file_mib: f64) -> Result<Measurement> {
     let mut measurement = fio::measurement(io)?;
     seen.add_to(&mut measurement);
     let mut add_parts = |whole, counts: &Counts, divisor: f64| {
@@ -64,7 +64,7 @@ mod tests {
 
     #[test]
     fn figures_follow_from_the_counts_and_none_from_what_was_not_counted() {
-        let seen = Seen {
+        let seen = ProbeResults {
             elapsed_ms: 1000,
             cpu_ms: [("iowait".into(), 250), ("guest".into(), 750)].into(),
             exits: Some([(EPT_VIOLATION.into(), 4096)].into()),

@@ -5,7 +5,7 @@ use std::fs::File;
 use linux_loader::bootparam::{XLF_KERNEL_64, setup_header};
 use vm_memory::{ByteValued, GuestAddress};
 
-use super::{Entry, Headers, Mobility};
+use super::{Entry, Headers, KaslrSupport};
 use crate::arch::x86_64::layout::HIGH_MEMORY;
 use crate::loader::{Segment, Unbootable, parse_release, read_up_to, require_size};
 
@@ -47,7 +47,11 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
         end: address.saturating_add(len.max(header.init_size.into())),
         cmdline_limit: header.cmdline_size as usize,
         release: parse_release(&version),
-        mobility: if header.relocatable_kernel == 0 { Mobility::Fixed } else { Mobility::ByItself },
+        kaslr_support: if header.relocatable_kernel == 0 {
+            KaslrSupport::Fixed
+        } else {
+            KaslrSupport::ByItself
+        },
         segments: vec![Segment { offset, len, address: GuestAddress(address) }],
     })
 }

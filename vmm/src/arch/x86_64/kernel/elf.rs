@@ -13,7 +13,7 @@ use elf::{ElfStream, ParseError};
 use vm_memory::GuestAddress;
 
 use super::kaslr::Relocations;
-use super::{Entry, Headers, Mobility, minimal_header};
+use super::{Entry, Headers, KaslrSupport, minimal_header};
 use crate::arch::x86_64::layout::HIGH_MEMORY;
 use crate::loader::{Segment, Unbootable, find_release, require_size};
 
@@ -67,16 +67,16 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
         constants.map_or(0..size, |it| it.sh_offset..it.sh_offset.saturating_add(it.sh_size));
     let start = loaded.iter().map(|header| header.p_paddr).min().unwrap_or(0);
     let end = loaded.iter().map(end_of).max().unwrap_or(0);
-    let mobility = match Relocations::read(file, end_in_file(&elf)..size, &(start..end))? {
+    let kaslr_support = match Relocations::read(file, end_in_file(&elf)..size, &(start..end))? {
         Some(relocations) => {
-            Mobility::ByLoader { relocations, entry: linux_entry(elf.ehdr.e_entry, &loaded)? }
+            KaslrSupport::ByLoader { relocations, entry: linux_entry(elf.ehdr.e_entry, &loaded)? }
         }
-        None => Mobility::Fixed,
+        None => KaslrSupport::Fixed,
     };
     Ok(Headers {
         entry,
         end,
-        mobility,
+        kaslr_support,
         cmdline_limit: CMDLINE_LIMIT,
         release: find_release(file, constants.start..constants.end.min(size))?,
         segments: loaded.iter().map(segment).collect(),

@@ -32,7 +32,7 @@ pub(crate) enum Entry {
 
 /// How a kernel can come to lie at a random place.
 #[derive(Debug)]
-enum Mobility {
+enum KaslrSupport {
     Fixed,
     /// The kernel chooses a place as it unpacks itself, if it is built to.
     ByItself,
@@ -54,7 +54,7 @@ pub(crate) struct Headers {
     /// What `uname -r` prints, if the kernel is Linux.
     pub(crate) release: Option<String>,
     segments: Vec<Segment>,
-    mobility: Mobility,
+    kaslr_support: KaslrSupport,
 }
 
 /// An open kernel that has passed every check.
@@ -87,24 +87,26 @@ impl Kernel {
 
     /// Says whether the kernel gets a random place when it boots with `cmdline`.
     pub(crate) fn kaslr(&self, cmdline: &str) -> Kaslr {
-        let (state, message) = match self.headers.mobility {
+        let (state, message) = match self.headers.kaslr_support {
             _ if cmdline::sets(cmdline, "nokaslr") => ("off", "the command line has nokaslr"),
-            Mobility::Fixed => (
+            KaslrSupport::Fixed => (
                 "off",
                 "the kernel's file does not allow moving it; boot a bzImage that is built with \
                  RANDOMIZE_BASE, or the vmlinux that is unpacked from one",
             ),
-            Mobility::ByItself => {
+            KaslrSupport::ByItself => {
                 ("left_to_kernel", "a bzImage places itself, if it is built with RANDOMIZE_BASE")
             }
-            Mobility::ByLoader { .. } => ("on", "Turnstile puts the kernel at a random place"),
+            KaslrSupport::ByLoader { .. } => ("on", "Turnstile puts the kernel at a random place"),
         };
         Kaslr { state: state.into(), message: message.into() }
     }
 
     /// Chooses a random place below `limit`, where the kernel and `cmdline` allow that.
     pub(crate) fn randomize(&mut self, cmdline: &str, mut limit: u64) -> io::Result<()> {
-        let Mobility::ByLoader { entry, .. } = self.headers.mobility else { return Ok(()) };
+        let KaslrSupport::ByLoader { entry, .. } = self.headers.kaslr_support else {
+            return Ok(());
+        };
         if cmdline::sets(cmdline, "nokaslr") {
             return Ok(());
         }
@@ -130,7 +132,7 @@ impl Kernel {
         for segment in &self.headers.segments {
             segment.load(&self.file, memory)?;
         }
-        if let Mobility::ByLoader { relocations, .. } = &self.headers.mobility
+        if let KaslrSupport::ByLoader { relocations, .. } = &self.headers.kaslr_support
             && let Some(slide) = self.slide
         {
             relocations.apply(slide, self.headers.end, memory)?;

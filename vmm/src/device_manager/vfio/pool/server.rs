@@ -145,14 +145,19 @@ impl Pool {
         let pool = Arc::clone(self);
         let activity = activity.clone();
         sys::spawn("lease".into(), move || {
-            if let Err(error) = pool.lend(&Arc::new(vm), peer, &activity) {
+            if let Err(error) = pool.lease_group(&Arc::new(vm), peer, &activity) {
                 debug!("cannot lend to process {}: {error}", peer.pid.as_raw_nonzero());
             }
         })?;
         Ok(())
     }
 
-    fn lend(&self, vm: &Arc<UnixStream>, peer: UCred, activity: &Sender<()>) -> io::Result<()> {
+    fn lease_group(
+        &self,
+        vm: &Arc<UnixStream>,
+        peer: UCred,
+        activity: &Sender<()>,
+    ) -> io::Result<()> {
         let answer = |reply| descriptors::send_message(vm, &reply, &[]);
         vm.set_read_timeout(Some(REQUEST_TIMEOUT))?;
         if frame::receive::<u32>(&**vm, MAX_MESSAGE_BYTES)? != VERSION {
