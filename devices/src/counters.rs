@@ -94,7 +94,7 @@ pub struct QueueCounters {
     pub interrupts: Counter,
     /// Requests that failed, and times that the ring was found broken.
     pub errors: Counter,
-    /// From taking a request off the ring to putting it back.
+    /// The time from taking a request off the ring to putting it back.
     pub latency: Histogram,
     last_error: Mutex<Option<String>>,
     last_write_error: Mutex<Option<String>>,

@@ -6,9 +6,11 @@ use std::sync::{Arc, Once};
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::NamedTempFile;
+use turnstile_devices::GuestRam;
 use turnstile_devices::power::PowerRegister;
 use turnstile_devices::rate_limit::Limits;
 use turnstile_devices::serial::{FlowControl, Serial};
+use turnstile_devices::virtio::balloon::Balloon;
 use turnstile_devices::virtio::block::{Block, BlockOptions, Cache, Engine, Image, OpenOptions};
 use turnstile_devices::virtio::net::{Net, NetOptions, Pairs, Tap};
 use turnstile_devices::virtio::pmem::Pmem;
@@ -27,7 +29,10 @@ const GUEST_CID: u32 = 3;
 /// Every device that takes no privilege: queues, registers and PCI configuration space.
 pub fn devices(bytes: &[u8]) {
     let input = &mut Input::new(bytes);
-    input.one_of::<fn(&mut Input<'_>)>(&[block, block, vsock, vsock, pmem, entropy, ports])(input);
+    input
+        .one_of::<fn(&mut Input<'_>)>(&[block, block, vsock, vsock, pmem, entropy, balloon, ports])(
+        input,
+    );
 }
 
 /// The network device. It needs root, for a namespace with nothing but its tap.
@@ -79,6 +84,13 @@ fn pmem(input: &mut Input<'_>) {
 
 fn entropy(input: &mut Input<'_>) {
     drive::<1>(Rng::new("rng".into(), Threads::default()), input, |input| input.record(2));
+}
+
+fn balloon(input: &mut Input<'_>) {
+    // The balloon looks at its RAM only to see that it is private, as the fake guest's is.
+    let ram = GuestRam::new(Default::default(), Vec::new(), Vec::new());
+    let balloon = Balloon::new("balloon".into(), &ram, Threads::default());
+    drive::<3>(balloon, input, |input| input.record(2));
 }
 
 fn vsock(input: &mut Input<'_>) {

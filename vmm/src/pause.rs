@@ -66,7 +66,7 @@ impl PauseClient {
             self.wake.raise();
         }
         if let Ok(outcome) = answer.recv() {
-            outcome.context("pause the VM")?;
+            outcome.context("suspend the devices")?;
         }
         Ok(())
     }

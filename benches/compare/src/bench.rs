@@ -70,7 +70,7 @@ impl Bench {
     }
 
     pub fn linux(&self) -> Result<&Linux> {
-        self.linux.as_ref().context("this needs a kernel")
+        self.linux.as_ref().context("the load needs --kernel")
     }
 
     /// The exits so far of the VM that process `pid` runs, if this host counts them.

@@ -28,7 +28,7 @@ pub enum Role {
     Mapped,
     /// What Turnstile is compared with.
     Peer,
-    /// Only shown.
+    /// The contender is shown, but no target is held against it.
     Reference,
     /// Shown, and held against the contender `tuned` to tell what a remedy gains.
     Without { remedy: Remedy, tuned: &'static str },
@@ -124,7 +124,7 @@ impl Contender {
     }
 
     pub fn command(&self, dir: &Path, machine: &Machine) -> Result<Command> {
-        let Runtime::Vm(vmm) = self.runtime else { bail!("this needs a VM") };
+        let Runtime::Vm(vmm) = self.runtime else { bail!("the load needs a VM") };
         vmm.command(&self.program, dir, machine)
     }
 }

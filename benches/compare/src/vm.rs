@@ -87,7 +87,9 @@ impl Vm {
                 (Device::Fs { socket, dax }, Step::Mount(Mount::default()))
             }
             Attachment::Stream => (stream_device(connect.over), Step::Connect(connect)),
-            Attachment::RootDisk(_) | Attachment::RootDirectory => bail!("that is for Linux"),
+            Attachment::RootDisk(_) | Attachment::RootDirectory => {
+                bail!("the bare guest has no root")
+            }
         };
         let machine = Machine {
             kernel: BARE_GUEST.into(),

@@ -15,9 +15,9 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use turnstile_sys::{ChildGuard, is_readable, wait_readable};
 use vmm_sys_util::signal::create_sigset;
 
-/// So many lines of the output explain a failure.
+/// The number of output lines that an error quotes.
 const LAST_LINES: usize = 8;
-/// More output than a profile has.
+/// The limit on buffered output, which is more than a profile has.
 const MAX_UNREAD_BYTES: usize = 256 << 20;
 
 /// The user wants the run to end.
@@ -141,7 +141,7 @@ impl<'a> Process<'a> {
             let has_ended = end.and_then(find).is_some();
             searched = self.unread.len().saturating_sub(text.len() + end.map_or(0, str::len));
             if has_ended || !self.read_more(deadline)? {
-                bail!(self.explain("it ended early"));
+                bail!(self.explain("the process ended early"));
             }
         }
     }
@@ -151,7 +151,8 @@ impl<'a> Process<'a> {
         let deadline = Instant::now() + self.limits.timeout;
         while self.read_more(deadline)? {}
         let rest = self.take(self.unread.len());
-        let status = self.child.wait_timeout(self.limits.timeout)?.context("it does not exit")?;
+        let status =
+            self.child.wait_timeout(self.limits.timeout)?.context("the process does not exit")?;
         ensure!(status.success(), self.explain(&status.to_string()));
         Ok(rest)
     }
@@ -186,7 +187,10 @@ impl<'a> Process<'a> {
         };
         ensure!(!must_stop, Interrupted);
         if !has_output || self.unread.len() > MAX_UNREAD_BYTES {
-            bail!(self.explain(&format!("it got no further in {:?}", self.limits.timeout)));
+            bail!(self.explain(&format!(
+                "the process printed nothing expected within {:?}",
+                self.limits.timeout
+            )));
         }
         Ok(self.read_once()? > 0)
     }
@@ -237,6 +241,6 @@ mod tests {
     fn a_silent_process_runs_into_the_timeout() {
         let limits = Limits { timeout: Duration::from_millis(10), stop: None };
         let error = start("sleep 1000", limits).wait_for("mark").unwrap_err();
-        assert_eq!(error.to_string(), "it got no further in 10ms");
+        assert_eq!(error.to_string(), "the process printed nothing expected within 10ms");
     }
 }

@@ -95,7 +95,7 @@ impl<F: FnMut() -> io::Result<i64>> ClockSync<F> {
 
 /// What to do about a `reference` that was read between `before` and `after` by this clock.
 fn correction(before: i64, reference: i64, after: i64) -> Correction {
-    // Only the part of the offset that no delay can explain.
+    // Only the part of the offset that no delay can explain is corrected.
     let offset = reference.saturating_sub(reference.max(before).min(after));
     if (-MAX_LEAD_NS..=MAX_LAG_NS).contains(&offset) {
         // Half, because the kernel may still be applying the last slew.

@@ -54,7 +54,10 @@ impl Drop for AttachedDevice {
             && let Err(error) = self.client.vm.request::<()>(&VmRequest::Remove(self.id.clone()))
         {
             // The host is about to give the device to another pod, or to delete it.
-            self.client.vm.kill_handle.kill(&format!("it keeps {}: {error:#}", self.id));
+            self.client
+                .vm
+                .kill_handle
+                .kill(&format!("the guest does not release {}: {error:#}", self.id));
         }
     }
 }

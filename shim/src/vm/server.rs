@@ -70,7 +70,7 @@ pub fn serve() -> Result<()> {
     }
 }
 
-/// Also returns the directory with the kernel's modules.
+/// Starts the VM, and returns it with the directory with the kernel's modules.
 fn boot(request: &BootRequest) -> Result<(Vm, Option<PathBuf>)> {
     if let Some(path) = &request.network_namespace {
         let namespace = File::open(path).context("cannot open the pod's network namespace")?;

@@ -6,7 +6,7 @@
 //! 4. `run` starts the vCPUs' threads and the control thread, and returns the [`Vm`].
 //! 5. `control` serves the VM until any thread declares its end, and then takes it apart.
 //!
-//! Only `boot` reads the kernel, so another source of the guest's state can take its place.
+//! Only `boot` puts the kernel in memory, so another source of the guest's state can take its place.
 
 mod boot;
 mod build;

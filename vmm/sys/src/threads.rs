@@ -17,11 +17,11 @@ use crate::sandbox::Sandbox;
 pub struct CpuTime {
     /// All the time that the thread has run.
     pub total: Duration,
-    /// In the monitor's own code.
+    /// The time spent in the monitor's own code.
     pub user: Duration,
-    /// In the host's kernel.
+    /// The time spent in the host's kernel.
     pub system: Duration,
-    /// In the guest.
+    /// The time spent in the guest.
     pub guest: Duration,
 }
 

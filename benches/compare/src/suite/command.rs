@@ -20,7 +20,7 @@ pub fn suite() -> Vec<Experiment> {
 
 fn measure(Trial { bench, contender, .. }: Trial<'_>) -> Result<Readings> {
     let linux = bench.linux()?;
-    let tree = linux.tree.as_ref().context("this needs a root")?;
+    let tree = linux.tree.as_ref().context("the load needs a root directory")?;
     let bundle = tempfile::tempdir_in(bench.directory())?;
     let mut command = Command::new(&contender.program);
     if let Runtime::Vm(_) = contender.runtime {

@@ -20,7 +20,7 @@ struct Node {
     range: Range<u64>,
     children: [Link; 2],
     height: u8,
-    /// From the lowest range of this subtree to the highest.
+    /// The addresses from the lowest range of this subtree to the highest.
     span: Range<u64>,
     /// The largest gap within `span`.
     largest_gap: u64,

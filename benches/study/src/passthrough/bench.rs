@@ -211,7 +211,8 @@ impl<'a> Bench<'a> {
         let Vmm::Turnstile { fast_start, dma_map } = row.vmm else {
             let own = format!("root=/dev/pmem0 rootflags=dax ro init=/bin/read-block -- {disk}");
             machine.cmdline = format!("{} {own}", turnstile_vmm::default_cmdline());
-            let program = self.setup.cloud_hypervisor.as_ref().context("it is not given")?;
+            let program =
+                self.setup.cloud_hypervisor.as_ref().context("no Cloud Hypervisor was given")?;
             let mut command = vmm::Vmm::CloudHypervisor.command(program, dir, &machine)?;
             command.args(["--event-monitor", "fd=2"]);
             return Ok(command);

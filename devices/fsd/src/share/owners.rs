@@ -81,7 +81,7 @@ impl Share {
         if records::fits(host::kind(link)) || to.is_some_and(|to| to.id == from.id) {
             return;
         }
-        // Both results are ignored, for the reason above.
+        // The names have changed already, so neither failure can fail the request.
         if let Some(to) = to {
             let owner = map.links.get(&self.records, from, link);
             let _ = map.links.set(&self.records, to, link, owner);

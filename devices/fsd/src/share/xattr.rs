@@ -17,7 +17,7 @@ enum Storage {
     /// Under its own name.
     Host,
     Acl(AclKind),
-    /// In a record of the file, whose status this is.
+    /// The capabilities are kept in a record of the file that has this status.
     CapabilityRecord(Box<Statx>),
     /// The xattr is a label by which the host grants access, so the guest may only read it.
     HostReadOnly,

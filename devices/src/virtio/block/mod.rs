@@ -49,7 +49,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
         Rule::Calls(&[Sysno::preadv2, Sysno::pwritev2, Sysno::pread64, Sysno::pwrite64]),
         Rule::Calls(&[Sysno::fdatasync, Sysno::fallocate, Sysno::lseek, Sysno::ftruncate]),
         Rule::Calls(&[Sysno::getrusage, Sysno::io_uring_enter]),
-        // To return from the SIGBUS of a mapped image.
+        // The handler of a mapped image's SIGBUS returns through this call.
         Rule::Calls(&[Sysno::rt_sigreturn]),
         // IORING_REGISTER_FILES and IORING_REGISTER_ENABLE_RINGS
         Rule::ArgumentIn(Sysno::io_uring_register, 1, &[2, 12]),
@@ -63,7 +63,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
 pub struct Block {
     /// Each returns its ring, unless that is broken.
     workers: Vec<QueueThread<Option<Ring>>>,
-    /// One for each queue. They are dropped before `disk`, whose image they hold open too.
+    /// The io_uring of each queue. The rings are dropped before `disk`, whose image they hold open too.
     urings: Vec<UringSlot>,
     disk: Arc<Disk>,
     /// Whether each write is flushed.

@@ -30,7 +30,7 @@ pub(super) struct ReceiveBuffers {
     filled: Vec<(Box<Chain>, u32)>,
     #[expect(clippy::vec_box, reason = "chains travel as pointers")]
     spare: Vec<Box<Chain>>,
-    /// Only kept for its allocation.
+    /// The iovecs of one read. The vector is kept so that a frame allocates nothing.
     parts: Vec<iovec>,
     /// Takes what the chains cannot, so that a frame is read whole however few they are.
     overflow: Box<[u8]>,

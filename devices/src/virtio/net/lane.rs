@@ -40,7 +40,7 @@ pub(super) enum Step {
 /// What a direction needs before it can go on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Wait {
-    /// Only its next turn.
+    /// The queue has more work, and waits only for its next turn.
     Turn,
     /// Buffers from the driver, or the time to give up on them.
     Driver(Option<Instant>),

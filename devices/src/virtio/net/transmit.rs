@@ -49,7 +49,8 @@ impl Transmitter {
     }
 
     fn send(&self, tap: &TapQueue) -> io::Result<u64> {
-        let malformed = || io::Error::other("it is too short, too long or outside the memory");
+        let malformed =
+            || io::Error::other("the frame is too short, too long or outside the memory");
         let len = self.frame_len().ok_or_else(malformed)?;
         tap.write(self.chain.readable.iovecs()).map(|_| len)
     }

@@ -59,7 +59,7 @@ pub enum Event {
     Failed(String),
 }
 
-/// The service.
+/// The server behind `turnstile pool`, which leases IOMMU groups to VMs.
 pub struct Pool {
     groups: Vec<PoolGroup>,
     options: Options,
