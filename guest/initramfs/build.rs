@@ -38,6 +38,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rustc-env=TURNSTILE_INIT={}", executable.display());
     println!("cargo::rerun-if-changed={}", source.display());
     println!("cargo::rerun-if-changed=../../vmm/sys/frame");
+    println!("cargo::rerun-if-changed=../../vmm/sys/netlink");
     println!("cargo::rerun-if-changed=../../Cargo.lock");
     Ok(())
 }

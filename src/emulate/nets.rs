@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use serde::{Deserialize, Serialize};
 use turnstile_emulator::Emulator;
-use turnstile_init::netlink::{self, Netlink};
+use turnstile_netlink::{self as netlink, Netlink};
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Macvtap {

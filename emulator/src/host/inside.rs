@@ -13,7 +13,7 @@ use rustix::mount::{MountFlags, mount_bind, mount_move};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, UnshareFlags, capabilities, set_capabilities, unshare_unsafe,
 };
-use turnstile_init::netlink::Netlink;
+use turnstile_netlink::Netlink;
 use turnstile_sys::Context;
 
 use super::devices::VFS_VARIABLE;

@@ -9,7 +9,6 @@ pub mod clock;
 mod filesystem;
 pub mod layout;
 pub mod mount_table;
-pub mod netlink;
 pub mod ports;
 pub mod protocol;
 pub mod setup;

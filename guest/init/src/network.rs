@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use turnstile_init::netlink::{Netlink, find};
 use turnstile_init::setup::Interface;
+use turnstile_netlink::{Netlink, find};
 
 const LOOPBACK: u32 = 1;
 

@@ -7,8 +7,8 @@ use netlink_packet_core::{
 };
 pub(crate) use netlink_packet_route::RouteNetlinkMessage as Message;
 use rustix::net::Protocol;
-pub(crate) use turnstile_init::netlink::Message as RawMessage;
-use turnstile_init::netlink::Socket;
+pub(crate) use turnstile_netlink::Message as RawMessage;
+use turnstile_netlink::Socket;
 
 /// An rtnetlink(7) connection to the network namespace in which it was opened.
 #[derive(Debug)]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 
 use serde::Deserialize;
-use turnstile_init::netlink::format_mac;
+use turnstile_netlink::format_mac;
 
 const MULTICAST: u8 = 1;
 const LOCALLY_ADMINISTERED: u8 = 2;

@@ -3,7 +3,7 @@
 use std::io;
 
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
-use turnstile_init::netlink::format_mac;
+use turnstile_netlink::format_mac;
 use turnstile_sys::Context;
 
 use super::{Interface, LOOPBACK_INDEX, Plan, Route};

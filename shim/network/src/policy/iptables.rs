@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::{fs, io};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use turnstile_init::netlink::field;
+use turnstile_netlink::field;
 use turnstile_sys::Context;
 
 use crate::error::bypassed;

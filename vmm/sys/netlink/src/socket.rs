@@ -15,7 +15,7 @@ const NLMSG_ERROR: u16 = 2;
 const NLMSG_DONE: u16 = 3;
 const NLMSG_MIN_TYPE: u16 = 0x10;
 const NLM_F_REQUEST: u16 = 0x1;
-const NLM_F_ACK: u16 = 0x4;
+pub(crate) const NLM_F_ACK: u16 = 0x4;
 const NLM_F_DUMP_INTR: u16 = 0x10;
 const NLM_F_DUMP: u16 = 0x300;
 
@@ -59,7 +59,7 @@ impl Socket {
         }
     }
 
-    fn exchange(&self, request: &Message, flags: u16) -> io::Result<Vec<Message>> {
+    pub(crate) fn exchange(&self, request: &Message, flags: u16) -> io::Result<Vec<Message>> {
         let sequence = self.sequence.fetch_add(1, Ordering::Relaxed);
         self.send(request, flags, sequence)?;
         let mut replies = Vec::new();

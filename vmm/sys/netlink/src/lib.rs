@@ -1,13 +1,16 @@
 //! Configures network interfaces, through rtnetlink(7).
 //!
-//! The four requests here are encoded by hand, because `netlink-packet-route` is too large for
+//! The requests here are encoded by hand, because `netlink-packet-route` is too large for
 //! PID 1. The shim sends that crate's messages over the same [`Socket`].
+//!
+//! This crate is internal to Turnstile and makes no promise of stability.
 
 mod socket;
 
 use std::net::IpAddr;
 use std::{fs, io};
 
+use socket::NLM_F_ACK;
 pub use socket::{Message, Socket, field};
 
 // From linux/netlink.h and linux/if.h.
@@ -42,6 +45,16 @@ impl Netlink {
     /// Connects to the caller's network namespace.
     pub fn open() -> io::Result<Self> {
         Socket::open(None).map(Self)
+    }
+
+    /// The `struct ifinfomsg` and the attributes of the interface called `name`. Fails with `ENODEV`
+    /// if there is none.
+    pub fn link(&self, name: &[u8]) -> io::Result<Vec<u8>> {
+        let head = vec![0; size_of::<libc::ifinfomsg>()];
+        let payload = [head, encode(&[(libc::IFLA_IFNAME, name)])?].concat();
+        let mut replies =
+            self.0.exchange(&Message { kind: libc::RTM_GETLINK, payload }, NLM_F_ACK)?;
+        Ok(replies.pop().ok_or(io::ErrorKind::InvalidData)?.payload)
     }
 
     /// Does what `ip link set up` does.
@@ -103,6 +116,19 @@ fn encode(attributes: &[(u16, &[u8])]) -> io::Result<Vec<u8>> {
         bytes.resize(bytes.len().next_multiple_of(4), 0);
     }
     Ok(bytes)
+}
+
+/// The payload of the first of `attributes` that is of the `wanted` kind.
+pub fn attribute(mut attributes: &[u8], wanted: u16) -> Option<&[u8]> {
+    loop {
+        let len = usize::from(u16::from_ne_bytes(field(attributes, 0).ok()?));
+        let kind = i32::from(u16::from_ne_bytes(field(attributes, 2).ok()?)) & libc::NLA_TYPE_MASK;
+        let payload = attributes.get(4..len)?;
+        if kind == wanted.into() {
+            return Some(payload);
+        }
+        attributes = attributes.get(len.next_multiple_of(4)..)?;
+    }
 }
 
 fn split(address: IpAddr) -> (u8, Vec<u8>) {
