@@ -19,7 +19,7 @@ pub(crate) enum Stream {
     SideOut,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Message {
     /// The next bytes of a stream.
     Data(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
@@ -49,4 +49,32 @@ pub(crate) enum Control {
     Time(i64),
     /// Means nothing, and is sent for the interrupt that announces it.
     Wake,
+}
+
+#[cfg(test)]
+mod tests {
+    use turnstile_sys::frame;
+
+    use super::*;
+
+    #[test]
+    fn every_kind_of_message_survives_the_wire() {
+        let messages = [
+            Message::Data(Stream::SideOut, vec![0xff; MAX_PAYLOAD]),
+            Message::End(Stream::Stdin),
+            Message::Taken(Stream::Stdout),
+            Message::Refused(Stream::Stderr),
+            Message::Control(Control::Started),
+            Message::Control(Control::Signal(15)),
+            Message::Control(Control::Exited(125 << 8)),
+            Message::Control(Control::Failed("no disk".into())),
+            Message::Control(Control::AskTime),
+            Message::Control(Control::Time(i64::MAX)),
+            Message::Control(Control::Wake),
+        ];
+        for message in messages {
+            let wire = frame::encode(&message).unwrap();
+            assert_eq!(frame::receive::<Message>(&wire[..], MAX_MESSAGE).unwrap(), message);
+        }
+    }
 }
