@@ -25,7 +25,7 @@ fn resident_mib(vm: &Process) -> u64 {
 
 fn assert_memory_returns(root: impl AsRef<OsStr>) {
     let script = format!("set -e; {FILL_AND_FREE}");
-    let mut vm = Process::spawn(&mut shell(root, &["--balloon"], &script));
+    let mut vm = Process::spawn(&mut shell(&root, &["--balloon"], &script));
     vm.wait_for("filled");
     let full = resident_mib(&vm);
     vm.send("\n");
