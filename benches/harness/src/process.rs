@@ -232,7 +232,7 @@ mod tests {
         process.send("before");
         assert_eq!(process.wait_for("mark").unwrap(), "before ");
         let error = process.wait_for("more").unwrap_err();
-        assert_eq!(error.to_string(), "it ended early\n  before \n  why");
+        assert_eq!(error.to_string(), "the process ended early\n  before \n  why");
         user.write_all(&[0]).unwrap();
         assert!(start("sleep 1000", limits).finish().unwrap_err().is::<Interrupted>());
     }
