@@ -50,7 +50,7 @@ impl Emulator {
         memory_bytes: u64,
     ) -> Self {
         Self {
-            session: Session::new(!installation.qemu.loads_plugin),
+            session: Session::new(),
             machine: Machine {
                 installation,
                 confinement,

@@ -73,11 +73,10 @@ pub(crate) struct Session {
     pub stop_timeout: Duration,
     pub handle: RunHandle,
     events: Receiver<Event>,
-    qemu_needs_waking: bool,
 }
 
 impl Session {
-    pub fn new(qemu_needs_waking: bool) -> Self {
+    pub fn new() -> Self {
         let (sender, events) = mpsc::channel();
         Self {
             stdin: Box::new(io::empty()),
@@ -86,7 +85,6 @@ impl Session {
             stop_timeout: LAST_OUTPUT_TIMEOUT,
             handle: RunHandle(sender),
             events,
-            qemu_needs_waking,
         }
     }
 
@@ -117,15 +115,13 @@ impl Session {
         }
         mux.add_source(Stream::Stdin, self.stdin);
         mux.add_source(Stream::SideIn, self.side_in);
-        if self.qemu_needs_waking {
-            let mux = mux.clone();
-            // The thread ends when the port closes.
-            thread::spawn(move || {
-                while mux.control(Control::Wake).is_ok() {
-                    thread::sleep(WAKE_INTERVAL);
-                }
-            });
-        }
+        let waker = mux.clone();
+        // The thread ends when the port closes.
+        thread::spawn(move || {
+            while waker.control(Control::Wake).is_ok() {
+                thread::sleep(WAKE_INTERVAL);
+            }
+        });
         wait_for_end(&mux, &self.events, open_sinks, self.stop_timeout)
     }
 }
