@@ -13,6 +13,7 @@ pub mod socket;
 mod spawn;
 mod sync;
 pub mod threads;
+mod usage;
 
 pub use child::ChildGuard;
 pub use context::{ActionError, Context};
@@ -21,3 +22,4 @@ pub use poll::{is_readable, wait_readable};
 pub use spawn::{catch_panic, spawn};
 pub use sync::{lock, read, write};
 pub use turnstile_frame as frame;
+pub use usage::ThreadUsage;

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use rustix::fs::fstatfs;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use turnstile_sys::ThreadUsage;
 
-use super::stall::usage_of_this_thread;
 use super::{Image, sigbus};
 use crate::virtio::Buffers;
 
@@ -107,7 +107,7 @@ impl Mapped {
     }
 
     fn has_waited_for_a_page(&mut self) -> bool {
-        let faults = usage_of_this_thread().ru_majflt;
+        let faults = ThreadUsage::now().major_faults;
         faults > std::mem::replace(&mut self.major_faults, faults)
     }
 }

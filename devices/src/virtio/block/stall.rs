@@ -4,8 +4,9 @@
 //! blocks for milliseconds once the host throttles dirty pages. ext4 cannot say beforehand which
 //! it will be, so calls are made inline until one proves slow.
 
-use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
+
+use turnstile_sys::ThreadUsage;
 
 /// A sleep that is shorter than this, plus the time to copy, does no harm.
 const SLOW: Duration = Duration::from_micros(500);
@@ -50,7 +51,7 @@ pub(super) struct SleepDetector {
 impl SleepDetector {
     /// Makes a detector for a thread that has slept before.
     pub(super) fn from_now() -> Self {
-        Self { explained: sleeps_of_this_thread() }
+        Self { explained: ThreadUsage::now().sleeps }
     }
 
     /// The thread is about to wait for work.
@@ -63,21 +64,8 @@ impl SleepDetector {
         if took <= SLOW + Duration::from_nanos(bytes as u64 * COPY_NANOS_PER_BYTE) {
             return false;
         }
-        let sleeps = sleeps_of_this_thread();
+        let sleeps = ThreadUsage::now().sleeps;
         sleeps > std::mem::replace(&mut self.explained, sleeps)
-    }
-}
-
-fn sleeps_of_this_thread() -> i64 {
-    usage_of_this_thread().ru_nvcsw
-}
-
-pub(super) fn usage_of_this_thread() -> libc::rusage {
-    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
-    // SAFETY: the call fills `usage`, which is valid as zeroes too.
-    unsafe {
-        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
-        usage.assume_init()
     }
 }
 
@@ -99,8 +87,8 @@ mod tests {
     #[test]
     fn a_slow_call_is_a_stall_only_if_it_slept_and_was_no_large_copy() {
         let mut detector = SleepDetector::default();
-        let before = sleeps_of_this_thread();
-        while sleeps_of_this_thread() == before {
+        let before = ThreadUsage::now().sleeps;
+        while ThreadUsage::now().sleeps == before {
             std::thread::sleep(LONG);
         }
         assert!(!detector.stalled(1 << 20, LONG));

@@ -36,6 +36,8 @@ pub enum Role {
 pub struct DevicePolicy {
     /// The rules for the device's own threads.
     pub worker: &'static [Rule],
+    /// The rules for a vCPU that serves the device's requests itself.
+    pub vcpu: &'static [Rule],
     /// The rules for a thread that starts, suspends or resets the device. A driver makes a vCPU do that.
     pub activate: &'static [Rule],
     /// The rules for a thread that drops the device.
@@ -49,7 +51,7 @@ pub struct DevicePolicy {
 impl DevicePolicy {
     /// Allows nothing. A policy takes the fields that it does not need from here.
     pub const NONE: Self =
-        Self { worker: &[], activate: &[], close: &[], open: &[], read_counters: &[] };
+        Self { worker: &[], vcpu: &[], activate: &[], close: &[], open: &[], read_counters: &[] };
 }
 
 /// What a VM has, or may get. Its threads may make no call for anything else.
@@ -81,6 +83,7 @@ impl Policy {
         match role {
             Role::Vcpu => {
                 rules.extend([VCPU, ACTIVATE_DEVICES]);
+                rules.extend(of_devices(|device| device.vcpu));
                 rules.extend(of_devices(|device| device.activate));
             }
             Role::Device(device) => rules.push(All(device.worker)),
@@ -131,8 +134,8 @@ const ACTIVATE_DEVICES: Rule = All(&[
     Ioctls(&[
         _IOW::<kvm_irq_routing>(KVMIO, 0x6a), // KVM_SET_GSI_ROUTING
         _IOW::<kvm_irqfd>(KVMIO, 0x76),       // KVM_IRQFD
-        _IOW::<kvm_ioeventfd>(KVMIO, 0x79),   // KVM_IOEVENTFD
     ]),
+    MOVE_DOORBELLS,
 ]);
 
 const KICK_VCPUS: Rule = All(&[Calls(&[getpid]), OnOwnProcess(tgkill)]);

@@ -1,6 +1,6 @@
 //! The rules that several kinds of thread share, each named for what it lets a thread do.
 
-use kvm_bindings::{KVMIO, kvm_pre_fault_memory, kvm_sregs};
+use kvm_bindings::{KVMIO, kvm_ioeventfd, kvm_pre_fault_memory, kvm_sregs};
 use libc::{_IOW, _IOWR, O_ACCMODE, O_CREAT, O_TRUNC, PROT_EXEC};
 use syscalls::Sysno::*;
 
@@ -24,8 +24,12 @@ pub const WAIT_FOR_EVENTS: Rule =
 pub(super) const COPY_IN_WINDOWS: Rule =
     IfWindows(&[Calls(&[getpid]), OnOwnProcess(process_vm_readv), OnOwnProcess(process_vm_writev)]);
 
-/// Serves virtqueues: waits for doorbells, and reaches buffers wherever the guest has put them.
-pub const SERVE_QUEUES: Rule = All(&[WAIT_FOR_EVENTS, COPY_IN_WINDOWS]);
+/// Serves virtqueues: waits for doorbells, learns whether it has a core to poll on, and reaches
+/// buffers wherever the guest has put them.
+pub const SERVE_QUEUES: Rule = All(&[WAIT_FOR_EVENTS, Calls(&[getrusage]), COPY_IN_WINDOWS]);
+
+/// Has KVM take a doorbell, or leave it to the vCPU's thread.
+pub const MOVE_DOORBELLS: Rule = Ioctls(&[_IOW::<kvm_ioeventfd>(KVMIO, 0x79)]); // KVM_IOEVENTFD
 
 /// Uses sockets that are open already.
 pub const USE_SOCKETS: Rule = All(&[

@@ -11,6 +11,7 @@ use super::rules::{CONNECT_UNIX, OWN_LIMITS, USE_SOCKETS};
 /// The policy for a VM that has, or may get, a device of the host's.
 pub const POLICY: DevicePolicy = DevicePolicy {
     worker: &[],
+    vcpu: &[],
     activate: &[
         Calls(&[pread64, pwrite64]),
         Ioctls(&[
