@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use turnstile_sys as sys;
+
+use crate::working_set::WorkingSet;
 
 /// A count with one writer at a time, which spares the hot path a locked instruction.
 #[derive(Debug, Default)]
@@ -46,7 +48,7 @@ impl Histogram {
     /// Counts one duration.
     #[inline]
     pub fn record(&self, duration: Duration) {
-        let nanos = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
+        let nanos = nanos(duration);
         let bits = (u64::BITS - nanos.leading_zeros()) as usize;
         self.buckets[bits.min(Self::BUCKETS - 1)].add(1);
         self.total_ns.add(nanos);
@@ -61,6 +63,24 @@ impl Histogram {
     pub fn total_ns(&self) -> u64 {
         self.total_ns.get()
     }
+}
+
+#[inline]
+fn nanos(duration: Duration) -> u64 {
+    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
+}
+
+/// What only the queues of a disk count. The times leave out any wait for a rate limit.
+#[derive(Debug, Default)]
+pub struct DiskCounters {
+    /// The time of each read that succeeded.
+    pub reads: Histogram,
+    /// The time of each write that succeeded.
+    pub writes: Histogram,
+    /// The time of each flush that succeeded.
+    pub flushes: Histogram,
+    /// The parts of the disk that have been read.
+    pub working_set: WorkingSet,
 }
 
 /// The counters of one device.
@@ -88,6 +108,8 @@ pub struct QueueCounters {
     pub deferred: Counter,
     /// Requests that waited for a rate limit.
     pub throttled: Counter,
+    /// The time during which any request waits for a rate limit, counted as each wait begins.
+    pub throttled_ns: Counter,
     /// Doorbell writes by the guest.
     pub notifications: Counter,
     /// Interrupts raised.
@@ -96,11 +118,28 @@ pub struct QueueCounters {
     pub errors: Counter,
     /// The time from taking a request off the ring to putting it back.
     pub latency: Histogram,
+    /// Set by the first request to a disk, so that the queues of other devices stay small.
+    pub disk: OnceLock<Box<DiskCounters>>,
+    /// When the last of the waits in `throttled_ns` ends.
+    throttled_until: Mutex<Option<Instant>>,
     last_error: Mutex<Option<String>>,
     last_write_error: Mutex<Option<String>>,
 }
 
 impl QueueCounters {
+    /// Counts a request that a rate limit holds from `now` until `due`, if that is later.
+    #[inline]
+    pub fn record_throttling(&self, now: Instant, due: Instant) {
+        if due <= now {
+            return;
+        }
+        let mut until = sys::lock(&self.throttled_until);
+        let counted_until = until.map_or(now, |until| until.max(now));
+        self.throttled_ns.add(nanos(due.saturating_duration_since(counted_until)));
+        *until = Some(due.max(counted_until));
+        self.throttled.add(1);
+    }
+
     /// Counts an error, and keeps its text in place of the last.
     pub fn record_error(&self, error: &dyn Display) {
         self.errors.add(1);
@@ -121,5 +160,21 @@ impl QueueCounters {
     /// What the latest error was.
     pub fn last_error(&self) -> Option<String> {
         sys::lock(&self.last_error).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn waits_that_overlap_count_their_time_once() {
+        let counters = QueueCounters::default();
+        let origin = Instant::now();
+        let at = |nanos| origin + Duration::from_nanos(nanos);
+        for (now, due) in [(0, 0), (10, 30), (15, 20), (25, 40), (100, 105)] {
+            counters.record_throttling(at(now), at(due));
+        }
+        assert_eq!((counters.throttled.get(), counters.throttled_ns.get()), (4, 35));
     }
 }

@@ -20,5 +20,6 @@ pub mod testing;
 pub mod vfio;
 pub mod virtio;
 pub mod window;
+pub mod working_set;
 
 pub use ram::{GuestRam, RemoteMemory};

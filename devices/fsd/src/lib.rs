@@ -27,4 +27,4 @@ pub use options::{Cache, Options, parse_owner};
 pub use remote_memory::DeviceMemory;
 pub use server::Server;
 pub use service::serve;
-pub use statistics::Operation;
+pub use statistics::{Operation, Transfers};

@@ -18,14 +18,14 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
 use turnstile_devices::virtio::fs::POLICY;
-use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::threads::{CpuTime, Role, Threads};
 use turnstile_sys::{Context, descriptors, frame};
 
 use crate::child::{self, MAX_MESSAGE_BYTES, StartMessage};
 use crate::logging::ChildLog;
 use crate::remote_memory::{self, DeviceMemory};
-use crate::statistics::{Operation, Statistics};
-use crate::{Error, Options};
+use crate::statistics::{Operation, Statistics, Transfers};
+use crate::{Cache, Error, Options};
 
 /// Only a directory on a file system that hangs takes this long.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -34,6 +34,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Server {
     child: Child,
     dir: PathBuf,
+    cache: Cache,
     /// The child's pidfd. The sandbox allows signals through this, and not the `kill` of a `ChildGuard`.
     process: OwnedFd,
     statistics: Statistics,
@@ -66,6 +67,21 @@ impl Server {
     /// before the guest sees its reply, and the counts outlive the child.
     pub fn operations(&self) -> Vec<Operation> {
         self.statistics.operations()
+    }
+
+    /// The data that the guest has read and written.
+    pub fn transfers(&self) -> Transfers {
+        self.statistics.transfers()
+    }
+
+    /// The CPU time of all the child's threads, which can still be read once the child has ended.
+    pub fn cpu_time(&self) -> io::Result<CpuTime> {
+        CpuTime::of_process(Pid::from_child(&self.child))
+    }
+
+    /// How long the guest may trust what it has read.
+    pub fn cache(&self) -> Cache {
+        self.cache
     }
 
     /// The directory that is served.
@@ -153,6 +169,7 @@ impl Server {
             log: Arc::new(ChildLog::new(log, child.id())),
             child,
             dir: options.dir.clone(),
+            cache: options.cache,
             statistics,
             control,
             bounce,

@@ -1,4 +1,4 @@
-//! Counts and latencies by operation, in memory that the server shares with its parent.
+//! Counts and latencies by operation, and the data moved, in memory that the server shares with its parent.
 
 use std::fs::File;
 use std::io;
@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::ProtFlags;
+use turnstile_devices::working_set::WorkingSet;
 
 use crate::mapping::Mapping;
 
@@ -41,6 +42,18 @@ pub struct Operation {
     pub latency: [u64; BUCKETS],
 }
 
+/// The data of `FUSE_READ` and `FUSE_WRITE`. What a guest maps through DAX is not among it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Transfers {
+    /// Bytes delivered to the guest.
+    pub bytes_read: u64,
+    /// Bytes accepted from the guest.
+    pub bytes_written: u64,
+    /// An estimate of how many of the bytes that were read are distinct.
+    pub working_set_bytes: u64,
+}
+
 #[repr(C)]
 struct Row {
     errors: AtomicU64,
@@ -49,7 +62,13 @@ struct Row {
 }
 
 /// Each queue has a table of its own, so that their threads share no cache line.
-type Table = [Row; NAMES.len()];
+#[repr(C, align(64))]
+struct Table {
+    bytes_read: AtomicU64,
+    bytes_written: AtomicU64,
+    working_set: WorkingSet,
+    rows: [Row; NAMES.len()],
+}
 
 pub(crate) struct Statistics {
     mapping: Mapping,
@@ -74,7 +93,7 @@ impl Statistics {
 
     pub fn record(&self, queue: usize, opcode: u32, failed: bool, took: Duration) {
         let known = NAMES.get(opcode as usize).is_some_and(|&name| name != UNKNOWN);
-        let row = &self.tables()[queue][if known { opcode as usize } else { 0 }];
+        let row = &self.tables()[queue].rows[if known { opcode as usize } else { 0 }];
         let ns = u64::try_from(took.as_nanos()).unwrap_or(u64::MAX);
         let bucket = (u64::BITS - ns.leading_zeros()) as usize;
         row.latency[bucket.min(BUCKETS - 1)].fetch_add(1, Relaxed);
@@ -84,19 +103,40 @@ impl Statistics {
         }
     }
 
-    /// The server may have written anything, so the sums saturate.
+    pub fn record_read(&self, queue: usize, node: u64, offset: u64, len: usize) {
+        let table = &self.tables()[queue];
+        table.bytes_read.fetch_add(len as u64, Relaxed);
+        table.working_set.record(node, offset, len as u64);
+    }
+
+    pub fn record_write(&self, queue: usize, len: usize) {
+        self.tables()[queue].bytes_written.fetch_add(len as u64, Relaxed);
+    }
+
+    pub fn transfers(&self) -> Transfers {
+        let sketches: Vec<_> = self.tables().iter().map(|table| &table.working_set).collect();
+        Transfers {
+            bytes_read: self.sum(|table| &table.bytes_read),
+            bytes_written: self.sum(|table| &table.bytes_written),
+            working_set_bytes: WorkingSet::estimate_bytes(&sketches),
+        }
+    }
+
     pub fn operations(&self) -> Vec<Operation> {
         let operation = |(opcode, &name): (usize, _)| {
-            let sum = |cell: &dyn Fn(&Row) -> &AtomicU64| {
-                let cells = self.tables().iter().map(|table| cell(&table[opcode]).load(Relaxed));
-                cells.fold(0, u64::saturating_add)
-            };
+            let sum =
+                |cell: &dyn Fn(&Row) -> &AtomicU64| self.sum(|table| cell(&table.rows[opcode]));
             let latency: [u64; BUCKETS] = std::array::from_fn(|n| sum(&|row| &row.latency[n]));
             let count = latency.into_iter().fold(0, u64::saturating_add);
             let errors = sum(&|row| &row.errors).min(count);
             Operation { name, count, errors, total_ns: sum(&|row| &row.total_ns), latency }
         };
         NAMES.iter().enumerate().map(operation).filter(|operation| operation.count > 0).collect()
+    }
+
+    /// Adds one cell up over the queues. The server may have written anything, so the sum saturates.
+    fn sum(&self, cell: impl Fn(&Table) -> &AtomicU64) -> u64 {
+        self.tables().iter().map(|table| cell(table).load(Relaxed)).fold(0, u64::saturating_add)
     }
 
     fn tables(&self) -> &[Table] {

@@ -184,7 +184,7 @@ impl Worker<'_> {
         let ring = &self.rings[self.current];
         let written = model.answer(ring.index(), chain, ring.counters());
         let due = limiter.reserve(model.cost(written), arrived);
-        ring.counters().throttled.add((due > arrived).into());
+        ring.counters().record_throttling(arrived, due);
         while Instant::now() < due && !self.stop.is_requested() {
             self.sleep(Some(due))?;
         }

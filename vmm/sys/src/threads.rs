@@ -143,6 +143,20 @@ impl Drop for Entry {
 }
 
 impl CpuTime {
+    /// The time of all the threads of another process, until that is reaped. It needs no `/proc`.
+    pub fn of_process(process: Pid) -> io::Result<Self> {
+        // The kernel's CPUCLOCK_PROF, CPUCLOCK_VIRT and CPUCLOCK_SCHED.
+        let [user_and_system, user, total] =
+            [0, 1, 2].map(|kind| read_clock(!process.as_raw_nonzero().get() << 3 | kind));
+        let user = user?;
+        Ok(Self {
+            total: total?,
+            user,
+            system: user_and_system?.saturating_sub(user),
+            guest: Duration::ZERO,
+        })
+    }
+
     fn plus(self, other: Self) -> Self {
         Self {
             total: self.total + other.total,
@@ -178,7 +192,10 @@ pub fn cpu_clock_id(thread: Pid) -> libc::clockid_t {
 }
 
 fn cpu_clock(thread: Pid) -> io::Result<Duration> {
-    let clock = cpu_clock_id(thread);
+    read_clock(cpu_clock_id(thread))
+}
+
+fn read_clock(clock: libc::clockid_t) -> io::Result<Duration> {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes one `timespec`.
     if unsafe { libc::clock_gettime(clock, &raw mut time) } != 0 {

@@ -5,11 +5,8 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fuse_backend_rs::abi::fuse_abi::{
-    InHeader, ReadIn, WRITE_CACHE, WRITE_KILL_PRIV, WriteIn, WriteOut,
-};
+use fuse_backend_rs::abi::fuse_abi::{InHeader, ReadIn, WRITE_CACHE, WRITE_KILL_PRIV, WriteIn};
 use fuse_backend_rs::api::filesystem::Context;
-use fuse_memory::ByteValued;
 use libc::{c_int, iovec};
 use rustix::io::Errno;
 use turnstile_devices::virtio::{Buffers, Chain};
@@ -32,8 +29,14 @@ pub(super) struct DataPath(Vec<iovec>);
 unsafe impl Send for DataPath {}
 
 impl DataPath {
-    pub fn read(&mut self, share: &Share, chain: &Chain, may_block: bool) -> io::Result<Outcome> {
-        let ReadIn { fh, offset, size, .. } = arguments(chain)?;
+    pub fn read(
+        &mut self,
+        share: &Share,
+        request: &ReadIn,
+        chain: &Chain,
+        may_block: bool,
+    ) -> io::Result<Outcome> {
+        let ReadIn { fh, offset, size, .. } = *request;
         let file = share.file(fh)?;
         let size = size as usize;
         let range = checked_range(&chain.writable, OUT_HEADER, size)?;
@@ -56,19 +59,20 @@ impl DataPath {
         Ok(Outcome::Replied(transfer(libc::preadv2, &file, buffers, offset, 0)?))
     }
 
+    /// Returns how many bytes were written, or `None` if the write has to be deferred.
     pub fn write(
         &mut self,
         share: &Share,
         header: &InHeader,
         chain: &Chain,
         may_block: bool,
-    ) -> io::Result<Outcome> {
+    ) -> io::Result<Option<u32>> {
         const DATA: usize = IN_HEADER + size_of::<WriteIn>();
         let request: WriteIn = arguments(chain)?;
         let file = share.file(request.fh)?;
         let flags = write_flags(&request, &file);
         if !may_block && flags & (libc::RWF_DSYNC | libc::RWF_SYNC) != 0 {
-            return Ok(Outcome::Deferred);
+            return Ok(None);
         }
         let size = request.size as usize;
         if request.fuse_flags & WRITE_KILL_PRIV != 0 {
@@ -87,8 +91,7 @@ impl DataPath {
             read_request(chain, DATA, &mut bounce)?;
             write(&[iovec { iov_base: bounce.as_mut_ptr().cast(), iov_len: size }])?
         };
-        let out = WriteOut { size: len.try_into().map_err(io::Error::other)?, padding: 0 };
-        reply(chain, out.as_slice())
+        Ok(Some(len.try_into().map_err(io::Error::other)?))
     }
 
     fn iovecs(&mut self, buffers: &Buffers, range: Range<usize>) -> &[iovec] {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use fuse_backend_rs::abi::fuse_abi::{InHeader, InitIn, Opcode, OutHeader};
+use fuse_backend_rs::abi::fuse_abi::{InHeader, InitIn, Opcode, OutHeader, ReadIn, WriteOut};
 use fuse_backend_rs::api::server::Server;
 use fuse_memory::ByteValued;
 use rustix::io::Errno;
@@ -22,7 +22,7 @@ use turnstile_devices::virtio::Chain;
 
 use self::codec::Codec;
 use self::data::DataPath;
-use self::message::{OUT_HEADER, Outcome, arguments, read_value, write_reply};
+use self::message::{OUT_HEADER, Outcome, arguments, read_value, reply, write_reply};
 use crate::share::{LockWait, Share};
 use crate::statistics::Statistics;
 use crate::window::Window;
@@ -216,7 +216,7 @@ impl Handler {
         chain: &Chain,
         may_block: bool,
     ) -> io::Result<Outcome> {
-        let Dispatcher { share, server, window, read_only, has_setxattr_ext, .. } =
+        let Dispatcher { share, server, window, statistics, read_only, has_setxattr_ext } =
             &*self.dispatcher;
         if let Some(window) = window
             && matches!(header.opcode, INIT | DESTROY)
@@ -228,9 +228,22 @@ impl Handler {
             has_setxattr_ext.store(offered & recent::SETXATTR_EXT != 0, Relaxed);
         }
         match header.opcode {
-            READ => self.data.read(share, chain, may_block),
+            READ => {
+                let request: ReadIn = arguments(chain)?;
+                let outcome = self.data.read(share, &request, chain, may_block)?;
+                if let Outcome::Replied(len) = outcome {
+                    statistics.record_read(self.queue, header.nodeid, request.offset, len);
+                }
+                Ok(outcome)
+            }
             opcode if *read_only && is_in(CHANGING, opcode) => Err(Errno::ROFS.into()),
-            WRITE => self.data.write(share, header, chain, may_block),
+            WRITE => {
+                let Some(len) = self.data.write(share, header, chain, may_block)? else {
+                    return Ok(Outcome::Deferred);
+                };
+                statistics.record_write(self.queue, len as usize);
+                reply(chain, WriteOut { size: len, padding: 0 }.as_slice())
+            }
             opcode if !may_block && is_in(SLOW, opcode) => Ok(Outcome::Deferred),
             GETLK => locks::getlk(share, chain),
             SETLK => locks::setlk(share, chain),

@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use rustix::fs::Advice;
 use rustix::io::Errno;
-use turnstile_fsd::Cache;
+use turnstile_fsd::{Cache, Transfers};
 
 use crate::guest::Buffer::{Readable, Writable};
 use crate::guest::*;
@@ -21,7 +21,7 @@ fn pattern(len: u32) -> Vec<u8> {
 fn a_mebibyte_goes_each_way_in_one_request_on_any_queue() {
     let site = Site::new();
     let data = pattern(1 << 20);
-    let (_server, mut guest) = site.serve_with(|options| options.queues = 3);
+    let (server, mut guest) = site.serve_with(|options| options.queues = 3);
     let (_, handle) = guest.create(ROOT, b"caf\xe9").unwrap();
     assert_eq!(guest.write(handle, 0, &data), Ok(1 << 20));
     assert!(fs::read(site.path(OsStr::from_bytes(b"caf\xe9"))).unwrap() == data);
@@ -29,6 +29,8 @@ fn a_mebibyte_goes_each_way_in_one_request_on_any_queue() {
     assert!(guest.read(handle, 0, 1 << 20).unwrap() == data);
     assert_eq!(guest.read(handle, (1 << 20) - 3, 4096).unwrap(), data[data.len() - 3..]);
     assert_eq!(guest.read(handle, 1 << 30, 4096), Ok(vec![]));
+    let Transfers { bytes_read, bytes_written, working_set_bytes, .. } = server.transfers();
+    assert_eq!([bytes_read, bytes_written, working_set_bytes], [(1 << 20) + 3, 1 << 20, 1 << 20]);
 }
 
 #[test]

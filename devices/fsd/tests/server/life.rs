@@ -54,6 +54,7 @@ fn the_child_ends_with_its_socket_and_its_counts_remain() {
     drop(guest);
     eventually("the child ends", || status(&process, "State").starts_with('Z').then_some(()));
     assert_eq!(server.operations(), operations);
+    assert!(!server.cpu_time().unwrap().total.is_zero());
     drop(server);
     assert!(!Path::new(&process).exists());
 }

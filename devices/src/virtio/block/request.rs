@@ -1,8 +1,8 @@
 //! What a guest asks of a disk (5.2.6), checked and carried out.
 
-use std::io;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{io, mem};
 
 use virtio_bindings::virtio_blk::*;
 
@@ -50,6 +50,8 @@ pub(super) struct Request {
     pub(super) chain: Chain,
     pub(super) operation: Operation,
     pub(super) arrived: Instant,
+    /// How long a rate limit holds the request back.
+    throttled_for: Duration,
     /// See [`Disk::write_blockers`].
     pub(super) write_blocker: Option<Arc<()>>,
 }
@@ -120,7 +122,13 @@ fn parse_range(data: &mut Buffers, image: &Image) -> Result<(u64, u64, u32), Fai
 impl Request {
     /// An empty request, for a ring to fill.
     pub(super) fn new(chain: Chain, now: Instant) -> Box<Self> {
-        Box::new(Self { chain, operation: Operation::Identify, arrived: now, write_blocker: None })
+        Box::new(Self {
+            chain,
+            operation: Operation::Identify,
+            arrived: now,
+            throttled_for: Duration::ZERO,
+            write_blocker: None,
+        })
     }
 
     /// The bytes that move between the guest and the image.
@@ -210,5 +218,38 @@ impl Request {
             _ => {}
         }
         counters.requests.add(1);
+    }
+
+    /// Counts that a rate limit holds the request from `now` until `start`.
+    pub(super) fn count_throttling(
+        &mut self,
+        now: Instant,
+        start: Instant,
+        counters: &QueueCounters,
+    ) {
+        self.throttled_for = start - now;
+        counters.record_throttling(now, start);
+    }
+
+    /// Counts what need not delay the answer: the time until `now`, and the place of a read.
+    pub(super) fn count_answered(
+        &mut self,
+        outcome: &Outcome,
+        now: Instant,
+        counters: &QueueCounters,
+    ) {
+        let latency = now - self.arrived;
+        counters.latency.record(latency);
+        let service_time = latency.saturating_sub(mem::take(&mut self.throttled_for));
+        let disk = counters.disk.get_or_init(Box::default);
+        match (outcome, self.operation) {
+            (Ok(()), Operation::Read { offset }) => {
+                disk.reads.record(service_time);
+                disk.working_set.record(0, offset, self.data_len() as u64);
+            }
+            (Ok(()), Operation::Write { .. }) => disk.writes.record(service_time),
+            (Ok(()), Operation::Flush) => disk.flushes.record(service_time),
+            _ => {}
+        }
     }
 }

@@ -206,7 +206,7 @@ impl Worker<'_> {
     }
 
     /// Starts the request, or holds it until the rate limits allow it. Others may overtake it.
-    fn admit(&mut self, request: Box<Request>) -> Result<(), Fault> {
+    fn admit(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
         let bytes = request.cost();
         let mut start = self.disk.limiter.reserve(bytes, self.now);
         if request.operation.changes_disk() {
@@ -215,7 +215,7 @@ impl Worker<'_> {
         if start <= self.now {
             return self.start(request);
         }
-        self.ring.counters().throttled.add(1);
+        request.count_throttling(self.now, start, self.ring.counters());
         let place = self.throttled.partition_point(|(other, _)| *other <= start);
         self.throttled.insert(place, (start, request));
         Ok(())
@@ -393,11 +393,11 @@ impl Worker<'_> {
     ///
     /// Counts come before the answer, so that they hold all that the guest has seen. The clock is
     /// read afterwards, while the guest is already at work.
-    fn complete(&mut self, request: Box<Request>, outcome: &Outcome) -> Result<(), Fault> {
+    fn complete(&mut self, mut request: Box<Request>, outcome: &Outcome) -> Result<(), Fault> {
         request.count(outcome, self.ring.counters());
         self.ring.push(&request.chain, request.answer(outcome))?;
         self.now = Instant::now();
-        self.ring.counters().latency.record(self.now - request.arrived);
+        request.count_answered(outcome, self.now, self.ring.counters());
         self.spare.push(request);
         Ok(())
     }

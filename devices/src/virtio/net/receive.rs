@@ -57,7 +57,7 @@ impl Receiver {
     fn admit(&mut self, ring: &Ring, len: usize, now: Instant) -> PendingFrame {
         self.expected_len = len.max(self.expected_len - self.expected_len / DECAY_FRAMES);
         let due = self.limiter.reserve(wire_len(len), now);
-        ring.counters().throttled.add((due > now).into());
+        ring.counters().record_throttling(now, due);
         *self.held.insert(PendingFrame { len, since: now, due })
     }
 

@@ -44,7 +44,7 @@ impl Transmitter {
 
     fn admit(&self, ring: &Ring, now: Instant) -> PendingFrame {
         let due = self.limiter.reserve(self.frame_len().unwrap_or(0), now);
-        ring.counters().throttled.add((due > now).into());
+        ring.counters().record_throttling(now, due);
         PendingFrame { since: now, due }
     }
 
