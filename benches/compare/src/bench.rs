@@ -8,10 +8,12 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use crate::clock::Clock;
 use crate::image::Image;
 use crate::kvm_statistics::KvmStatistics;
 use crate::linux::Linux;
 use crate::options::Options;
+use crate::profile::Profiler;
 
 /// The files of [`Bench::directory`]. VMMs run there, so that no comma in its name matters.
 pub const BARE_GUEST: &str = "guest.elf";
@@ -28,21 +30,24 @@ pub struct Bench {
     /// KVM's counters, or why they cannot be read.
     pub kvm: Result<KvmStatistics>,
     pub tsc_khz: u64,
+    pub clock: Clock,
     /// The length of a trial's timed part.
     pub millis: u64,
+    /// The number of files in a tree.
+    pub files: usize,
+    pub profiler: Option<Profiler>,
     directory: TempDir,
     _awake: Option<File>,
 }
 
 impl Bench {
-    pub fn new(options: &Options, uses_image: bool) -> Result<Self> {
-        // Not the usual temporary directory, which is often a tmpfs.
-        let parent = options.dir.clone().map_or_else(own_directory, Ok)?;
-        let directory =
-            tempfile::Builder::new()
-                .prefix("turnstile-compare-")
-                .tempdir_in(&parent)
-                .with_context(|| format!("cannot write to {}; try `--dir`", parent.display()))?;
+    /// `directory` is empty, but for the files that [`guest_files`](crate::guest_files) makes.
+    pub fn new(
+        options: &Options,
+        directory: TempDir,
+        linux: Option<Linux>,
+        uses_image: bool,
+    ) -> Result<Self> {
         let path = |name| directory.path().join(name);
         fs::write(path(BARE_GUEST), turnstile_bare::ELF).context("cannot write the guest")?;
         let image = Image::create(path(IMAGE), options.folio_kib << 10)
@@ -53,13 +58,20 @@ impl Bench {
         fs::create_dir(path(SHARE)).context("cannot create the shared directory")?;
         fs::hard_link(path(IMAGE), path(SHARE).join(SHARED_FILE))
             .context("cannot share the image")?;
+        let mut profiler = None;
+        if options.profile {
+            profiler = Some(Profiler::new(linux.as_ref().and_then(|it| it.release.as_deref()))?);
+        }
         Ok(Self {
             image,
             uses_image,
-            linux: Linux::prepare(options, directory.path())?,
+            linux,
             kvm: KvmStatistics::open(),
             tsc_khz: turnstile_bare::tsc_khz(),
+            clock: options.clock(),
             millis: options.millis,
+            files: options.files,
+            profiler,
             directory,
             _awake: if options.keep_awake { Some(keep_awake()?) } else { None },
         })
@@ -76,7 +88,7 @@ impl Bench {
     /// The exits so far of the VM that process `pid` runs, if this host counts them.
     pub fn exits(&self, pid: u32) -> Result<Option<u64>> {
         let Ok(kvm) = &self.kvm else { return Ok(None) };
-        kvm.exits(pid).map(Some)
+        Ok(Some(kvm.counts(pid)?.exits))
     }
 
     /// The rate of `amount` in so many cycles of the time-stamp counter.
@@ -97,6 +109,13 @@ fn keep_awake() -> Result<File> {
     request
         .and_then(|mut file| file.write_all(&0_i32.to_ne_bytes()).map(|()| file))
         .context("cannot write /dev/cpu_dma_latency; `--keep-awake` needs root")
+}
+
+/// Makes a directory for a run's files. The usual temporary directory is often a tmpfs.
+pub fn make_directory(options: &Options) -> Result<TempDir> {
+    let parent = options.dir.clone().map_or_else(own_directory, Ok)?;
+    let directory = tempfile::Builder::new().prefix("turnstile-compare-").tempdir_in(&parent);
+    directory.with_context(|| format!("cannot write to {}; try `--dir`", parent.display()))
 }
 
 /// The directory that holds this program.

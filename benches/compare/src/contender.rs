@@ -24,8 +24,10 @@ pub struct Contender {
 pub enum Role {
     /// Turnstile with default flags, which targets are about.
     Subject,
-    /// Turnstile with `engine=mmap`, which has targets of its own.
-    Mapped,
+    /// Turnstile with `--counters basic`, against which the cost of counting is measured.
+    BasicCounters,
+    /// Turnstile with `--counters reasons`, which has a target of its own.
+    ExitReasons,
     /// What Turnstile is compared with.
     Peer,
     /// The contender is shown, but no target is held against it.
@@ -59,7 +61,7 @@ pub enum Attachment {
     /// The image as a disk.
     Disk,
     /// The image in a share, whose server the VMM starts.
-    Share { lazy_dax: bool },
+    Share(ShareMode),
     /// The image in a share, through this server.
     Served(Server),
     /// A disk with Linux's root.
@@ -70,15 +72,21 @@ pub enum Attachment {
     Stream,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ShareMode {
+    Default,
+    LazyDax,
+    /// `cache=timed`, which trusts names and attributes for a second, as a stock server does.
+    TimedCache,
+}
+
 /// Linux's command line.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Parameters {
-    /// The VMM's own. Firecracker then has no console.
+    /// The one that all VMMs get.
+    Common,
+    /// Firecracker's own, which has no console.
     Stock,
-    /// A quiet console, as on Turnstile.
-    Console,
-    /// A quiet console, and the shortcuts that Linux takes on Turnstile.
-    Tuned,
 }
 
 /// Contenders that take part in the same experiments. A name may recur in another group.
@@ -99,7 +107,7 @@ impl Contender {
     pub fn group(&self) -> Group {
         match self.attachment {
             Attachment::Disk => Group::Disk,
-            Attachment::Share { .. } | Attachment::Served(_) => Group::Share,
+            Attachment::Share(_) | Attachment::Served(_) => Group::Share,
             Attachment::RootDisk(_) => Group::Linux,
             Attachment::RootDirectory => Group::Command,
             Attachment::Stream => Group::Stream,
@@ -111,7 +119,7 @@ impl Contender {
     }
 
     pub fn has_dax(&self) -> bool {
-        matches!(self.attachment, Attachment::Share { .. } | Attachment::Served(Server::Fsd(_)))
+        matches!(self.attachment, Attachment::Share(_) | Attachment::Served(Server::Fsd(_)))
     }
 
     /// `host` counts as having every mode.

@@ -1,7 +1,7 @@
-//! KVM's own count of exits.
+//! KVM's own counts of exits.
 //!
 //! KVM gives a statistics descriptor only to the process that owns the VM, so this reads the same
-//! counter from debugfs.
+//! counters from debugfs.
 
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -16,6 +16,26 @@ pub struct KvmStatistics {
     debugfs: OwnedFd,
 }
 
+/// A VM's counts since its start.
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub exits: u64,
+    /// How often `KVM_RUN` has returned to the VMM.
+    pub user_exits: u64,
+    /// The guest's accesses to memory that KVM had not mapped.
+    pub ept_violations: u64,
+}
+
+impl Counts {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            exits: self.exits - earlier.exits,
+            user_exits: self.user_exits - earlier.user_exits,
+            ept_violations: self.ept_violations - earlier.ept_violations,
+        }
+    }
+}
+
 impl KvmStatistics {
     pub fn open() -> Result<Self> {
         let mounted = File::open(DEFAULT_MOUNT).map(|directory| Self { debugfs: directory.into() });
@@ -28,8 +48,8 @@ impl KvmStatistics {
         Ok(statistics)
     }
 
-    /// The exits so far of the VM that process `pid` runs.
-    pub fn exits(&self, pid: u32) -> Result<u64> {
+    /// The counts of the VM that process `pid` runs.
+    pub fn counts(&self, pid: u32) -> Result<Counts> {
         // The name is the ID of the thread that created the VM, a dash and a descriptor.
         let is_its_vm = |entry: &fs::DirEntry| {
             let name = entry.file_name();
@@ -37,8 +57,14 @@ impl KvmStatistics {
             thread.is_some_and(|id| fs::metadata(format!("/proc/{pid}/task/{id}")).is_ok())
         };
         let vm = fs::read_dir(self.directory())?.flatten().find(is_its_vm);
-        let path = vm.context("debugfs does not list the VM")?.path().join("exits");
-        Ok(fs::read_to_string(path)?.trim().parse()?)
+        let vm = vm.context("debugfs does not list the VM")?.path();
+        let read = |name| anyhow::Ok(fs::read_to_string(vm.join(name))?.trim().parse()?);
+        Ok(Counts {
+            exits: read("exits")?,
+            // KVM gives the VMM its FPU state back once for each return, and at no other time.
+            user_exits: read("fpu_reload")?,
+            ept_violations: read("pf_taken")?,
+        })
     }
 
     fn directory(&self) -> PathBuf {

@@ -18,6 +18,12 @@ pub type Readings = Vec<(Metric, f64)>;
 /// One contender's trials of one experiment.
 pub type Row<'a> = Series<&'a Contender, Readings>;
 
+pub const EXITS: Metric = Metric::cost("Exits");
+/// The share of a trial in which a hypervisor below the host kept its CPUs.
+pub const STOLEN: Metric = Metric::cost("Stolen %");
+/// The share of a window in which the instruction clock had nothing to count, and followed real time.
+pub const IDLE: Metric = Metric::cost("Idle %");
+
 impl Metric {
     pub const fn gain(heading: &'static str) -> Self {
         Self { heading, more_is_better: true }

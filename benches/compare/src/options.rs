@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::Parser;
 
+use crate::clock::Clock;
+
 /// Measures Turnstile beside other VMMs, and prints the results as Markdown.
 ///
 /// The exit status is 1 if a contender failed a trial, and 2 if nothing could be measured. A missed
@@ -42,12 +44,15 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub runsc: Option<PathBuf>,
 
-    /// A Linux kernel with a PVH note, for the loads `linux` and `command`
+    /// A Linux kernel with a PVH note, for the loads that have a Linux guest
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
-    /// Give the peers Turnstile's initramfs, for a kernel whose disk driver is a module
-    #[arg(long, requires = "kernel")]
-    pub lend_initramfs: bool,
+    /// Run the Linux loads on an emulated host with one CPU, whose clock counts instructions
+    #[arg(long, requires = "kernel", conflicts_with = "keep_awake")]
+    pub instruction_clock: bool,
+    /// Show where each load's instructions go, by layer and by symbol. This adds to the figures
+    #[arg(long, requires = "instruction_clock")]
+    pub profile: bool,
     /// A root directory that has `true`, for the load `command`
     #[arg(long, value_name = "DIR", requires = "kernel")]
     pub rootfs: Option<PathBuf>,
@@ -62,15 +67,20 @@ pub struct Options {
     #[arg(long)]
     pub list: bool,
 
-    /// How often each contender runs each load
+    /// How often each contender runs each load; once on the instruction clock
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = positive::<usize>)]
+    #[arg(default_value_if("instruction_clock", "true", "1"))]
     pub rounds: usize,
     /// Try up to N times for a trial in which no hypervisor below this host steals CPU time
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = positive::<usize>)]
     pub attempts: usize,
-    /// The timed part of a trial; paced and idle ones take twice as long
+    /// The timed part of a trial, and 60 on the instruction clock; paced and idle ones take twice as long
     #[arg(long, value_name = "N", default_value_t = 150, value_parser = positive::<u64>)]
+    #[arg(default_value_if("instruction_clock", "true", "60"))]
     pub millis: u64,
+    /// The size of the tree that `share-walk` and `share-unpack` use
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = positive::<usize>)]
+    pub files: usize,
     /// Keep idle CPUs from halting meanwhile, so that a wake-up never waits for a hypervisor below
     #[arg(long)]
     pub keep_awake: bool,
@@ -80,6 +90,19 @@ pub struct Options {
     /// Create the image with writes of this size, which sets the size of its folios
     #[arg(long, value_name = "KIB", default_value_t = 4, value_parser = folio_kib)]
     pub folio_kib: u32,
+
+    /// This process is on the emulated host, and its files are in this directory
+    #[arg(long, hide = true, value_name = "DIR")]
+    pub staged: Option<PathBuf>,
+    /// This process is the init of a Linux guest
+    #[arg(long, hide = true)]
+    pub guest: bool,
+}
+
+impl Options {
+    pub fn clock(&self) -> Clock {
+        if self.instruction_clock { Clock::Instructions } else { Clock::Real }
+    }
 }
 
 fn positive<T: std::str::FromStr + Default + PartialEq>(text: &str) -> Result<T, &'static str> {
@@ -109,6 +132,17 @@ pub fn choose<T>(items: Vec<T>, name: impl Fn(&T) -> &str, patterns: &[String]) 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_instruction_clock_has_shorter_defaults() {
+        let lengths = |flags: &str| {
+            let options = Options::parse_from(format!("compare --kernel k{flags}").split(' '));
+            (options.rounds, options.millis)
+        };
+        assert_eq!(lengths(""), (5, 150));
+        assert_eq!(lengths(" --instruction-clock"), (1, 60));
+        assert_eq!(lengths(" --instruction-clock --rounds 3"), (3, 60));
+    }
 
     #[test]
     fn a_name_is_exact_unless_it_ends_in_a_star() {

@@ -6,22 +6,20 @@ use anyhow::Result;
 use itertools::Itertools;
 use turnstile_harness::host::{self, has_cpu_flag};
 use turnstile_harness::markdown::{cell, table};
+use turnstile_harness::program::version_of;
 use turnstile_harness::stats::{LEGEND, figure};
 
 use crate::bench::Bench;
+use crate::clock::Clock;
 use crate::contender::Role;
 use crate::contenders::Contenders;
 use crate::experiment::Experiment;
 use crate::image;
-use crate::metric::{Metric, Row};
+use crate::metric::{IDLE, Metric, Row, STOLEN};
 use crate::options::Options;
-use crate::rounds::STOLEN;
 
 pub fn preamble(bench: &Bench, contenders: &Contenders, options: &Options) -> Result<String> {
-    let gigahertz = bench.tsc_khz as f64 / 1e6;
-    let nesting = if has_cpu_flag("hypervisor") { ", itself a VM" } else { "" };
-    let mut text =
-        format!("- Host: {}; {gigahertz:.1} GHz{nesting}; {}.\n", host::describe()?, kvm());
+    let mut text = host_and_clock(bench)?;
     if bench.uses_image {
         let file_system = host::file_system(bench.directory())?;
         let mib = image::HOT.end >> 20;
@@ -32,16 +30,35 @@ pub fn preamble(bench: &Bench, contenders: &Contenders, options: &Options) -> Re
         text += &format!("- Kernel: {}.\n", linux.kernel.display());
     }
     let or_none = |list: String| if list.is_empty() { "none".into() } else { list };
-    text += &format!("- Measured: {}.\n", or_none(contenders.versions.iter().unique().join("; ")));
+    let versions: Vec<_> = contenders.programs().map(version_of).collect::<Result<_>>()?;
+    text += &format!("- Measured: {}.\n", or_none(versions.iter().unique().join("; ")));
     text += &format!("- Absent: {}.\n", or_none(contenders.absent.iter().unique().join("; ")));
-    let Options { rounds, millis, attempts, .. } = options;
+    let Options { rounds, millis, attempts, files, .. } = options;
     let awake = if options.keep_awake { " --keep-awake" } else { "" };
-    let flags = format!("--rounds {rounds} --millis {millis} --attempts {attempts}{awake}");
+    let flags =
+        format!("--rounds {rounds} --millis {millis} --attempts {attempts} --files {files}{awake}");
     text += &format!("- {LEGEND}, with `{flags}`.\n");
+    if options.profile {
+        text += "- The figures include the profiler's own instructions and exits.\n";
+    }
     if let Err(why) = &bench.kvm {
         text += &format!("- Exits are not counted: {why:#}.\n");
     }
     Ok(text)
+}
+
+fn host_and_clock(bench: &Bench) -> Result<String> {
+    let host = host::describe()?;
+    if bench.clock == Clock::Instructions {
+        return Ok(format!(
+            "- Host: {host}; emulated; {}.\n\
+             - Clock: instructions of the guest, KVM, the host's kernel and the VMM together.\n",
+            kvm()
+        ));
+    }
+    let gigahertz = bench.tsc_khz as f64 / 1e6;
+    let nesting = if has_cpu_flag("hypervisor") { ", itself a VM" } else { "" };
+    Ok(format!("- Host: {host}; {gigahertz:.1} GHz{nesting}; {}.\n- Clock: real time.\n", kvm()))
 }
 
 fn kvm() -> &'static str {
@@ -54,10 +71,12 @@ fn kvm() -> &'static str {
 }
 
 pub fn section(experiment: &Experiment, rows: &[Row<'_>]) -> String {
-    let mut metrics = experiment.metrics.to_vec();
+    let mut metrics = experiment.metrics.clone();
     metrics.retain(|metric| rows.iter().any(|row| metric.of(row).is_some()));
-    if rows.iter().any(|row| STOLEN.of(row).is_some_and(|stolen| stolen.median > 0.0)) {
-        metrics.push(STOLEN);
+    for disturbance in [STOLEN, IDLE] {
+        if rows.iter().any(|row| disturbance.of(row).is_some_and(|it| it.median > 0.0)) {
+            metrics.push(disturbance);
+        }
     }
     let mut headings = vec!["Contender"];
     headings.extend(metrics.iter().map(|metric| metric.heading));
@@ -87,23 +106,21 @@ fn gain(without: &Row<'_>, rows: &[Row<'_>], metric: Metric) -> Option<String> {
     Some(format!("- {}: {ratio:.2}× the {}.\n", remedy.title(), metric.heading))
 }
 
-/// The experiment's rows of the table of [`targets`].
+/// The experiment's rows of the table of [`targets`], for those whose contenders were measured.
 pub fn verdicts(experiment: &Experiment, rows: &[Row<'_>]) -> Vec<Vec<String>> {
     let mut verdicts = Vec::new();
     for target in &experiment.targets {
-        let outcome = target.judge(rows);
-        let verdict =
-            outcome.map_or("not measured", |it| if it.met { "met" } else { "**missed**" });
-        let own = outcome.map(|it| it.own);
-        let (rival, theirs) = outcome.and_then(|it| it.rival).unzip();
+        let Some(outcome) = target.judge(rows) else { continue };
+        let verdict = if outcome.met { "met" } else { "**missed**" };
+        let (rival, theirs) = outcome.rival.unzip();
         verdicts.push(vec![
             experiment.title.into(),
             target.to_string(),
             verdict.into(),
             cell(rival),
             cell(theirs.map(figure)),
-            cell(own.map(figure)),
-            cell(own.zip(theirs).map(|(own, theirs)| format!("{:.2}×", own / theirs))),
+            figure(outcome.own),
+            cell(theirs.map(|theirs| format!("{:.3}×", outcome.own / theirs))),
         ]);
     }
     verdicts

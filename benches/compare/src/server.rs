@@ -1,15 +1,17 @@
-//! The virtio-fs servers. All export one directory on one request queue, in the cache mode `auto`.
+//! The virtio-fs servers. All export one directory on one request queue.
 
 use std::path::Path;
 use std::process::Command;
 
-/// A server that runs apart from the VMM.
+/// A server that runs apart from the VMM, in the cache mode `auto` unless its name says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Server {
     /// Turnstile's, with this switch if there is one.
     Fsd(Option<&'static str>),
     C(Threads),
     Rust(Threads),
+    /// `cache=never`, the one mode in which a stock server shows the host's changes at once.
+    RustUncached,
 }
 
 /// Where a stock server works. Which is faster depends on the load and the host.
@@ -38,9 +40,13 @@ impl Server {
                 let source = directory.to_string_lossy().replace('\\', r"\\").replace(',', r"\,");
                 command.args(["-o", &format!("source={source},cache=auto,log_level=warn")]);
             }
-            Self::Rust(threads) => {
+            Self::Rust(_) | Self::RustUncached => {
+                let (threads, cache) = match self {
+                    Self::Rust(threads) => (threads, "--cache=auto"),
+                    _ => (Threads::Queue, "--cache=never"),
+                };
                 command.args([format!("--socket-path={socket}"), threads.flag()]);
-                command.args(["--cache=auto", "--log-level=error", "--shared-dir"]).arg(directory);
+                command.args([cache, "--log-level=error", "--shared-dir"]).arg(directory);
                 // By default this server saves descriptors by opening a file anew for each request.
                 command.arg("--inode-file-handles=never");
             }

@@ -27,6 +27,7 @@ pub enum Rival {
     AnyPeer,
     Firecracker,
     Host,
+    BasicCounters,
 }
 
 #[derive(Clone, Copy)]
@@ -45,8 +46,13 @@ impl Target {
         Self { metric, bound, rival: None, subject: Role::Subject }
     }
 
-    pub const fn with_mmap(self) -> Self {
-        Self { subject: Role::Mapped, ..self }
+    /// The default counters may add 1% to `time`, and counting exits by reason 3%.
+    pub const fn for_counters(time: Metric) -> [Self; 2] {
+        let by_reason = Self::relative(time, 1.03, Rival::BasicCounters);
+        [
+            Self::relative(time, 1.01, Rival::BasicCounters),
+            Self { subject: Role::ExitReasons, ..by_reason },
+        ]
     }
 
     /// Returns `None` if Turnstile or all of its rivals were not measured.
@@ -71,10 +77,11 @@ impl fmt::Display for Target {
             Some(Rival::AnyPeer) => format!("{times}× the best peer"),
             Some(Rival::Firecracker) => format!("{times}× Firecracker's best"),
             Some(Rival::Host) => format!("{times}× the host"),
+            Some(Rival::BasicCounters) => format!("{times}× with basic counters"),
             None => figure(self.bound),
         };
-        let engine = if self.subject == Role::Mapped { ", with mmap" } else { "" };
-        write!(formatter, "{} {sign} {bound}{engine}", self.metric.heading)
+        let mode = if self.subject == Role::ExitReasons { ", counting reasons" } else { "" };
+        write!(formatter, "{} {sign} {bound}{mode}", self.metric.heading)
     }
 }
 
@@ -82,6 +89,7 @@ impl Rival {
     fn includes(self, contender: &Contender) -> bool {
         match self {
             Self::AnyPeer => contender.role == Role::Peer,
+            Self::BasicCounters => contender.role == Role::BasicCounters,
             Self::Host => contender.is_host(),
             Self::Firecracker => matches!(contender.runtime, Runtime::Vm(Vmm::Firecracker { .. })),
         }

@@ -1,7 +1,8 @@
 //! A VMM that is running a guest, as a rule the bare-metal one.
 
 use std::io::ErrorKind;
-use std::process::{self, Command, Stdio};
+use std::os::fd::BorrowedFd;
+use std::process::{self, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, path};
 
@@ -17,13 +18,16 @@ use turnstile_harness::vmm::{Device, DiskMode, Machine};
 use turnstile_sys::ChildGuard;
 
 use crate::bench::{BARE_GUEST, Bench, IMAGE, SHARE};
-use crate::contender::Attachment;
+use crate::contender::{Attachment, Contender, ShareMode};
 use crate::experiment::Trial;
 
 pub const MEMORY_MIB: u64 = 256;
 
 /// The host's end of a vsock device.
 pub const VSOCK_SOCKET: &str = "vsock";
+
+/// What Linux prints when it gives up, as it does once its init has failed.
+pub const KERNEL_PANIC: &str = "Kernel panic";
 
 /// Within q35's window for PCI memory. The guest puts the disk's BAR here, as qboot assigns none.
 const FREE_PCI_ADDRESS: u32 = 0xc000_0000;
@@ -58,33 +62,15 @@ struct ServerProcess(ChildGuard);
 impl Vm {
     /// Boots the bare-metal guest, which opens its one device, takes `steps` and halts.
     pub fn start(trial: Trial<'_>, steps: &[Step], setup: Setup) -> Result<Self> {
-        let Trial { bench, contender, .. } = trial;
+        let contender = trial.contender;
         let Setup { disk, dax, connect } = setup;
-        let stderr = NamedTempFile::new()?;
-        let mut server = None;
         let (device, open) = match contender.attachment {
             Attachment::Disk => {
                 let open = Open { spare_bar: FREE_PCI_ADDRESS, ..Open::default() };
                 (Device::disk(IMAGE, disk), Step::Open(open))
             }
-            Attachment::Share { lazy_dax } => {
-                let window = match (dax, lazy_dax) {
-                    (false, _) => "",
-                    (true, false) => ",dax",
-                    (true, true) => ",dax=lazy",
-                };
-                (Device::Share(format!("share={SHARE}{window}")), Step::Mount(Mount::default()))
-            }
-            Attachment::Served(kind) => {
-                // The C virtiofsd locks a global file that it names after the socket.
-                let socket = format!("compare-{}.sock", process::id());
-                remove_socket(bench, &socket)?;
-                let share = path::absolute(bench.directory().join(SHARE))?;
-                let mut command = kind.command(&contender.server_program, &socket, &share, dax);
-                command.current_dir(bench.directory()).stdin(Stdio::null()).stdout(Stdio::null());
-                let child = command.stderr(stderr.as_file().try_clone()?).spawn();
-                server = Some(ServerProcess(child.context("cannot start its server")?.into()));
-                (Device::Fs { socket, dax }, Step::Mount(Mount::default()))
+            Attachment::Share(_) | Attachment::Served(_) => {
+                (share_device(contender, dax), Step::Mount(Mount::default()))
             }
             Attachment::Stream => (stream_device(connect.over), Step::Connect(connect)),
             Attachment::RootDisk(_) | Attachment::RootDirectory => {
@@ -99,20 +85,27 @@ impl Vm {
             memory_mib: MEMORY_MIB,
             devices: vec![device],
         };
-        Self::spawn_beside(bench, contender.command(bench.directory(), &machine)?, server, stderr)
+        Self::boot(trial, &machine)
     }
 
-    /// Boots any other guest.
-    pub fn spawn(bench: &Bench, command: Command) -> Result<Self> {
-        Self::spawn_beside(bench, command, None, NamedTempFile::new()?)
-    }
-
-    fn spawn_beside(
-        bench: &Bench,
-        mut command: Command,
-        server: Option<ServerProcess>,
-        stderr: NamedTempFile,
-    ) -> Result<Self> {
+    /// Boots any guest, beside the contender's server if it has one.
+    pub fn boot(trial: Trial<'_>, machine: &Machine) -> Result<Self> {
+        let Trial { bench, contender, .. } = trial;
+        let stderr = NamedTempFile::new()?;
+        let mut server = None;
+        for device in &machine.devices {
+            if let Device::Fs { socket, dax } = device
+                && let Attachment::Served(kind) = contender.attachment
+            {
+                remove_socket(bench, socket)?;
+                let share = path::absolute(bench.directory().join(SHARE))?;
+                let mut command = kind.command(&contender.server_program, socket, &share, *dax);
+                command.current_dir(bench.directory()).stdin(Stdio::null()).stdout(Stdio::null());
+                let child = command.stderr(stderr.as_file().try_clone()?).spawn();
+                server = Some(ServerProcess(child.context("cannot start its server")?.into()));
+            }
+        }
+        let mut command = contender.command(bench.directory(), machine)?;
         command.stderr(stderr.as_file().try_clone()?);
         let timeout = SILENCE_TIMEOUT + 2 * Duration::from_millis(bench.millis);
         let started = Instant::now();
@@ -154,10 +147,10 @@ impl Vm {
         Ok(self.read_until("\n")?.trim_end().into())
     }
 
-    /// An error with the last that the guest and the VMM have said.
-    pub fn failure(&mut self, what: &str) -> anyhow::Error {
-        let explanation = self.vmm.explain(what);
-        self.with_stderr(&explanation)
+    /// Waits until `descriptor` is readable. Fails if the guest prints `failure` first.
+    pub fn wait_for_descriptor(&mut self, descriptor: BorrowedFd<'_>, failure: &str) -> Result<()> {
+        let outcome = self.vmm.wait_for_descriptor(descriptor, failure);
+        outcome.map_err(|error| self.with_stderr(&format!("{error:#}")))
     }
 
     fn read_until(&mut self, text: &str) -> Result<String> {
@@ -177,6 +170,21 @@ impl Drop for ServerProcess {
         // this wait fails, the guard still kills it.
         let _ = self.0.wait_timeout(SERVER_TIMEOUT);
     }
+}
+
+/// The directory [`SHARE`], under that tag.
+pub fn share_device(contender: &Contender, dax: bool) -> Device {
+    let Attachment::Share(mode) = contender.attachment else {
+        // The C virtiofsd locks a global file that it names after the socket.
+        return Device::Fs { socket: format!("compare-{}.sock", process::id()), dax };
+    };
+    let window = match (dax, mode) {
+        (false, _) => "",
+        (true, ShareMode::LazyDax) => ",dax=lazy",
+        (true, _) => ",dax",
+    };
+    let cache = if mode == ShareMode::TimedCache { ",cache=timed" } else { "" };
+    Device::Share(format!("{SHARE}={SHARE}{window}{cache}"))
 }
 
 pub fn stream_device(link: Link) -> Device {

@@ -43,11 +43,20 @@ pub struct Report {
 }
 
 impl Report {
-    /// fio may print notes around the JSON.
+    /// The report of the first job.
     pub fn parse(output: &str) -> Result<Self> {
+        Self::parse_all(output)?.into_iter().next().context("fio ran no job")
+    }
+
+    /// A report for each job. fio may print notes around the JSON.
+    pub fn parse_all(output: &str) -> Result<Vec<Self>> {
         let json = &output[output.find('{').context("fio gave no report")?..];
         let mut values = serde_json::Deserializer::from_str(json).into_iter::<Value>();
-        let job = &values.next().context("fio gave no report")??["jobs"][0];
+        let report = values.next().context("fio gave no report")??;
+        report["jobs"].as_array().context("fio ran no job")?.iter().map(Self::of_job).collect()
+    }
+
+    fn of_job(job: &Value) -> Result<Self> {
         let error = i32::try_from(job["error"].as_i64().unwrap_or(0))?;
         ensure!(error == 0, "fio: {}", io::Error::from_raw_os_error(error));
         let side = &job[if job["read"]["io_bytes"].as_u64() > Some(0) { "read" } else { "write" }];

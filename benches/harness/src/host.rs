@@ -1,7 +1,8 @@
 //! The host as a whole: what it is, and what it is busy with.
 
 use std::path::Path;
-use std::{fmt, thread};
+use std::time::Duration;
+use std::{fmt, fs, thread};
 
 use anyhow::{Context, Result};
 use procfs::{CpuInfo, CpuTime, Current, CurrentSI, KernelStats, Meminfo};
@@ -65,6 +66,14 @@ pub fn free_bytes() -> Result<u64> {
 pub fn raise_limit(resource: Resource) -> Result<()> {
     let maximum = getrlimit(resource).maximum;
     Ok(setrlimit(resource, Rlimit { current: maximum, maximum })?)
+}
+
+/// How long the first processor has run any task, up to its last context switch (Linux's
+/// Documentation/scheduler/sched-stats.rst). Unlike [`CpuTimes`], this is exact.
+pub fn first_cpu_busy_time() -> Result<Duration> {
+    let text = fs::read_to_string("/proc/schedstat").context("cannot read /proc/schedstat")?;
+    let field = text.lines().find_map(|line| line.strip_prefix("cpu0 ")?.split(' ').nth(6));
+    Ok(Duration::from_nanos(field.context("/proc/schedstat has no processor")?.parse()?))
 }
 
 /// The states of a busy processor, as `mpstat` splits them. `system` has hard interrupts too.

@@ -146,6 +146,21 @@ impl<'a> Process<'a> {
         }
     }
 
+    /// Waits until `other` is readable. Fails if the output has `end` first, or ends.
+    pub fn wait_for_descriptor(&mut self, other: BorrowedFd<'_>, end: &str) -> Result<()> {
+        let deadline = Instant::now() + self.limits.timeout;
+        loop {
+            let left = Some(deadline.saturating_duration_since(Instant::now()));
+            if let [true, _] = wait_readable([other, self.output.as_fd()], left)? {
+                return Ok(());
+            }
+            let has_more = self.read_more(deadline)?;
+            if !has_more || memchr::memmem::find(&self.unread, end.as_bytes()).is_some() {
+                bail!(self.explain("the process ended early"));
+            }
+        }
+    }
+
     /// Waits for the process to succeed, and returns the rest of its output.
     pub fn finish(mut self) -> Result<String> {
         let deadline = Instant::now() + self.limits.timeout;
@@ -235,6 +250,20 @@ mod tests {
         assert_eq!(error.to_string(), "the process ended early\n  before \n  why");
         user.write_all(&[0]).unwrap();
         assert!(start("sleep 1000", limits).finish().unwrap_err().is::<Interrupted>());
+    }
+
+    #[test]
+    fn a_wait_for_a_descriptor_keeps_the_output_and_notices_the_end() {
+        let (other, mut writer) = io::pipe().unwrap();
+        let limits = Limits { timeout: Duration::from_mins(3), stop: None };
+        let mut failing = start("echo why; echo panic; sleep 1000", limits);
+        let error = failing.wait_for_descriptor(other.as_fd(), "panic").unwrap_err();
+        assert_eq!(error.to_string(), "the process ended early\n  why\n  panic");
+
+        let mut working = start("echo result; sleep 1000", limits);
+        writer.write_all(&[0]).unwrap();
+        working.wait_for_descriptor(other.as_fd(), "panic").unwrap();
+        assert_eq!(working.wait_for("\n").unwrap(), "result");
     }
 
     #[test]

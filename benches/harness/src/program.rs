@@ -1,6 +1,6 @@
 //! The host's programs: where they are, and short runs of them.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -24,7 +24,6 @@ impl Program {
     pub const MARIADB: Self = Self { name: "mariadbd", package: "mariadb-server-core" };
     pub const MEMCACHED: Self = Self { name: "memcached", package: "memcached" };
     pub const MKE2FS: Self = Self { name: "mke2fs", package: "e2fsprogs" };
-    pub const SOCAT: Self = Self { name: "socat", package: "socat" };
     pub const SYSBENCH: Self = Self { name: "sysbench", package: "sysbench" };
 
     pub fn path(self) -> Result<PathBuf> {
@@ -42,14 +41,29 @@ impl Program {
             _ => version_of(&self.path()?),
         }
     }
+}
 
-    /// The absolute paths of the shared libraries that a guest needs to run the program.
-    pub fn libraries(self) -> Result<Vec<String>> {
-        // `ldd` fails for a static program, which has none.
-        let listing = Command::new("ldd").arg(self.path()?).output().context("cannot run ldd")?;
-        let listing = String::from_utf8(listing.stdout)?;
-        Ok(listing.split_whitespace().filter(|it| it.starts_with('/')).map(String::from).collect())
+/// Copies `program` to `place` in the root directory `tree`, and its libraries to their own paths.
+pub fn install(program: &Path, tree: &Path, place: &Path) -> Result<()> {
+    copy_into(program, tree, place)?;
+    // `ldd` fails for a static program, which has no libraries.
+    let listing = Command::new("ldd").arg(program).output().context("cannot run ldd")?;
+    for word in String::from_utf8(listing.stdout)?.split_whitespace() {
+        if word.starts_with('/') {
+            copy_into(word.as_ref(), tree, word.as_ref())?;
+        }
     }
+    Ok(())
+}
+
+/// Copies `file` to `place` in the root directory `tree`, unless something is there.
+pub fn copy_into(file: &Path, tree: &Path, place: &Path) -> Result<()> {
+    let copy = tree.join(place.strip_prefix("/").unwrap_or(place));
+    if !copy.exists() {
+        fs::create_dir_all(copy.with_file_name(""))?;
+        fs::copy(file, copy).with_context(|| format!("cannot copy {}", file.display()))?;
+    }
+    Ok(())
 }
 
 /// Looks on the `PATH`, and where only root's has programs.

@@ -2,10 +2,10 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use turnstile_harness::program::{Program, make_ext4, output_of};
+use anyhow::Result;
+use turnstile_harness::program::{Program, install, make_ext4, output_of};
 
 const WORKLOADS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/workloads"));
 const DIRECTORIES: [&str; 10] =
@@ -29,7 +29,7 @@ impl Root {
         fs::write(root.tree().join("etc/passwd"), "root:x:0:0::/:/bin/sh\n")?;
         root.add_executable("workloads", WORKLOADS)?;
         for program in programs.iter().chain([&Program::BUSYBOX]) {
-            root.add_program(*program).with_context(|| format!("cannot copy {}", program.name))?;
+            install(&program.path()?, &root.tree(), &Path::new("bin").join(program.name))?;
         }
         for applet in output_of(Program::BUSYBOX.command()?.arg("--list"))?.lines() {
             // PID 1 would start an init.
@@ -64,17 +64,5 @@ impl Root {
 
     pub fn pack(&self, mib: u64) -> Result<()> {
         make_ext4(&self.tree(), &self.image(), mib, &["-O", "^has_journal"])
-    }
-
-    fn add_program(&self, program: Program) -> Result<()> {
-        fs::copy(program.path()?, self.bin(program.name))?;
-        for library in program.libraries()? {
-            let copy = self.tree().join(library.trim_start_matches('/'));
-            if !copy.exists() {
-                fs::create_dir_all(copy.with_file_name(""))?;
-                fs::copy(library, copy)?;
-            }
-        }
-        Ok(())
     }
 }

@@ -33,24 +33,28 @@ const WARM_UP_MILLIS: u64 = 700;
 pub fn suite() -> Vec<Experiment> {
     let metrics = &[WAKE_UPS, FIRST_HALF, SECOND_HALF, GROWTH];
     let idle = Experiment {
-        targets: vec![Target::absolute(WAKE_UPS, 0.0), Target::absolute(GROWTH, 1.05)],
+        targets: vec![
+            Target::absolute(WAKE_UPS, 0.0),
+            Target::absolute(GROWTH, 1.05),
+            Target::relative(SECOND_HALF, 1.0, Rival::Firecracker),
+        ],
         admits: Box::new(starts_quickly),
         ..Experiment::new(("crowd-idle", "100 halted guests"), Group::Disk, metrics, watch_idle)
     };
-    let busy = |label, depth| Experiment {
-        targets: vec![Target::relative(SPEED, 1.0, Rival::Firecracker)],
+    let busy = |label, depth, lead| Experiment {
+        targets: vec![Target::relative(SPEED, lead, Rival::Firecracker)],
         admits: Box::new(starts_quickly),
         ..Experiment::new(label, Group::Disk, &[SPEED], move |trial| time_busy(trial, depth))
     };
     vec![
         idle,
-        busy(("crowd-busy-1", "8 busy VMs, depth 1"), 1),
-        busy(("crowd-busy-32", "8 busy VMs, depth 32"), 32),
+        busy(("crowd-busy-1", "8 busy VMs, depth 1"), 1, 1.0),
+        busy(("crowd-busy-32", "8 busy VMs, depth 32"), 32, 1.2),
     ]
 }
 
 fn starts_quickly(contender: &Contender) -> bool {
-    !matches!(contender.runtime, Runtime::Host | Runtime::Vm(Vmm::Qemu { .. }))
+    !matches!(contender.runtime, Runtime::Host | Runtime::Vm(Vmm::Qemu(_)))
 }
 
 fn start(trial: Trial<'_>, steps: &[Step]) -> Result<Vm> {

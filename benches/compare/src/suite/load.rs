@@ -14,7 +14,7 @@ use crate::bench::{Bench, SHARED_FILE};
 use crate::contender::Group;
 use crate::experiment::Trial;
 use crate::image;
-use crate::metric::{Metric, Readings};
+use crate::metric::{EXITS, Metric, Readings};
 use crate::vm::{Setup, Vm};
 
 pub const SPEED: Metric = Metric::gain("Requests/s");
@@ -24,7 +24,6 @@ pub const CPU: Metric = Metric::cost("VMM CPU µs");
 pub const CPU_WITH_SERVER: Metric = Metric::cost("VMM and server CPU µs");
 pub const DOORBELL: Metric = Metric::cost("Doorbell µs");
 pub const KICKS: Metric = Metric::cost("Doorbells");
-pub const EXITS: Metric = Metric::cost("Exits");
 pub const BANDWIDTH: Metric = Metric::gain("MiB/s");
 pub const EXITS_PER_MIB: Metric = Metric::cost("Exits/MiB");
 pub const MILLISECONDS: Metric = Metric::cost("Milliseconds");

@@ -6,7 +6,7 @@ mod first_read;
 mod footprint;
 mod interference;
 mod linux;
-mod linux_fio;
+mod linux_tasks;
 mod load;
 mod native;
 mod requests;
@@ -16,10 +16,12 @@ mod stream;
 use anyhow::{Result, bail};
 use turnstile_harness::host;
 
+use crate::clock::Clock;
+use crate::contender::Group;
 use crate::experiment::{Experiment, Need};
 use crate::options::{Options, choose};
 
-pub fn all() -> Vec<Experiment> {
+pub fn all(clock: Clock) -> Vec<Experiment> {
     let suites = [
         requests::on_disk(),
         storage::suite(),
@@ -29,8 +31,11 @@ pub fn all() -> Vec<Experiment> {
         requests::on_share(),
         first_read::suite(),
         stream::suite(),
-        linux::suite(),
-        linux_fio::suite(),
+        linux_tasks::on_disk(clock),
+        linux_tasks::on_share(clock),
+        linux_tasks::on_mappings(clock),
+        linux_tasks::on_sockets(clock),
+        linux::suite(clock),
         command::suite(),
     ];
     suites.into_iter().flatten().collect()
@@ -39,17 +44,22 @@ pub fn all() -> Vec<Experiment> {
 /// The experiments that `--loads` names, or else all that can run.
 pub fn select(options: &Options) -> Result<Vec<Experiment>> {
     let missing = |need: &Need| match need {
-        Need::Kernel if options.kernel.is_none() => Some("--kernel"),
-        Need::Rootfs if options.rootfs.is_none() => Some("--rootfs"),
-        Need::Root if !host::is_root() => Some("sudo"),
+        Need::Kernel if options.kernel.is_none() => Some("`--kernel`"),
+        Need::Rootfs if options.rootfs.is_none() => Some("`--rootfs`"),
+        Need::Root if !options.instruction_clock && !host::is_root() => Some("root"),
         _ => None,
     };
     let mut chosen = Vec::new();
-    for experiment in choose(all(), |experiment| experiment.name, &options.loads)? {
-        match experiment.needs.iter().find_map(missing) {
+    for experiment in choose(all(options.clock()), |experiment| experiment.name, &options.loads)? {
+        let mut lack = experiment.needs.iter().find_map(missing);
+        let counts_instructions = experiment.task().is_some() || experiment.group == Group::Linux;
+        if options.instruction_clock && !counts_instructions {
+            lack = Some("real time");
+        }
+        match lack {
             None => chosen.push(experiment),
             Some(_) if options.loads.is_empty() => {}
-            Some(word) => bail!("the load `{}` needs `{word}`", experiment.name),
+            Some(word) => bail!("the load `{}` needs {word}", experiment.name),
         }
     }
     Ok(chosen)

@@ -5,11 +5,11 @@ use turnstile_bare::Step;
 use turnstile_bare::step::Load;
 use turnstile_bare::step::Operation::{self, Read, Write};
 
-use super::load::{self, CPU, CPU_WITH_SERVER, DOORBELL, EXITS, KICKS, MEDIAN, SPEED, TAIL};
+use super::load::{self, CPU, CPU_WITH_SERVER, DOORBELL, KICKS, MEDIAN, SPEED, TAIL};
 use super::native;
 use crate::contender::{Group, Remedy};
 use crate::experiment::{Experiment, Label, Trial};
-use crate::metric::{Metric, Readings};
+use crate::metric::{EXITS, Metric, Readings};
 use crate::target::Rival::{AnyPeer, Firecracker};
 use crate::target::{LEVEL, Rival, Target};
 use crate::vm::Setup;
@@ -33,17 +33,11 @@ const fn lead(times: f64, rival: Rival) -> Target {
 }
 
 pub fn on_disk() -> Vec<Experiment> {
-    let single_reads = [
-        lead(8.0, Firecracker),
-        lead(2.0, AnyPeer),
-        lead(15.0, Firecracker).with_mmap(),
-        lead(4.0, AnyPeer).with_mmap(),
-    ];
-    let deep_reads = [lead(1.2, AnyPeer), lead(2.5, AnyPeer).with_mmap()];
+    let single_reads = [lead(10.0, Firecracker), lead(3.0, AnyPeer)];
     vec![
         disk(("read-1", "4 KiB read, depth 1"), Read, SINGLE, &single_reads),
         disk(("write-1", "4 KiB write, depth 1"), Write, SINGLE, &[lead(5.0, AnyPeer)]),
-        disk(("read-32", "4 KiB read, depth 32"), Read, DEEP, &deep_reads),
+        disk(("read-32", "4 KiB read, depth 32"), Read, DEEP, &[lead(2.0, AnyPeer)]),
         disk(("write-32", "4 KiB write, depth 32"), Write, DEEP, &[lead(1.5, AnyPeer)]),
         disk(("read-large", "1 MiB read, depth 4"), Read, LARGE, &[lead(LEVEL, AnyPeer)]),
         disk(("write-large", "1 MiB write, depth 4"), Write, LARGE, &[lead(LEVEL, AnyPeer)]),

@@ -14,7 +14,7 @@ use crate::contender::Group;
 use crate::experiment::{Experiment, Label, Trial};
 use crate::image::BESIDE;
 use crate::metric::Readings;
-use crate::target::{LEVEL, Rival, Target};
+use crate::target::{Rival, Target};
 use crate::vm::Setup;
 
 pub fn suite() -> Vec<Experiment> {
@@ -27,7 +27,7 @@ pub fn suite() -> Vec<Experiment> {
 }
 
 fn experiment(label: Label, mode: DiskMode, depth: u16) -> Experiment {
-    let mut targets = vec![Target::relative(SPEED, LEVEL, Rival::AnyPeer)];
+    let mut targets = vec![Target::relative(SPEED, 1.0, Rival::AnyPeer)];
     if depth > 1 {
         targets.push(Target::relative(SPEED, 0.9, Rival::Host));
     }

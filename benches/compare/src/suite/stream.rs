@@ -1,24 +1,20 @@
-//! One stream between guest and host, over the network or vsock: its speed, and what a MiB costs.
+//! One stream between the bare guest and the host, over the network or vsock: its speed, and what a MiB costs.
 
 use std::fs::File;
-use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::thread;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use turnstile_bare::step::{Connect, Link, Load, Operation};
-use turnstile_bare::stream::{GUEST_IP, HOST_IP, PIECE_BYTES, PORT};
 use turnstile_bare::{Step, peer, tap};
-use turnstile_harness::program::Program;
+use turnstile_harness::vmm::Vmm;
 
 use super::load::{self, BANDWIDTH, EXITS_PER_MIB};
-use crate::contender::Group;
+use crate::contender::{Group, Runtime};
 use crate::experiment::{Experiment, Label, Need, Trial};
 use crate::metric::{Metric, Readings};
-use crate::scripted::Scripted;
 use crate::target::{Rival, Target};
-use crate::vm::{MEMORY_MIB, Setup, VSOCK_SOCKET, remove_socket, stream_device};
+use crate::vm::{Setup, VSOCK_SOCKET, remove_socket};
 
 const CPU: Metric = Metric::cost("VMM CPU µs/MiB");
 const HOST_CPU: Metric = Metric::cost("Host's end µs/MiB");
@@ -26,40 +22,22 @@ const KICKS: Metric = Metric::cost("Doorbells/MiB");
 
 const MIB: u32 = 1 << 20;
 
-/// Measures while the guest does the operation, given the socket that it connects to.
-type Measure = fn(Trial<'_>, Connect, Operation, OwnedFd) -> Result<Readings>;
-
 pub fn suite() -> Vec<Experiment> {
     use Operation::{Read, Write};
     let vsock = Connect { over: Link::Vsock, ..Connect::default() };
     let net = Connect { over: Link::Net, ..vsock };
     let mtu = Connect { tso: false, ..net };
-    let bare = |label, connect, operation| experiment(label, connect, operation, with_bare_guest);
-    let linux = |label, connect, operation| {
-        let mut experiment = experiment(label, connect, operation, with_socat);
-        experiment.needs.insert(0, Need::Kernel);
-        experiment
-    };
     vec![
-        bare(("net-send", "TCP from the guest, 64 KiB frames"), net, Write),
-        bare(("net-receive", "TCP to the guest, 64 KiB frames"), net, Read),
-        bare(("net-send-mtu", "TCP from the guest, 1,500-byte packets"), mtu, Write),
-        bare(("net-receive-mtu", "TCP to the guest, 1,500-byte packets"), mtu, Read),
-        bare(("vsock-send", "vsock from the guest"), vsock, Write),
-        bare(("vsock-receive", "vsock to the guest"), vsock, Read),
-        linux(("socat-net-send", "TCP from Linux"), net, Write),
-        linux(("socat-net-receive", "TCP to Linux"), net, Read),
-        linux(("socat-vsock-send", "vsock from Linux"), vsock, Write),
-        linux(("socat-vsock-receive", "vsock to Linux"), vsock, Read),
+        experiment(("net-send", "TCP from the guest, 64 KiB frames"), net, Write),
+        experiment(("net-receive", "TCP to the guest, 64 KiB frames"), net, Read),
+        experiment(("net-send-mtu", "TCP from the guest, 1,500-byte packets"), mtu, Write),
+        experiment(("net-receive-mtu", "TCP to the guest, 1,500-byte packets"), mtu, Read),
+        experiment(("vsock-send", "vsock from the guest"), vsock, Write),
+        experiment(("vsock-receive", "vsock to the guest"), vsock, Read),
     ]
 }
 
-fn experiment(
-    label: Label,
-    connect: Connect,
-    operation: Operation,
-    measure: Measure,
-) -> Experiment {
+fn experiment(label: Label, connect: Connect, operation: Operation) -> Experiment {
     let metrics = &[BANDWIDTH, CPU, HOST_CPU, KICKS, EXITS_PER_MIB];
     let experiment = Experiment::new(label, Group::Stream, metrics, move |trial| {
         if connect.over == Link::Net {
@@ -71,13 +49,15 @@ fn experiment(
     });
     Experiment {
         targets: vec![Target::relative(BANDWIDTH, 1.0, Rival::AnyPeer)],
+        // The bare guest's network driver needs firmware that assigns BARs, and qboot assigns none.
+        admits: Box::new(|contender| !matches!(contender.runtime, Runtime::Vm(Vmm::Qemu(_)))),
         needs: if connect.over == Link::Net { vec![Need::Root] } else { Vec::new() },
         ..experiment
     }
 }
 
 /// The bare-metal guest times its stream, and both ends check every byte.
-fn with_bare_guest(
+fn measure(
     trial: Trial<'_>,
     connect: Connect,
     operation: Operation,
@@ -114,61 +94,4 @@ fn with_bare_guest(
         readings.push((HOST_CPU, time.as_secs_f64() * 1e6 / mib));
     }
     Ok(readings)
-}
-
-/// socat in a Linux guest streams without end, and the host meters a stretch of that.
-fn with_socat(
-    trial: Trial<'_>,
-    connect: Connect,
-    operation: Operation,
-    listener: OwnedFd,
-) -> Result<Readings> {
-    let guest = Scripted {
-        program: Program::SOCAT,
-        modules: &["virtio_net", "vmw_vsock_virtio_transport"],
-        script: socat_script(connect.over, operation),
-        memory_mib: MEMORY_MIB,
-    };
-    let mut vm = guest.boot(trial, stream_device(connect.over))?;
-    let mut socket = peer::accept(listener).map_err(|_| vm.failure("the guest did not connect"))?;
-
-    let length = Duration::from_millis(trial.bench.millis);
-    // The warm-up also fills the sockets' buffers, after which as much leaves them as enters.
-    transfer(&mut socket, operation, length / 2)?;
-    let before = trial.bench.exits(vm.pid())?;
-    let start = Instant::now();
-    let mib = transfer(&mut socket, operation, length)? as f64 / f64::from(MIB);
-    let mut readings = vec![(BANDWIDTH, mib / start.elapsed().as_secs_f64())];
-    if let (Some(before), Some(after)) = (before, trial.bench.exits(vm.pid())?) {
-        readings.push((EXITS_PER_MIB, (after - before) as f64 / mib));
-    }
-    Ok(readings)
-}
-
-/// Does the opposite of the guest for a while, and returns how many bytes that moved.
-fn transfer(socket: &mut File, guest: Operation, length: Duration) -> Result<usize> {
-    let mut buffer = vec![0; PIECE_BYTES];
-    let mut bytes = 0;
-    let start = Instant::now();
-    while start.elapsed() < length {
-        let moved = match guest {
-            Operation::Read => socket.write(&buffer)?,
-            Operation::Write => socket.read(&mut buffer)?,
-        };
-        ensure!(moved != 0, "the guest ended the stream");
-        bytes += moved;
-    }
-    Ok(bytes)
-}
-
-fn socat_script(link: Link, operation: Operation) -> String {
-    let socket = match link {
-        Link::Net => format!("TCP:{HOST_IP}:{PORT}"),
-        Link::Vsock => format!("VSOCK-CONNECT:2:{PORT}"),
-    };
-    let socat = match operation {
-        Operation::Read => format!("exec /socat -u -b {PIECE_BYTES} {socket} OPEN:/dev/null\n"),
-        Operation::Write => format!("exec /socat -u -b {PIECE_BYTES} OPEN:/dev/zero {socket}\n"),
-    };
-    if link == Link::Net { format!("/busybox ifconfig eth0 {GUEST_IP} up\n{socat}") } else { socat }
 }

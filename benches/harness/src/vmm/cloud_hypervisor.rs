@@ -1,4 +1,4 @@
-//! Cloud Hypervisor, which chooses io_uring by itself.
+//! Cloud Hypervisor.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::machine::{Device, DiskMode, GUEST_CID, Machine, mac_text};
 
-pub fn configure(command: &mut Command, machine: &Machine) -> Result<()> {
+pub fn configure(command: &mut Command, machine: &Machine, io_uring: bool) -> Result<()> {
     command.arg("--kernel").arg(&machine.kernel).args(["--cmdline", &machine.cmdline]);
     command.args(["--cpus", &format!("boot={}", machine.cpus)]);
     command.args(["--serial", "tty", "--console", "off"]);
@@ -14,6 +14,7 @@ pub fn configure(command: &mut Command, machine: &Machine) -> Result<()> {
         command.arg("--initramfs").arg(initrd);
     }
     let mut memory = format!("size={}M", machine.memory_mib);
+    let engine = if io_uring { "" } else { ",_disable_io_uring=on,_disable_aio=on" };
     let mut disks = Vec::new();
     for device in &machine.devices {
         let (flag, value) = match device {
@@ -24,7 +25,7 @@ pub fn configure(command: &mut Command, machine: &Machine) -> Result<()> {
                     DiskMode::Cached | DiskMode::WriteIops(_) => "",
                 };
                 // Writes to sector 0 are refused if the image's type had to be guessed.
-                disks.push(format!("path={},image_type=raw{fields}", image.display()));
+                disks.push(format!("path={},image_type=raw{fields}{engine}", image.display()));
                 continue;
             }
             Device::Pmem { image, read_only: true } => {

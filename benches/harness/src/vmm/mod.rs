@@ -11,6 +11,7 @@ use std::process::Command;
 
 use anyhow::Result;
 pub use machine::{Device, DiskMode, Machine};
+pub use qemu::QemuMode;
 
 /// A VMM in one of its modes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,15 +25,16 @@ pub enum Vmm {
         io_uring: bool,
         pci: bool,
     },
-    CloudHypervisor,
-    /// A tuned QEMU has qboot, and its disks on an I/O thread with io_uring.
-    Qemu {
-        tuned: bool,
+    /// Without io_uring, a disk's thread makes plain system calls.
+    CloudHypervisor {
+        io_uring: bool,
     },
+    Qemu(QemuMode),
 }
 
 impl Vmm {
     pub const TURNSTILE: Self = Self::turnstile(&[]);
+    pub const CLOUD_HYPERVISOR: Self = Self::CloudHypervisor { io_uring: true };
 
     pub const fn turnstile(flags: &'static [&'static str]) -> Self {
         Self::Turnstile { flags, disk_fields: "" }
@@ -43,8 +45,8 @@ impl Vmm {
         match self {
             Self::Turnstile { .. } => "turnstile",
             Self::Firecracker { .. } => "firecracker",
-            Self::CloudHypervisor => "cloud-hypervisor",
-            Self::Qemu { .. } => "qemu-system-x86_64",
+            Self::CloudHypervisor { .. } => "cloud-hypervisor",
+            Self::Qemu(_) => "qemu-system-x86_64",
         }
     }
 
@@ -52,7 +54,7 @@ impl Vmm {
     pub fn offers(self, mode: DiskMode) -> bool {
         match (self, mode) {
             (Self::Firecracker { .. }, DiskMode::Direct | DiskMode::WriteIops(_)) => false,
-            (Self::CloudHypervisor, DiskMode::WriteIops(_)) => false,
+            (Self::CloudHypervisor { .. }, DiskMode::WriteIops(_)) => false,
             (Self::Turnstile { disk_fields, .. }, DiskMode::Direct) => {
                 !disk_fields.contains("mmap")
             }
@@ -72,8 +74,10 @@ impl Vmm {
             Self::Firecracker { io_uring, pci } => {
                 firecracker::configure(&mut command, machine, dir, io_uring, pci)?;
             }
-            Self::CloudHypervisor => cloud_hypervisor::configure(&mut command, machine)?,
-            Self::Qemu { tuned } => qemu::configure(&mut command, machine, tuned)?,
+            Self::CloudHypervisor { io_uring } => {
+                cloud_hypervisor::configure(&mut command, machine, io_uring)?;
+            }
+            Self::Qemu(mode) => qemu::configure(&mut command, machine, mode)?,
         }
         Ok(command)
     }
@@ -106,10 +110,10 @@ mod tests {
             "--kernel k --cmdline  --cpus 2 --memory 64M --rootfs root,ro \
              --net tap=tap0,mac=02:00:00:00:00:01 --disk data,direct,poll=off --prefault"
         );
-        assert!(words(Vmm::CloudHypervisor).contains(
+        assert!(words(Vmm::CLOUD_HYPERVISOR).contains(
             "--disk path=root,image_type=raw,readonly=on path=data,image_type=raw,direct=on"
         ));
-        assert!(words(Vmm::Qemu { tuned: false }).contains("format=raw,cache.direct=on,if=virtio"));
+        assert!(words(Vmm::Qemu(QemuMode::Stock)).contains("format=raw,cache.direct=on,if=virtio"));
 
         let firecracker = words(Vmm::Firecracker { io_uring: true, pci: false });
         let config = std::fs::read(dir.path().join(firecracker.rsplit(' ').next().unwrap()));
@@ -123,7 +127,7 @@ mod tests {
     fn a_device_that_a_peer_lacks_is_refused() {
         let machine = Machine { devices: vec![Device::Share("a=b".into())], ..machine() };
         let firecracker = Vmm::Firecracker { io_uring: false, pci: false };
-        for vmm in [firecracker, Vmm::CloudHypervisor, Vmm::Qemu { tuned: true }] {
+        for vmm in [firecracker, Vmm::CLOUD_HYPERVISOR, Vmm::Qemu(QemuMode::Polling)] {
             assert!(words(vmm, "/".as_ref(), &machine).unwrap_err().to_string().contains("Share"));
         }
     }

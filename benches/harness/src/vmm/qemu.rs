@@ -6,7 +6,17 @@ use anyhow::{Result, bail};
 
 use super::machine::{Device, DiskMode, Machine, mac_text};
 
-pub fn configure(command: &mut Command, machine: &Machine, tuned: bool) -> Result<()> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QemuMode {
+    Stock,
+    /// qboot, vhost-net, and the disks on an I/O thread with io_uring.
+    Polling,
+    /// As `Polling`, but the I/O thread sleeps at once, which is better where no CPU is spare.
+    Sleeping,
+}
+
+pub fn configure(command: &mut Command, machine: &Machine, mode: QemuMode) -> Result<()> {
+    let tuned = mode != QemuMode::Stock;
     command.args(["-machine", "q35,accel=kvm", "-cpu", "host", "-serial", "stdio"]);
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
     command.args(["-smp", &machine.cpus.to_string(), "-m", &format!("{}M", machine.memory_mib)]);
@@ -16,7 +26,9 @@ pub fn configure(command: &mut Command, machine: &Machine, tuned: bool) -> Resul
     }
     if tuned {
         // qboot is the smallest firmware. SeaBIOS takes seconds on a software hypervisor.
-        command.args(["-bios", "qboot.rom", "-object", "iothread,id=io"]);
+        command.args(["-bios", "qboot.rom"]);
+        let polling = if mode == QemuMode::Sleeping { ",poll-max-ns=0" } else { "" };
+        command.args(["-object", &format!("iothread,id=io{polling}")]);
         command.args(["-name", "guest,debug-threads=on"]);
     }
     for (index, device) in machine.devices.iter().enumerate() {
@@ -39,8 +51,9 @@ pub fn configure(command: &mut Command, machine: &Machine, tuned: bool) -> Resul
                 }
             }
             Device::Net { tap, mac, .. } => {
-                command
-                    .args(["-netdev", &format!("tap,id=net,ifname={tap},script=no,downscript=no")]);
+                let vhost = if tuned { ",vhost=on" } else { "" };
+                let backend = format!("tap,id=net,ifname={tap},script=no,downscript=no{vhost}");
+                command.args(["-netdev", &backend]);
                 let nic = format!("virtio-net-pci,netdev=net,mac={},romfile=", mac_text(mac));
                 command.args(["-device", &nic]);
             }

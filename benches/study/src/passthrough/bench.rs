@@ -213,7 +213,7 @@ impl<'a> Bench<'a> {
             machine.cmdline = format!("{} {own}", turnstile_vmm::default_cmdline());
             let program =
                 self.setup.cloud_hypervisor.as_ref().context("no Cloud Hypervisor was given")?;
-            let mut command = vmm::Vmm::CloudHypervisor.command(program, dir, &machine)?;
+            let mut command = vmm::Vmm::CLOUD_HYPERVISOR.command(program, dir, &machine)?;
             command.args(["--event-monitor", "fd=2"]);
             return Ok(command);
         };

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use turnstile_harness::vmm::{Device, DiskMode, Machine, Vmm};
+use turnstile_harness::vmm::{Device, DiskMode, Machine, QemuMode, Vmm};
 use turnstile_vmm::{Disk, Net, Vm, VmBuilder};
 
 use super::task::{DATA, Task};
@@ -31,8 +31,8 @@ const FILL_DRIVE: &str = "drive=$(echo /dev/nvme*n1) && test -b $drive && \
 pub fn vmm(stack: &Stack) -> Vmm {
     match stack {
         Stack::Firecracker => Vmm::Firecracker { io_uring: false, pci: false },
-        Stack::CloudHypervisor => Vmm::CloudHypervisor,
-        Stack::Qemu => Vmm::Qemu { tuned: false },
+        Stack::CloudHypervisor => Vmm::CLOUD_HYPERVISOR,
+        Stack::Qemu => Vmm::Qemu(QemuMode::Stock),
         Stack::FirecrackerLike | Stack::KataLike => {
             Vmm::Turnstile { flags: UNTUNED, disk_fields: ",poll=off" }
         }
