@@ -3,7 +3,7 @@
 use std::env;
 use std::error::Error;
 
-use turnstile::{Command, Share, Vm};
+use turnstile::{Command, Counting, Share, Vm};
 
 fn main() -> Result<(), Box<dyn Error>> {
     // The server of the shared root is this same program.
@@ -14,7 +14,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
 
     let root = Share::directory("root", root);
-    let vm = Vm::builder().root_share(root).ephemeral(true).agent(true).start()?;
+    let builder = Vm::builder().root_share(root).ephemeral(true).agent(true);
+    let vm = builder.counting(Counting::Reasons).start()?;
     let output = vm.run(&Command::new(program).args(args))?;
     print!("{}", String::from_utf8_lossy(&output.stdout));
 

@@ -6,6 +6,7 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use turnstile_vmm::Counting;
 
 const PATH_VARIABLE: &str = "TURNSTILE_SHIM_CONFIG";
 const DEFAULT_PATH: &str = "/etc/turnstile/shim.toml";
@@ -37,6 +38,7 @@ pub struct Config {
     pub rootfs: Rootfs,
     allowed_rootfs: Vec<Rootfs>,
     pub disk_mib: u64,
+    pub counters: Counting,
     max_cpus: u32,
     max_memory_mib: u64,
     annotations: Vec<String>,
@@ -63,6 +65,7 @@ impl Default for Config {
             rootfs: Rootfs::Fs,
             allowed_rootfs: vec![Rootfs::Fs, Rootfs::FsDax],
             disk_mib: 10 << 10,
+            counters: Counting::Basic,
             max_cpus: 64,
             max_memory_mib: 64 << 10,
             annotations: ANNOTATIONS.map(String::from).into(),

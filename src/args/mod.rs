@@ -122,9 +122,9 @@ pub struct VmArgs {
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_interval, requires = "stats_lines")]
     pub stats_interval: Duration,
 
-    /// How much of KVM's exits is counted
-    #[arg(long, value_name = "LEVEL", default_value = "reasons")]
-    pub counters: Counters,
+    /// How much of KVM's exits is counted [default: reasons with a --stats flag, or else basic]
+    #[arg(long, value_name = "LEVEL")]
+    pub counters: Option<Counters>,
 
     /// The VM's name in `turnstile top`, and that of its control socket [default: the process ID]
     #[arg(long, value_parser = turnstile_api::control::parse_id)]
@@ -185,6 +185,16 @@ pub enum Counters {
     Timed,
 }
 
+impl From<Counters> for Counting {
+    fn from(level: Counters) -> Self {
+        match level {
+            Counters::Basic => Self::Basic,
+            Counters::Reasons => Self::Reasons,
+            Counters::Timed => Self::Timed,
+        }
+    }
+}
+
 impl VmArgs {
     /// Fills in what depends on this process's environment and directory.
     pub fn fill_in_defaults(&mut self) {
@@ -194,6 +204,16 @@ impl VmArgs {
         // The library does this too, but the server for an emulated host is started before it.
         if let Some(Root::Directory(root)) = &mut self.rootfs {
             *root = root.clone().for_root(self.ephemeral);
+        }
+    }
+
+    /// Exits are counted by reason only if a report will show them, since that slows each exit.
+    fn counting(&self) -> Counting {
+        let has_report = self.stats || self.stats_json.is_some() || self.stats_lines.is_some();
+        match self.counters {
+            Some(level) => level.into(),
+            None if has_report => Counting::Reasons,
+            None => Counting::Basic,
         }
     }
 
@@ -216,11 +236,7 @@ impl VmArgs {
             })
             .prefault(self.prefault)
             .shared_memory(self.shared_memory)
-            .counting(match self.counters {
-                Counters::Basic => Counting::Basic,
-                Counters::Reasons => Counting::Reasons,
-                Counters::Timed => Counting::Timed,
-            })
+            .counting(self.counting())
             .transport(match self.transport {
                 Transport::Pci => turnstile::Transport::Pci,
                 Transport::Mmio => turnstile::Transport::Mmio,

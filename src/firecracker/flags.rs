@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::Parser;
 use turnstile_api::firecracker::{Level, Logger};
 
+use crate::args::Counters;
 use crate::sandbox::SandboxArgs;
 
 /// Any of these flags selects this command line. The jailer always gives the last.
@@ -62,6 +63,10 @@ pub struct Flags {
     /// A file or a FIFO for the metrics
     #[arg(long, value_name = "FILE")]
     pub metrics_path: Option<PathBuf>,
+
+    /// How much of KVM's exits is counted
+    #[arg(long, value_name = "LEVEL", default_value = "basic")]
+    pub counters: Counters,
 
     /// The most that a request's body may have
     #[arg(long, value_name = "BYTES", default_value_t = turnstile_api::firecracker::SERVER.max_body_len)]

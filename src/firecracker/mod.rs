@@ -217,6 +217,7 @@ impl Environment for Frontend<'_> {
         }
         let transport = if self.flags.enable_pci { Transport::Pci } else { Transport::Mmio };
         let vm = Vm::builder().transport(transport).sandbox(self.flags.sandbox.level());
+        let vm = vm.counting(self.flags.counters.into());
         if let Some(serial) = serial {
             return Ok(vm.console_output(serial));
         }

@@ -7,11 +7,13 @@ use std::process::{Command, Stdio};
 use std::{fs, ptr};
 
 use rustix::pipe::fcntl_getpipe_size;
-use turnstile_bare::Step;
 use turnstile_bare::step::Provocation::{Cpuid, FirstTouch};
+use turnstile_bare::{Step, command_line};
 use turnstile_lab::{Process, eventually};
 
-use crate::bare::{Scratch, resume, run, threads_named, wait_until_at_rest};
+use crate::bare::{
+    KERNEL, Scratch, Socket, resume, run, start_until_waiting, threads_named, wait_until_at_rest,
+};
 use crate::guests::{self, tool};
 use crate::{provoke, reason};
 
@@ -28,6 +30,25 @@ fn as_nobody(scratch: &Scratch, steps: &[Step]) -> Command {
     command.args(scratch.vm(steps).get_args());
     command.current_dir(scratch.path("")).uid(NOBODY).gid(NOBODY);
     command
+}
+
+#[test]
+fn reasons_are_counted_only_for_a_report_or_on_request() {
+    let scratch = Scratch::new();
+    let script = command_line(&[provoke(Cpuid, 100), Step::Wait]);
+    let stats_with = |flags: &[&str]| {
+        let mut command = scratch.turnstile();
+        command.args(["--kernel", KERNEL, "--cmdline", &script]).args(flags);
+        Socket::of(&start_until_waiting(&mut command)).stats()
+    };
+    for flags in [&[][..], &["--stats", "--counters", "basic"]] {
+        let stats = stats_with(flags);
+        assert!(stats.exits.total > Some(100), "{flags:?}");
+        assert!(stats.unavailable["exits.by_reason"].contains("--counters reasons"), "{flags:?}");
+    }
+    for flags in [&["--stats"][..], &["--stats-lines", "lines"], &["--counters", "reasons"]] {
+        assert_eq!(reason(&stats_with(flags).phases[0].stats, "cpuid"), 100, "{flags:?}");
+    }
 }
 
 #[test]

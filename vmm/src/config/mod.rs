@@ -305,7 +305,8 @@ impl VmBuilder {
         self
     }
 
-    /// How much of KVM's exits is counted.
+    /// How much of KVM's exits is counted. Exits by reason and EPT violations by region take
+    /// [`Counting::Reasons`].
     pub fn counting(mut self, counting: Counting) -> Self {
         self.config.counting = counting;
         self

@@ -16,10 +16,10 @@ const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Counting {
-    /// What KVM and the devices count anyway. The tracepoints stay off.
+    /// What KVM and the devices count anyway. The tracepoints stay off, so this costs nothing.
+    #[default]
     Basic,
     /// Adds exits by reason and EPT violations by region, where the tracepoints can be used.
-    #[default]
     Reasons,
     /// Adds the time that exits take, for a second sample with each.
     Timed,
@@ -57,7 +57,7 @@ impl Tracepoints {
     /// Fails with the reason, and how to change that.
     pub(crate) fn find(counting: Counting, host: Host) -> Result<Self, String> {
         if counting == Counting::Basic {
-            return Err("--counters basic leaves the tracepoints off".into());
+            return Err("they are an opt-in: --counters reasons".into());
         }
         if !host.runs_linux() {
             return Err(
