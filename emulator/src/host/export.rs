@@ -56,7 +56,7 @@ fn start_server(dir: &Path, listener: &UnixListener, log: File) -> io::Result<Ch
     // The directory goes by descriptor: a path may hold commas, or be relative.
     let dir = File::open(dir).context(format!("share {}", dir.display()))?;
     command.args(["-o", &format!("source=/proc/self/fd/{}/.", dir.as_raw_fd())]);
-    command.args(["-o", "cache=always,sandbox=chroot,log_level=err"]);
+    command.args(["-o", "cache=always,sandbox=chroot"]);
 
     let is_root = geteuid().is_root();
     let action = if is_root {
