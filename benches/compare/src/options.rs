@@ -74,12 +74,13 @@ pub struct Options {
     /// Try up to N times for a trial in which no hypervisor below this host steals CPU time
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = positive::<usize>)]
     pub attempts: usize,
-    /// The timed part of a trial, and 60 on the instruction clock; paced and idle ones take twice as long
+    /// The timed part of a trial; 60 on the instruction clock, and twice as long if paced or idle
     #[arg(long, value_name = "N", default_value_t = 150, value_parser = positive::<u64>)]
     #[arg(default_value_if("instruction_clock", "true", "60"))]
     pub millis: u64,
-    /// The size of the tree that `share-walk` and `share-unpack` use
+    /// The size of the tree that `share-walk` and `share-unpack` use; 500 on the instruction clock
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = positive::<usize>)]
+    #[arg(default_value_if("instruction_clock", "true", "500"))]
     pub files: usize,
     /// Keep idle CPUs from halting meanwhile, so that a wake-up never waits for a hypervisor below
     #[arg(long)]
