@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use turnstile::Stats;
-use turnstile::stats::{Device, Pages, Passthrough, Share};
+use turnstile::stats::{Device, Latency, Pages, Passthrough, Share};
 
 use crate::units::{bytes, counted, grouped, largest_first, time};
 
@@ -37,6 +37,11 @@ pub fn render(stats: &Stats) -> String {
 
 fn total_and_each(total_ns: u64, count: u64) -> String {
     format!("{}, {} each", time(total_ns), time(total_ns / count))
+}
+
+/// `99% under 65.5 µs`, if anything was timed.
+fn tail(latency: &Latency) -> Option<String> {
+    Some(format!("99% under {}", time(latency.bound_ns(99)?)))
 }
 
 impl Table {
@@ -92,26 +97,52 @@ impl Table {
         let each =
             total.exits_per_request.map_or(String::new(), |exits| format!("{exits:.3} exits each"));
         self.row(&format!("{} requests", device.id), &grouped(total.requests), &each);
-        let [Some(median), Some(tail)] = [50, 99].map(|percent| total.latency.bound_ns(percent))
-        else {
-            return;
-        };
-        self.row("  read", &bytes(total.bytes_read), "");
-        let flushes = format!("flushes: {}", grouped(total.flushes));
-        self.row("  written", &bytes(total.bytes_written), &flushes);
+        let Some(median) = total.latency.bound_ns(50) else { return };
+        self.add_bytes_read(total.bytes_read, device.working_set_bytes);
+        self.row("  data written", &bytes(total.bytes_written), "");
         let interrupts = format!("interrupts: {}", grouped(total.interrupts));
         self.row("  notifications", &grouped(total.notifications), &interrupts);
-        self.row("  half took under", &time(median), &format!("99% under {}", time(tail)));
-        for (name, count) in [("  throttled", total.throttled), ("  errors", total.errors)] {
-            if count > 0 {
-                self.row(name, &grouped(count), "");
+        self.row("  half took under", &time(median), &tail(&total.latency).unwrap_or_default());
+        for (operation, name) in
+            [("read", "  reads"), ("write", "  writes"), ("flush", "  flushes")]
+        {
+            if let Some(latency) = total.latency_by_operation.get(operation)
+                && let Some(tail) = tail(latency)
+            {
+                let times = total_and_each(latency.total_ns, latency.count());
+                self.row(name, &grouped(latency.count()), &format!("{times}, {tail}"));
             }
         }
+        if total.latency_by_operation.is_empty() && total.flushes > 0 {
+            self.row("  flushes", &grouped(total.flushes), "");
+        }
+        if total.throttled > 0 {
+            self.row(
+                "  throttled",
+                &grouped(total.throttled),
+                &format!("for {}", time(total.throttled_ns)),
+            );
+        }
+        if total.errors > 0 {
+            self.row("  errors", &grouped(total.errors), "");
+        }
+    }
+
+    fn add_bytes_read(&mut self, bytes_read: u64, working_set_bytes: Option<u64>) {
+        let note = match working_set_bytes {
+            Some(distinct @ 1..) => format!("about {} distinct", bytes(distinct.min(bytes_read))),
+            _ => String::new(),
+        };
+        self.row("  data read", &bytes(bytes_read), &note);
     }
 
     fn add_share(&mut self, share: &Share) {
         let Some(total) = share.total() else { return };
         self.row(&format!("{} requests", share.id), &grouped(total.count), &share.tag);
+        if let Some(data) = &share.data {
+            self.add_bytes_read(data.bytes_read, Some(data.working_set_bytes));
+            self.row("  data written", &bytes(data.bytes_written), "");
+        }
         let mut operations: Vec<_> =
             share.operations.iter().flatten().filter(|(_, it)| it.count > 0).collect();
         operations.sort_by_key(|(_, it)| Reverse(it.latency.total_ns));

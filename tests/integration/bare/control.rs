@@ -58,6 +58,9 @@ fn prometheus_text_has_each_family_once_and_each_sample_once() {
     for sample in [
         format!("device_read_bytes_total{queue}}} 1024"),
         format!(r#"device_request_seconds_bucket{queue},le="+Inf"}} 1"#),
+        format!(r#"device_operation_seconds_count{queue},operation="read"}} 1"#),
+        format!(r#"device_operation_seconds_count{queue},operation="flush"}} 0"#),
+        format!("device_throttled_seconds_total{queue}}} 0"),
     ] {
         assert!(text.contains(&format!("\nturnstile_{sample}\n")), "no {sample} in:\n{text}");
     }

@@ -1,5 +1,6 @@
 //! The statistics on whichever KVM this is, and the flags that change how memory is backed.
 
+use turnstile::stats::Latency;
 use turnstile::{Disk, End, Virtualization, Vm};
 use turnstile_bare::step::{Load, Provocation, Provoke};
 use turnstile_bare::{Step, command_line};
@@ -100,6 +101,8 @@ fn the_library_takes_snapshots_at_any_time_and_subtracts_them() {
     let span = vm.stats().since(&before);
     let disk = &span.devices[0].total;
     assert_eq!([disk.requests, disk.bytes_read, disk.bytes_written, disk.flushes], [2, 0, 1024, 1]);
+    let timed = ["read", "write", "flush"].map(|name| &disk.latency_by_operation[name]);
+    assert_eq!(timed.map(Latency::count), [0, 1, 1]);
     assert_eq!(
         span.exits.total.unwrap() + before.exits.total.unwrap(),
         vm.stats().exits.total.unwrap()

@@ -1,12 +1,15 @@
 //! Reads the counters of devices.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use turnstile_devices::counters::{DeviceCounters, Histogram, QueueCounters};
 use turnstile_devices::vfio;
-use turnstile_fsd::Server;
+use turnstile_devices::working_set::WorkingSet;
+use turnstile_fsd::{Cache, Server, Transfers};
+use turnstile_sys::threads::CpuTime;
 
-use crate::stats::{Bucket, Device, Latency, Operation, Passthrough, Share, Traffic};
+use crate::stats::{Bucket, Device, Latency, Operation, Passthrough, Share, ShareData, Traffic};
 
 /// The counters of one device. A virtio device needs no probe of its own: its [`DeviceCounters`] are one.
 pub(crate) trait Probe: Send {
@@ -20,6 +23,8 @@ pub(crate) struct DeviceStats {
     pub(crate) devices: Vec<Device>,
     pub(crate) shares: Vec<Share>,
     pub(crate) passthrough: Vec<Passthrough>,
+    /// The CPU time of each share's server, under the name that it has among the threads.
+    pub(crate) servers: Vec<(String, CpuTime)>,
 }
 
 pub(crate) struct ShareProbe {
@@ -41,6 +46,7 @@ impl Probe for Arc<DeviceCounters> {
             total: Traffic::default(),
             register_accesses: self.register_accesses.get(),
             last_error: self.queues.iter().find_map(|queue| queue.last_error()),
+            working_set_bytes: working_set_bytes(self),
             queues: self.queues.iter().map(|queue| traffic(queue)).collect(),
         });
     }
@@ -49,11 +55,17 @@ impl Probe for Arc<DeviceCounters> {
 impl Probe for ShareProbe {
     fn report(&self, id: String, stats: &mut DeviceStats) {
         let by_name = |server: &Server| server.operations().into_iter().map(operation).collect();
+        match self.server.as_ref().map(Server::cpu_time) {
+            Some(Ok(time)) => stats.servers.push((format!("{id}-server"), time)),
+            Some(Err(error)) => log::debug!("{id}: cannot read its server's CPU time: {error}"),
+            None => {}
+        }
         stats.shares.push(Share {
             id,
             tag: self.tag.clone(),
             register_accesses: self.counters.register_accesses.get(),
             operations: self.server.as_ref().map(by_name),
+            data: self.server.as_ref().map(share_data),
         });
     }
 }
@@ -83,6 +95,22 @@ fn operation(served: turnstile_fsd::Operation) -> (String, Operation) {
     (served.name.into(), Operation { count: served.count, errors: served.errors, latency })
 }
 
+fn share_data(server: &Server) -> ShareData {
+    let cache = match server.cache() {
+        Cache::Never => "never",
+        Cache::Auto => "auto",
+        Cache::Always => "always",
+    };
+    let Transfers { bytes_read, bytes_written, working_set_bytes, .. } = server.transfers();
+    ShareData { cache: cache.into(), bytes_read, bytes_written, working_set_bytes }
+}
+
+fn working_set_bytes(device: &DeviceCounters) -> Option<u64> {
+    let disk_queues = device.queues.iter().filter_map(|queue| queue.disk.get());
+    let sketches: Vec<_> = disk_queues.map(|disk| &disk.working_set).collect();
+    if sketches.is_empty() { None } else { Some(WorkingSet::estimate_bytes(&sketches)) }
+}
+
 fn traffic(queue: &QueueCounters) -> Traffic {
     Traffic {
         requests: queue.requests.get(),
@@ -91,12 +119,21 @@ fn traffic(queue: &QueueCounters) -> Traffic {
         flushes: queue.flushes.get(),
         deferred: queue.deferred.get(),
         throttled: queue.throttled.get(),
+        throttled_ns: queue.throttled_ns.get(),
         notifications: queue.notifications.get(),
         interrupts: queue.interrupts.get(),
         errors: queue.errors.get(),
         exits_per_request: None,
         latency: latency(queue.latency.total_ns(), queue.latency.counts()),
+        latency_by_operation: latency_by_operation(queue),
     }
+}
+
+fn latency_by_operation(queue: &QueueCounters) -> BTreeMap<String, Latency> {
+    let Some(disk) = queue.disk.get() else { return BTreeMap::new() };
+    [("read", &disk.reads), ("write", &disk.writes), ("flush", &disk.flushes)]
+        .map(|(name, times)| (name.into(), latency(times.total_ns(), times.counts())))
+        .into()
 }
 
 fn latency(total_ns: u64, counts: [u64; Histogram::BUCKETS]) -> Latency {

@@ -75,15 +75,15 @@ impl Sources {
                 explain(&[key], "it needs KVM's statistics descriptor, of Linux 5.15 or later");
             }
         }
+        let DeviceStats { devices, shares, passthrough, servers } = self.device_stats();
         let threads = match self.config.threads.times() {
-            Ok(times) => Some(times.into_iter().map(thread).collect()),
+            Ok(times) => Some(times.into_iter().chain(servers).map(thread).collect()),
             Err(error) => {
                 explain(&["threads"], &format!("/proc: {error}"));
                 None
             }
         };
 
-        let DeviceStats { devices, shares, passthrough } = self.device_stats();
         let stats = Stats {
             format: stats::FORMAT,
             host: self.config.host,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Bucket, Latency, Operation, Samples, Stats, Thread, Traffic};
+use super::{Bucket, Latency, Operation, Samples, ShareData, Stats, Thread, Traffic};
 
 type Operator = fn(u64, u64) -> u64;
 
@@ -44,6 +44,7 @@ impl Stats {
         for (share, earlier) in span.shares.iter_mut().zip(&earlier.shares) {
             share.register_accesses.combine(&earlier.register_accesses, minus);
             share.operations.combine(&earlier.operations, minus);
+            share.data.combine(&earlier.data, minus);
         }
         for device in &mut span.passthrough {
             let Some(earlier) = earlier.passthrough.iter().find(|it| it.id == device.id) else {
@@ -108,10 +109,10 @@ impl Combine for Latency {
 
 /// Every field must be named, so that a new one cannot be forgotten.
 macro_rules! combine_fields {
-    ($type:ident { $($field:ident),* } $(except $other:ident)?) => {
+    ($type:ident { $($field:ident),* } $(except $($other:ident),*)?) => {
         impl Combine for $type {
             fn combine(&mut self, other: &Self, operator: Operator) {
-                let Self { $($field,)* $($other: _)? } = other;
+                let Self { $($field,)* $($($other: _),*)? } = other;
                 $(self.$field.combine($field, operator);)*
             }
         }
@@ -120,8 +121,9 @@ macro_rules! combine_fields {
 
 combine_fields!(Operation { count, errors, latency });
 combine_fields!(Samples { lost, exits, ept_violations, time_ns });
+combine_fields!(ShareData { bytes_read, bytes_written } except cache, working_set_bytes);
 combine_fields!(Thread { total_ns, user_ns, system_ns, guest_ns } except name);
 combine_fields!(Traffic {
-    requests, bytes_read, bytes_written, flushes, deferred, throttled, notifications, interrupts,
-    errors, latency
+    requests, bytes_read, bytes_written, flushes, deferred, throttled, throttled_ns, notifications,
+    interrupts, errors, latency, latency_by_operation
 } except exits_per_request);

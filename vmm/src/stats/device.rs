@@ -17,6 +17,9 @@ pub struct Device {
     pub register_accesses: u64,
     /// What the latest error was, on the first queue that has had one.
     pub last_error: Option<String>,
+    /// For a disk that has been used, an estimate of the distinct bytes read since the VM started.
+    #[serde(default)]
+    pub working_set_bytes: Option<u64>,
     /// Each queue.
     pub queues: Vec<Traffic>,
 }
@@ -56,6 +59,10 @@ pub struct Traffic {
     pub deferred: u64,
     /// Requests that waited for a rate limit.
     pub throttled: u64,
+    /// The time during which any request of a queue waits for a rate limit. A wait counts in full
+    /// when it begins.
+    #[serde(default)]
+    pub throttled_ns: u64,
     /// Doorbell writes by the guest, each of which is an exit.
     pub notifications: u64,
     /// Interrupts raised.
@@ -67,6 +74,10 @@ pub struct Traffic {
     pub exits_per_request: Option<f64>,
     /// The time from taking a request off the ring to putting it back.
     pub latency: Latency,
+    /// For a disk, that time for each `read`, `write` and `flush` that succeeded, without any wait
+    /// for a rate limit.
+    #[serde(default)]
+    pub latency_by_operation: BTreeMap<String, Latency>,
 }
 
 /// A histogram of durations.
@@ -90,6 +101,11 @@ pub struct Bucket {
 }
 
 impl Latency {
+    /// How many durations there are.
+    pub fn count(&self) -> u64 {
+        self.buckets.iter().map(|bucket| bucket.count).fold(0, u64::saturating_add)
+    }
+
     /// The lowest bound under which `percent` of the durations lie, if there are any.
     pub fn bound_ns(&self, percent: u8) -> Option<u64> {
         let total: u128 = self.buckets.iter().map(|bucket| u128::from(bucket.count)).sum();
@@ -114,6 +130,23 @@ pub struct Share {
     pub register_accesses: u64,
     /// FUSE requests by name, such as `read`. Only Turnstile's own server reports them.
     pub operations: Option<BTreeMap<String, Operation>>,
+    /// The data that those requests moved. Only Turnstile's own server reports it.
+    #[serde(default)]
+    pub data: Option<ShareData>,
+}
+
+/// The data of a share's reads and writes. What the guest maps through DAX is not among it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ShareData {
+    /// What the guest may keep of the data: the share's option `never`, `auto` or `always`.
+    pub cache: String,
+    /// Bytes delivered to the guest.
+    pub bytes_read: u64,
+    /// Bytes accepted from the guest.
+    pub bytes_written: u64,
+    /// An estimate of the distinct bytes read since the VM started.
+    pub working_set_bytes: u64,
 }
 
 /// One kind of FUSE request.

@@ -1,7 +1,8 @@
 //! What a VM counts. [`Stats`] serialises to the object of `--stats-json`.
 //!
 //! A count is exact or absent: what the host cannot count is `None`, and
-//! [`Stats::unavailable`] says why. [`Exits::lost_samples`] gives the one exception.
+//! [`Stats::unavailable`] says why. [`Exits::lost_samples`] gives the one exception, and
+//! [`Device::working_set_bytes`] is no count but an estimate.
 
 // A field that is added after a release needs `#[serde(default)]`, so that stored statistics and
 // older VMs can still be read.
@@ -15,7 +16,7 @@ mod summary;
 use std::collections::BTreeMap;
 
 pub(crate) use arithmetic::sum;
-pub use device::{Bucket, Device, Latency, Operation, Passthrough, Share, Traffic};
+pub use device::{Bucket, Device, Latency, Operation, Passthrough, Share, ShareData, Traffic};
 pub use exits::{EptViolations, Exits, Samples, Vcpu};
 use host::Host;
 use serde::{Deserialize, Serialize};
@@ -71,7 +72,7 @@ pub struct Stats {
     pub shares: Vec<Share>,
     /// The devices that are passed through.
     pub passthrough: Vec<Passthrough>,
-    /// CPU time by thread. Threads of one name are added up.
+    /// CPU time by thread. Threads of one name are added up, as are those of a share's server.
     pub threads: Option<Vec<Thread>>,
     /// The stages of the start, in order.
     pub timeline: Vec<Stage>,
@@ -157,7 +158,7 @@ pub struct Pages {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Thread {
-    /// The thread's name, such as `vcpu0` or `disk0-q0`.
+    /// The thread's name, such as `vcpu0` or `disk0-q0`, or `fs0-server` for that share's server.
     pub name: String,
     /// The whole time, to the nanosecond.
     pub total_ns: u64,

@@ -19,10 +19,10 @@ impl Stats {
             device.summarize();
         }
         if self.shares.iter().any(|share| share.operations.is_none()) {
-            self.unavailable.insert(
-                "shares[].operations".into(),
-                "only Turnstile's own server reports them".into(),
-            );
+            for key in ["shares[].operations", "shares[].data"] {
+                self.unavailable
+                    .insert(key.into(), "only Turnstile's own server reports them".into());
+            }
         }
         if self.passthrough.iter().any(|device| device.interrupts.is_none()) {
             let reason = "the host's kernel does not give them in /sys/kernel/irq";

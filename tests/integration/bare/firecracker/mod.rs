@@ -77,6 +77,10 @@ fn a_file_boots_with_firecrackers_defaults_and_leaves_a_log_and_metrics() {
             [&metrics["block_root"]["write_bytes"], &metrics["block"]["read_bytes"]],
             [4096, 512]
         );
+        let block = &metrics["block"];
+        assert_eq!([&block["read_count"], &block["write_count"]], [1, 1]);
+        let writes = &metrics["turnstile"]["devices"][0]["latency_by_operation"]["write"];
+        assert_eq!(block["write_agg"]["sum_us"], writes["total_ns"].as_u64().unwrap() / 1000);
     }
 }
 

@@ -109,6 +109,21 @@ impl Page<'_> {
     }
 
     fn add_share(&mut self, share: &Share) {
+        if let Some(data) = &share.data {
+            for (metric, bytes) in [
+                (("fuse_read_bytes_total", "Bytes that FUSE reads delivered"), data.bytes_read),
+                (
+                    ("fuse_written_bytes_total", "Bytes that FUSE writes accepted"),
+                    data.bytes_written,
+                ),
+                (
+                    ("fuse_working_set_bytes", "An estimate of the distinct bytes read"),
+                    data.working_set_bytes,
+                ),
+            ] {
+                self.add(metric, &label("share", &share.id), bytes);
+            }
+        }
         for (name, operation) in share.operations.iter().flatten() {
             let labels = label("share", &share.id) + &label("operation", name);
             self.add(("fuse_requests_total", "FUSE requests served"), &labels, operation.count);
@@ -140,6 +155,10 @@ impl Page<'_> {
         let accesses =
             ("device_register_accesses_total", "Accesses to a device's registers, doorbells apart");
         self.add(accesses, &label("device", &device.id), device.register_accesses);
+        if let Some(bytes) = device.working_set_bytes {
+            let metric = ("device_working_set_bytes", "An estimate of the distinct bytes read");
+            self.add(metric, &label("device", &device.id), bytes);
+        }
         for (index, queue) in device.queues.iter().enumerate() {
             let labels = label("device", &device.id) + &label("queue", index);
             for (metric, count) in [
@@ -169,6 +188,18 @@ impl Page<'_> {
                 &labels,
                 &queue.latency,
             );
+            let metric = (
+                "device_throttled_seconds_total",
+                "The time during which a request waits for a rate limit",
+            );
+            self.add(metric, &labels, seconds(queue.throttled_ns));
+            let metric = (
+                "device_operation_seconds",
+                "The time that a disk's requests take, rate limits apart",
+            );
+            for (name, latency) in &queue.latency_by_operation {
+                self.add_latency(metric, &(labels.clone() + &label("operation", name)), latency);
+            }
         }
     }
 

@@ -12,7 +12,7 @@ use turnstile_vmm::stats::{Device, Traffic};
 
 use super::config::{Config, each};
 
-/// Counts by group and key.
+/// Counts by group and key. A key with a dot in it names a member of an inner object.
 type Counts = BTreeMap<String, BTreeMap<&'static str, u64>>;
 
 pub struct Sink {
@@ -37,7 +37,11 @@ impl Sink {
             for (key, count) in keys {
                 let reported =
                     self.reported.get(group).and_then(|it| it.get(key)).copied().unwrap_or(0);
-                line[group][key] = count.saturating_sub(reported).into();
+                let member = match key.split_once('.') {
+                    Some((object, key)) => &mut line[group][object][key],
+                    None => &mut line[group][key],
+                };
+                *member = count.saturating_sub(reported).into();
             }
         }
         self.file.write_all(format!("{line}\n").as_bytes())?;
@@ -71,7 +75,13 @@ fn count(stats: &Stats, config: &Config) -> Counts {
 }
 
 fn of_disk(Device { total, .. }: &Device) -> Vec<(&'static str, u64)> {
+    let [reads, writes] = ["read", "write"]
+        .map(|name| total.latency_by_operation.get(name).cloned().unwrap_or_default());
     vec![
+        ("read_count", reads.count()),
+        ("write_count", writes.count()),
+        ("read_agg.sum_us", reads.total_ns / 1000),
+        ("write_agg.sum_us", writes.total_ns / 1000),
         ("read_bytes", total.bytes_read),
         ("write_bytes", total.bytes_written),
         ("flush_count", total.flushes),
