@@ -130,7 +130,7 @@ impl Table {
 
     fn add_bytes_read(&mut self, bytes_read: u64, working_set_bytes: Option<u64>) {
         let note = match working_set_bytes {
-            Some(distinct @ 1..) => format!("about {} distinct", bytes(distinct.min(bytes_read))),
+            Some(distinct @ 1..) => format!("about {} distinct", bytes(distinct)),
             _ => String::new(),
         };
         self.row("  data read", &bytes(bytes_read), &note);

@@ -202,9 +202,10 @@ fn share_reads(share: &Share, memory_bytes: u64) -> Option<Reads<'_>> {
     let data = share.data.as_ref()?;
     match data.cache.as_str() {
         "always" => {}
+        "never" => return None,
         // The guest drops a file's pages each time that it opens or locks the file.
-        "auto" if data.working_set_bytes > memory_bytes / 2 => {}
-        _ => return None,
+        _ if data.working_set_bytes <= memory_bytes / 2 => return None,
+        _ => {}
     }
     Some(Reads {
         source: &share.id,

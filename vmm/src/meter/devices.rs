@@ -102,13 +102,18 @@ fn share_data(server: &Server) -> ShareData {
         Cache::Always => "always",
     };
     let Transfers { bytes_read, bytes_written, working_set_bytes, .. } = server.transfers();
+    let working_set_bytes = working_set_bytes.min(bytes_read);
     ShareData { cache: cache.into(), bytes_read, bytes_written, working_set_bytes }
 }
 
 fn working_set_bytes(device: &DeviceCounters) -> Option<u64> {
     let disk_queues = device.queues.iter().filter_map(|queue| queue.disk.get());
     let sketches: Vec<_> = disk_queues.map(|disk| &disk.working_set).collect();
-    if sketches.is_empty() { None } else { Some(WorkingSet::estimate_bytes(&sketches)) }
+    if sketches.is_empty() {
+        return None;
+    }
+    let bytes_read = device.queues.iter().map(|queue| queue.bytes_read.get()).sum();
+    Some(WorkingSet::estimate_bytes(&sketches).min(bytes_read))
 }
 
 fn traffic(queue: &QueueCounters) -> Traffic {
