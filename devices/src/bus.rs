@@ -6,6 +6,15 @@ use std::sync::{Arc, RwLock};
 
 use turnstile_sys as sys;
 
+/// One of the guest's two address spaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    /// Physical memory, in which a device's registers are MMIO.
+    Memory,
+    /// I/O ports.
+    Ports,
+}
+
 /// A device that the guest reaches by reading and writing registers.
 ///
 /// Any vCPU may call at any time, with any offset inside the device's range and any length.

@@ -2,15 +2,17 @@
 
 use std::io;
 
-use vm_memory::GuestAddress;
-
 use turnstile_sys::Event;
+
+use crate::bus::Space;
 
 /// A register whose writes raise an event without an exit to user space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Doorbell {
-    /// The address to which the guest writes.
-    pub address: GuestAddress,
+    /// The space that `address` is in.
+    pub space: Space,
+    /// The address or port to which the guest writes.
+    pub address: u64,
     /// The 32-bit value that the guest must write, or `None` for any write.
     pub value: Option<u32>,
 }

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use turnstile_devices::bus::BusDevice;
+use turnstile_devices::bus::{BusDevice, Space};
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via};
 use turnstile_devices::virtio::{Features, VirtioDevice};
 use virtio_queue::desc::split::Descriptor;
@@ -64,9 +64,12 @@ pub fn access(device: &dyn BusDevice, offset: u64, input: &mut Input<'_>) {
 }
 
 fn place_bar(guest: &Guest) {
-    for (register, value) in [(0x10, Guest::BASE), (0x14, 0), (0x04, 6)] {
+    let port = Guest::PORT.into();
+    for (register, value) in [(0x10, Guest::BASE), (0x14, 0), (0x20, port), (0x04, 7)] {
         guest.pci.ecam().write(Guest::SLOT + register, &value.to_le_bytes()[..4]);
     }
+    // The queues ring the ports, from which a write to the other doorbells takes the hypervisor.
+    guest.pci.window(Space::Ports, port).write(0, &[0, 0]);
 }
 
 fn use_queue(
@@ -118,6 +121,7 @@ fn use_register(guest: &Guest, input: &mut Input<'_>) {
         1 | 2 => access(&*guest.pci.ecam(), Guest::SLOT + offset, input),
         3 => access(&*guest.pci.ecam(), input.number() % (1 << 20), input),
         4 => access(&*guest.registers, u64::from(input.below(8)) << 12 | offset, input),
+        5 => access(&*guest.pci.window(Space::Ports, Guest::PORT.into()), offset % 16, input),
         _ => access(&*guest.registers, 2 * offset, input),
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::MappedBar;
-use crate::bus::read_from;
+use crate::bus::{Space, read_from};
 
 const SIZE: usize = 256;
 
@@ -20,10 +20,12 @@ pub(crate) const CAPABILITIES: usize = 0x34;
 pub(crate) const INTERRUPT_LINE: usize = 0x3c;
 const HEADER_END: u8 = 0x40;
 
+const COMMAND_IO: u16 = 1 << 0;
 const COMMAND_MEMORY: u16 = 1 << 1;
 const COMMAND_BUS_MASTER: u16 = 1 << 2;
 const COMMAND_INTX_DISABLE: u16 = 1 << 10;
 const STATUS_CAPABILITIES: u16 = 1 << 4;
+const BAR_IO: u16 = 0b1;
 pub(crate) const BAR_64_BIT: u64 = 0b100;
 pub(crate) const BAR_PREFETCHABLE: u64 = 0b1000;
 
@@ -40,12 +42,17 @@ pub struct Identity {
     pub class: u16,
 }
 
+struct Bar {
+    index: u8,
+    space: Space,
+    size: u64,
+}
+
 /// The registers of one function, each bit with whether the guest may change it.
 pub struct ConfigSpace {
     bytes: [u8; SIZE],
     writable: [u8; SIZE],
-    /// The index and size of each BAR.
-    bars: Vec<(u8, u64)>,
+    bars: Vec<Bar>,
     last_link: usize,
     free: u8,
 }
@@ -85,7 +92,19 @@ impl ConfigSpace {
         self.set(offset, &(range.start | BAR_64_BIT).to_le_bytes());
         // The low bits stay fixed, which is how the guest learns the size (6.2.5.1).
         self.allow(offset, &(!(size - 1)).to_le_bytes());
-        self.bars.push((index, size));
+        self.bars.push(Bar { index, space: Space::Memory, size });
+    }
+
+    /// Adds an I/O BAR at `ports`, whose number is a power of two, at least 4, and their alignment.
+    pub fn add_port_bar(&mut self, index: u8, ports: Range<u16>) {
+        let size = ports.end - ports.start;
+        let offset = bar_offset(index);
+        self.set(offset, &(ports.start | BAR_IO).to_le_bytes());
+        // The upper half stays zero, as in a device that decodes 16 bits (6.2.5.1).
+        self.allow(offset, &(!(size - 1)).to_le_bytes());
+        self.bytes[COMMAND] |= COMMAND_IO.to_le_bytes()[0];
+        self.writable[COMMAND] |= COMMAND_IO.to_le_bytes()[0];
+        self.bars.push(Bar { index, space: Space::Ports, size: size.into() });
     }
 
     /// Adds a BAR as [`Self::add_bar`] does, for memory that reading does not change.
@@ -136,16 +155,19 @@ impl ConfigSpace {
         }
     }
 
-    /// Where the BARs answer now: nowhere while memory decoding is off.
-    pub fn mapped_bars(&self) -> Vec<MappedBar> {
-        if u16::from_le_bytes(self.get(COMMAND)) & COMMAND_MEMORY == 0 {
-            return Vec::new();
-        }
-        let mapped = |&(index, size): &(u8, u64)| {
-            let start = u64::from_le_bytes(self.get(bar_offset(index))) & !(size - 1);
-            Some(MappedBar { index, range: start..start.checked_add(size)? })
+    /// Where a BAR answers now: nowhere while the decoding of its space is off.
+    pub fn mapped_bar(&self, index: u8) -> Option<MappedBar> {
+        let &Bar { space, size, .. } = self.bars.iter().find(|bar| bar.index == index)?;
+        let offset = bar_offset(index);
+        let (decoding, value) = match space {
+            Space::Memory => (COMMAND_MEMORY, u64::from_le_bytes(self.get(offset))),
+            Space::Ports => (COMMAND_IO, u16::from_le_bytes(self.get(offset)).into()),
         };
-        self.bars.iter().filter_map(mapped).collect()
+        if u16::from_le_bytes(self.get(COMMAND)) & decoding == 0 {
+            return None;
+        }
+        let start = value & !(size - 1);
+        Some(MappedBar { index, space, range: start..start.checked_add(size)? })
     }
 }
 

@@ -10,12 +10,16 @@ pub use config::{ConfigSpace, Identity};
 pub use msix::Msix;
 pub use root::{BusFull, PciRoot};
 
+use crate::bus::Space;
+
 /// A base address register that is being decoded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MappedBar {
     /// The number of the BAR, from 0 to 5.
     pub index: u8,
-    /// The guest addresses at which the BAR answers.
+    /// The space that `range` is in.
+    pub space: Space,
+    /// The guest addresses or ports at which the BAR answers.
     pub range: Range<u64>,
 }
 

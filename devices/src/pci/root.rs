@@ -1,4 +1,4 @@
-//! The host bridge: one bus, reached through ports 0xCF8 and 0xCFC, ECAM and memory windows.
+//! The host bridge: one bus, reached through ports 0xCF8 and 0xCFC, ECAM, and windows for BARs.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
@@ -7,7 +7,7 @@ use turnstile_sys as sys;
 
 use super::config::COMMAND;
 use super::{ConfigSpace, Identity, MappedBar, PciDevice};
-use crate::bus::{BusDevice, read_from, value_of};
+use crate::bus::{BusDevice, Space, read_from, value_of};
 
 /// Red Hat's ID for a generic PCI Express host bridge, which no guest has quirks for.
 const HOST_BRIDGE: Identity =
@@ -80,9 +80,9 @@ impl PciRoot {
         Arc::new(Ecam(Arc::clone(self)))
     }
 
-    /// A window at guest address `start`, within which the guest may place BARs.
-    pub fn window(self: &Arc<Self>, start: u64) -> Arc<dyn BusDevice> {
-        Arc::new(Window { root: Arc::clone(self), start })
+    /// A window at `start` in `space`, within which the guest may place BARs.
+    pub fn window(self: &Arc<Self>, space: Space, start: u64) -> Arc<dyn BusDevice> {
+        Arc::new(Window { root: Arc::clone(self), space, start })
     }
 
     /// Gives `work` the device in `slot`, or returns `None` if the slot is empty.
@@ -109,9 +109,15 @@ impl PciRoot {
     }
 
     /// Gives `work` the device that answers at `address`, its BAR, and the offset into that.
-    fn with_bar(&self, address: u64, work: impl FnOnce(&mut dyn PciDevice, u8, u64)) -> Option<()> {
+    /// Only that device is locked meanwhile.
+    fn with_bar(
+        &self,
+        space: Space,
+        address: u64,
+        work: impl FnOnce(&mut dyn PciDevice, u8, u64),
+    ) -> Option<()> {
         let find = |bars: &[MappedBar]| {
-            let bar = bars.iter().find(|bar| bar.range.contains(&address))?;
+            let bar = bars.iter().find(|bar| bar.space == space && bar.range.contains(&address))?;
             Some((bar.index, address - bar.range.start))
         };
         let (slot, (bar, offset)) = (0..)
@@ -210,18 +216,24 @@ impl BusDevice for Ecam {
 
 struct Window {
     root: Arc<PciRoot>,
+    space: Space,
     start: u64,
 }
 
 impl BusDevice for Window {
     fn read(&self, offset: u64, data: &mut [u8]) {
         let address = self.start + offset;
-        if self.root.with_bar(address, |it, bar, offset| it.read_bar(bar, offset, data)).is_none() {
+        if self
+            .root
+            .with_bar(self.space, address, |it, bar, offset| it.read_bar(bar, offset, data))
+            .is_none()
+        {
             data.fill(0xff);
         }
     }
 
     fn write(&self, offset: u64, data: &[u8]) {
-        self.root.with_bar(self.start + offset, |it, bar, offset| it.write_bar(bar, offset, data));
+        let address = self.start + offset;
+        self.root.with_bar(self.space, address, |it, bar, offset| it.write_bar(bar, offset, data));
     }
 }

@@ -9,7 +9,7 @@ use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 
 use super::{DriverQueue, FakeHypervisor};
 use crate::GuestRam;
-use crate::bus::BusDevice;
+use crate::bus::{BusDevice, Space};
 use crate::hypervisor::Gsi;
 use crate::pci::PciRoot;
 use crate::virtio::{Features, MmioTransport, PciTransport, VirtioDevice, VirtioHandle};
@@ -69,6 +69,8 @@ impl Guest {
     pub const WINDOW: u64 = 1 << 32;
     /// Where the device's registers are.
     pub const BASE: u64 = 0xc000_0000;
+    /// Where a PCI device's I/O BAR is.
+    pub const PORT: u16 = 0x1000;
     /// Where in ECAM the device is.
     pub const SLOT: u64 = 1 << 15;
     /// The line of an MMIO device.
@@ -113,10 +115,12 @@ impl Guest {
                 Arc::new(transport)
             }
             Via::Pci => {
-                let transport = PciTransport::new(device, memory.clone(), shared, base).unwrap();
+                let transport =
+                    PciTransport::new(device, memory.clone(), shared, base, Some(Self::PORT))
+                        .unwrap();
                 handle = transport.handle();
                 pci.insert(transport).unwrap();
-                pci.window(Self::BASE)
+                pci.window(Space::Memory, Self::BASE)
             }
         };
         Self { memory, window, hypervisor, registers, pci, handle, via }
@@ -203,15 +207,11 @@ impl Guest {
     }
 
     fn add_queue(&self, index: u16, features: Features) -> DriverQueue {
-        let doorbell =
-            Self::BASE + if self.via == Via::Mmio { 0x50 } else { 0x3000 + 4 * u64::from(index) };
-        let queue = DriverQueue::new(
-            &self.memory,
-            &self.hypervisor,
-            index,
-            GuestAddress(doorbell),
-            features,
-        );
+        let doorbell = match self.via {
+            Via::Mmio => (Space::Memory, Self::BASE + 0x50),
+            Via::Pci => (Space::Ports, u64::from(Self::PORT + 2 * index)),
+        };
+        let queue = DriverQueue::new(&self.memory, &self.hypervisor, index, doorbell, features);
         self.write(QUEUE_SELECT, index.into());
         self.write(QUEUE_SIZE, DriverQueue::SIZE.into());
         for (register, area) in QUEUE_AREAS.into_iter().zip(queue.areas()) {

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Mutex;
 
 use turnstile_sys::{self as sys, Event};
-use vm_memory::GuestAddress;
 use vmm_sys_util::eventfd::EventFd;
 
+use crate::bus::Space;
 use crate::hypervisor::{Doorbell, Gsi, Hypervisor, MsiMessage};
 
 /// A hypervisor that a test plays by hand.
@@ -23,9 +23,12 @@ struct State {
 
 impl FakeHypervisor {
     /// Makes a guest's write, and returns whether a doorbell took it.
-    pub fn ring(&self, address: GuestAddress, value: u32) -> bool {
-        let matches =
-            |bell: &Doorbell| bell.address == address && bell.value.is_none_or(|it| it == value);
+    pub fn ring(&self, space: Space, address: u64, value: u32) -> bool {
+        let matches = |bell: &Doorbell| {
+            bell.space == space
+                && bell.address == address
+                && bell.value.is_none_or(|it| it == value)
+        };
         let state = sys::lock(&self.0);
         state
             .doorbells

@@ -9,6 +9,7 @@ use vm_memory::{Address, Bytes, GuestAddress};
 
 use super::{FakeHypervisor, eventually};
 use crate::GuestRam;
+use crate::bus::Space;
 use crate::virtio::{Features, MAX_QUEUE_SIZE};
 
 const NEXT: u16 = 1;
@@ -59,7 +60,8 @@ pub struct DriverQueue {
     memory: GuestRam,
     hypervisor: Arc<FakeHypervisor>,
     index: u16,
-    doorbell: GuestAddress,
+    /// The doorbell's space and address.
+    doorbell: (Space, u64),
     event_idx: bool,
     next_descriptor: u16,
     offered: u16,
@@ -74,7 +76,7 @@ impl DriverQueue {
         memory: &GuestRam,
         hypervisor: &Arc<FakeHypervisor>,
         index: u16,
-        doorbell: GuestAddress,
+        doorbell: (Space, u64),
         features: Features,
     ) -> Self {
         let queue = Self {
@@ -134,7 +136,7 @@ impl DriverQueue {
         }
         self.submit(&[*last]);
         // The device may have asked to hear of any of the others.
-        assert!(self.hypervisor.ring(self.doorbell, self.index.into()), "no doorbell");
+        self.ring();
     }
 
     /// The head that the next chain will have.
@@ -156,14 +158,20 @@ impl DriverQueue {
         self.store(available, 2 + position % Self::SIZE, head);
         self.store(available, 1, self.offered);
         fence(Ordering::SeqCst);
-        let wanted = self.wants_doorbell_at(position);
-        assert!(!wanted || self.hypervisor.ring(self.doorbell, self.index.into()), "no doorbell");
+        if self.wants_doorbell_at(position) {
+            self.ring();
+        }
         head
     }
 
     /// Whether the device has asked for a doorbell with the next chain.
     pub fn wants_doorbell(&self) -> bool {
         self.wants_doorbell_at(self.offered)
+    }
+
+    fn ring(&self) {
+        let (space, address) = self.doorbell;
+        assert!(self.hypervisor.ring(space, address, self.index.into()), "no doorbell");
     }
 
     fn wants_doorbell_at(&self, position: u16) -> bool {

@@ -14,7 +14,7 @@ use super::handle::VirtioHandle;
 use super::signals::{Delivery, USED_BUFFER};
 use super::state::{DeviceState, Half, Register};
 use crate::GuestRam;
-use crate::bus::{BusDevice, value_of};
+use crate::bus::{BusDevice, Space, value_of};
 use crate::counters::DeviceCounters;
 use crate::hypervisor::{Doorbell, Gsi, Hypervisor};
 
@@ -139,8 +139,10 @@ impl BusDevice for MmioTransport {
             self.selected_region.store(value_of(data), Ordering::Relaxed);
         } else if let Some(register) = shared_register(offset) {
             state.write(register, value_of(data));
-            let address = self.base.unchecked_add(VIRTIO_MMIO_QUEUE_NOTIFY.into());
-            state.place_doorbells(|queue| Some(Doorbell { address, value: Some(queue) }));
+            let address = self.base.unchecked_add(VIRTIO_MMIO_QUEUE_NOTIFY.into()).0;
+            state.place_doorbells(|queue| {
+                Some(Doorbell { space: Space::Memory, address, value: Some(queue) })
+            });
         }
     }
 }

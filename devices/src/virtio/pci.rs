@@ -1,4 +1,8 @@
 //! virtio over PCI, with MSI-X (4.1).
+//!
+//! A queue can have two doorbells: a port, and an address in the memory BAR. The port is offered
+//! first, because KVM need not decode the instruction that writes it. An MMIO write needs that on
+//! AMD, and on Intel whenever it goes on to user space.
 
 use std::io;
 use std::ops::Range;
@@ -14,7 +18,7 @@ use super::handle::VirtioHandle;
 use super::signals::{Delivery, NO_VECTOR, Source};
 use super::state::{DeviceState, Half, Register};
 use crate::GuestRam;
-use crate::bus::{read_from, value_of};
+use crate::bus::{Space, read_from, value_of};
 use crate::counters::DeviceCounters;
 use crate::hypervisor::{Doorbell, Hypervisor};
 use crate::pci::{ConfigSpace, Identity, MappedBar, Msix, PciDevice};
@@ -24,7 +28,8 @@ const FIRST_MODERN_DEVICE: u16 = 0x1040;
 const CLASS_STORAGE: u16 = 0x0180;
 const CLASS_OTHER: u16 = 0xff00;
 
-// BAR 0 has a page for each structure.
+/// This BAR has a page for each structure.
+const REGISTER_BAR: u8 = 0;
 const PAGE: u32 = 0x1000;
 const COMMON: u32 = 0;
 const ISR: u32 = PAGE;
@@ -36,6 +41,11 @@ const NOTIFY_STRIDE: u32 = 4;
 
 /// KVM maps it, and it stays where it is even if the guest moves the BAR.
 const SHARED_MEMORY_BAR: u8 = 2;
+
+/// This BAR has nothing but doorbells.
+const PORT_BAR: u8 = 4;
+const PORT_STRIDE: u16 = 2;
+const MIN_PORT_BAR_SIZE: u16 = 4;
 
 // 4.1.4: Virtio Structure PCI Capabilities.
 const VENDOR_CAPABILITY: u8 = 0x09;
@@ -86,18 +96,28 @@ pub struct PciTransport {
     msix: Msix,
     queue_count: u16,
     access_capability: usize,
+    /// The BAR whose doorbells the hypervisor listens to. A driver uses only one, and each doorbell
+    /// that is added makes KVM wait for its readers.
+    doorbell_bar: u8,
 }
 
 impl PciTransport {
     /// The size of the BAR with the registers, and its alignment.
     pub const BAR_SIZE: u64 = 8 * PAGE as u64;
 
-    /// Wraps `device`, with its BAR at `bar` until the guest moves it.
+    /// The most ports that an I/O BAR may have (PCI Local Bus 3.0, 6.2.5.1).
+    pub const MAX_PORTS: u16 = 256;
+
+    /// Wraps `device`, with its registers at `bar` until the guest moves them.
+    ///
+    /// With a `first_port`, which is a multiple of [`Self::MAX_PORTS`], the device has doorbells
+    /// there too, unless it has too many queues.
     pub fn new(
         device: Box<dyn VirtioDevice>,
         memory: GuestRam,
         hypervisor: Arc<dyn Hypervisor>,
         bar: GuestAddress,
+        first_port: Option<u16>,
     ) -> io::Result<Self> {
         let id = device.device_id();
         let queue_count = u16::try_from(device.queue_counters().len()).map_err(io::Error::other)?;
@@ -108,15 +128,23 @@ impl PciTransport {
             revision: 1,
             class: if id == VIRTIO_ID_BLOCK { CLASS_STORAGE } else { CLASS_OTHER },
         });
-        config.add_bar(0, bar.0..bar.0 + Self::BAR_SIZE);
+        config.add_bar(REGISTER_BAR, bar.0..bar.0 + Self::BAR_SIZE);
         let vectors = queue_count + 1;
         let msix =
             Msix::new(Arc::clone(&hypervisor), &mut config, vectors, MSIX_TABLE, MSIX_PENDING)?;
-        add_structure(&mut config, CAP_COMMON, COMMON, COMMON_SIZE, None);
-        add_structure(&mut config, CAP_NOTIFY, NOTIFY, PAGE, Some(NOTIFY_STRIDE));
-        add_structure(&mut config, CAP_ISR, ISR, 1, None);
-        add_structure(&mut config, CAP_DEVICE, DEVICE_CONFIG, config_size, None);
-        let access_capability = add_structure(&mut config, CAP_ACCESS, 0, 0, Some(0));
+        add_structure(&mut config, CAP_COMMON, REGISTER_BAR, COMMON, COMMON_SIZE, None);
+        add_structure(&mut config, CAP_ISR, REGISTER_BAR, ISR, 1, None);
+        add_structure(&mut config, CAP_DEVICE, REGISTER_BAR, DEVICE_CONFIG, config_size, None);
+        // A driver takes the first capability of a kind that it can use (4.1.4.1).
+        let mut doorbell_bar = REGISTER_BAR;
+        if let Some(first_port) = first_port
+            && queue_count <= Self::MAX_PORTS / PORT_STRIDE
+        {
+            add_port_doorbells(&mut config, first_port, queue_count);
+            doorbell_bar = PORT_BAR;
+        }
+        add_structure(&mut config, CAP_NOTIFY, REGISTER_BAR, NOTIFY, PAGE, Some(NOTIFY_STRIDE));
+        let access_capability = add_structure(&mut config, CAP_ACCESS, 0, 0, 0, Some(0));
         config.allow(access_capability + CAP_BAR_FIELD, &[0xff]);
         config.allow(access_capability + CAP_OFFSET_FIELD, &[0xff; 12]);
         if let Some(region) = device.shared_memory() {
@@ -125,7 +153,7 @@ impl PciTransport {
 
         let state = DeviceState::new(device, memory, hypervisor, Delivery::vectors(msix.events()))?;
         let state = Arc::new(Mutex::new(state));
-        Ok(Self { state, config, msix, queue_count, access_capability })
+        Ok(Self { state, config, msix, queue_count, access_capability, doorbell_bar })
     }
 
     /// The VMM's handle on the device.
@@ -171,22 +199,54 @@ impl PciTransport {
     }
 
     fn place_doorbells(&self, state: &mut DeviceState) {
-        let bar = self.mapped_bars().pop();
+        let bar = self.config.mapped_bar(self.doorbell_bar);
         state.place_doorbells(|queue| {
-            let address = bar.as_ref()?.range.start + u64::from(NOTIFY + queue * NOTIFY_STRIDE);
-            // Any value will do, which lets KVM skip decoding the instruction on Intel.
-            Some(Doorbell { address: GuestAddress(address), value: None })
+            let bar = bar.as_ref()?;
+            let offset = match bar.space {
+                Space::Memory => NOTIFY + queue * NOTIFY_STRIDE,
+                Space::Ports => queue * u32::from(PORT_STRIDE),
+            };
+            let address = bar.range.start + u64::from(offset);
+            // Any value will do, which lets KVM skip decoding an MMIO write on Intel.
+            Some(Doorbell { space: bar.space, address, value: None })
         });
     }
 
-    /// The part of the BAR that an access at `offset` of configuration space stands for (4.1.4.9).
-    fn access_window(&self, offset: usize) -> Option<(u64, usize)> {
+    /// Takes a write to a doorbell in `bar` that the hypervisor did not take.
+    fn ring_doorbell(&mut self, bar: u8, queue: u64) {
+        let mut state = sys::lock(&self.state);
+        if bar != self.doorbell_bar {
+            self.doorbell_bar = bar;
+            self.place_doorbells(&mut state);
+        }
+        state.kick(queue);
+    }
+
+    fn write_register(&mut self, structure: u32, offset: u32, data: &[u8]) {
+        let mut state = sys::lock(&self.state);
+        state.counters.register_accesses.add(1);
+        match structure {
+            COMMON => {
+                for (at, field) in (offset..).step_by(4).zip(data.chunks(field_width(offset))) {
+                    self.write_common(&mut state, at, value_of(field));
+                }
+            }
+            DEVICE_CONFIG => state.write_config(offset.into(), data),
+            MSIX_TABLE => check_routing(&state, self.msix.write_table(offset.into(), data)),
+            _ => {}
+        }
+    }
+
+    /// The BAR, the offset and the length that an access at `offset` of configuration space stands
+    /// for (4.1.4.9).
+    fn access_window(&self, offset: usize) -> Option<(u8, u64, usize)> {
         let field = |at| u32::from_le_bytes(self.config.get(self.access_capability + at));
+        let [bar] = self.config.get(self.access_capability + CAP_BAR_FIELD);
         let length = field(CAP_LENGTH_FIELD);
         let usable = offset == self.access_capability + CAP_DATA_FIELD
-            && field(CAP_BAR_FIELD) == 0
+            && matches!(bar, REGISTER_BAR | PORT_BAR)
             && matches!(length, 1 | 2 | 4);
-        if usable { Some((field(CAP_OFFSET_FIELD).into(), length as usize)) } else { None }
+        if usable { Some((bar, field(CAP_OFFSET_FIELD).into(), length as usize)) } else { None }
     }
 }
 
@@ -200,14 +260,21 @@ fn check_routing(state: &DeviceState, routed: io::Result<()>) {
 fn add_structure(
     config: &mut ConfigSpace,
     kind: u8,
+    bar: u8,
     offset: u32,
     length: u32,
     extra: Option<u32>,
 ) -> usize {
     let size = if extra.is_some() { 20 } else { 16 };
-    let mut body = vec![size, kind, 0, 0, 0, 0];
+    let mut body = vec![size, kind, bar, 0, 0, 0];
     body.extend([offset, length].into_iter().chain(extra).flat_map(u32::to_le_bytes));
     config.add_capability(VENDOR_CAPABILITY, &body)
+}
+
+fn add_port_doorbells(config: &mut ConfigSpace, first_port: u16, queue_count: u16) {
+    let size = (queue_count * PORT_STRIDE).next_power_of_two().max(MIN_PORT_BAR_SIZE);
+    config.add_port_bar(PORT_BAR, first_port..first_port + size);
+    add_structure(config, CAP_NOTIFY, PORT_BAR, 0, size.into(), Some(PORT_STRIDE.into()));
 }
 
 /// `region` must be aligned to the power of two that holds it (4.1.4.7).
@@ -224,7 +291,7 @@ fn add_shared_memory(config: &mut ConfigSpace, region: Range<u64>) {
     config.add_capability(VENDOR_CAPABILITY, &body);
 }
 
-/// Splits an offset into the BAR into its structure and the offset within that.
+/// Splits an offset into the register BAR into its structure and the offset within that.
 fn locate(offset: u64) -> (u32, u32) {
     let offset = u32::try_from(offset).unwrap_or(u32::MAX);
     (offset - offset % PAGE, offset % PAGE)
@@ -237,9 +304,9 @@ fn field_width(offset: u32) -> usize {
 
 impl PciDevice for PciTransport {
     fn read_config(&mut self, offset: usize, data: &mut [u8]) {
-        if let Some((bar_offset, length)) = self.access_window(offset) {
+        if let Some((bar, bar_offset, length)) = self.access_window(offset) {
             let mut value = [0; 4];
-            self.read_bar(0, bar_offset, &mut value[..length]);
+            self.read_bar(bar, bar_offset, &mut value[..length]);
             self.config.set(offset, &value);
         }
         self.config.read(offset, data);
@@ -247,8 +314,8 @@ impl PciDevice for PciTransport {
 
     fn write_config(&mut self, offset: usize, data: &[u8]) {
         self.config.write(offset, data);
-        if let Some((bar_offset, length)) = self.access_window(offset) {
-            self.write_bar(0, bar_offset, &self.config.get::<4>(offset)[..length]);
+        if let Some((bar, bar_offset, length)) = self.access_window(offset) {
+            self.write_bar(bar, bar_offset, &self.config.get::<4>(offset)[..length]);
         }
         let mut state = sys::lock(&self.state);
         check_routing(&state, self.msix.config_changed(&self.config));
@@ -256,10 +323,13 @@ impl PciDevice for PciTransport {
     }
 
     fn mapped_bars(&self) -> Vec<MappedBar> {
-        self.config.mapped_bars().into_iter().filter(|bar| bar.index != SHARED_MEMORY_BAR).collect()
+        [REGISTER_BAR, PORT_BAR].into_iter().filter_map(|bar| self.config.mapped_bar(bar)).collect()
     }
 
-    fn read_bar(&mut self, _bar: u8, offset: u64, data: &mut [u8]) {
+    fn read_bar(&mut self, bar: u8, offset: u64, data: &mut [u8]) {
+        if bar == PORT_BAR {
+            return;
+        }
         let mut state = sys::lock(&self.state);
         state.counters.register_accesses.add(1);
         match locate(offset) {
@@ -277,21 +347,13 @@ impl PciDevice for PciTransport {
         }
     }
 
-    fn write_bar(&mut self, _bar: u8, offset: u64, data: &[u8]) {
-        let mut state = sys::lock(&self.state);
-        state.counters.register_accesses.add((locate(offset).0 != NOTIFY).into());
+    fn write_bar(&mut self, bar: u8, offset: u64, data: &[u8]) {
+        if bar == PORT_BAR {
+            return self.ring_doorbell(bar, offset / u64::from(PORT_STRIDE));
+        }
         match locate(offset) {
-            (COMMON, offset) => {
-                for (at, field) in (offset..).step_by(4).zip(data.chunks(field_width(offset))) {
-                    self.write_common(&mut state, at, value_of(field));
-                }
-            }
-            (DEVICE_CONFIG, offset) => state.write_config(offset.into(), data),
-            (NOTIFY, offset) => state.kick((offset / NOTIFY_STRIDE).into()),
-            (MSIX_TABLE, offset) => {
-                check_routing(&state, self.msix.write_table(offset.into(), data));
-            }
-            _ => {}
+            (NOTIFY, offset) => self.ring_doorbell(bar, (offset / NOTIFY_STRIDE).into()),
+            (structure, offset) => self.write_register(structure, offset, data),
         }
     }
 }

@@ -1,16 +1,16 @@
 //! Negotiation, doorbells and interrupts, over MMIO and PCI.
 
+use turnstile_devices::bus::{BusDevice, Space};
 use turnstile_devices::hypervisor::{Gsi, MsiMessage};
 use turnstile_devices::testing::{Guest, Via, wait_until};
 use turnstile_devices::virtio::Features;
-use vm_memory::GuestAddress;
 
 use crate::rig::*;
 
 const VERSION_1: u64 = 1 << 32;
 const EVENT_IDX: u64 = 1 << 29;
 
-fn read<const N: usize>(device: &dyn turnstile_devices::bus::BusDevice, offset: u64) -> [u8; N] {
+fn read<const N: usize>(device: &dyn BusDevice, offset: u64) -> [u8; N] {
     let mut bytes = [0; N];
     device.read(offset, &mut bytes);
     bytes
@@ -75,6 +75,7 @@ fn a_masked_vector_keeps_its_interrupt_until_it_is_unmasked() {
 fn a_bar_can_be_sized_and_its_doorbell_follows_it() {
     let guest = Rig::new(Via::Pci).guest;
     let ecam = guest.pci.ecam();
+    guest.registers.write(0x3000, &[0, 0]);
     let bar0 = Guest::SLOT + 0x10;
     ecam.write(bar0, &[0xff; 4]);
     assert_eq!(u32::from_le_bytes(read(&*ecam, bar0)) & !0xf, 0xffff_8000);
@@ -82,8 +83,63 @@ fn a_bar_can_be_sized_and_its_doorbell_follows_it() {
     ecam.write(bar0, &0xc001_0000_u32.to_le_bytes());
     assert_eq!(read(&*guest.registers, 0x1_2000), SECTORS.to_le_bytes());
     assert_eq!(read(&*guest.registers, 0x2000), [0xff; 8]);
-    assert!(guest.hypervisor.ring(GuestAddress(0xc001_3000), 0));
-    assert!(!guest.hypervisor.ring(GuestAddress(0xc000_3000), 0));
+    assert!(guest.hypervisor.ring(Space::Memory, 0xc001_3000, 0));
+    assert!(!guest.hypervisor.ring(Space::Memory, 0xc000_3000, 0));
+}
+
+#[test]
+fn the_port_bar_can_be_sized_moved_and_switched_off() {
+    let guest = Rig::new(Via::Pci).guest;
+    let ecam = guest.pci.ecam();
+    let bar4 = Guest::SLOT + 0x20;
+    assert_eq!(u32::from_le_bytes(read(&*ecam, bar4)), u32::from(Guest::PORT) | 1);
+    ecam.write(bar4, &[0xff; 4]);
+    assert_eq!(u32::from_le_bytes(read(&*ecam, bar4)), 0xfffd);
+
+    ecam.write(bar4, &0x2000_u32.to_le_bytes());
+    assert!(guest.hypervisor.ring(Space::Ports, 0x2000, 0));
+    assert!(!guest.hypervisor.ring(Space::Ports, Guest::PORT.into(), 0));
+    // The ports are not memory.
+    assert_eq!(read(&*guest.pci.window(Space::Memory, 0), 0x2000), [0xff]);
+
+    const MEMORY_ALONE: [u8; 2] = [2, 0];
+    ecam.write(Guest::SLOT + 4, &MEMORY_ALONE);
+    assert!(!guest.hypervisor.ring(Space::Ports, 0x2000, 0));
+    assert_eq!(u64::from_le_bytes(guest.config(0)), SECTORS);
+}
+
+#[test]
+fn the_ports_are_the_first_doorbells_on_offer() {
+    const VENDOR_CAPABILITY: u8 = 9;
+    const NOTIFY: u8 = 2;
+    let ecam = Rig::new(Via::Pci).guest.pci.ecam();
+    let mut bars = Vec::new();
+    let [mut next] = read(&*ecam, Guest::SLOT + 0x34);
+    while next != 0 {
+        let capability = Guest::SLOT + u64::from(next);
+        let [id, link, _, kind] = read(&*ecam, capability);
+        if id == VENDOR_CAPABILITY && kind == NOTIFY {
+            bars.extend(read::<1>(&*ecam, capability + 4));
+        }
+        next = link;
+    }
+    assert_eq!(bars, [4, 0]);
+}
+
+#[test]
+fn either_doorbell_is_answered_and_the_hypervisor_takes_the_one_in_use() {
+    let rig = Rig::new(Via::Pci);
+    let [mut used, mut unused] =
+        [(Space::Memory, Guest::BASE + 0x3000), (Space::Ports, Guest::PORT.into())];
+    for _ in 0..2 {
+        let before = rig.counters[0].notifications.get();
+        assert!(!rig.guest.hypervisor.ring(used.0, used.1, 0));
+        rig.guest.pci.window(used.0, used.1).write(0, &[0, 0]);
+        wait_until(|| rig.counters[0].notifications.get() > before);
+        assert!(!rig.guest.hypervisor.ring(unused.0, unused.1, 0));
+        std::mem::swap(&mut used, &mut unused);
+    }
+    assert!(rig.guest.hypervisor.ring(Space::Ports, Guest::PORT.into(), 0));
 }
 
 #[test]

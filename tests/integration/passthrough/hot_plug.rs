@@ -42,6 +42,8 @@ fn a_disk_and_a_function_come_and_go_and_leave_nothing() {
              dd if={drive} iflag=direct count=1 bs=4096 | head -n1 >> /mnt/log"
         );
         shell(&vm, &script);
+        // Each of the two disks and vsock has ports for its doorbells.
+        assert_eq!(shell(&vm, "grep -c virtio-pci /proc/ioports"), "3\n");
         let stats = vm.stats();
         assert!(stats.devices.iter().any(|it| it.id == "disk1" && it.total.requests > 0));
         assert!(stats.passthrough[0].interrupts.as_ref().unwrap()["msix"] > 0);

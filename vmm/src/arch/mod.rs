@@ -11,7 +11,7 @@ pub use x86_64::kernel::kaslr_of;
 pub(crate) use x86_64::kernel::{Kernel, is_kernel};
 pub(crate) use x86_64::layout::{
     Board, CMDLINE_CAPACITY, MAX_BOOT_RAM, MAX_MEMORY, MmioSlot, PAGE_SIZE, PCI_BAR_WINDOW,
-    above_ram, address_limit, boot_ram_end, intx_line, past_reserved, ram_ranges,
+    PCI_PORT_WINDOW, above_ram, address_limit, boot_ram_end, intx_line, past_reserved, ram_ranges,
 };
 pub(crate) use x86_64::platform::{ExitAction, Platform, VmmExits};
 pub(crate) use x86_64::vm::{FIRST_MSI_GSI, pin_routes, set_up_vm};

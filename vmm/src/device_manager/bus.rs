@@ -1,6 +1,7 @@
 //! Gives each device its place: a slot on the PCI bus, or an MMIO address and an interrupt line.
 
 use std::io;
+use std::iter::StepBy;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -22,6 +23,8 @@ pub(super) struct DeviceBus {
     /// What the firmware's tables say of the devices.
     pub(super) board: Board,
     bars: AddressAllocator,
+    /// The first port of each I/O BAR that is still to be given out.
+    port_bars: StepBy<Range<u16>>,
 }
 
 /// A virtio device on the bus.
@@ -60,7 +63,8 @@ impl DeviceBus {
             intx_slots: Vec::new(),
             mmio_devices: Vec::new(),
         };
-        Ok(Self { platform, pci_root, board, bars })
+        let port_bars = arch::PCI_PORT_WINDOW.step_by(PciTransport::MAX_PORTS.into());
+        Ok(Self { platform, pci_root, board, bars, port_bars })
     }
 
     /// Puts `device` behind the VM's transport.
@@ -78,7 +82,12 @@ impl DeviceBus {
                 AttachTime::AtBoot => self.allocate_bar(PciTransport::BAR_SIZE)?,
                 AttachTime::ByHotPlug => 0,
             };
-            let mut transport = PciTransport::new(device, ram, hypervisor, GuestAddress(bar))?;
+            let first_port = match arrives {
+                AttachTime::AtBoot => self.port_bars.next(),
+                AttachTime::ByHotPlug => Some(0),
+            };
+            let mut transport =
+                PciTransport::new(device, ram, hypervisor, GuestAddress(bar), first_port)?;
             transport.on_start_failure(vm.ending.on_start_failure(id));
             let handle = transport.handle();
             let counters = transport.counters();

@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use kvm_bindings::*;
 use kvm_ioctls::{DeviceFd, IoEventAddress, Kvm, NoDatamatch, VmFd};
 use turnstile_devices::GuestRam;
+use turnstile_devices::bus::Space;
 use turnstile_devices::hypervisor::{Doorbell, Gsi, Hypervisor, MsiMessage};
 use turnstile_sys::{self as sys, Event};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
@@ -119,9 +120,16 @@ fn msi_route((Gsi(gsi), message): (&Gsi, &MsiMessage)) -> kvm_irq_routing_entry 
     route
 }
 
+fn ioevent_address(doorbell: Doorbell) -> IoEventAddress {
+    match doorbell.space {
+        Space::Memory => IoEventAddress::Mmio(doorbell.address),
+        Space::Ports => IoEventAddress::Pio(doorbell.address),
+    }
+}
+
 impl Hypervisor for KvmVm {
     fn attach_doorbell(&self, doorbell: Doorbell, event: &Event) -> io::Result<()> {
-        let address = IoEventAddress::Mmio(doorbell.address.0);
+        let address = ioevent_address(doorbell);
         Ok(match doorbell.value {
             Some(value) => self.fd.register_ioevent(event.eventfd(), &address, value),
             None => self.fd.register_ioevent(event.eventfd(), &address, NoDatamatch),
@@ -129,7 +137,7 @@ impl Hypervisor for KvmVm {
     }
 
     fn detach_doorbell(&self, doorbell: Doorbell, event: &Event) -> io::Result<()> {
-        let address = IoEventAddress::Mmio(doorbell.address.0);
+        let address = ioevent_address(doorbell);
         Ok(match doorbell.value {
             Some(value) => self.fd.unregister_ioevent(event.eventfd(), &address, value),
             None => self.fd.unregister_ioevent(event.eventfd(), &address, NoDatamatch),

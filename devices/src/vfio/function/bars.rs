@@ -10,6 +10,7 @@ use std::sync::Arc;
 use vm_memory::MmapRegion;
 
 use super::view::View;
+use crate::bus::Space;
 use crate::pci::MappedBar;
 use crate::pci::config::{BAR_64_BIT, BAR_PREFETCHABLE, bar_offset};
 use crate::vfio::{Bar, Device, DirectAccess};
@@ -93,7 +94,8 @@ impl Bars {
             let value = u64::from_le_bytes(view.get(bar_offset(bar.index)));
             let start =
                 value & !(bar.size - 1) & if bar.is_64_bit { u64::MAX } else { u32::MAX.into() };
-            Some(MappedBar { index: bar.index, range: start..start.checked_add(bar.size)? })
+            let range = start..start.checked_add(bar.size)?;
+            Some(MappedBar { index: bar.index, space: Space::Memory, range })
         };
         let decoded =
             if is_decoding { self.bars.iter().filter_map(place).collect() } else { Vec::new() };

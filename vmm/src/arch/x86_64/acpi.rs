@@ -124,7 +124,9 @@ fn pci_root(high: &Range<u64>, intx_slots: &[usize]) -> Vec<u8> {
     let buses = aml::AddressSpace::new_bus_number(0_u16, 0);
     let low_window =
         aml::AddressSpace::new_memory(NotCacheable, true, low.start, low.end - 1, None);
-    let mut resources: Vec<&dyn Aml> = vec![&buses, &low_window];
+    let ports = layout::PCI_PORT_WINDOW;
+    let port_window = aml::AddressSpace::new_io(ports.start, ports.end - 1, None);
+    let mut resources: Vec<&dyn Aml> = vec![&buses, &port_window, &low_window];
     let high_window;
     if !high.is_empty() {
         high_window =

@@ -57,6 +57,8 @@ pub(super) const PVPANIC_PORT: u16 = 0x505;
 pub(super) const PHASE_PORT: u16 = 0x520;
 pub(super) const SLEEP_PORT: u16 = 0x600;
 pub(super) const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
+/// Where I/O BARs go. Linux uses a quarter of it for those that it places, to avoid ISA's aliases.
+pub(crate) const PCI_PORT_WINDOW: Range<u16> = 0x1000..0xf000;
 
 pub(super) const SERIAL_GSI: Gsi = Gsi(4);
 pub(super) const POWER_BUTTON_GSI: Gsi = Gsi(5);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use kvm_ioctls::VcpuExit;
 use turnstile_devices::GuestRam;
-use turnstile_devices::bus::{Bus, BusDevice};
+use turnstile_devices::bus::{Bus, BusDevice, Space};
 use turnstile_devices::counters::Counter;
 use turnstile_devices::hypervisor::{Gsi, Hypervisor};
 use turnstile_devices::pci::PciRoot;
@@ -136,9 +136,11 @@ impl Platform {
         let root = PciRoot::new();
         self.map_ports(layout::PCI_CONFIG_PORTS, root.config_ports())?;
         self.map_mmio(widen(layout::PCI_ECAM), root.ecam())?;
+        let ports = layout::PCI_PORT_WINDOW;
+        self.map_ports(ports.clone(), root.window(Space::Ports, ports.start.into()))?;
         for window in [layout::PCI_BAR_WINDOW, high_window] {
             if !window.is_empty() {
-                self.map_mmio(window.clone(), root.window(window.start))?;
+                self.map_mmio(window.clone(), root.window(Space::Memory, window.start))?;
             }
         }
         Ok(root)
