@@ -15,7 +15,7 @@ Disk options follow the path, after commas. Write a comma in a path or a value t
   serial=TEXT             Up to 20 bytes [default: disk0, disk1, ...]
   format=raw              Take the image as raw even if it starts like qcow2 or an archive
   engine=auto|threads     Whether io_uring may serve the requests that would block
-  engine=mmap             Copy cached reads from a mapping: faster, but a cold page stalls a queue
+  engine=mmap             Copy cached reads from a mapping sooner, and larger ones too
   poll=off                Never spin for the next request, which saves CPU time and costs exits
   bandwidth=SIZE, iops=N  Limits a second; write-bandwidth and write-iops limit writes alone
 

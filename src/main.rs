@@ -37,6 +37,7 @@ fn main() -> ExitCode {
     // This executable is also the file server, and PID 1 of the emulated host.
     turnstile::serve_if_child();
     turnstile_emulator::serve_if_inside();
+    turnstile::allow_mapped_disks();
     if let Some(job) = emulate::Job::received() {
         let has_command = job.as_ref().is_ok_and(|job| job.run.command.is_given());
         return exit_code(has_command, || run::run_inner(job?));

@@ -10,6 +10,7 @@ pub mod bus;
 pub mod counters;
 pub mod fault;
 pub mod hypervisor;
+pub mod notifier;
 pub mod pci;
 pub mod power;
 mod ram;

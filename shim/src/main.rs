@@ -23,6 +23,7 @@ const RUNTIME: &str = "io.containerd.turnstile.v2";
 
 fn main() -> ExitCode {
     turnstile_vmm::serve_if_child();
+    turnstile_vmm::allow_mapped_disks();
     let outcome = match env::args().nth(1).as_deref() {
         Some(vm::ROLE) => vm::serve(),
         Some(guest::ROLE) => guest::serve(),

@@ -55,7 +55,9 @@ pub use memory::HugePages;
 pub use meter::Counting;
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
-pub use turnstile_devices::virtio::block::{Cache as DiskCache, Engine as DiskEngine};
+pub use turnstile_devices::virtio::block::{
+    Cache as DiskCache, Engine as DiskEngine, allow_mapped_disks,
+};
 pub use turnstile_fsd::serve_if_child;
 pub use vm::Vm;
 

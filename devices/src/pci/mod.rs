@@ -5,12 +5,14 @@ pub(crate) mod msix;
 mod root;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 pub use config::{ConfigSpace, Identity};
 pub use msix::Msix;
 pub use root::{BusFull, PciRoot};
 
 use crate::bus::Space;
+use crate::notifier::Notifier;
 
 /// A base address register that is being decoded.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +38,12 @@ pub trait PciDevice: Send {
 
     /// Reads at `offset` into a BAR.
     fn read_bar(&mut self, bar: u8, offset: u64, data: &mut [u8]);
+
+    /// What takes a write at `offset` into a BAR, if that is a doorbell. The root kicks it once the
+    /// device is unlocked, so that vCPUs can serve its queues side by side.
+    fn doorbell_at(&mut self, _bar: u8, _offset: u64) -> Option<Arc<Notifier>> {
+        None
+    }
 
     /// Writes at `offset` into a BAR.
     fn write_bar(&mut self, bar: u8, offset: u64, data: &[u8]);

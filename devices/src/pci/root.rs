@@ -234,6 +234,15 @@ impl BusDevice for Window {
 
     fn write(&self, offset: u64, data: &[u8]) {
         let address = self.start + offset;
-        self.root.with_bar(self.space, address, |it, bar, offset| it.write_bar(bar, offset, data));
+        let mut doorbell = None;
+        self.root.with_bar(self.space, address, |device, bar, offset| {
+            doorbell = device.doorbell_at(bar, offset);
+            if doorbell.is_none() {
+                device.write_bar(bar, offset, data);
+            }
+        });
+        if let Some(notifier) = doorbell {
+            notifier.kick();
+        }
     }
 }

@@ -59,6 +59,8 @@ pub struct Guest {
     pub pci: Arc<PciRoot>,
     /// The VMM's handle on the device.
     pub handle: VirtioHandle,
+    /// What takes the doorbells that the hypervisor does not.
+    doorbells: Arc<dyn BusDevice>,
     via: Via,
 }
 
@@ -107,7 +109,7 @@ impl Guest {
         let shared = Arc::clone(&hypervisor);
         let base = GuestAddress(Self::BASE);
         let handle;
-        let registers = match via {
+        let registers: Arc<dyn BusDevice> = match via {
             Via::Mmio => {
                 let transport =
                     MmioTransport::new(device, memory.clone(), shared, base, Self::LINE).unwrap();
@@ -123,7 +125,11 @@ impl Guest {
                 pci.window(Space::Memory, Self::BASE)
             }
         };
-        Self { memory, window, hypervisor, registers, pci, handle, via }
+        let doorbells = match via {
+            Via::Mmio => Arc::clone(&registers),
+            Via::Pci => pci.window(Space::Ports, Self::PORT.into()),
+        };
+        Self { memory, window, hypervisor, registers, pci, handle, doorbells, via }
     }
 
     /// Shows that no byte of RAM changes during `provoke`, nor in the moment after it.
@@ -207,11 +213,18 @@ impl Guest {
     }
 
     fn add_queue(&self, index: u16, features: Features) -> DriverQueue {
-        let doorbell = match self.via {
-            Via::Mmio => (Space::Memory, Self::BASE + 0x50),
-            Via::Pci => (Space::Ports, u64::from(Self::PORT + 2 * index)),
+        let (space, start, offset) = match self.via {
+            Via::Mmio => (Space::Memory, Self::BASE, 0x50),
+            Via::Pci => (Space::Ports, Self::PORT.into(), 2 * u64::from(index)),
         };
-        let queue = DriverQueue::new(&self.memory, &self.hypervisor, index, doorbell, features);
+        let hypervisor = Arc::clone(&self.hypervisor);
+        let device = Arc::downgrade(&self.doorbells);
+        let ring = move || {
+            if !hypervisor.ring(space, start + offset, index.into()) {
+                device.upgrade().unwrap().write(offset, &u32::from(index).to_le_bytes());
+            }
+        };
+        let queue = DriverQueue::new(&self.memory, index, ring, features);
         self.write(QUEUE_SELECT, index.into());
         self.write(QUEUE_SIZE, DriverQueue::SIZE.into());
         for (register, area) in QUEUE_AREAS.into_iter().zip(queue.areas()) {

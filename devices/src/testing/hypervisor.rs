@@ -38,6 +38,11 @@ impl FakeHypervisor {
             .is_some()
     }
 
+    /// Whether any doorbell is attached.
+    pub fn has_doorbells(&self) -> bool {
+        !sys::lock(&self.0).doorbells.is_empty()
+    }
+
     /// How many interrupts have come through `gsi` since the last call.
     pub fn take_interrupts(&self, gsi: Gsi) -> u64 {
         sys::lock(&self.0).interrupts.get(&gsi).and_then(|event| event.read().ok()).unwrap_or(0)

@@ -1,15 +1,13 @@
 //! The driver's end of a split virtqueue.
 
-use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
 
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::desc::split::Descriptor;
 use vm_memory::{Address, Bytes, GuestAddress};
 
-use super::{FakeHypervisor, eventually};
+use super::eventually;
 use crate::GuestRam;
-use crate::bus::Space;
 use crate::virtio::{Features, MAX_QUEUE_SIZE};
 
 const NEXT: u16 = 1;
@@ -58,10 +56,8 @@ pub struct Used {
 /// Hands out descriptors in a circle, so no more than [`Self::SIZE`] may be in flight.
 pub struct DriverQueue {
     memory: GuestRam,
-    hypervisor: Arc<FakeHypervisor>,
     index: u16,
-    /// The doorbell's space and address.
-    doorbell: (Space, u64),
+    doorbell: Box<dyn Fn() + Send + Sync>,
     event_idx: bool,
     next_descriptor: u16,
     offered: u16,
@@ -74,16 +70,14 @@ impl DriverQueue {
 
     pub(super) fn new(
         memory: &GuestRam,
-        hypervisor: &Arc<FakeHypervisor>,
         index: u16,
-        doorbell: (Space, u64),
+        doorbell: impl Fn() + Send + Sync + 'static,
         features: Features,
     ) -> Self {
         let queue = Self {
             memory: memory.clone(),
-            hypervisor: Arc::clone(hypervisor),
             index,
-            doorbell,
+            doorbell: Box::new(doorbell),
             event_idx: features.has(VIRTIO_RING_F_EVENT_IDX),
             next_descriptor: 0,
             offered: 0,
@@ -136,7 +130,7 @@ impl DriverQueue {
         }
         self.submit(&[*last]);
         // The device may have asked to hear of any of the others.
-        self.ring();
+        (self.doorbell)();
     }
 
     /// The head that the next chain will have.
@@ -159,7 +153,7 @@ impl DriverQueue {
         self.store(available, 1, self.offered);
         fence(Ordering::SeqCst);
         if self.wants_doorbell_at(position) {
-            self.ring();
+            (self.doorbell)();
         }
         head
     }
@@ -167,11 +161,6 @@ impl DriverQueue {
     /// Whether the device has asked for a doorbell with the next chain.
     pub fn wants_doorbell(&self) -> bool {
         self.wants_doorbell_at(self.offered)
-    }
-
-    fn ring(&self) {
-        let (space, address) = self.doorbell;
-        assert!(self.hypervisor.ring(space, address, self.index.into()), "no doorbell");
     }
 
     fn wants_doorbell_at(&self, position: u16) -> bool {

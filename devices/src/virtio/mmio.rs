@@ -126,7 +126,11 @@ impl BusDevice for MmioTransport {
     fn write(&self, offset: u64, data: &[u8]) {
         let mut state = sys::lock(&self.state);
         if (offset, data.len()) == (VIRTIO_MMIO_QUEUE_NOTIFY.into(), 4) {
-            return state.kick(value_of(data).into());
+            if let Some(notifier) = state.notifier(value_of(data).into()) {
+                drop(state);
+                notifier.kick();
+            }
+            return;
         }
         state.counters.register_accesses.add(1);
         if let Some(offset) = offset.checked_sub(VIRTIO_MMIO_CONFIG.into()) {

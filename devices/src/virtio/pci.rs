@@ -21,6 +21,7 @@ use crate::GuestRam;
 use crate::bus::{Space, read_from, value_of};
 use crate::counters::DeviceCounters;
 use crate::hypervisor::{Doorbell, Hypervisor};
+use crate::notifier::Notifier;
 use crate::pci::{ConfigSpace, Identity, MappedBar, Msix, PciDevice};
 
 const VENDOR: u16 = 0x1af4;
@@ -212,16 +213,6 @@ impl PciTransport {
         });
     }
 
-    /// Takes a write to a doorbell in `bar` that the hypervisor did not take.
-    fn ring_doorbell(&mut self, bar: u8, queue: u64) {
-        let mut state = sys::lock(&self.state);
-        if bar != self.doorbell_bar {
-            self.doorbell_bar = bar;
-            self.place_doorbells(&mut state);
-        }
-        state.kick(queue);
-    }
-
     fn write_register(&mut self, structure: u32, offset: u32, data: &[u8]) {
         let mut state = sys::lock(&self.state);
         state.counters.register_accesses.add(1);
@@ -347,13 +338,27 @@ impl PciDevice for PciTransport {
         }
     }
 
-    fn write_bar(&mut self, bar: u8, offset: u64, data: &[u8]) {
-        if bar == PORT_BAR {
-            return self.ring_doorbell(bar, offset / u64::from(PORT_STRIDE));
+    fn doorbell_at(&mut self, bar: u8, offset: u64) -> Option<Arc<Notifier>> {
+        let queue = match locate(offset) {
+            _ if bar == PORT_BAR => offset / u64::from(PORT_STRIDE),
+            (NOTIFY, offset) => (offset / NOTIFY_STRIDE).into(),
+            _ => return None,
+        };
+        let mut state = sys::lock(&self.state);
+        if bar != self.doorbell_bar {
+            self.doorbell_bar = bar;
+            self.place_doorbells(&mut state);
         }
-        match locate(offset) {
-            (NOTIFY, offset) => self.ring_doorbell(bar, (offset / NOTIFY_STRIDE).into()),
-            (structure, offset) => self.write_register(structure, offset, data),
+        state.notifier(queue)
+    }
+
+    fn write_bar(&mut self, bar: u8, offset: u64, data: &[u8]) {
+        // A doorbell comes here through the window in configuration space.
+        if let Some(notifier) = self.doorbell_at(bar, offset) {
+            notifier.kick();
+        } else if bar == REGISTER_BAR {
+            let (structure, offset) = locate(offset);
+            self.write_register(structure, offset, data);
         }
     }
 }

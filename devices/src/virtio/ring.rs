@@ -14,6 +14,7 @@ use super::error::BrokenRing;
 use super::signals::{Signals, Source};
 use crate::GuestRam;
 use crate::counters::QueueCounters;
+use crate::notifier::Notifier;
 
 /// Both rings start with their flags and their index (2.7.6, 2.7.8).
 const ENTRIES_OFFSET: u64 = 4;
@@ -33,7 +34,7 @@ pub struct Ring {
     index: u16,
     queue: Queue,
     memory: GuestRam,
-    kick: Arc<Event>,
+    notifier: Arc<Notifier>,
     signals: Arc<Signals>,
     counters: Arc<QueueCounters>,
     /// How many chains have been given back since the last announcement.
@@ -45,7 +46,7 @@ impl Ring {
         index: u16,
         setup: QueueState,
         memory: GuestRam,
-        kick: Arc<Event>,
+        notifier: Arc<Notifier>,
         signals: Arc<Signals>,
         counters: Arc<QueueCounters>,
     ) -> Result<Self, BrokenRing> {
@@ -53,7 +54,7 @@ impl Ring {
         if !queue.is_valid(&*memory) {
             return Err(BrokenRing::OutsideMemory);
         }
-        Ok(Self { index, queue, memory, kick, signals, counters, unannounced: 0 })
+        Ok(Self { index, queue, memory, notifier, signals, counters, unannounced: 0 })
     }
 
     /// The ring of a vhost-user server. It goes on from `setup`'s next available index, and from
@@ -65,7 +66,8 @@ impl Ring {
         events: BackendEvents,
     ) -> Result<Self, BrokenRing> {
         let signals = Arc::new(Signals::for_backend(events.call, events.error));
-        let mut ring = Self::new(index, setup, memory, events.kick, signals, Arc::default())?;
+        let notifier = Notifier::new(events.kick, None);
+        let mut ring = Self::new(index, setup, memory, notifier, signals, Arc::default())?;
         ring.queue.set_next_used(ring.used_index()?);
         Ok(ring)
     }
@@ -97,7 +99,17 @@ impl Ring {
 
     /// The event that the driver's doorbell raises, for a server in another process.
     pub(super) fn kick_event(&self) -> &Event {
-        &self.kick
+        self.notifier.event()
+    }
+
+    /// Where the driver's notifications go.
+    pub(super) fn notifier(&self) -> &Arc<Notifier> {
+        &self.notifier
+    }
+
+    /// Logs an event of this queue that the guest can cause.
+    pub(super) fn log(&self, message: std::fmt::Arguments<'_>) {
+        self.signals.log(format_args!("queue {}: {message}", self.index));
     }
 
     /// The event that interrupts the driver, if the driver has set one up.
@@ -136,6 +148,12 @@ impl Ring {
     pub fn has_work(&self) -> bool {
         let available = self.queue.avail_idx(&*self.memory, Ordering::Relaxed);
         !available.is_ok_and(|index| index.0 == self.queue.next_avail())
+    }
+
+    /// How many requests wait to be taken.
+    pub fn available(&self) -> Result<u16, BrokenRing> {
+        let index = self.queue.avail_idx(&*self.memory, Ordering::Relaxed)?;
+        Ok(index.0.wrapping_sub(self.queue.next_avail()))
     }
 
     /// Fills `chain` with the next request, and returns whether there was one.
@@ -210,9 +228,29 @@ impl Ring {
         Ok(self.queue.enable_notification(&*self.memory)?)
     }
 
+    /// Whether the driver has accepted `VIRTIO_F_EVENT_IDX`.
+    pub fn has_event_index(&self) -> bool {
+        self.queue.event_idx_enabled()
+    }
+
+    /// Asks the driver to ring once `requests` are available, and returns whether as many are.
+    /// Without [`Self::has_event_index`] it rings for each.
+    pub fn arm_doorbell_after(&mut self, requests: u16) -> Result<bool, BrokenRing> {
+        if requests <= 1 || !self.has_event_index() {
+            return self.arm_doorbell();
+        }
+        let last = self.queue.next_avail().wrapping_add(requests - 1);
+        let address = self.queue.used_ring() + ENTRIES_OFFSET + 8 * u64::from(self.size());
+        let stored = self.memory.store(last.to_le(), GuestAddress(address), Ordering::Relaxed);
+        stored.map_err(|_| BrokenRing::OutsideMemory)?;
+        // The driver writes its index and then reads our event index. We do the reverse.
+        fence(Ordering::SeqCst);
+        Ok(self.available()? >= requests)
+    }
+
     /// Readable once the driver has rung.
     pub fn doorbell(&self) -> BorrowedFd<'_> {
-        self.kick.fd()
+        self.notifier.event().fd()
     }
 
     /// Gives up on the queue until the driver resets the device.
@@ -223,7 +261,7 @@ impl Ring {
 
     /// Counts the driver's notifications, and makes [`Self::doorbell`] unreadable again.
     pub fn take_kicks(&self) {
-        self.counters.notifications.add(self.kick.take());
+        self.counters.notifications.add(self.notifier.event().take());
     }
 
     /// Whether the driver asked to hear of the last `pushed` chains (2.7.7.2). virtio-queue would

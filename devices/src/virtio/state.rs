@@ -21,6 +21,7 @@ use crate::GuestRam;
 use crate::bus::read_from;
 use crate::counters::{Counter, DeviceCounters};
 use crate::hypervisor::{Doorbell, Hypervisor};
+use crate::notifier::Notifier;
 
 /// A register that both transports have, each at an offset of its own.
 #[derive(Clone, Copy)]
@@ -88,13 +89,10 @@ impl Registers {
 pub(super) struct DeviceState {
     device: Box<dyn VirtioDevice>,
     memory: GuestRam,
-    hypervisor: Arc<dyn Hypervisor>,
     registers: Registers,
     signals: Arc<Signals>,
     pub(super) counters: Arc<DeviceCounters>,
-    kicks: Vec<Arc<Event>>,
-    /// Where the hypervisor listens for each of the first queues' kicks.
-    doorbells: Vec<Doorbell>,
+    notifiers: Vec<Arc<Notifier>>,
     pub(super) on_start_failure: Option<StartFailureHandler>,
     /// The configuration space as it was last seen, and how often it has been seen to change.
     config: Vec<u8>,
@@ -116,6 +114,10 @@ impl DeviceState {
             register_accesses: Counter::default(),
             queues: device.queue_counters().to_vec(),
         };
+        let mut notifiers = Vec::new();
+        for _ in 0..queues {
+            notifiers.push(Notifier::new(Arc::new(Event::new()?), Some(Arc::clone(&hypervisor))));
+        }
         Ok(Self {
             counters: Arc::new(counters),
             registers: Registers::new(&*device),
@@ -126,9 +128,7 @@ impl DeviceState {
             parked_rings: None,
             device,
             memory,
-            hypervisor,
-            kicks: (0..queues).map(|_| Event::new().map(Arc::new)).collect::<Result<_, _>>()?,
-            doorbells: Vec::new(),
+            notifiers,
             on_start_failure: None,
         })
     }
@@ -148,7 +148,7 @@ impl DeviceState {
     /// The selected queue's index, if there is such a queue.
     pub(super) fn selected_queue(&self) -> Option<u16> {
         let index = u16::try_from(self.registers.queue_select).ok()?;
-        if usize::from(index) < self.kicks.len() { Some(index) } else { None }
+        if usize::from(index) < self.notifiers.len() { Some(index) } else { None }
     }
 
     pub(super) fn read_config(&mut self, offset: u64, data: &mut [u8]) {
@@ -241,29 +241,18 @@ impl DeviceState {
         }
     }
 
-    /// Takes a notification that the hypervisor did not.
-    pub(super) fn kick(&self, queue: u64) {
-        if let Some(kick) = usize::try_from(queue).ok().and_then(|queue| self.kicks.get(queue)) {
-            kick.raise();
-        }
+    /// What takes the notifications for `queue` that the hypervisor does not. It may serve the queue,
+    /// so the caller lets go of the device first.
+    pub(super) fn notifier(&self, queue: u64) -> Option<Arc<Notifier>> {
+        self.notifiers.get(usize::try_from(queue).ok()?).cloned()
     }
 
     /// Has the hypervisor listen at `doorbell(queue)` while the device is live, and nowhere
     /// otherwise: a guest switches decoding off and on for each BAR that it sizes, and every
     /// change makes KVM wait for its readers.
     pub(super) fn place_doorbells(&mut self, doorbell: impl Fn(u32) -> Option<Doorbell>) {
-        let queues = (0..).take(if self.is_live() { self.kicks.len() } else { 0 });
-        if queues.clone().map_while(&doorbell).eq(self.doorbells.iter().copied()) {
-            return;
-        }
-        // A failure is the guest's doing, by overlapping two BARs. It costs speed alone, since
-        // the write then arrives at `kick`.
-        for (old, kick) in self.doorbells.drain(..).zip(&self.kicks) {
-            let _ = self.hypervisor.detach_doorbell(old, kick);
-        }
-        for (new, kick) in queues.map_while(doorbell).zip(&self.kicks) {
-            let _ = self.hypervisor.attach_doorbell(new, kick);
-            self.doorbells.push(new);
+        for (queue, notifier) in (0..).zip(&self.notifiers) {
+            notifier.place(if self.is_live() { doorbell(queue) } else { None });
         }
     }
 
@@ -340,7 +329,7 @@ impl DeviceState {
                 index,
                 QueueState { event_idx_enabled: accepted.has(VIRTIO_RING_F_EVENT_IDX), ..*queue },
                 self.memory.clone(),
-                Arc::clone(&self.kicks[usize::from(index)]),
+                Arc::clone(&self.notifiers[usize::from(index)]),
                 Arc::clone(&self.signals),
                 Arc::clone(&self.device.queue_counters()[usize::from(index)]),
             )
@@ -349,7 +338,7 @@ impl DeviceState {
         self.signals.log(format_args!(
             "the driver is ready, with {} of {} queues and the features {:#x} of {:#x}",
             rings.len(),
-            self.kicks.len(),
+            self.notifiers.len(),
             accepted.0,
             self.offered().0
         ));

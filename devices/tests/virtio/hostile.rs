@@ -101,7 +101,8 @@ proptest! {
         make(&*rig.guest.registers, bar);
         make(&*ecam, config);
         make(&*rig.guest.pci.config_ports(), ports);
-        for (register, value) in [(0x10, Guest::BASE), (0x14, 0), (0x04, 6)] {
+        let port = Guest::PORT.into();
+        for (register, value) in [(0x10, Guest::BASE), (0x14, 0), (0x20, port), (0x04, 7)] {
             ecam.write(Guest::SLOT + register, &value.to_le_bytes()[..4]);
         }
         assert_works_after_reset(rig);

@@ -7,6 +7,7 @@ mod block;
 mod config;
 mod hostile;
 mod mapped;
+mod on_vcpu;
 mod rig;
 mod rng;
 #[path = "../support/mod.rs"]

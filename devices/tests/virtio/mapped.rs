@@ -1,21 +1,33 @@
-//! `Engine::Mmap`, where a mapping differs from a system call.
+//! Mapped reads, where a mapping differs from a system call.
 
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::{Advice, fadvise};
 use tempfile::NamedTempFile;
-use turnstile_devices::testing::Via;
-use turnstile_devices::virtio::block::Engine;
+use turnstile_devices::testing::{Via, wait_until};
+use turnstile_devices::virtio::block::{Engine, allow_mapped_disks};
 
 use crate::rig::*;
 
+/// Without polling, the queue never moves to the thread that rings, which would not use a mapping.
+fn on_own_thread(image: NamedTempFile, engine: Engine) -> Rig {
+    Rig::on(image, Via::Mmio, |_, options| {
+        options.engine = engine;
+        options.poll = false;
+    })
+}
+
 fn mapped(image: NamedTempFile) -> Rig {
-    let mut rig = Rig::on(image, Via::Mmio, |_, options| options.engine = Engine::Mmap);
+    let mut rig = on_own_thread(image, Engine::Mmap);
     warm_up(&mut rig);
-    let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    assert!(maps.contains(rig.image.path().file_name().unwrap().to_str().unwrap()), "{maps}");
+    assert!(is_mapped(&rig));
     rig
+}
+
+fn is_mapped(rig: &Rig) -> bool {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.contains(rig.image.path().file_name().unwrap().to_str().unwrap())
 }
 
 fn warm_up(rig: &mut Rig) {
@@ -90,9 +102,23 @@ fn page_tables_stay_bounded_on_an_image_of_one_tebibyte() {
 fn holes_on_tmpfs_take_no_memory() {
     let image = NamedTempFile::new_in("/dev/shm").unwrap();
     image.as_file().set_len(SECTORS * 512).unwrap();
-    let mut rig = Rig::on(image, Via::Mmio, |_, options| options.engine = Engine::Mmap);
+    let mut rig = on_own_thread(image, Engine::Mmap);
     for sector in 0..SECTORS {
         assert_eq!(rig.read(sector, 512).unwrap(), [0; 512]);
     }
     assert_eq!(rig.image.as_file().metadata().unwrap().blocks(), 0);
+}
+
+#[test]
+fn the_default_engine_maps_only_during_a_long_run_of_small_reads() {
+    allow_mapped_disks();
+    let mut rig = on_own_thread(new_image(&original()), Engine::Auto);
+    warm_up(&mut rig);
+    assert!(!is_mapped(&rig));
+    for _ in 0..4096 {
+        rig.read(0, 512).unwrap();
+    }
+    assert!(is_mapped(&rig));
+    assert_eq!(rig.read(9, 512).unwrap(), original()[9 * 512..][..512]);
+    wait_until(|| !is_mapped(&rig));
 }

@@ -6,14 +6,16 @@ use std::time::Instant;
 use turnstile_sys::threads::Threads;
 
 use super::image::Image;
-use super::mapped::Mapped;
+use super::mapped::Eagerness;
 use super::options::{BlockOptions, Cache, Engine};
 use crate::rate_limit::Limiter;
 
 pub(super) struct Disk {
     pub(super) image: Image,
-    /// Whether reads may be copied from a mapping of the image.
-    pub(super) may_map: bool,
+    /// When reads are copied from a mapping of the image, if ever.
+    pub(super) mapping: Option<Eagerness>,
+    /// Whether the image is cached by a local file system, which no server can make hang.
+    pub(super) may_serve_on_vcpu: bool,
     pub(super) options: BlockOptions,
     pub(super) limiter: Arc<Limiter>,
     pub(super) write_limiter: Limiter,
@@ -31,17 +33,18 @@ impl Disk {
     ) -> Arc<Self> {
         let name = &options.name;
         log::debug!("{name}: {:?}, cache {:?}", image.geometry(), options.cache);
-        let may_map = options.engine == Engine::Mmap && Mapped::prepare(&image);
-        if may_map {
-            log::debug!("{name}: cached reads are copied from a mapping, as engine=mmap asks");
+        let mapping = Eagerness::choose(options.engine, &image);
+        if mapping.is_some() {
+            log::debug!("{name}: a run of cached reads is copied from a mapping");
         } else if options.engine == Engine::Mmap {
             log::debug!(
                 "{name}: the image is not mapped, as it may be on tmpfs, where holes would fill"
             );
         }
         Arc::new(Self {
+            may_serve_on_vcpu: image.geometry().direct.is_none() && image.is_local(),
             image,
-            may_map,
+            mapping,
             limiter,
             write_limiter: Limiter::new(options.write_limits, Instant::now()),
             options,

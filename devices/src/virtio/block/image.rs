@@ -59,6 +59,24 @@ impl Image {
         self.read_only
     }
 
+    /// Whether the image is a block device, or lies on a file system that is known to be local.
+    pub(super) fn is_local(&self) -> bool {
+        const LOCAL: [libc::c_long; 6] = [
+            libc::EXT4_SUPER_MAGIC,
+            libc::XFS_SUPER_MAGIC,
+            libc::BTRFS_SUPER_MAGIC,
+            libc::F2FS_SUPER_MAGIC,
+            libc::TMPFS_MAGIC,
+            libc::OVERLAYFS_SUPER_MAGIC,
+        ];
+        self.geometry.is_device || self.file_system().is_some_and(|kind| LOCAL.contains(&kind))
+    }
+
+    /// The magic number of the file system that holds the image's name.
+    pub(super) fn file_system(&self) -> Option<libc::c_long> {
+        rustix::fs::fstatfs(&self.file).ok().map(|status| status.f_type)
+    }
+
     /// Whether the kernel takes `buffers` as they are.
     pub(super) fn is_aligned(&self, offset: u64, buffers: &Buffers) -> bool {
         self.geometry.direct.is_none_or(|alignment| {

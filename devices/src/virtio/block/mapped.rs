@@ -1,21 +1,19 @@
-//! `engine=mmap`: reads that are copied from a mapping of the image, with no system call.
+//! Reads that are copied from a mapping of the image, with no system call.
 //!
 //! A copy only ever succeeds or declines. A declined read goes the usual way, which finds the error.
 
 use std::ptr::null_mut;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use rustix::fs::fstatfs;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use turnstile_sys::ThreadUsage;
 
-use super::{Image, sigbus};
+use super::image::Image;
+use super::options::Engine;
+use super::sigbus;
 use crate::virtio::Buffers;
 
 const PAGE_BYTES: usize = 4096;
-
-/// Beside a longer copy a system call costs nothing.
-const MAX_READ: usize = 256 << 10;
 
 /// What one page table maps.
 const SPAN_BYTES: usize = 2 << 20;
@@ -27,18 +25,57 @@ const MAX_SPANS: usize = 2048;
 /// milliseconds, and so must be rare.
 const REFUSALS_BEFORE_RENEWAL: u32 = 1 << 22;
 
-/// The number of cached reads in a row after which the mapping is used.
-const WARM_STREAK: u32 = 128;
+/// Each page that stalls the queue doubles the streak that the mapping needs, up to this.
+const MAX_STREAK: u32 = 1 << 16;
 
 /// Only after a slower copy is the kernel asked whether a page had to be read.
 const SLOW_COPY: Duration = Duration::from_micros(20);
 
+/// A mapping that is unused for so long is removed, with its page tables and its share of `Rss`.
+const LIFETIME: Duration = Duration::from_secs(1);
+
+/// Which reads are copied from a mapping.
+#[derive(Clone, Copy)]
+pub(super) struct Eagerness {
+    /// The number of cached reads in a row after which the mapping is used.
+    streak: u32,
+    /// The longest read that counts, and that is copied.
+    max_read: usize,
+}
+
+impl Eagerness {
+    /// What `engine=mmap` asks for. Beside a longer copy a system call costs nothing.
+    const ASKED: Self = Self { streak: 128, max_read: 256 << 10 };
+
+    /// The default, for loads that surely earn the page faults back. A boot is none of them.
+    const CAUTIOUS: Self = Self { streak: 4096, max_read: 16 << 10 };
+
+    /// Returns `None` if `image` is never mapped. On tmpfs a hole takes memory once it is read so.
+    pub(super) fn choose(engine: Engine, image: &Image) -> Option<Self> {
+        let eagerness = match engine {
+            Engine::Mmap => Self::ASKED,
+            Engine::Auto if sigbus::has_handler() && image.is_local() => Self::CAUTIOUS,
+            Engine::Auto | Engine::Threads => return None,
+        };
+        let is_safe = image.geometry().is_device
+            || image.file_system().is_some_and(|kind| kind != libc::TMPFS_MAGIC);
+        if !is_safe || image.geometry().direct.is_some() {
+            return None;
+        }
+        sigbus::install_handler();
+        Some(eagerness)
+    }
+}
+
 /// One queue's mapping, and whether it is in use.
 pub(super) struct Mapped {
+    eagerness: Eagerness,
     view: Option<View>,
     streak: u32,
+    needed_streak: u32,
     refusals: u32,
     major_faults: i64,
+    last_use: Instant,
 }
 
 struct View {
@@ -53,19 +90,17 @@ struct View {
 unsafe impl Send for View {}
 
 impl Mapped {
-    /// Whether `image` may be mapped. On tmpfs a hole takes memory once it is read that way.
-    pub(super) fn prepare(image: &Image) -> bool {
-        let is_safe = fstatfs(image.file()).is_ok_and(|it| it.f_type != libc::TMPFS_MAGIC)
-            || image.geometry().is_device;
-        if is_safe {
-            sigbus::install_handler();
+    /// Maps nothing yet.
+    pub(super) fn new(eagerness: Eagerness, now: Instant) -> Self {
+        Self {
+            eagerness,
+            view: None,
+            streak: 0,
+            needed_streak: eagerness.streak,
+            refusals: 0,
+            major_faults: 0,
+            last_use: now,
         }
-        is_safe
-    }
-
-    /// Maps nothing yet. The image must be one that [`Self::prepare`] has accepted.
-    pub(super) fn new() -> Self {
-        Self { view: None, streak: 0, refusals: 0, major_faults: 0 }
     }
 
     /// Fills `buffers` from `offset`, and returns whether it has.
@@ -73,13 +108,16 @@ impl Mapped {
         let (Some(view), Ok(offset)) = (&mut self.view, usize::try_from(offset)) else {
             return false;
         };
-        if self.streak < WARM_STREAK || !view.suits(offset, buffers) {
+        if self.streak < self.needed_streak
+            || buffers.len() > self.eagerness.max_read
+            || !view.suits(offset, buffers)
+        {
             return false;
         }
         if !view.admit(offset) || !view.admit(offset + buffers.len()) {
             self.refusals += 1;
             if self.refusals == REFUSALS_BEFORE_RENEWAL {
-                *self = Self::new();
+                *self = Self::new(self.eagerness, self.last_use);
             }
             return false;
         }
@@ -90,19 +128,37 @@ impl Mapped {
         is_copied
     }
 
-    /// Learns from the time that a copy took.
-    pub(super) fn note_copy_time(&mut self, time: Duration) {
-        if time > SLOW_COPY && self.has_waited_for_a_page() {
+    /// Learns from a copy that took from `started` until `now`.
+    pub(super) fn note_copy(&mut self, started: Instant, now: Instant) {
+        self.last_use = now;
+        if now - started > SLOW_COPY && self.has_waited_for_a_page() {
             self.streak = 0;
+            self.needed_streak = (2 * self.needed_streak).min(MAX_STREAK);
         }
     }
 
-    /// Learns from a read that went the usual way.
-    pub(super) fn note_read(&mut self, was_cached: bool, image: &Image) {
-        self.streak = if was_cached { self.streak.saturating_add(1) } else { 0 };
-        if self.streak == WARM_STREAK {
-            self.view = self.view.take().or_else(|| View::of(image));
-            self.has_waited_for_a_page();
+    /// Learns from a read of `len` bytes that went the usual way.
+    pub(super) fn note_read(&mut self, len: usize, was_cached: bool, image: &Image, now: Instant) {
+        if !was_cached {
+            self.streak = 0;
+        } else if len <= self.eagerness.max_read && self.streak < self.needed_streak {
+            self.streak += 1;
+            if self.streak == self.needed_streak {
+                self.view = self.view.take().or_else(|| View::of(image));
+                self.last_use = now;
+                self.has_waited_for_a_page();
+            }
+        }
+    }
+
+    /// When the mapping is to be removed, if there is one.
+    pub(super) fn expiry(&self) -> Option<Instant> {
+        self.view.as_ref().map(|_| self.last_use + LIFETIME)
+    }
+
+    pub(super) fn unmap_if_expired(&mut self, now: Instant) {
+        if self.expiry().is_some_and(|expiry| now >= expiry) {
+            *self = Self::new(self.eagerness, now);
         }
     }
 
@@ -136,7 +192,7 @@ impl View {
 
     fn suits(&self, offset: usize, buffers: &Buffers) -> bool {
         let end = offset.saturating_add(buffers.len());
-        buffers.is_ram() && buffers.len() <= MAX_READ && end <= self.sentinel()
+        buffers.is_ram() && end <= self.sentinel()
     }
 
     /// Returns whether the page table for `offset` exists, or may be made.

@@ -1,8 +1,9 @@
 //! virtio-blk (5.2).
 //!
-//! `worker.rs` follows a request from the doorbell to the used ring, top to bottom. It calls on
-//! `request.rs` to parse the request, and on `image.rs` to carry it out.
+//! `worker.rs` takes the doorbell, on the queue's thread or on a vCPU. `queue.rs` follows a request
+//! from there to the used ring. It calls on `request.rs` to parse it, and on `image.rs` to carry it out.
 
+mod batching;
 mod config;
 mod disk;
 mod format;
@@ -11,6 +12,7 @@ mod image;
 mod mapped;
 mod open;
 mod options;
+mod queue;
 mod request;
 mod sigbus;
 mod stall;
@@ -24,7 +26,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
-use turnstile_sys::sandbox::rules::SERVE_QUEUES;
+use turnstile_sys::sandbox::rules::{MOVE_DOORBELLS, SERVE_QUEUES};
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::Threads;
 use virtio_bindings::virtio_blk::*;
@@ -36,24 +38,33 @@ pub use geometry::SECTOR_SIZE;
 pub use image::Image;
 pub use open::{OpenError, OpenOptions};
 pub use options::{BlockOptions, Cache, Engine, SERIAL_LEN};
+pub use sigbus::install_handler as allow_mapped_disks;
 use uring::UringSlot;
 
 use super::{Features, QueueThread, Ring, VirtioDevice, VirtioHandle};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
 
+/// Reads and writes through the page cache, notices a stall, and sets a batch's deadline.
+const SERVE_CACHED: Rule = Rule::All(&[
+    Rule::Calls(&[Sysno::preadv2, Sysno::pwritev2, Sysno::pwrite64, Sysno::lseek]),
+    Rule::Calls(&[Sysno::getrusage, Sysno::timerfd_settime]),
+]);
+
 /// The system calls of a disk, and of pmem.
 pub const POLICY: DevicePolicy = DevicePolicy {
     worker: &[
         SERVE_QUEUES,
-        Rule::Calls(&[Sysno::preadv2, Sysno::pwritev2, Sysno::pread64, Sysno::pwrite64]),
-        Rule::Calls(&[Sysno::fdatasync, Sysno::fallocate, Sysno::lseek, Sysno::ftruncate]),
-        Rule::Calls(&[Sysno::getrusage, Sysno::io_uring_enter]),
+        SERVE_CACHED,
+        MOVE_DOORBELLS,
+        Rule::Calls(&[Sysno::pread64, Sysno::fdatasync, Sysno::fallocate, Sysno::ftruncate]),
+        Rule::Calls(&[Sysno::io_uring_enter, Sysno::timerfd_create]),
         // The handler of a mapped image's SIGBUS returns through this call.
         Rule::Calls(&[Sysno::rt_sigreturn]),
         // IORING_REGISTER_FILES and IORING_REGISTER_ENABLE_RINGS
         Rule::ArgumentIn(Sysno::io_uring_register, 1, &[2, 12]),
     ],
+    vcpu: &[SERVE_CACHED],
     // IORING_UNREGISTER_FILES
     close: &[Rule::ArgumentIn(Sysno::io_uring_register, 1, &[3])],
     ..DevicePolicy::NONE

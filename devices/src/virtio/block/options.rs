@@ -26,6 +26,7 @@ pub enum Cache {
 #[non_exhaustive]
 pub enum Engine {
     /// Requests that would block go to io_uring where that is quicker and allowed, or else to threads.
+    /// After `allow_mapped_disks`, a long run of small cached reads is copied from a mapping.
     #[default]
     Auto,
     /// Requests that would block all go to threads.

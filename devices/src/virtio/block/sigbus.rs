@@ -14,8 +14,11 @@ type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 /// The handler of every SIGBUS that does not come from [`copy`].
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
-/// Takes the signal for the whole process, once and for good.
-pub(super) fn install_handler() {
+/// Lets disks with the default engine copy a long run of small cached reads from a mapping.
+///
+/// This installs a SIGBUS handler for the whole process, once and for good, since that is how a
+/// mapping reports a shrunken image. Any other SIGBUS goes to the handler that was there before.
+pub fn install_handler() {
     PREVIOUS.get_or_init(|| {
         // SAFETY: zeroes are an action with an empty mask, and the handler is async-signal-safe.
         unsafe {
@@ -29,6 +32,10 @@ pub(super) fn install_handler() {
             previous
         }
     });
+}
+
+pub(super) fn has_handler() -> bool {
+    PREVIOUS.get().is_some()
 }
 
 /// A thread that faults with the signal blocked is killed.
@@ -46,7 +53,7 @@ pub(super) fn accept_on_this_thread() {
 /// # Safety
 ///
 /// Both ranges must be mapped, the first writably, and no Rust reference may lead into the first.
-/// Both functions above must have been called.
+/// The handler must be installed, and this thread must accept the signal.
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> bool {
     // SAFETY: the caller vouches for both ranges.
     unsafe { move_bytes(to, from, 0, len) == 0 }

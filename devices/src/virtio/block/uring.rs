@@ -57,14 +57,15 @@ impl UringSlot {
         (0..options.queues).map(new_slot).collect()
     }
 
-    /// Returns the io_uring if this call has taken it. One that cannot be enabled is closed.
-    pub(super) fn take(&mut self, image: &Image) -> Option<&Uring> {
-        let mut uring = sys::lock(&self.idle).take()?;
-        if let Err(error) = uring.enable(image) {
-            log::debug!("a disk's queue uses threads, as io_uring refuses its image: {error}");
-            return None;
+    /// Takes the io_uring, if there is one. One that cannot be enabled is closed.
+    pub(super) fn take(&mut self, image: &Image) {
+        let Some(mut uring) = sys::lock(&self.idle).take() else { return };
+        match uring.enable(image) {
+            Ok(()) => self.taken = Some(uring),
+            Err(error) => {
+                log::debug!("a disk's queue uses threads, as io_uring refuses its image: {error}");
+            }
         }
-        Some(self.taken.insert(uring))
     }
 }
 

@@ -1,32 +1,24 @@
-//! The thread of one queue. Its functions follow a request from the doorbell to the used ring.
+//! Who serves a queue, and when.
 //!
-//! What the host can do at once is done right here. What would block goes to io_uring or to the
-//! pool, so that cached reads never wait behind it.
+//! Where a core is spare, the queue's thread does, and polls while the guest is busy. Where none
+//! is, that thread would take turns with the vCPU at each doorbell. The vCPU then serves what
+//! cannot block on its own thread, in batches, and wakes the queue's thread only for the rest.
 
-use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
-use turnstile_sys as sys;
 use turnstile_sys::threads::Role;
+use turnstile_sys::{self as sys, Event};
 
 use super::POLICY;
+use super::batching::{BatchTimer, Batching};
 use super::disk::Disk;
-use super::mapped::Mapped;
-use super::request::{Operation, Outcome, Request};
-use super::stall::{SleepDetector, StallGuard};
-use super::uring::{self, Uring, UringSlot};
-use crate::virtio::{
-    BrokenRing, EpollWaiter, IoPool, Poller, QueueThread, Ring, Spawner, StopSignal,
-};
-
-/// Completions share an interrupt for this long at most.
-const BATCH: Duration = Duration::from_micros(50);
-
-/// A reset waits for all that io_uring holds, but only for the requests that the pool has begun.
-const MAX_URING_BYTES: usize = 4 << 20;
+use super::queue::{Fault, Queue};
+use super::uring::UringSlot;
+use crate::counters::QueueCounters;
+use crate::notifier::{KickHandler, Notifier};
+use crate::virtio::{EpollWaiter, IoPool, Poller, QueueThread, Ready, Ring, Spawner, StopSignal};
 
 /// How soon a queue that drains offers io_uring again what the kernel had no memory for.
 const DRAIN_RETRY: Duration = Duration::from_millis(10);
@@ -35,47 +27,19 @@ const DRAIN_RETRY: Duration = Duration::from_millis(10);
 const WAKER: u16 = 0;
 const DOORBELL: u16 = 1;
 const URING: u16 = 2;
+const BATCH_TIMER: u16 = 3;
 
-/// Why a queue stops before it is told to.
-#[derive(Debug, thiserror::Error)]
-enum Fault {
-    #[error(transparent)]
-    Guest(#[from] BrokenRing),
-    #[error("the host failed to serve a queue: {0}")]
-    Host(#[from] io::Error),
-}
-
-struct Worker<'a> {
-    ring: Ring,
-    pool: IoPool<Box<Request>, Finished>,
-    uring: UringSlot,
-    /// Requests over a rate limit, by when they may start.
-    throttled: VecDeque<(Instant, Box<Request>)>,
-    #[expect(clippy::vec_box, reason = "requests travel as pointers")]
-    spare: Vec<Box<Request>>,
-    /// False once the file system has refused `RWF_NOWAIT`.
-    can_ask_for_cached: bool,
-    mapped: Option<Mapped>,
-    reads: StallGuard,
-    writes: StallGuard,
-    sleeps: SleepDetector,
-    waiter: EpollWaiter,
-    /// The size that the image had a moment ago, or 0, and until when that is trusted.
-    known_size: u64,
-    size_expires: Instant,
-    write_through: bool,
-    disk: Arc<Disk>,
-    /// The latest reading of the clock. One reading for each request serves every purpose.
-    now: Instant,
-    stop: &'a StopSignal,
-}
-
-/// A request that the pool has carried out.
-struct Finished {
-    request: Box<Request>,
-    outcome: Outcome,
-    /// How long the request took, if it stalled.
-    stall: Option<Duration>,
+/// A queue, and what decides who serves it. Its thread holds the lock on this unless it sleeps.
+struct Worker {
+    queue: Queue,
+    poller: Poller,
+    blocking: BlockingShare,
+    /// Present while vCPUs serve the queue.
+    batching: Option<(Batching, BatchTimer)>,
+    watches_uring: bool,
+    waker: Arc<Event>,
+    /// What has gone wrong on a vCPU, for the queue's thread to report.
+    fault: Option<Fault>,
 }
 
 /// Starts the thread of `ring`, which returns the ring unless that is broken.
@@ -97,28 +61,21 @@ pub(super) fn spawn(
     let waiter = EpollWaiter::new()?;
     let disk = Arc::clone(disk);
     QueueThread::spawn(&queue_spawner, move |stop| {
-        let now = Instant::now();
-        let mut worker = Worker {
-            ring,
-            pool: IoPool::new(pool_spawner, Arc::clone(stop.waker())),
-            uring,
-            throttled: VecDeque::new(),
-            spare: Vec::new(),
-            can_ask_for_cached: true,
-            mapped: if disk.may_map { Some(Mapped::new()) } else { None },
-            reads: StallGuard::new(now),
-            writes: StallGuard::new(now),
-            sleeps: SleepDetector::default(),
-            waiter,
-            known_size: 0,
-            size_expires: now,
-            write_through,
-            disk,
-            now,
-            stop,
-        };
-        let outcome = sys::catch_panic(|| worker.run());
-        let ring = worker.into_ring();
+        let notifier = Arc::clone(ring.notifier());
+        let pool = IoPool::new(pool_spawner, Arc::clone(stop.waker()));
+        let worker = Arc::new(Mutex::new(Worker {
+            blocking: BlockingShare::new(ring.counters()),
+            queue: Queue::new(ring, disk, pool, uring, write_through),
+            poller: Poller::default(),
+            batching: None,
+            watches_uring: false,
+            waker: Arc::clone(stop.waker()),
+            fault: None,
+        }));
+        let outcome = sys::catch_panic(|| run(&worker, &notifier, &waiter, stop));
+        notifier.set_handler(None);
+        let worker = Arc::into_inner(worker)?.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let ring = worker.queue.into_ring();
         if let Err(fault) = outcome {
             ring.fail(&fault);
             return None;
@@ -127,306 +84,199 @@ pub(super) fn spawn(
     })
 }
 
-impl Worker<'_> {
-    fn run(&mut self) -> Result<(), Fault> {
-        let mut poller = Poller::default();
-        self.waiter.watch(self.stop.waker().fd(), WAKER)?;
-        self.waiter.watch(self.ring.doorbell(), DOORBELL)?;
-        self.ring.silence_doorbell()?;
-        while !self.stop.is_requested() {
-            self.take_requests()?;
-            self.release_throttled()?;
-            self.collect_background()?;
-            self.ring.announce()?;
-
-            let mut now = self.now;
-            if self.has_work()
-                || self.disk.options.poll && poller.spin(&mut now, || self.has_work())
-            {
-                self.now = now;
-            } else {
-                self.wait_for_doorbell()?;
-                poller.woke(self.now);
-            }
+fn run(
+    shared: &Arc<Mutex<Worker>>,
+    notifier: &Notifier,
+    waiter: &EpollWaiter,
+    stop: &StopSignal,
+) -> Result<(), Fault> {
+    waiter.watch(stop.waker().fd(), WAKER)?;
+    waiter.watch(notifier.event().fd(), DOORBELL)?;
+    let mut worker = sys::lock(shared);
+    loop {
+        worker.serve_until_idle(stop)?;
+        if stop.is_requested() {
+            return if stop.should_drain() { worker.drain(waiter) } else { Ok(()) };
         }
-        if self.stop.should_drain() { self.drain() } else { Ok(()) }
-    }
-
-    fn has_work(&mut self) -> bool {
-        let is_due = |uring: &mut Uring| uring.has_finished() || uring.has_unsubmitted();
-        self.ring.has_work()
-            || self.pool.has_finished()
-            || self.uring.taken.as_mut().is_some_and(is_due)
-    }
-
-    /// The background, a rate limit and a stop end the wait too, but no timer besides.
-    fn wait_for_doorbell(&mut self) -> Result<(), Fault> {
-        if !self.ring.arm_doorbell()? {
-            let next_start = self.throttled.front().map(|(start, _)| *start);
-            self.sleep(next_start.map(|start| start.saturating_duration_since(Instant::now())))?;
+        worker.resume_batching()?;
+        let timeout = worker.prepare_to_sleep(waiter)?;
+        let was_on_vcpu = worker.batching.is_some();
+        let is_on_vcpu = worker.choose_thread(waiter);
+        drop(worker);
+        if is_on_vcpu != was_on_vcpu {
+            notifier.set_handler(if is_on_vcpu { Some(Arc::clone(shared) as _) } else { None });
         }
-        self.now = Instant::now();
-        Ok(self.ring.silence_doorbell()?)
-    }
-
-    fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        self.sleeps.expect_sleep();
-        let ready = self.waiter.sleep(timeout)?;
-        if ready.has(WAKER) {
-            self.stop.waker().take();
-        }
-        if ready.has(DOORBELL) {
-            self.ring.take_kicks();
-        }
-        Ok(())
-    }
-
-    /// Takes requests off the ring and parses them, for one batch.
-    fn take_requests(&mut self) -> Result<(), Fault> {
-        let batch_end = self.now + BATCH;
-        while self.now < batch_end && self.ring.has_work() {
-            let spare = self.spare.pop();
-            let mut request =
-                spare.unwrap_or_else(|| Request::new(self.ring.new_chain(), self.now));
-            if !self.ring.pop(&mut request.chain)? {
-                self.spare.push(request);
-                break;
-            }
-            request.arrived = self.now;
-            request.chain.reserve_status()?;
-            match Operation::parse(&mut request.chain, &self.disk.image) {
-                Ok(operation) => {
-                    request.operation = operation;
-                    self.admit(request)?;
-                }
-                Err(failure) => self.complete(request, &Err(failure))?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Starts the request, or holds it until the rate limits allow it. Others may overtake it.
-    fn admit(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
-        let bytes = request.cost();
-        let mut start = self.disk.limiter.reserve(bytes, self.now);
-        if request.operation.changes_disk() {
-            start = start.max(self.disk.write_limiter.reserve(bytes, self.now));
-        }
-        if start <= self.now {
-            return self.start(request);
-        }
-        request.count_throttling(self.now, start, self.ring.counters());
-        let place = self.throttled.partition_point(|(other, _)| *other <= start);
-        self.throttled.insert(place, (start, request));
-        Ok(())
-    }
-
-    fn release_throttled(&mut self) -> Result<(), Fault> {
-        while let Some((_, request)) = self.throttled.pop_front_if(|(start, _)| *start <= self.now)
-        {
-            self.start(request)?;
-        }
-        Ok(())
-    }
-
-    /// Carries the request out on this thread, unless it may block.
-    fn start(&mut self, request: Box<Request>) -> Result<(), Fault> {
-        if let (Operation::Read { offset }, Some(mapped)) = (request.operation, &mut self.mapped)
-            && mapped.read(offset, &request.chain.writable)
-        {
-            let started = self.now;
-            self.complete(request, &Ok(()))?;
-            if let Some(mapped) = &mut self.mapped {
-                mapped.note_copy_time(self.now - started);
-            }
-            return Ok(());
-        }
-        let buffered = self.disk.image.geometry().direct.is_none();
-        let inline = match request.operation {
-            Operation::Read { offset } if buffered && self.can_ask_for_cached => {
-                match self.disk.image.read_cached(offset, &request.chain.writable) {
-                    Ok(true) => {
-                        self.note_read(request.operation, true);
-                        return self.complete(request, &Ok(()));
-                    }
-                    // tmpfs, overlayfs and FUSE cannot say, so reads there go the way of writes.
-                    Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
-                        self.can_ask_for_cached = false;
-                        self.ring.signals().log(format_args!(
-                            "reads avoid io_uring, as the file system lacks RWF_NOWAIT"
-                        ));
-                    }
-                    Ok(false) | Err(_) => {}
-                }
-                !self.can_ask_for_cached
-            }
-            Operation::Read { .. } => buffered && self.reads.allows_inline(self.now),
-            Operation::Write { .. } => {
-                let may_block =
-                    self.write_through || Arc::strong_count(&self.disk.write_blockers) > 1;
-                buffered && !may_block && self.writes.allows_inline(self.now)
-            }
-            Operation::Flush => self.disk.ignores_flush(),
-            Operation::Identify => true,
-            Operation::Discard { .. } | Operation::WriteZeroes { .. } => false,
-        };
-        self.note_read(request.operation, false);
-        if !inline {
-            return self.defer(request);
-        }
-        if self.now >= self.size_expires {
-            self.known_size = 0;
-            self.size_expires = self.now + BATCH;
-        }
-        let operation = request.operation;
-        let bytes = request.data_len();
-        let started = self.now;
-        let outcome = request.execute(&self.disk, self.write_through, &mut self.known_size);
-        self.complete(request, &outcome)?;
-        if self.sleeps.stalled(bytes, self.now - started) {
-            self.record_stall(operation, self.now - started);
-        }
-        Ok(())
-    }
-
-    fn note_read(&mut self, operation: Operation, was_cached: bool) {
-        if let (Operation::Read { .. }, Some(mapped)) = (operation, &mut self.mapped) {
-            mapped.note_read(was_cached, &self.disk.image);
-        }
-    }
-
-    /// Hands a request that may block to io_uring, or else to the pool.
-    fn defer(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
-        self.ring.counters().deferred.add(1);
-        self.now = Instant::now();
-        if self.suits_uring(&request) {
-            if self.uring.taken.is_none()
-                && let Some(uring) = self.uring.take(&self.disk.image)
-            {
-                self.waiter.watch(uring.fd(), URING)?;
-            }
-            if let Some(uring) = &mut self.uring.taken {
-                let Err(refused) = uring.push(request) else { return Ok(uring.submit_if_many()?) };
-                request = refused;
-            }
-        }
-        if !matches!(request.operation, Operation::Read { .. } | Operation::Write { .. }) {
-            request.write_blocker = Some(Arc::clone(&self.disk.write_blockers));
-        }
-        self.submit_to_pool(request)
-    }
-
-    /// Whether io_uring needs no thread for this. For a buffered write it would start one of its
-    /// own, which is slower than ours and does not tell how long the call took.
-    fn suits_uring(&self, request: &Request) -> bool {
-        let image = &self.disk.image;
-        match request.operation {
-            _ if request.data_len() > MAX_URING_BYTES => false,
-            Operation::Read { offset } => {
-                self.can_ask_for_cached && image.is_aligned(offset, &request.chain.writable)
-            }
-            Operation::Write { offset } => {
-                image.geometry().direct.is_some()
-                    && !self.write_through
-                    && !image.expects_partial_blocks()
-                    && image.is_aligned(offset, &request.chain.readable)
-                    && image.check_not_shrunk(offset + request.data_len() as u64, &mut 0).is_ok()
-            }
-            _ => false,
-        }
-    }
-
-    fn submit_to_pool(&mut self, request: Box<Request>) -> Result<(), Fault> {
-        let write_through = self.write_through;
-        let new_runner = || {
-            let disk = Arc::clone(&self.disk);
-            Ok(move |request| execute_blocking(request, &disk, write_through))
-        };
-        match self.pool.submit(request, new_runner) {
-            Ok(()) => Ok(()),
-            // The host has no thread to give, so this one has to block.
-            Err(request) => self.finish(execute_blocking(request, &self.disk, write_through)),
-        }
-    }
-
-    /// Completes the requests that io_uring and the pool are done with.
-    fn collect_background(&mut self) -> Result<(), Fault> {
-        if let Some(uring) = &mut self.uring.taken {
-            uring.submit()?;
-        }
-        while let Some((request, moved)) = self.uring.taken.as_mut().and_then(Uring::take_finished)
-        {
-            match moved {
-                Ok(len) if len == request.data_len() => self.complete(request, &Ok(()))?,
-                Err(error) if !uring::is_transient(&error) => {
-                    self.complete(request, &Err(error.into()))?;
-                }
-                // Doing it again either finishes it or tells why it stopped short.
-                _ => self.submit_to_pool(request)?,
-            }
-        }
-        while let Some(finished) = self.pool.take_finished() {
-            self.finish(finished)?;
-        }
-        Ok(())
-    }
-
-    fn finish(&mut self, Finished { mut request, outcome, stall }: Finished) -> Result<(), Fault> {
-        let operation = request.operation;
-        request.write_blocker = None;
-        self.complete(request, &outcome)?;
-        if let Some(stall) = stall {
-            self.record_stall(operation, stall);
-        }
-        Ok(())
-    }
-
-    fn record_stall(&mut self, operation: Operation, stall: Duration) {
-        match operation {
-            Operation::Read { .. } => self.reads.record_stall(stall, self.now),
-            Operation::Write { .. } => self.writes.record_stall(stall, self.now),
-            _ => {}
-        }
-    }
-
-    /// Writes the request's status, and puts it in the used ring. [`Self::run`] interrupts later.
-    ///
-    /// Counts come before the answer, so that they hold all that the guest has seen. The clock is
-    /// read afterwards, while the guest is already at work.
-    fn complete(&mut self, mut request: Box<Request>, outcome: &Outcome) -> Result<(), Fault> {
-        request.count(outcome, self.ring.counters());
-        self.ring.push(&request.chain, request.answer(outcome))?;
-        self.now = Instant::now();
-        request.count_answered(outcome, self.now, self.ring.counters());
-        self.spare.push(request);
-        Ok(())
-    }
-
-    /// Answers every request that has been taken. Throttled ones start early, since a pause cannot
-    /// wait for a rate limit; their debt stays booked, and delays the requests after them.
-    fn drain(&mut self) -> Result<(), Fault> {
-        while let Some((_, request)) = self.throttled.pop_front() {
-            self.start(request)?;
-        }
-        self.collect_background()?;
-        while self.ring.in_flight() > 0 {
-            self.sleep(Some(DRAIN_RETRY))?;
-            self.collect_background()?;
-        }
-        Ok(self.ring.announce()?)
-    }
-
-    /// Drops the rest of the worker, which waits for the I/O that it has begun.
-    fn into_ring(self) -> Ring {
-        self.ring
+        let ready = waiter.sleep(timeout)?;
+        worker = sys::lock(shared);
+        worker.woke(ready)?;
     }
 }
 
-fn execute_blocking(request: Box<Request>, disk: &Disk, write_through: bool) -> Finished {
-    let mut sleeps = SleepDetector::from_now();
-    let start = Instant::now();
-    let outcome = sys::catch_panic(|| request.execute(disk, write_through, &mut 0));
-    let took = start.elapsed();
-    let stall = if sleeps.stalled(request.data_len(), took) { Some(took) } else { None };
-    Finished { request, outcome, stall }
+impl Worker {
+    /// Serves and polls. Returns with the doorbell on, unless the thread must stop.
+    fn serve_until_idle(&mut self, stop: &StopSignal) -> Result<(), Fault> {
+        let queue = &mut self.queue;
+        queue.ring.silence_doorbell()?;
+        while !stop.is_requested() {
+            queue.serve()?;
+            let mut now = queue.now;
+            if queue.has_work()
+                || queue.disk.options.poll && self.poller.spin(&mut now, || queue.has_work())
+            {
+                queue.now = now;
+            } else if queue.ring.arm_doorbell()? {
+                queue.now = Instant::now();
+                self.poller.woke(queue.now);
+                queue.ring.silence_doorbell()?;
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn resume_batching(&mut self) -> Result<(), Fault> {
+        let queue = &mut self.queue;
+        if let Some((batching, timer)) = &mut self.batching
+            && let Some(batch) = batching.resume(queue.now)
+        {
+            timer.set(Some(batch.deadline), queue.now)?;
+            if queue.ring.arm_doorbell_after(batch.requests)? {
+                self.waker.raise();
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns for how long the thread may sleep.
+    fn prepare_to_sleep(&mut self, waiter: &EpollWaiter) -> io::Result<Option<Duration>> {
+        if !self.watches_uring
+            && let Some(uring) = self.queue.uring()
+        {
+            waiter.watch(uring.fd(), URING)?;
+            self.watches_uring = true;
+        }
+        self.queue.thread_sleeps.expect_sleep();
+        Ok(self.queue.deadline().map(|it| it.saturating_duration_since(Instant::now())))
+    }
+
+    /// Decides whether vCPUs serve the queue from now on, and returns that.
+    fn choose_thread(&mut self, waiter: &EpollWaiter) -> bool {
+        let ring = &self.queue.ring;
+        let suits_vcpu = self.poller.lacks_core()
+            && self.queue.disk.may_serve_on_vcpu
+            && self.blocking.is_small(ring.counters());
+        if suits_vcpu && self.batching.is_none() {
+            // A host that is out of descriptors leaves the queue with its thread.
+            if let Ok(timer) = BatchTimer::new()
+                && waiter.watch(timer.fd(), BATCH_TIMER).is_ok()
+            {
+                ring.log(format_args!("no core is spare, so its vCPU serves what is cached"));
+                self.batching = Some((Batching::new(self.queue.now), timer));
+            }
+        } else if !suits_vcpu && self.batching.take().is_some() {
+            ring.log(format_args!("its own thread serves it again"));
+        }
+        self.batching.is_some()
+    }
+
+    fn woke(&mut self, ready: Ready) -> Result<(), Fault> {
+        self.queue.woke();
+        self.poller.woke(self.queue.now);
+        if ready.has(WAKER) {
+            self.waker.take();
+        }
+        if ready.has(DOORBELL) {
+            self.queue.ring.take_kicks();
+        }
+        if let Some((batching, timer)) = &mut self.batching {
+            batching.give_up(self.queue.ring.available()?, self.queue.now);
+            timer.set(None, self.queue.now)?;
+        }
+        self.fault.take().map_or(Ok(()), Err)
+    }
+
+    /// Takes a doorbell on a vCPU. Returns whether the queue's thread has work to do.
+    fn serve_on_vcpu(&mut self) -> Result<bool, Fault> {
+        let queue = &mut self.queue;
+        queue.ring.counters().notifications.add(1);
+        let Some((batching, timer)) = &mut self.batching else { return Ok(true) };
+        if self.poller.skip_spell() {
+            return Ok(true);
+        }
+        let rung = Instant::now();
+        let first = queue.ring.next_available();
+        queue.now = rung;
+        if queue.serve_on_vcpu()? {
+            return Ok(true);
+        }
+        let count = queue.ring.next_available().wrapping_sub(first);
+        let may_batch = queue.ring.has_event_index();
+        let batch = if may_batch { batching.plan(count, rung, queue.now) } else { None };
+        timer.set(batch.map(|batch| batch.deadline), queue.now)?;
+        Ok(queue.ring.arm_doorbell_after(batch.map_or(1, |batch| batch.requests))?)
+    }
+
+    /// Answers every request that has been taken.
+    fn drain(&mut self, waiter: &EpollWaiter) -> Result<(), Fault> {
+        self.queue.drain()?;
+        while self.queue.ring.in_flight() > 0 {
+            self.prepare_to_sleep(waiter)?;
+            self.woke(waiter.sleep(Some(DRAIN_RETRY))?)?;
+            self.queue.drain()?;
+        }
+        Ok(())
+    }
+}
+
+impl KickHandler for Mutex<Worker> {
+    fn serve(&self) -> bool {
+        let Ok(mut worker) = self.try_lock() else { return false };
+        if worker.fault.is_some() {
+            return false;
+        }
+        let mut needs_thread = true;
+        worker.fault = sys::catch_panic(|| {
+            needs_thread = worker.serve_on_vcpu()?;
+            Ok(())
+        })
+        .err();
+        if needs_thread {
+            // The thread may preempt this one at once, and must not find the lock taken.
+            let waker = Arc::clone(&worker.waker);
+            drop(worker);
+            waker.raise();
+        }
+        true
+    }
+}
+
+/// Watches how many requests have to wait. Each of those would cost a vCPU an exit to user space
+/// on top of the wake-up of the queue's thread.
+struct BlockingShare {
+    requests: u64,
+    blocked: u64,
+    is_small: bool,
+}
+
+impl BlockingShare {
+    /// The number of requests from which the share is judged.
+    const SAMPLE: u64 = 128;
+
+    fn new(counters: &QueueCounters) -> Self {
+        let blocked = counters.deferred.get() + counters.throttled.get();
+        Self { requests: counters.requests.get(), blocked, is_small: false }
+    }
+
+    fn is_small(&mut self, counters: &QueueCounters) -> bool {
+        let mut next = Self::new(counters);
+        let requests = next.requests - self.requests;
+        if requests >= Self::SAMPLE {
+            // The two limits lie apart, since a change of thread takes milliseconds.
+            let limit = if self.is_small { requests / 4 } else { requests / 16 };
+            next.is_small = next.blocked - self.blocked <= limit;
+            *self = next;
+        }
+        self.is_small
+    }
 }

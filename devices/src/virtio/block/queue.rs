@@ -1,0 +1,410 @@
+//! The path of a request, from the available ring to the used ring, top to bottom.
+//!
+//! What the host can do at once is done by the caller, which is the queue's thread or a vCPU.
+//! What would block goes to io_uring or to the pool, so that cached reads never wait behind it.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use turnstile_sys as sys;
+
+use super::disk::Disk;
+use super::mapped::Mapped;
+use super::request::{Operation, Outcome, Request};
+use super::stall::{SleepDetector, StallGuard};
+use super::uring::{self, Uring, UringSlot};
+use crate::virtio::{BrokenRing, IoPool, Ring};
+
+/// Completions share an interrupt for this long at most, while the guest runs beside the queue.
+const BATCH: Duration = Duration::from_micros(50);
+
+/// A vCPU serves for this long at most, and then leaves the rest to the queue's thread.
+const VCPU_BATCH: Duration = Duration::from_micros(500);
+
+/// A reset waits for all that io_uring holds, but only for the requests that the pool has begun.
+const MAX_URING_BYTES: usize = 4 << 20;
+
+/// Why a queue stops before it is told to.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Fault {
+    #[error(transparent)]
+    Guest(#[from] BrokenRing),
+    #[error("the host failed to serve a queue: {0}")]
+    Host(#[from] io::Error),
+}
+
+/// One queue, and its requests in flight.
+pub(super) struct Queue {
+    pub(super) ring: Ring,
+    pool: IoPool<Box<Request>, Finished>,
+    uring: UringSlot,
+    /// Requests over a rate limit, by when they may start.
+    throttled: VecDeque<(Instant, Box<Request>)>,
+    /// Requests that a vCPU has taken, and that may block.
+    left_by_vcpu: VecDeque<Box<Request>>,
+    #[expect(clippy::vec_box, reason = "requests travel as pointers")]
+    spare: Vec<Box<Request>>,
+    is_on_vcpu: bool,
+    /// False once the file system has refused `RWF_NOWAIT`.
+    can_ask_for_cached: bool,
+    mapped: Option<Mapped>,
+    reads: StallGuard,
+    writes: StallGuard,
+    pub(super) thread_sleeps: SleepDetector,
+    vcpu_sleeps: SleepDetector,
+    /// The size that the image had a moment ago, or 0, and until when that is trusted.
+    known_size: u64,
+    size_expires: Instant,
+    write_through: bool,
+    pub(super) disk: Arc<Disk>,
+    /// The latest reading of the clock. One reading for each request serves every purpose.
+    pub(super) now: Instant,
+}
+
+/// A request that the pool has carried out.
+pub(super) struct Finished {
+    request: Box<Request>,
+    outcome: Outcome,
+    /// How long the request took, if it stalled.
+    stall: Option<Duration>,
+}
+
+impl Queue {
+    pub(super) fn new(
+        ring: Ring,
+        disk: Arc<Disk>,
+        pool: IoPool<Box<Request>, Finished>,
+        uring: UringSlot,
+        write_through: bool,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            ring,
+            pool,
+            uring,
+            throttled: VecDeque::new(),
+            left_by_vcpu: VecDeque::new(),
+            spare: Vec::new(),
+            is_on_vcpu: false,
+            can_ask_for_cached: true,
+            mapped: disk.mapping.map(|when| Mapped::new(when, now)),
+            reads: StallGuard::new(now),
+            writes: StallGuard::new(now),
+            thread_sleeps: SleepDetector::default(),
+            vcpu_sleeps: SleepDetector::default(),
+            known_size: 0,
+            size_expires: now,
+            write_through,
+            disk,
+            now,
+        }
+    }
+
+    /// Does one round of the work of the queue's thread.
+    pub(super) fn serve(&mut self) -> Result<(), Fault> {
+        self.is_on_vcpu = false;
+        while let Some(request) = self.left_by_vcpu.pop_front() {
+            self.defer(request)?;
+        }
+        self.take_requests(BATCH)?;
+        self.release_throttled()?;
+        self.collect_background()?;
+        Ok(self.ring.announce()?)
+    }
+
+    /// Answers what cannot block. Returns whether that has left work for the queue's thread.
+    pub(super) fn serve_on_vcpu(&mut self) -> Result<bool, Fault> {
+        self.is_on_vcpu = true;
+        let in_flight = self.ring.in_flight();
+        self.take_requests(VCPU_BATCH)?;
+        self.ring.announce()?;
+        Ok(self.ring.in_flight() != in_flight)
+    }
+
+    /// Whether [`Self::serve`] has anything to do. Cheap enough to spin on.
+    pub(super) fn has_work(&mut self) -> bool {
+        let is_due = |uring: &mut Uring| uring.has_finished() || uring.has_unsubmitted();
+        self.ring.has_work()
+            || self.pool.has_finished()
+            || self.uring.taken.as_mut().is_some_and(is_due)
+    }
+
+    /// The io_uring, once a request has needed it.
+    pub(super) fn uring(&self) -> Option<&Uring> {
+        self.uring.taken.as_ref()
+    }
+
+    /// When the queue has to be looked at again, even if nothing happens.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let next_start = self.throttled.front().map(|(start, _)| *start);
+        next_start.or_else(|| self.mapped.as_ref()?.expiry())
+    }
+
+    /// Reads the clock after the queue's thread has slept.
+    pub(super) fn woke(&mut self) {
+        self.now = Instant::now();
+        if let Some(mapped) = &mut self.mapped {
+            mapped.unmap_if_expired(self.now);
+        }
+    }
+
+    /// Takes requests off the ring and parses them, for one batch.
+    fn take_requests(&mut self, time: Duration) -> Result<(), Fault> {
+        let batch_end = self.now + time;
+        while self.now < batch_end && self.ring.has_work() {
+            let spare = self.spare.pop();
+            let mut request =
+                spare.unwrap_or_else(|| Request::new(self.ring.new_chain(), self.now));
+            if !self.ring.pop(&mut request.chain)? {
+                self.spare.push(request);
+                break;
+            }
+            request.arrived = self.now;
+            request.chain.reserve_status()?;
+            match Operation::parse(&mut request.chain, &self.disk.image) {
+                Ok(operation) => {
+                    request.operation = operation;
+                    self.admit(request)?;
+                }
+                Err(failure) => self.complete(request, &Err(failure))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts the request, or holds it until the rate limits allow it. Others may overtake it.
+    fn admit(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
+        let bytes = request.cost();
+        let mut start = self.disk.limiter.reserve(bytes, self.now);
+        if request.operation.changes_disk() {
+            start = start.max(self.disk.write_limiter.reserve(bytes, self.now));
+        }
+        if start <= self.now {
+            return self.start(request);
+        }
+        request.count_throttling(self.now, start, self.ring.counters());
+        let place = self.throttled.partition_point(|(other, _)| *other <= start);
+        self.throttled.insert(place, (start, request));
+        Ok(())
+    }
+
+    fn release_throttled(&mut self) -> Result<(), Fault> {
+        while let Some((_, request)) = self.throttled.pop_front_if(|(start, _)| *start <= self.now)
+        {
+            self.start(request)?;
+        }
+        Ok(())
+    }
+
+    /// Carries the request out on this thread, unless it may block.
+    fn start(&mut self, request: Box<Request>) -> Result<(), Fault> {
+        if let (Operation::Read { offset }, Some(mapped)) = (request.operation, &mut self.mapped)
+            && !self.is_on_vcpu
+            && mapped.read(offset, &request.chain.writable)
+        {
+            let started = self.now;
+            self.complete(request, &Ok(()))?;
+            if let Some(mapped) = &mut self.mapped {
+                mapped.note_copy(started, self.now);
+            }
+            return Ok(());
+        }
+        let buffered = self.disk.image.geometry().direct.is_none();
+        let inline = match request.operation {
+            Operation::Read { offset } if buffered && self.can_ask_for_cached => {
+                match self.disk.image.read_cached(offset, &request.chain.writable) {
+                    Ok(true) => {
+                        self.note_read(&request, true);
+                        return self.complete(request, &Ok(()));
+                    }
+                    // tmpfs, overlayfs and FUSE cannot say, so reads there go the way of writes.
+                    Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
+                        self.can_ask_for_cached = false;
+                        self.ring.signals().log(format_args!(
+                            "reads avoid io_uring, as the file system lacks RWF_NOWAIT"
+                        ));
+                    }
+                    Ok(false) | Err(_) => {}
+                }
+                !self.can_ask_for_cached
+            }
+            Operation::Read { .. } => buffered && self.reads.allows_inline(self.now),
+            Operation::Write { .. } => {
+                let may_block =
+                    self.write_through || Arc::strong_count(&self.disk.write_blockers) > 1;
+                buffered && !may_block && self.writes.allows_inline(self.now)
+            }
+            Operation::Flush => self.disk.ignores_flush(),
+            Operation::Identify => true,
+            Operation::Discard { .. } | Operation::WriteZeroes { .. } => false,
+        };
+        self.note_read(&request, false);
+        if !inline {
+            return self.defer(request);
+        }
+        if self.now >= self.size_expires {
+            self.known_size = 0;
+            self.size_expires = self.now + BATCH;
+        }
+        let operation = request.operation;
+        let bytes = request.data_len();
+        let started = self.now;
+        let outcome = request.execute(&self.disk, self.write_through, &mut self.known_size);
+        self.complete(request, &outcome)?;
+        let sleeps = if self.is_on_vcpu { &mut self.vcpu_sleeps } else { &mut self.thread_sleeps };
+        if sleeps.stalled(bytes, self.now - started) {
+            self.record_stall(operation, self.now - started);
+        }
+        Ok(())
+    }
+
+    /// A vCPU's thread blocks SIGBUS, and so has no use for a mapping.
+    fn note_read(&mut self, request: &Request, was_cached: bool) {
+        if let (Operation::Read { .. }, Some(mapped)) = (request.operation, &mut self.mapped)
+            && !self.is_on_vcpu
+        {
+            mapped.note_read(request.data_len(), was_cached, &self.disk.image, self.now);
+        }
+    }
+
+    /// Hands a request that may block to io_uring, or else to the pool.
+    fn defer(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
+        if self.is_on_vcpu {
+            self.left_by_vcpu.push_back(request);
+            return Ok(());
+        }
+        self.ring.counters().deferred.add(1);
+        self.now = Instant::now();
+        if self.suits_uring(&request) {
+            if self.uring.taken.is_none() {
+                self.uring.take(&self.disk.image);
+            }
+            if let Some(uring) = &mut self.uring.taken {
+                let Err(refused) = uring.push(request) else { return Ok(uring.submit_if_many()?) };
+                request = refused;
+            }
+        }
+        if !matches!(request.operation, Operation::Read { .. } | Operation::Write { .. }) {
+            request.write_blocker = Some(Arc::clone(&self.disk.write_blockers));
+        }
+        self.submit_to_pool(request)
+    }
+
+    /// Whether io_uring needs no thread for this. For a buffered write it would start one of its
+    /// own, which is slower than ours and does not tell how long the call took.
+    fn suits_uring(&self, request: &Request) -> bool {
+        let image = &self.disk.image;
+        match request.operation {
+            _ if request.data_len() > MAX_URING_BYTES => false,
+            Operation::Read { offset } => {
+                self.can_ask_for_cached && image.is_aligned(offset, &request.chain.writable)
+            }
+            Operation::Write { offset } => {
+                image.geometry().direct.is_some()
+                    && !self.write_through
+                    && !image.expects_partial_blocks()
+                    && image.is_aligned(offset, &request.chain.readable)
+                    && image.check_not_shrunk(offset + request.data_len() as u64, &mut 0).is_ok()
+            }
+            _ => false,
+        }
+    }
+
+    fn submit_to_pool(&mut self, request: Box<Request>) -> Result<(), Fault> {
+        let write_through = self.write_through;
+        let new_runner = || {
+            let disk = Arc::clone(&self.disk);
+            Ok(move |request| execute_blocking(request, &disk, write_through))
+        };
+        match self.pool.submit(request, new_runner) {
+            Ok(()) => Ok(()),
+            // The host has no thread to give, so this one has to block.
+            Err(request) => self.finish(execute_blocking(request, &self.disk, write_through)),
+        }
+    }
+
+    /// Completes the requests that io_uring and the pool are done with.
+    fn collect_background(&mut self) -> Result<(), Fault> {
+        if let Some(uring) = &mut self.uring.taken {
+            uring.submit()?;
+        }
+        while let Some((request, moved)) = self.uring.taken.as_mut().and_then(Uring::take_finished)
+        {
+            match moved {
+                Ok(len) if len == request.data_len() => self.complete(request, &Ok(()))?,
+                Err(error) if !uring::is_transient(&error) => {
+                    self.complete(request, &Err(error.into()))?;
+                }
+                // Doing it again either finishes it or tells why it stopped short.
+                _ => self.submit_to_pool(request)?,
+            }
+        }
+        while let Some(finished) = self.pool.take_finished() {
+            self.finish(finished)?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, Finished { mut request, outcome, stall }: Finished) -> Result<(), Fault> {
+        let operation = request.operation;
+        request.write_blocker = None;
+        self.complete(request, &outcome)?;
+        if let Some(stall) = stall {
+            self.record_stall(operation, stall);
+        }
+        Ok(())
+    }
+
+    fn record_stall(&mut self, operation: Operation, stall: Duration) {
+        match operation {
+            Operation::Read { .. } => self.reads.record_stall(stall, self.now),
+            Operation::Write { .. } => self.writes.record_stall(stall, self.now),
+            _ => {}
+        }
+    }
+
+    /// Writes the request's status, and puts it in the used ring. The interrupt comes later.
+    ///
+    /// Counts come before the answer, so that they hold all that the guest has seen. The clock is
+    /// read afterwards, while the guest is already at work.
+    fn complete(&mut self, mut request: Box<Request>, outcome: &Outcome) -> Result<(), Fault> {
+        request.count(outcome, self.ring.counters());
+        self.ring.push(&request.chain, request.answer(outcome))?;
+        self.now = Instant::now();
+        request.count_answered(outcome, self.now, self.ring.counters());
+        self.spare.push(request);
+        Ok(())
+    }
+
+    /// Does one round of answering the requests that have been taken, and takes no more. Throttled
+    /// ones start early, since a pause cannot wait for a rate limit; their debt stays booked, and
+    /// delays the requests after them.
+    pub(super) fn drain(&mut self) -> Result<(), Fault> {
+        self.is_on_vcpu = false;
+        while let Some(request) = self.left_by_vcpu.pop_front() {
+            self.defer(request)?;
+        }
+        while let Some((_, request)) = self.throttled.pop_front() {
+            self.start(request)?;
+        }
+        self.collect_background()?;
+        Ok(self.ring.announce()?)
+    }
+
+    /// Drops the rest of the queue, which waits for the I/O that it has begun.
+    pub(super) fn into_ring(self) -> Ring {
+        self.ring
+    }
+}
+
+fn execute_blocking(request: Box<Request>, disk: &Disk, write_through: bool) -> Finished {
+    let mut sleeps = SleepDetector::from_now();
+    let start = Instant::now();
+    let outcome = sys::catch_panic(|| request.execute(disk, write_through, &mut 0));
+    let took = start.elapsed();
+    let stall = if sleeps.stalled(request.data_len(), took) { Some(took) } else { None };
+    Finished { request, outcome, stall }
+}
