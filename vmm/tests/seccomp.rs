@@ -9,7 +9,7 @@ use turnstile_sys::sandbox::{Policy, Role, vfio};
 fn with_one_disk_no_list_is_longer_than_firecrackers_longest() {
     let policy = Policy { devices: vec![&block::POLICY], has_windows: false };
     let count = |role: Role| policy.allowed_calls(role).len();
-    assert_eq!(count(Role::Vcpu), 29);
+    assert_eq!(count(Role::Vcpu), 30);
     let others = [Role::Device(&block::POLICY), Role::Control, Role::Launcher, Role::Frontend];
     assert_eq!(others.map(count).into_iter().max(), Some(50));
 }

@@ -31,3 +31,10 @@ pub fn eventually<T>(mut answer: impl FnMut() -> Option<T>) -> T {
 pub fn wait_until(mut condition: impl FnMut() -> bool) {
     eventually(|| if condition() { Some(()) } else { None });
 }
+
+/// Keeps this thread, and the threads and processes that it starts, to one core.
+pub fn keep_to_one_core() {
+    let mut core = rustix::thread::CpuSet::new();
+    core.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &core).unwrap();
+}

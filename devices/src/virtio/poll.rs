@@ -154,8 +154,6 @@ mod tests {
     use std::sync::atomic::{AtomicBool, Ordering};
     use std::thread;
 
-    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
-
     use super::*;
 
     /// How many of `spells` idle spells are spent spinning, if work comes during a spin or only
@@ -207,9 +205,7 @@ mod tests {
 
     #[test]
     fn a_thread_that_shares_its_core_stops_spinning_although_it_finds_work() {
-        let mut one_core = CpuSet::new();
-        one_core.set(sched_getcpu());
-        sched_setaffinity(None, &one_core).unwrap();
+        crate::testing::keep_to_one_core();
         let done = AtomicBool::new(false);
         let mut poller = Poller::default();
         thread::scope(|scope| {

@@ -10,16 +10,12 @@ use turnstile_devices::virtio::block::{Engine, allow_mapped_disks};
 
 use crate::rig::*;
 
-/// Without polling, the queue never moves to the thread that rings, which would not use a mapping.
-fn on_own_thread(image: NamedTempFile, engine: Engine) -> Rig {
-    Rig::on(image, Via::Mmio, |_, options| {
-        options.engine = engine;
-        options.poll = false;
-    })
+fn with_engine(image: NamedTempFile, engine: Engine) -> Rig {
+    Rig::on(image, Via::Mmio, |_, options| options.engine = engine)
 }
 
 fn mapped(image: NamedTempFile) -> Rig {
-    let mut rig = on_own_thread(image, Engine::Mmap);
+    let mut rig = with_engine(image, Engine::Mmap);
     warm_up(&mut rig);
     assert!(is_mapped(&rig));
     rig
@@ -102,7 +98,7 @@ fn page_tables_stay_bounded_on_an_image_of_one_tebibyte() {
 fn holes_on_tmpfs_take_no_memory() {
     let image = NamedTempFile::new_in("/dev/shm").unwrap();
     image.as_file().set_len(SECTORS * 512).unwrap();
-    let mut rig = on_own_thread(image, Engine::Mmap);
+    let mut rig = with_engine(image, Engine::Mmap);
     for sector in 0..SECTORS {
         assert_eq!(rig.read(sector, 512).unwrap(), [0; 512]);
     }
@@ -112,7 +108,7 @@ fn holes_on_tmpfs_take_no_memory() {
 #[test]
 fn the_default_engine_maps_only_during_a_long_run_of_small_reads() {
     allow_mapped_disks();
-    let mut rig = on_own_thread(new_image(&original()), Engine::Auto);
+    let mut rig = with_engine(new_image(&original()), Engine::Auto);
     warm_up(&mut rig);
     assert!(!is_mapped(&rig));
     for _ in 0..4096 {

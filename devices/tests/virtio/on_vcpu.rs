@@ -4,21 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Advice, fadvise};
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
-use turnstile_devices::testing::{Buffer, Via, wait_until};
-use turnstile_devices::virtio::block::Block;
+use turnstile_devices::testing::{Buffer, Via, keep_to_one_core, wait_until};
+use turnstile_devices::virtio::block::{Block, Engine};
 use vm_memory::Address;
 
 use crate::rig::*;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
-
-/// Keeps this thread, and the threads that it starts, to one core.
-fn keep_to_one_core() {
-    let mut core = CpuSet::new();
-    core.set(sched_getcpu());
-    sched_setaffinity(None, &core).unwrap();
-}
 
 /// Offers `count` reads of one sector each, and checks the answers.
 fn read_burst(rig: &mut Rig, count: u64) {
@@ -40,8 +32,12 @@ fn read_burst(rig: &mut Rig, count: u64) {
 
 /// A busy guest, once the hypervisor has stopped listening for its doorbell.
 fn served_on_vcpu(via: Via) -> Rig {
+    served_on_vcpu_with(via, Engine::Auto)
+}
+
+fn served_on_vcpu_with(via: Via, engine: Engine) -> Rig {
     keep_to_one_core();
-    let mut rig = Rig::new(via);
+    let mut rig = Rig::with(via, |_, options| options.engine = engine);
     let deadline = Instant::now() + TIMEOUT;
     while rig.guest.hypervisor.has_doorbells() {
         assert!(Instant::now() < deadline, "the queue's thread has kept the doorbell");
@@ -113,4 +109,25 @@ fn a_ring_that_breaks_on_the_vcpu_asks_for_a_reset() {
     let mut rig = served_on_vcpu(Via::Pci);
     rig.queue.submit(&[Buffer::readable(HEADER, 16)]);
     wait_until(|| rig.guest.needs_reset());
+}
+
+#[test]
+fn a_vcpu_that_blocks_sigbus_survives_a_mapped_image_that_shrinks_and_blocks_it_again() {
+    let change_mask = |how| {
+        // SAFETY: zeroes are an empty set, and the calls touch these two sets alone.
+        unsafe {
+            let [mut sigbus, mut before] = std::mem::zeroed::<[libc::sigset_t; 2]>();
+            libc::sigaddset(&raw mut sigbus, libc::SIGBUS);
+            libc::pthread_sigmask(how, &raw const sigbus, &raw mut before);
+            libc::sigismember(&raw const before, libc::SIGBUS) == 1
+        }
+    };
+    change_mask(libc::SIG_BLOCK);
+    let mut rig = served_on_vcpu_with(Via::Pci, Engine::Mmap);
+    for _ in 0..200 {
+        read_burst(&mut rig, 1);
+    }
+    rig.image.as_file().set_len(4096).unwrap();
+    assert_eq!(rig.read(100, 512), Err(IOERR));
+    assert!(change_mask(libc::SIG_UNBLOCK));
 }

@@ -60,6 +60,26 @@ fn deep_loads_keep_their_data_in_every_mode() {
 }
 
 #[test]
+fn on_one_core_the_vcpu_serves_a_busy_disk_within_its_sandbox() {
+    turnstile_devices::testing::keep_to_one_core();
+    let reads = Load { count: 3000, check: Check::All, seed: 7, phase: true, ..Load::default() };
+    let writes = Load { operation: Operation::Write, ..reads };
+    for transport in TRANSPORTS {
+        let scratch = Scratch::new();
+        let steps = [reads, writes, Load { depth: 5, ..reads }].map(Step::Load);
+        let console = run(scratch.vm_with(DISK, &steps).args(["--transport", transport]));
+
+        assert_eq!(console.stderr, "");
+        assert!(pattern::all_match(&scratch.read(DISK), 0), "{transport}");
+        let stats = scratch.typed_stats();
+        assert_eq!(stats.devices[0].total.requests, 9000);
+        // Nothing but a doorbell exits to Turnstile during a load.
+        let exits = &stats.phases[1].stats.exits.to_vmm;
+        assert!(exits["io"] + exits["mmio"] > 100, "{transport}: {exits:?}");
+    }
+}
+
+#[test]
 fn no_doorbell_is_missed_as_polling_starts_and_stops() {
     // The gaps between requests lie on both sides of any sensible polling time.
     let paced = [0, 100_000, 30_000, 10_000, 2000]

@@ -106,7 +106,7 @@ impl Batching {
             }
         } else if std::mem::take(&mut self.is_second_try) {
             self.size = count;
-        } else if self.size > 1 || count > self.last_count {
+        } else if count != self.last_count {
             // The guest may have been in the middle of a burst. The next count is of a whole one.
             self.is_second_try = true;
             self.after_miss = batch.requests;

@@ -103,8 +103,17 @@ impl Mapped {
         }
     }
 
+    /// Whether [`Self::read`] may copy.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.view.is_some() && self.streak >= self.needed_streak
+    }
+
     /// Fills `buffers` from `offset`, and returns whether it has.
-    pub(super) fn read(&mut self, offset: u64, buffers: &Buffers) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// This thread must hold a [`sigbus::Unblocked`].
+    pub(super) unsafe fn read(&mut self, offset: u64, buffers: &Buffers) -> bool {
         let (Some(view), Ok(offset)) = (&mut self.view, usize::try_from(offset)) else {
             return false;
         };
@@ -171,7 +180,6 @@ impl Mapped {
 impl View {
     fn of(image: &Image) -> Option<Self> {
         let len = usize::try_from(image.size()).ok()?;
-        sigbus::accept_on_this_thread();
         // SAFETY: the mapping is new, and no reference to it is ever made.
         let start = unsafe {
             let start = mmap(null_mut(), len, ProtFlags::READ, MapFlags::SHARED, image.file(), 0);
@@ -217,7 +225,7 @@ impl View {
         });
         // If the file now ends within a page, the rest of that reads as zeroes and does not fault.
         // The page that was its last does.
-        is_whole && copy([0].as_mut_ptr(), self.sentinel(), 1)
+        is_whole && copy([0; sigbus::WORD].as_mut_ptr(), self.sentinel(), sigbus::WORD)
     }
 }
 

@@ -49,6 +49,8 @@ use crate::rate_limit::Limiter;
 const SERVE_CACHED: Rule = Rule::All(&[
     Rule::Calls(&[Sysno::preadv2, Sysno::pwritev2, Sysno::pwrite64, Sysno::lseek]),
     Rule::Calls(&[Sysno::getrusage, Sysno::timerfd_settime]),
+    // The handler of a mapped image's SIGBUS returns through this call.
+    Rule::Calls(&[Sysno::rt_sigreturn]),
 ]);
 
 /// The system calls of a disk, and of pmem.
@@ -59,8 +61,6 @@ pub const POLICY: DevicePolicy = DevicePolicy {
         MOVE_DOORBELLS,
         Rule::Calls(&[Sysno::pread64, Sysno::fdatasync, Sysno::fallocate, Sysno::ftruncate]),
         Rule::Calls(&[Sysno::io_uring_enter, Sysno::timerfd_create]),
-        // The handler of a mapped image's SIGBUS returns through this call.
-        Rule::Calls(&[Sysno::rt_sigreturn]),
         // IORING_REGISTER_FILES and IORING_REGISTER_ENABLE_RINGS
         Rule::ArgumentIn(Sysno::io_uring_register, 1, &[2, 12]),
     ],

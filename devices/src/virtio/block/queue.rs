@@ -14,6 +14,7 @@ use turnstile_sys as sys;
 use super::disk::Disk;
 use super::mapped::Mapped;
 use super::request::{Operation, Outcome, Request};
+use super::sigbus::Unblocked;
 use super::stall::{SleepDetector, StallGuard};
 use super::uring::{self, Uring, UringSlot};
 use crate::virtio::{BrokenRing, IoPool, Ring};
@@ -48,6 +49,8 @@ pub(super) struct Queue {
     #[expect(clippy::vec_box, reason = "requests travel as pointers")]
     spare: Vec<Box<Request>>,
     is_on_vcpu: bool,
+    /// Whether the current caller has SIGBUS unblocked, and so may copy from the mapping.
+    accepts_sigbus: bool,
     /// False once the file system has refused `RWF_NOWAIT`.
     can_ask_for_cached: bool,
     mapped: Option<Mapped>,
@@ -89,6 +92,7 @@ impl Queue {
             left_by_vcpu: VecDeque::new(),
             spare: Vec::new(),
             is_on_vcpu: false,
+            accepts_sigbus: false,
             can_ask_for_cached: true,
             mapped: disk.mapping.map(|when| Mapped::new(when, now)),
             reads: StallGuard::new(now),
@@ -104,8 +108,9 @@ impl Queue {
     }
 
     /// Does one round of the work of the queue's thread.
-    pub(super) fn serve(&mut self) -> Result<(), Fault> {
+    pub(super) fn serve(&mut self, sigbus: Option<&Unblocked>) -> Result<(), Fault> {
         self.is_on_vcpu = false;
+        self.accepts_sigbus = sigbus.is_some();
         while let Some(request) = self.left_by_vcpu.pop_front() {
             self.defer(request)?;
         }
@@ -117,11 +122,15 @@ impl Queue {
 
     /// Answers what cannot block. Returns whether that has left work for the queue's thread.
     pub(super) fn serve_on_vcpu(&mut self) -> Result<bool, Fault> {
+        let may_copy = self.mapped.as_ref().is_some_and(Mapped::is_in_use);
+        let sigbus = may_copy.then(Unblocked::new);
         self.is_on_vcpu = true;
+        self.accepts_sigbus = sigbus.is_some();
         let in_flight = self.ring.in_flight();
+        let had_deadline = self.deadline().is_some();
         self.take_requests(VCPU_BATCH)?;
         self.ring.announce()?;
-        Ok(self.ring.in_flight() != in_flight)
+        Ok(self.ring.in_flight() != in_flight || !had_deadline && self.deadline().is_some())
     }
 
     /// Whether [`Self::serve`] has anything to do. Cheap enough to spin on.
@@ -202,8 +211,9 @@ impl Queue {
     /// Carries the request out on this thread, unless it may block.
     fn start(&mut self, request: Box<Request>) -> Result<(), Fault> {
         if let (Operation::Read { offset }, Some(mapped)) = (request.operation, &mut self.mapped)
-            && !self.is_on_vcpu
-            && mapped.read(offset, &request.chain.writable)
+            && self.accepts_sigbus
+            // SAFETY: each way in here sets `accepts_sigbus` from what its thread holds.
+            && unsafe { mapped.read(offset, &request.chain.writable) }
         {
             let started = self.now;
             self.complete(request, &Ok(()))?;
@@ -261,11 +271,8 @@ impl Queue {
         Ok(())
     }
 
-    /// A vCPU's thread blocks SIGBUS, and so has no use for a mapping.
     fn note_read(&mut self, request: &Request, was_cached: bool) {
-        if let (Operation::Read { .. }, Some(mapped)) = (request.operation, &mut self.mapped)
-            && !self.is_on_vcpu
-        {
+        if let (Operation::Read { .. }, Some(mapped)) = (request.operation, &mut self.mapped) {
             mapped.note_read(request.data_len(), was_cached, &self.disk.image, self.now);
         }
     }
@@ -384,6 +391,7 @@ impl Queue {
     /// delays the requests after them.
     pub(super) fn drain(&mut self) -> Result<(), Fault> {
         self.is_on_vcpu = false;
+        self.accepts_sigbus = false;
         while let Some(request) = self.left_by_vcpu.pop_front() {
             self.defer(request)?;
         }

@@ -6,8 +6,11 @@ use std::mem::{transmute, zeroed};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-/// The length of `rep movsb`.
-const COPY_INSTRUCTION_BYTES: i64 = 2;
+/// The length of `rep movsq`.
+const COPY_INSTRUCTION_BYTES: i64 = 3;
+
+/// The bytes that [`copy`] moves at a time.
+pub(super) const WORD: usize = 8;
 
 type Handler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
 
@@ -38,31 +41,50 @@ pub(super) fn has_handler() -> bool {
     PREVIOUS.get().is_some()
 }
 
-/// A thread that faults with the signal blocked is killed.
-pub(super) fn accept_on_this_thread() {
-    // SAFETY: zeroes are an empty set.
-    unsafe {
-        let mut signals = zeroed();
-        libc::sigaddset(&raw mut signals, libc::SIGBUS);
-        libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const signals, null_mut());
+/// Unblocks SIGBUS on this thread until it is dropped. A thread that faults with the signal
+/// blocked is killed, and a vCPU's thread must block it again to learn of the host's failed pages.
+pub(super) struct Unblocked(libc::sigset_t);
+
+impl Unblocked {
+    pub(super) fn new() -> Self {
+        // SAFETY: zeroes are an empty set.
+        unsafe {
+            let [mut sigbus, mut before] = zeroed::<[libc::sigset_t; 2]>();
+            libc::sigaddset(&raw mut sigbus, libc::SIGBUS);
+            libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const sigbus, &raw mut before);
+            Self(before)
+        }
     }
 }
 
-/// Returns whether all was copied.
+impl Drop for Unblocked {
+    fn drop(&mut self) {
+        // SAFETY: the call only reads the set.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const self.0, null_mut()) };
+    }
+}
+
+/// Returns whether all was copied, which it never is unless `len` is a multiple of [`WORD`].
 ///
 /// # Safety
 ///
 /// Both ranges must be mapped, the first writably, and no Rust reference may lead into the first.
-/// The handler must be installed, and this thread must accept the signal.
+/// The handler must be installed, and this thread must hold an [`Unblocked`].
 pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> bool {
     // SAFETY: the caller vouches for both ranges.
-    unsafe { move_bytes(to, from, 0, len) == 0 }
+    len.is_multiple_of(WORD) && unsafe { move_words(to, from, 0, len / WORD) == 0 }
 }
 
 /// Returns how many are left. The arguments arrive where the first instruction wants them.
+/// Moving words is fast on every processor, and moving bytes only on those with ERMS.
 #[unsafe(naked)]
-unsafe extern "sysv64" fn move_bytes(to: *mut u8, from: *const u8, _: usize, len: usize) -> usize {
-    naked_asm!("rep movsb", "mov rax, rcx", "ret")
+unsafe extern "sysv64" fn move_words(
+    to: *mut u8,
+    from: *const u8,
+    _: usize,
+    count: usize,
+) -> usize {
+    naked_asm!("rep movsq", "mov rax, rcx", "ret")
 }
 
 extern "C" fn skip_copy(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
@@ -70,7 +92,7 @@ extern "C" fn skip_copy(signal: c_int, info: *mut libc::siginfo_t, context: *mut
     unsafe {
         let next = &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs
             [libc::REG_RIP.cast_unsigned() as usize];
-        if usize::try_from(*next) == Ok((move_bytes as *const ()).addr()) {
+        if usize::try_from(*next) == Ok((move_words as *const ()).addr()) {
             *next += COPY_INSTRUCTION_BYTES;
             return;
         }

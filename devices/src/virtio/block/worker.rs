@@ -15,6 +15,7 @@ use super::POLICY;
 use super::batching::{BatchTimer, Batching};
 use super::disk::Disk;
 use super::queue::{Fault, Queue};
+use super::sigbus::Unblocked;
 use super::uring::UringSlot;
 use crate::counters::QueueCounters;
 use crate::notifier::{KickHandler, Notifier};
@@ -93,8 +94,9 @@ fn run(
     waiter.watch(stop.waker().fd(), WAKER)?;
     waiter.watch(notifier.event().fd(), DOORBELL)?;
     let mut worker = sys::lock(shared);
+    let sigbus = worker.queue.disk.mapping.map(|_| Unblocked::new());
     loop {
-        worker.serve_until_idle(stop)?;
+        worker.serve_until_idle(stop, sigbus.as_ref())?;
         if stop.is_requested() {
             return if stop.should_drain() { worker.drain(waiter) } else { Ok(()) };
         }
@@ -114,11 +116,15 @@ fn run(
 
 impl Worker {
     /// Serves and polls. Returns with the doorbell on, unless the thread must stop.
-    fn serve_until_idle(&mut self, stop: &StopSignal) -> Result<(), Fault> {
+    fn serve_until_idle(
+        &mut self,
+        stop: &StopSignal,
+        sigbus: Option<&Unblocked>,
+    ) -> Result<(), Fault> {
         let queue = &mut self.queue;
         queue.ring.silence_doorbell()?;
         while !stop.is_requested() {
-            queue.serve()?;
+            queue.serve(sigbus)?;
             let mut now = queue.now;
             if queue.has_work()
                 || queue.disk.options.poll && self.poller.spin(&mut now, || queue.has_work())
