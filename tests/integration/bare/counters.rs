@@ -17,7 +17,7 @@ fn a_phase_holds_its_own_requests_and_no_others() {
     for transport in TRANSPORTS {
         let scratch = Scratch::new();
         run(scratch
-            .vm_with(DISK, &[read(0, 512), load(300), load(7)])
+            .vm_with("disk.img,poll=off", &[read(0, 512), load(300), load(7)])
             .args(["--transport", transport]));
         let stats = scratch.typed_stats();
         assert_eq!(stats.phases.len(), 2);

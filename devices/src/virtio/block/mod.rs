@@ -65,6 +65,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
         Rule::ArgumentIn(Sysno::io_uring_register, 1, &[2, 12]),
     ],
     vcpu: &[SERVE_CACHED],
+    open: &[Rule::Calls(&[Sysno::fstatfs])],
     // IORING_UNREGISTER_FILES
     close: &[Rule::ArgumentIn(Sysno::io_uring_register, 1, &[3])],
     ..DevicePolicy::NONE
