@@ -11,6 +11,7 @@ pub mod counters;
 pub mod fault;
 pub mod hypervisor;
 pub mod notifier;
+mod page_cache;
 pub mod pci;
 pub mod power;
 mod ram;

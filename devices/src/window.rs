@@ -10,13 +10,19 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
 use rustix::fs::{FileType, fstat, fstatfs};
-use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap_fixed, munmap};
+use rustix::io::Errno;
+use rustix::mm::{
+    Advice, MapFlags, MremapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mremap_fixed, munmap,
+};
 use vm_memory::{GuestAddress, MmapRegion};
 
 use crate::fault::{self, Intent};
 
 const PAGE: u64 = 4096;
 const HUGE_PAGE: usize = 2 << 20;
+
+/// Has KVM map a range of guest addresses before the guest touches it.
+pub type Prefault = Box<dyn Fn(Range<u64>) + Send + Sync>;
 
 /// A range of guest addresses, and the host's addresses that stand for it.
 #[derive(Debug)]
@@ -85,6 +91,25 @@ impl Window {
             }
         }
         Ok(())
+    }
+
+    /// Takes the host's page faults for a range. This stops at a page that has nothing behind it.
+    pub(crate) fn populate(&self, offset: u64, len: u64, intent: Intent) -> io::Result<()> {
+        let (start, bytes) = self.locate(offset, len)?;
+        // SAFETY: the range is within the reservation, into which no reference exists.
+        Ok(unsafe { fault::populate(start, bytes, intent) }?)
+    }
+
+    /// Asks for huge pages behind a range, or for small ones, until it is mapped anew.
+    pub(crate) fn prefer_huge_pages(&self, offset: u64, len: u64, huge: bool) -> io::Result<()> {
+        let (start, bytes) = self.locate(offset, len)?;
+        let advice = if huge { Advice::LinuxHugepage } else { Advice::LinuxNoHugepage };
+        // SAFETY: the range is within the reservation, and the advice changes no contents.
+        match unsafe { madvise(start.cast(), bytes, advice) } {
+            // A kernel without huge pages knows neither advice.
+            Ok(()) | Err(Errno::INVAL) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
     }
 
     /// Makes a range inaccessible again.

@@ -76,8 +76,8 @@ fn block(input: &mut Input<'_>) {
 
 fn pmem(input: &mut Input<'_>) {
     with_image(input, |image, input| {
-        let window = Window::new(1 << 33..(1 << 33) + Pmem::ALIGNMENT).unwrap();
-        let pmem = Pmem::new("pmem".into(), image, &window, Threads::default()).unwrap();
+        let window = Arc::new(Window::new(1 << 33..(1 << 33) + Pmem::ALIGNMENT).unwrap());
+        let pmem = Pmem::new("pmem".into(), image, &window, None, Threads::default()).unwrap();
         drive::<1>(pmem, input, |input| input.record(3));
     });
 }

@@ -1,6 +1,6 @@
 //! What the sandbox's policy and those of the devices allow together.
 
-use turnstile_devices::virtio::{block, fs, net, rng, vsock};
+use turnstile_devices::virtio::{block, fs, net, pmem, rng, vsock};
 use turnstile_sys::sandbox::Sysno::*;
 use turnstile_sys::sandbox::{Policy, Role, vfio};
 
@@ -16,12 +16,23 @@ fn with_one_disk_no_list_is_longer_than_firecrackers_longest() {
 
 #[test]
 fn no_thread_can_run_a_program_make_a_ring_or_trace() {
-    let mut devices = vec![&block::POLICY, &fs::POLICY, &net::POLICY, &rng::POLICY];
+    let mut devices = vec![&block::POLICY, &fs::POLICY, &net::POLICY, &pmem::POLICY, &rng::POLICY];
     devices.extend([&vsock::POLICY_WITH_CONNECT, &vfio::POLICY, &vfio::POOL_POLICY]);
     let policy = Policy { devices, has_windows: true };
     for role in [Role::Launcher, Role::Plug, Role::FileServer] {
         let allowed = policy.allowed_calls(role);
-        for call in [execve, execveat, fork, vfork, io_uring_setup, ptrace, bind, mount, unshare] {
+        for call in [
+            execve,
+            execveat,
+            fork,
+            vfork,
+            io_uring_setup,
+            ptrace,
+            bind,
+            mount,
+            unshare,
+            userfaultfd,
+        ] {
             assert!(!allowed.contains_key(&call), "{role:?} {call}");
         }
         assert!(!allowed[&ioctl], "{role:?} may make any request");

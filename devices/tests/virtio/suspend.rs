@@ -1,6 +1,7 @@
 //! Disks, entropy and pmem across a suspension.
 
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::time::Duration;
 
 use turnstile_devices::rate_limit::{Limits, Rate};
@@ -157,7 +158,7 @@ fn entropy_and_pmem_give_the_answer_that_a_limit_holds_and_then_wait() {
     check(Rng::new("rng".into(), Threads::default()), &[Buffer::writable(DATA, 4)]);
     let file = new_image(&[0; 4096]);
     let image = Image::open(file.path(), OpenOptions::default()).unwrap();
-    let window = Window::new(0..Pmem::ALIGNMENT).unwrap();
-    let pmem = Pmem::new("pmem".into(), image, &window, Threads::default()).unwrap();
+    let window = Arc::new(Window::new(0..Pmem::ALIGNMENT).unwrap());
+    let pmem = Pmem::new("pmem".into(), image, &window, None, Threads::default()).unwrap();
     check(pmem, &[Buffer::readable(HEADER, 4), Buffer::writable(DATA, 4)]);
 }

@@ -1,7 +1,9 @@
 //! What reading and writing a share costs in faults and requests. `--nocapture` shows the counts.
 
+use std::fs::File;
+
 use crate::guests::Guest;
-use crate::support::{Cost, Dir, MIB, mount, pattern, vm};
+use crate::support::{Cost, Dir, MIB, allocated, mount, pattern, vm};
 
 const FILE_MIB: usize = 256;
 
@@ -32,6 +34,42 @@ fn dax_reads_without_requests_and_eagerly_with_a_tenth_of_the_violations() {
     });
     assert!(lazy.violations_in("dax") > 0);
     assert!(10 * eager.violations() <= lazy.violations());
+}
+
+#[test]
+fn sequential_dax_writes_and_pmem_reads_take_few_violations_and_holes_stay() {
+    const PAGES: u64 = (FILE_MIB * MIB / 4096) as u64;
+    let dir = with_large_file();
+    let large = File::open(dir.join("large")).unwrap();
+    // Pages that are dirty already would be mapped for writing in any case.
+    large.sync_all().unwrap();
+    File::create(dir.join("sparse")).unwrap().set_len((FILE_MIB * MIB) as u64).unwrap();
+    let mut guest = vm()
+        .flag("--share", dir.share("dax", ",dax,window=512M"))
+        .flag("--pmem", format!("{},ro", dir.join("large").display()))
+        .boot();
+    mount(&mut guest, "dax", "dax");
+    let modified = large.metadata().unwrap().modified().unwrap();
+    let read = Cost::of(&mut guest, "dd if=/dev/pmem0 of=/dev/null bs=1M iflag=direct");
+    // Each interrupt that comes while the guest waits adds one, and an emulator waits long.
+    assert!(read.print("reading pmem").violations_in("pmem") <= PAGES / 20);
+    assert_eq!(large.metadata().unwrap().modified().unwrap(), modified);
+
+    let write = |file: &str, options: &str| {
+        format!("dd if=/dev/zero of=/tmp/dax/{file} conv=notrunc {options}")
+    };
+    let written = Cost::of(&mut guest, &write("large", &format!("bs=1M count={FILE_MIB}")));
+    // Each write-back of the host's that comes meanwhile adds 512.
+    assert!(written.print("writing through DAX").violations_in("dax") <= PAGES / 20);
+    assert!(dir.read("large") == vec![0; FILE_MIB * MIB]);
+
+    // A short run fills nothing beyond its end, and a long one at most the next 2 MiB.
+    guest.run(&write("sparse", "bs=1M count=5"));
+    assert_eq!(allocated(&dir.join("sparse")), 5 * MIB);
+    guest.run(&write("sparse", "bs=1M seek=10 count=20"));
+    let page = write("sparse", "bs=4k count=1 seek=$((piece * 512))");
+    guest.run(&format!("for piece in $(seq 15 24); do {page}; done"));
+    assert!(allocated(&dir.join("sparse")) <= 27 * MIB + 10 * 4096);
 }
 
 #[test]

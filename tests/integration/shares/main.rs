@@ -18,6 +18,7 @@ mod guests;
 mod host_mounts;
 mod mounts;
 mod pmem;
+mod read_ahead;
 mod roots;
 mod semantics;
 mod suites;

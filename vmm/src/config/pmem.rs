@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use turnstile_devices::virtio::block::{self, Image, OpenOptions};
+use turnstile_devices::virtio::block::{Image, OpenOptions};
 use turnstile_devices::virtio::pmem;
 use turnstile_sys::sandbox::DevicePolicy;
 
@@ -58,7 +58,7 @@ impl DeviceConfig for Pmem {
     }
 
     fn policy(&self) -> &'static DevicePolicy {
-        &block::POLICY
+        &pmem::POLICY
     }
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
@@ -83,7 +83,9 @@ impl DeviceConfig for Pmem {
             root_parameters: context.root_parameters(&["root=/dev/pmem0"], read_only),
             ..OpenDevice::new(|vm| {
                 let window = vm.window.ok_or(io::ErrorKind::AddrNotAvailable)?;
-                pmem::Pmem::new(vm.id, image, &window, vm.threads.clone()).map(BuiltDevice::new)
+                let prefault = Some(vm.spare_vcpu.prefault());
+                pmem::Pmem::new(vm.id, image, &window, prefault, vm.threads.clone())
+                    .map(BuiltDevice::new)
             })
         })
     }

@@ -231,11 +231,7 @@ impl Share {
                 server.serve_device_memory(memory, vm.threads).map_err(io::Error::other)?;
             }
         }
-        let mut prefault = None;
-        if self.dax == Dax::Eager {
-            let vcpu = vm.spare_vcpu.clone();
-            prefault = Some(Box::new(move |range| vcpu.map_for_guest(range)) as _);
-        }
+        let prefault = if self.dax == Dax::Eager { Some(vm.spare_vcpu.prefault()) } else { None };
         let ending = Arc::clone(vm.ending);
         let subject = format!("the server of the share `{}`", self.tag);
         let options = FsOptions {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use kvm_bindings::{KVM_CAP_PRE_FAULT_MEMORY, KVMIO, kvm_pre_fault_memory};
 use kvm_ioctls::VcpuFd;
+use turnstile_devices::window::Prefault;
 use turnstile_sys as sys;
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 use vmm_sys_util::ioctl_iowr_nr;
@@ -40,7 +41,7 @@ pub(crate) fn prefault_for_guest(range: Range<u64>, vcpu: &VcpuFd) -> io::Result
 ///
 /// KVM does that only for a vCPU which is out of the guest, so there is a spare one that never enters it. The
 /// guest is not told of it, and all vCPUs share their nested page tables.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct SpareVcpu(Arc<OnceLock<Mutex<Spare>>>);
 
 struct Spare {
@@ -50,7 +51,7 @@ struct Spare {
 }
 
 impl SpareVcpu {
-    /// Calls `create` if a device holds a clone and KVM can prefault.
+    /// Calls `create` if a device holds a [`Self::prefault`] and KVM can prefault.
     pub(crate) fn provide(
         self,
         vm: &Arc<KvmVm>,
@@ -66,12 +67,15 @@ impl SpareVcpu {
         Ok(())
     }
 
-    /// Stops at the first page that has nothing behind it, as at the end of a file.
-    pub(crate) fn map_for_guest(&self, range: Range<u64>) {
-        if let Some(spare) = self.0.get() {
-            // The guest takes its own faults on whatever is left.
-            let _ = sys::lock(spare).map_for_guest(range);
-        }
+    /// The function stops at the first page that has nothing behind it, as at the end of a file.
+    pub(crate) fn prefault(&self) -> Prefault {
+        let spare = Arc::clone(&self.0);
+        Box::new(move |range| {
+            if let Some(spare) = spare.get() {
+                // The guest takes its own faults on whatever is left.
+                let _ = sys::lock(spare).map_for_guest(range);
+            }
+        })
     }
 }
 
@@ -80,8 +84,9 @@ impl Spare {
     /// go of them as it enters the guest, and `KVM_PRE_FAULT_MEMORY` on one that has not done so
     /// retries for ever (`kvm_tdp_map_page` in Linux 6.12).
     fn map_for_guest(&mut self, range: Range<u64>) -> io::Result<()> {
-        // The lock keeps a slot from being deleted meanwhile.
-        let _slots = sys::lock(&self.vm.bar_slots);
+        // The lock keeps a slot from being deleted meanwhile. A deletion waits for each vCPU's page
+        // fault, which may be waiting for this thread, so this does not wait for the lock.
+        let Ok(_slots) = self.vm.bar_slots.try_lock() else { return Ok(()) };
         self.page_tables.apply(&self.fd)?;
         prefault_for_guest(range, &self.fd)
     }

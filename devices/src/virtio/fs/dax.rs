@@ -3,7 +3,6 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 
@@ -11,7 +10,8 @@ use turnstile_sys as sys;
 use vhost::vhost_user::VhostUserFrontendReqHandler;
 use vhost::vhost_user::message::{VhostUserMMap, VhostUserMMapFlags};
 
-use crate::window::{Access, Window};
+use super::write_ahead::{PIECE, WriteAhead};
+use crate::window::{Access, Prefault, Window};
 
 /// The one region that virtio-fs has (5.11.6.4).
 const CACHE_REGION: u8 = 0;
@@ -19,25 +19,23 @@ const CACHE_REGION: u8 = 0;
 /// Each piece of the window is a mapping of this process's, of which Linux allows 65,530.
 const MAX_PIECES: usize = 16 << 10;
 
-/// Maps a range of guest addresses for the guest.
-pub type Prefault = Box<dyn Fn(Range<u64>) + Send + Sync>;
-
 /// A DAX window, and how it is filled.
 pub struct Dax {
     pub(super) window: Arc<Window>,
     prefault: Option<Prefault>,
+    write_ahead: Mutex<WriteAhead>,
     /// The offsets at which one piece ends and another starts.
     cuts: Mutex<BTreeSet<u64>>,
 }
 
 impl Dax {
     /// The largest window, which Linux cuts into as many pieces as are allowed.
-    pub const LARGEST_WINDOW: u64 = MAX_PIECES as u64 * MAX_PREFAULT;
+    pub const LARGEST_WINDOW: u64 = MAX_PIECES as u64 * PIECE;
 
     /// A new mapping is read in and mapped for the guest at once if there is a `prefault`. Otherwise
     /// the guest faults on each page.
     pub fn new(window: Arc<Window>, prefault: Option<Prefault>) -> Self {
-        Self { window, prefault, cuts: Mutex::default() }
+        Self { window, prefault, write_ahead: Mutex::default(), cuts: Mutex::default() }
     }
 
     /// Makes `change` to the request's range, unless the window would have too many pieces.
@@ -64,13 +62,11 @@ impl Dax {
     }
 }
 
-/// A mapping larger than Linux makes is left to be faulted in: it may be far more than is used.
-const MAX_PREFAULT: u64 = 2 << 20;
-
 impl VhostUserFrontendReqHandler for Dax {
     fn shmem_map(&self, request: &VhostUserMMap, file: &dyn AsRawFd) -> io::Result<u64> {
         let VhostUserMMap { shm_offset, len, fd_offset, flags, .. } = *request;
-        let prefault = if len <= MAX_PREFAULT { self.prefault.as_ref() } else { None };
+        // A mapping larger than Linux makes is left to be faulted in: it may be far more than is used.
+        let prefault = if len <= PIECE { self.prefault.as_ref() } else { None };
         let access = Access {
             writable: flags & VhostUserMMapFlags::WRITABLE.bits() != 0,
             populate: prefault.is_some(),
@@ -79,6 +75,11 @@ impl VhostUserFrontendReqHandler for Dax {
         let file = unsafe { BorrowedFd::borrow_raw(file.as_raw_fd()) };
         self.change(request, || self.window.map(shm_offset, len, file, fd_offset, access))?;
         if let Some(prefault) = prefault {
+            if access.writable && len == PIECE {
+                // This fails at the end of the file, or on a full disk. The guest takes its own faults.
+                let _ =
+                    sys::lock(&self.write_ahead).prepare(&self.window, shm_offset, file, fd_offset);
+            }
             let start = self.window.guest_range().start + shm_offset;
             prefault(start..start + len);
         }

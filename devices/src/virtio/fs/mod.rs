@@ -6,6 +6,7 @@
 mod connection;
 mod dax;
 mod watch;
+mod write_ahead;
 
 use std::borrow::Cow;
 use std::io;
@@ -35,6 +36,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
         USE_SOCKETS,
         Rule::Calls(&[Sysno::read, Sysno::ppoll, Sysno::pread64, Sysno::pwrite64]),
         Rule::Calls(&[Sysno::fstat, Sysno::fstatfs, Sysno::statx, Sysno::mremap]),
+        Rule::Calls(&[Sysno::cachestat, Sysno::lseek]),
         PREFAULT_FOR_GUEST,
     ],
     activate: &[USE_SOCKETS, Rule::Calls(&[Sysno::epoll_ctl])],

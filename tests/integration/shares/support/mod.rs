@@ -4,6 +4,7 @@ mod stock;
 mod tools;
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
@@ -56,6 +57,11 @@ pub fn pattern(seed: u8, len: usize) -> Vec<u8> {
         sector[..8].copy_from_slice(&number.to_le_bytes());
     }
     bytes
+}
+
+/// How many bytes of storage a file takes.
+pub fn allocated(path: &Path) -> usize {
+    (fs::metadata(path).unwrap().blocks() * 512).try_into().unwrap()
 }
 
 /// A VM with BusyBox and fio on a read-only disk.

@@ -1,20 +1,31 @@
 //! virtio-pmem (5.19): a file that the guest sees as memory. Its one request is a flush.
 
+mod read_ahead;
+mod userfault;
+
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
-use turnstile_sys::sandbox::DevicePolicy;
-use turnstile_sys::threads::Threads;
+use read_ahead::ReadAhead;
+use turnstile_sys::sandbox::{DevicePolicy, Rule};
+use turnstile_sys::threads::{Role, Threads};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
 use super::block::{self, Image};
-use super::{Chain, Simple, SimpleDevice};
+use super::{Chain, QueueThread, Simple, SimpleDevice, Spawner};
 use crate::counters::QueueCounters;
-use crate::window::{Access, Window};
+use crate::window::{Access, Prefault, Window};
 
 const FLUSH: u32 = 0;
 const SUCCEEDED: u32 = 0;
 const FAILED: u32 = u32::MAX;
+
+/// The system calls of both of the device's threads.
+pub const POLICY: DevicePolicy = DevicePolicy {
+    worker: &[Rule::All(block::POLICY.worker), Rule::All(read_ahead::POLICY.worker)],
+    ..block::POLICY
+};
 
 /// A persistent memory device.
 pub type Pmem = Simple<PmemFile>;
@@ -23,24 +34,49 @@ pub type Pmem = Simple<PmemFile>;
 pub struct PmemFile {
     image: Image,
     config: Vec<u8>,
+    /// Runs through resets and pauses, since the guest can touch the window at any time.
+    _read_ahead: Option<QueueThread<()>>,
 }
 
 impl Pmem {
     /// Linux maps persistent memory in units of this, so a window is a multiple of it.
     pub const ALIGNMENT: u64 = 2 << 20;
 
-    /// Maps `image` at the start of `window`, and zeroes behind the rest.
-    pub fn new(name: String, image: Image, window: &Window, threads: Threads) -> io::Result<Self> {
+    /// Maps `image` at the start of `window`, and zeroes behind the rest. With a `prefault`,
+    /// sequential reads are mapped ahead of the guest, if the host grants a userfaultfd.
+    pub fn new(
+        name: String,
+        image: Image,
+        window: &Arc<Window>,
+        prefault: Option<Prefault>,
+        threads: Threads,
+    ) -> io::Result<Self> {
         let range = window.guest_range();
         let len = range.end - range.start;
         let mapped = image.size().next_multiple_of(4096);
         let access = Access { writable: !image.is_read_only(), populate: false };
-        window.map(0, mapped, image.file().as_fd(), 0, access)?;
+        let map_whole = || window.map(0, mapped, image.file().as_fd(), 0, access);
+        // An image that cannot be mapped is refused now, even if it is then mapped piece by piece.
+        map_whole()?;
         if mapped < len {
             window.pad(mapped, len - mapped, access)?;
         }
+        let mut read_ahead = None;
+        if let Some(prefault) = prefault {
+            match ReadAhead::new(Arc::clone(window), image.file(), mapped, access, prefault) {
+                Ok(reader) => {
+                    let role = Role::Device(&read_ahead::POLICY);
+                    let spawner = Spawner::new(&threads, format!("{name}-map"), role);
+                    read_ahead = Some(QueueThread::spawn(&spawner, |stop| reader.run(stop))?);
+                }
+                Err(error) => {
+                    log::debug!("{name} is not read ahead, for want of a userfaultfd: {error}");
+                    map_whole()?;
+                }
+            }
+        }
         let config = [range.start, len].map(u64::to_le_bytes).concat();
-        Ok(Self::with_model(name, PmemFile { image, config }, threads))
+        Ok(Self::with_model(name, PmemFile { image, config, _read_ahead: read_ahead }, threads))
     }
 }
 
