@@ -24,7 +24,7 @@ Share options:
   ro                      The host refuses every change
   dax[=eager|lazy]        Let the guest map files (mount -o dax); lazy faults in page by page
   window=SIZE             The size of the DAX window [default: 1G]
-  cache=never|auto|always How long the guest may trust what it has read [default: auto]
+  cache=MODE              What the guest may keep: never, auto (default), timed (1 s) or always
   writeback               Let the guest gather writes in its page cache
   privileged              Let set-ID bits, device nodes and file capabilities reach the host
   owner=UID[:GID]         Who owns an ordinary user's files in the guest [default: --user's]

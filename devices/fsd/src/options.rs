@@ -21,6 +21,8 @@ pub enum Cache {
     /// Data, until the file changes or is opened again. What the host has changed is seen at once.
     #[default]
     Auto,
+    /// Names and attributes for a second, and data as with `auto`.
+    Timed,
     /// For a day, which suits a directory that only the guest changes.
     Always,
 }

@@ -154,6 +154,12 @@ impl EpollWaiter {
         Ok(epoll::add(&self.0, fd, epoll::EventData::new_u64(1 << source), epoll::EventFlags::IN)?)
     }
 
+    /// Ends a sleep each time that `fd`, an eventfd, is raised. It then need not be read.
+    pub fn watch_edges(&self, fd: BorrowedFd<'_>, source: u16) -> io::Result<()> {
+        let flags = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        Ok(epoll::add(&self.0, fd, epoll::EventData::new_u64(1 << source), flags)?)
+    }
+
     /// Waits until a source is readable, or for `timeout` at most.
     pub fn sleep(&self, timeout: Option<Duration>) -> io::Result<Ready> {
         let timeout = timeout.and_then(|time| Timespec::try_from(time.min(Self::MAX_TIMEOUT)).ok());

@@ -40,6 +40,8 @@ pub enum ShareCache {
     /// seen at once.
     #[default]
     Auto,
+    /// The guest trusts names and attributes for a second, and keeps data as with `Auto`.
+    Timed,
     /// The guest trusts what it has read for a day, which suits a directory that only it changes.
     Always,
 }
@@ -166,6 +168,7 @@ impl Share {
         self.options.cache = match cache {
             ShareCache::Never => turnstile_fsd::Cache::Never,
             ShareCache::Auto => turnstile_fsd::Cache::Auto,
+            ShareCache::Timed => turnstile_fsd::Cache::Timed,
             ShareCache::Always => turnstile_fsd::Cache::Always,
         };
         self

@@ -99,6 +99,7 @@ fn share_data(server: &Server) -> ShareData {
     let cache = match server.cache() {
         Cache::Never => "never",
         Cache::Auto => "auto",
+        Cache::Timed => "timed",
         Cache::Always => "always",
     };
     let Transfers { bytes_read, bytes_written, working_set_bytes, .. } = server.transfers();

@@ -139,7 +139,7 @@ pub struct Share {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ShareData {
-    /// What the guest may keep of the data: the share's option `never`, `auto` or `always`.
+    /// What the guest may keep of the data: the share's option `never`, `auto`, `timed` or `always`.
     pub cache: String,
     /// Bytes delivered to the guest.
     pub bytes_read: u64,

@@ -1,10 +1,12 @@
 //! From a request's buffers to its reply.
 //!
 //! File data moves straight between the file and the guest's memory (`data`). Everything else is
-//! copied out of the guest's reach, and decoded by fuse-backend-rs (`codec`) if that can serve it.
+//! copied out of the guest's reach, and decoded by fuse-backend-rs (`codec`) if that can serve it
+//! and the request is not a `frequent` one.
 
 mod codec;
 mod data;
+mod frequent;
 mod locks;
 mod message;
 mod recent;
@@ -19,6 +21,7 @@ use fuse_backend_rs::api::server::Server;
 use fuse_memory::ByteValued;
 use rustix::io::Errno;
 use turnstile_devices::virtio::Chain;
+use turnstile_sys::Event;
 
 use self::codec::Codec;
 use self::data::DataPath;
@@ -29,6 +32,9 @@ use crate::window::Window;
 
 const INIT: u32 = Opcode::Init as u32;
 const DESTROY: u32 = Opcode::Destroy as u32;
+const LOOKUP: u32 = Opcode::Lookup as u32;
+const FORGET: u32 = Opcode::Forget as u32;
+const GETATTR: u32 = Opcode::Getattr as u32;
 const READ: u32 = Opcode::Read as u32;
 const WRITE: u32 = Opcode::Write as u32;
 const SETXATTR: u32 = Opcode::Setxattr as u32;
@@ -108,6 +114,11 @@ impl Dispatcher {
             read_only,
             has_setxattr_ext: AtomicBool::new(false),
         }
+    }
+
+    /// See [`Share::removal`].
+    pub fn removal(&self) -> Arc<Event> {
+        self.share.removal.clone()
     }
 
     /// Closes the guest's files and frees its locks. The next `FUSE_INIT` empties the DAX window.
@@ -228,6 +239,11 @@ impl Handler {
             has_setxattr_ext.store(offered & recent::SETXATTR_EXT != 0, Relaxed);
         }
         match header.opcode {
+            LOOKUP if header.len as usize <= frequent::MAX_LOOKUP_LEN => {
+                frequent::lookup(share, header, chain)
+            }
+            GETATTR => frequent::getattr(share, header, chain),
+            FORGET => frequent::forget(share, header, chain),
             READ => {
                 let request: ReadIn = arguments(chain)?;
                 let outcome = self.data.read(share, &request, chain, may_block)?;

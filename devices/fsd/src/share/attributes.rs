@@ -9,6 +9,7 @@ use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, Statx, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::Share;
+use super::files::OpenFile;
 use super::host::{self, Owner, path_of};
 use super::nodes::Inode;
 use super::privileges::View;
@@ -17,8 +18,11 @@ use super::records::{self, Record};
 impl Share {
     /// What the guest sees of a file.
     pub(super) fn attributes(&self, inode: &Inode, stat: &Statx) -> Attr {
-        let record = self.record(inode, stat);
-        let owner = self.owner(inode, stat, &record);
+        self.attributes_with(inode, stat, &self.record(inode, stat))
+    }
+
+    fn attributes_with(&self, inode: &Inode, stat: &Statx, record: &Record) -> Attr {
+        let owner = self.owner(inode, stat, record);
         let mtimensec = match self.nodes().mtime(inode.id) {
             Some(mtime) => mtime.show(&stat.stx_mtime, SystemTime::now()),
             None => stat.stx_mtime.tv_nsec,
@@ -60,6 +64,14 @@ impl Share {
     pub(super) fn describe(&self, inode: &Inode) -> io::Result<(stat64, Duration)> {
         let stat = self.refresh(inode)?;
         Ok((self.attributes(inode, &stat).into(), self.attr_timeout(inode, &stat)))
+    }
+
+    /// Does what [`Self::describe`] does, at less cost. The guest asks this before each read.
+    pub(super) fn describe_open(&self, file: &OpenFile) -> io::Result<(stat64, Duration)> {
+        let inode = &file.inode;
+        let stat = self.refresh(inode)?;
+        let record = self.trusted_part(inode, &stat, || self.records.stat_of_open(&file.fd));
+        Ok((self.attributes_with(inode, &stat, &record).into(), self.attr_timeout(inode, &stat)))
     }
 
     fn set_owner(&self, inode: &Inode, old: Owner, new: Owner) -> io::Result<()> {

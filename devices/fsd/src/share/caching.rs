@@ -12,6 +12,7 @@ use super::nodes::Inode;
 use super::{Share, host};
 use crate::Cache;
 
+const SECOND: Duration = Duration::from_secs(1);
 const DAY: Duration = Duration::from_hours(24);
 
 impl Share {
@@ -19,6 +20,7 @@ impl Share {
     pub(super) fn entry_timeout(&self, inode: &Inode, stat: &Statx) -> Duration {
         match self.cache_mode(inode, stat) {
             Cache::Never | Cache::Auto => Duration::ZERO,
+            Cache::Timed => SECOND,
             Cache::Always => DAY,
         }
     }
@@ -27,11 +29,12 @@ impl Share {
         match self.cache_mode(inode, stat) {
             Cache::Never => Duration::ZERO,
             // The host leaves these files alone, and a request before each write would undo the gain.
-            Cache::Auto if self.guest_owns_sizes() => Duration::from_secs(1),
+            Cache::Auto if self.guest_owns_sizes() => SECOND,
             // A file that is open may be locked at any moment, and must then be read afresh.
             Cache::Auto if inode.kind == FileType::RegularFile => Duration::ZERO,
             // Each lookup renews these, so this only spares the guest a second request after it.
-            Cache::Auto => Duration::from_secs(1),
+            Cache::Auto => SECOND,
+            Cache::Timed => SECOND,
             Cache::Always => DAY,
         }
     }
@@ -39,21 +42,21 @@ impl Share {
     pub(super) fn file_caching(&self, inode: &Inode, stat: &Statx) -> OpenOptions {
         match self.cache_mode(inode, stat) {
             Cache::Never => OpenOptions::DIRECT_IO,
-            Cache::Auto => OpenOptions::empty(),
+            Cache::Auto | Cache::Timed => OpenOptions::empty(),
             Cache::Always => OpenOptions::KEEP_CACHE,
         }
     }
 
     pub(super) fn directory_caching(&self) -> OpenOptions {
         match self.options.cache {
-            Cache::Never | Cache::Auto => OpenOptions::empty(),
+            Cache::Never | Cache::Auto | Cache::Timed => OpenOptions::empty(),
             Cache::Always => OpenOptions::KEEP_CACHE | OpenOptions::CACHE_DIR,
         }
     }
 
     /// Makes sure that the guest's next read of a file shows all that was written until now.
     pub(super) fn expire_cached_data(&self, inode: &Inode) {
-        if self.options.cache == Cache::Auto
+        if matches!(self.options.cache, Cache::Auto | Cache::Timed)
             && let Some(mtime) = self.nodes().mtime(inode.id)
         {
             mtime.expire();
@@ -65,7 +68,7 @@ impl Share {
         let may_split = || host::may_split(inode, stat);
         match self.options.cache {
             _ if self.guest_owns_sizes() && may_split() => Cache::Never,
-            Cache::Always if may_split() => Cache::Auto,
+            Cache::Timed | Cache::Always if may_split() => Cache::Auto,
             cache => cache,
         }
     }

@@ -160,7 +160,7 @@ impl Share {
     }
 
     /// Offers entries from `offset` on to `add`, until that has no room. About `chunk` bytes of
-    /// entries are read at a time.
+    /// entries are read at a time. Their types are those on the host.
     pub(super) fn list(
         &self,
         dir: &OpenFile,
@@ -179,7 +179,7 @@ impl Share {
                 let listed = DirEntry {
                     ino: self.inode_number(device, entry.ino()),
                     offset: entry.next_entry_cookie(),
-                    type_: listed_type(dir, entry.file_name(), entry.file_type()),
+                    type_: listed_type(entry.file_type()),
                     name: entry.file_name().to_bytes(),
                 };
                 add(listed, entry.file_name())
@@ -207,13 +207,17 @@ impl Share {
     }
 }
 
-/// An entry's `d_type`, which `find` trusts without a `stat`.
-fn listed_type(dir: &OpenFile, name: &CStr, mut kind: FileType) -> u32 {
-    if kind == FileType::RegularFile
+/// An entry's `d_type`.
+pub(super) fn listed_type(kind: FileType) -> u32 {
+    if kind == FileType::Unknown { libc::DT_UNKNOWN.into() } else { kind.as_raw_mode() >> 12 }
+}
+
+/// Gives an entry the type of the device that its file stands for. `find` trusts that without a `stat`.
+pub(super) fn show_device(dir: &OpenFile, name: &CStr, listed: &mut DirEntry<'_>) {
+    if listed.type_ == listed_type(FileType::RegularFile)
         && !dir.inode.privileged
         && let Some(device) = Record::load_entry(&dir.fd, name).device
     {
-        kind = device.kind;
+        listed.type_ = listed_type(device.kind);
     }
-    if kind == FileType::Unknown { libc::DT_UNKNOWN.into() } else { kind.as_raw_mode() >> 12 }
 }

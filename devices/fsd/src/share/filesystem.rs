@@ -16,6 +16,7 @@ use rustix::fs::{self, AtFlags, FallocateFlags, FileType, OFlags, RenameFlags, S
 use rustix::io::Errno;
 
 use super::acl_check::{self, CHANGE_NAMES, EXECUTE, READ, WRITE};
+use super::files::{listed_type, show_device};
 use super::stand_ins::{self, EMPTY_DIRECTORY};
 use super::{Share, xattr};
 
@@ -41,9 +42,15 @@ impl FileSystem for Share {
         self.nodes().forget(node, lookups);
     }
 
-    fn getattr(&self, _: &Context, node: u64, _: Option<u64>) -> Result<(stat64, Duration)> {
+    fn getattr(&self, _: &Context, node: u64, handle: Option<u64>) -> Result<(stat64, Duration)> {
         if self.is_stand_in(node) {
             return Ok(stand_ins::describe(node));
+        }
+        if let Some(handle) = handle
+            && let Ok(file) = self.file(handle)
+            && file.inode.id == node
+        {
+            return self.describe_open(&file);
         }
         self.describe(&self.inode(node)?)
     }
@@ -153,7 +160,8 @@ impl FileSystem for Share {
     fn flush(&self, _: &Context, _: u64, handle: u64, lock_owner: u64) -> Result<()> {
         let file = self.file(handle)?;
         // The data must have left before another can take the lock and read.
-        let flushed = file.fd.try_clone().and_then(close);
+        let may_have_written = file.access != OFlags::RDONLY;
+        let flushed = if may_have_written { file.fd.try_clone().and_then(close) } else { Ok(()) };
         self.release_process_locks(&file, lock_owner);
         flushed
     }
@@ -197,6 +205,7 @@ impl FileSystem for Share {
     ) -> Result<()> {
         let file = self.files.remove(handle)?;
         self.release_description_locks(&file, handle, has_flock);
+        self.expect_forget(file.inode.id);
         Ok(())
     }
 
@@ -245,7 +254,11 @@ impl FileSystem for Share {
         if handle == EMPTY_DIRECTORY {
             return Ok(());
         }
-        self.list(&*self.file(handle)?, offset, room, |listed, _| Ok(add(listed)? > 0))
+        let dir = self.file(handle)?;
+        self.list(&dir, offset, room, |mut listed, name| {
+            show_device(&dir, name, &mut listed);
+            Ok(add(listed)? > 0)
+        })
     }
 
     fn readdirplus(
@@ -262,9 +275,12 @@ impl FileSystem for Share {
         }
         let dir = self.file(handle)?;
         // An entry is over four times as long with its attributes.
-        self.list(&dir, offset, room / 4, |listed, name| {
+        self.list(&dir, offset, room / 4, |mut listed, name| {
             // Node 0 means a name alone, which is all that `.` and `..` get.
-            let entry = self.look_up((node, name)).unwrap_or_default();
+            let entry = self.look_up_anew((node, name)).unwrap_or_default();
+            if entry.inode != 0 {
+                listed.type_ = listed_type(FileType::from_raw_mode(entry.attr.st_mode));
+            }
             let added = add(listed, entry).map(|len| len > 0);
             if !matches!(added, Ok(true)) {
                 self.nodes().forget(entry.inode, 1);

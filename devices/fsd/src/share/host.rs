@@ -105,9 +105,14 @@ pub(super) fn may_split(fd: impl AsFd, stat: &Statx) -> bool {
 }
 
 pub(super) fn stat(fd: impl AsFd) -> Result<Statx> {
+    stat_entry(fd, c"")
+}
+
+/// Follows no link, and mounts nothing.
+pub(super) fn stat_entry(dir: impl AsFd, name: &CStr) -> Result<Statx> {
     let wanted = StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID;
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-    fs::statx(fd, c"", flags, wanted)
+    fs::statx(dir, name, flags, wanted)
 }
 
 pub(super) fn kind(stat: &Statx) -> FileType {

@@ -27,11 +27,12 @@ mod xattr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use fuse_backend_rs::api::filesystem::FsOptions;
 use rustix::fs::{FileType, Mode, OFlags, Statx};
 use rustix::io::Errno;
+use turnstile_sys::Event;
 
 pub(crate) use self::files::OpenFile;
 use self::files::OpenFiles;
@@ -46,6 +47,9 @@ use crate::confine::Root;
 use crate::{Cache, Options};
 
 pub(crate) struct Share {
+    /// Raised when a file has lost its last name, or is closed without one. The server's descriptor then
+    /// keeps the file until the guest forgets it.
+    pub removal: Arc<Event>,
     options: Options,
     nodes: Mutex<Nodes>,
     files: OpenFiles,
@@ -65,6 +69,7 @@ impl Share {
     pub fn new(root: Root, options: &Options) -> io::Result<Self> {
         let privileged_path = PrivilegedPath::new(options.privileged.as_deref());
         Ok(Self {
+            removal: Arc::new(Event::new()?),
             options: options.clone(),
             device: rustix::fs::fstat(&root.dir)?.st_dev,
             nodes: Mutex::new(Nodes::new(root.dir, privileged_path)?),
@@ -104,7 +109,8 @@ impl Share {
         wanted.set(FsOptions::SUBMOUNTS, !under_overlay);
         wanted.set(FsOptions::AUTO_INVAL_DATA, cache != Cache::Always);
         // Attributes in a listing are of use only to a guest that keeps names.
-        wanted.set(FsOptions::DO_READDIRPLUS | FsOptions::READDIRPLUS_AUTO, cache == Cache::Always);
+        let keeps_names = matches!(cache, Cache::Timed | Cache::Always);
+        wanted.set(FsOptions::DO_READDIRPLUS | FsOptions::READDIRPLUS_AUTO, keeps_names);
         wanted.set(FsOptions::CACHE_SYMLINKS, cache == Cache::Always);
         // Clearing set-ID bits here saves a request before each write. But the server never
         // hears of a write through the window, so with DAX the guest must do it.
@@ -131,6 +137,13 @@ impl Share {
 
     fn inode(&self, node: u64) -> io::Result<Inode> {
         Ok(self.nodes().inode(node)?)
+    }
+
+    /// Has the guest's next `FUSE_FORGET`s served at once, if a node has no name left.
+    fn expect_forget(&self, node: u64) {
+        if self.nodes().is_nameless(node) {
+            self.removal.raise();
+        }
     }
 
     /// Reads a file's status, and keeps its node in step with that.

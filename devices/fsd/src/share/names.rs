@@ -5,11 +5,11 @@ use std::io;
 
 use fuse_backend_rs::abi::fuse_abi::ATTR_SUBMOUNT;
 use fuse_backend_rs::api::filesystem::Entry;
-use rustix::fs::{self, AtFlags, CWD, RenameFlags, Statx};
+use rustix::fs::{self, AtFlags, CWD, RenameFlags, Statx, StatxAttributes};
 use rustix::io::Errno;
 
 use super::Share;
-use super::host::{HostFile, path_of};
+use super::host::{self, HostFile, path_of};
 use super::nodes::{GuestMount, Inode, Name};
 
 /// The file behind a name that is about to change.
@@ -20,7 +20,20 @@ struct Target {
 }
 
 impl Share {
+    /// Most lookups are of a name that the guest has just used, whose file need not be opened again.
     pub(super) fn look_up(&self, name: Name<'_>) -> io::Result<Entry> {
+        let stat = host::stat_entry(self.parent(name)?, name.1)?;
+        if stat.stx_attributes.contains(StatxAttributes::AUTOMOUNT) {
+            return self.look_up_anew(name);
+        }
+        let known = self.nodes().remember_again(name, &stat);
+        match known {
+            Some(inode) => Ok(self.entry_for(&inode, &stat)),
+            None => self.look_up_anew(name),
+        }
+    }
+
+    pub(super) fn look_up_anew(&self, name: Name<'_>) -> io::Result<Entry> {
         let dir = self.parent(name)?;
         self.entry(&dir, Some(name.1), HostFile::find(&dir, name.1)?)
     }
@@ -35,14 +48,18 @@ impl Share {
         let stat = file.stat;
         let mount = self.place_in_guest(dir, &file)?;
         let inode = self.nodes().remember(dir.id, name, file, mount)?;
-        Ok(Entry {
+        Ok(self.entry_for(&inode, &stat))
+    }
+
+    fn entry_for(&self, inode: &Inode, stat: &Statx) -> Entry {
+        Entry {
             inode: inode.id,
             generation: 0,
-            attr: self.attributes(&inode, &stat).into(),
+            attr: self.attributes(inode, stat).into(),
             attr_flags: if inode.mount == GuestMount::SubmountRoot { ATTR_SUBMOUNT } else { 0 },
-            attr_timeout: self.attr_timeout(&inode, &stat),
-            entry_timeout: self.entry_timeout(&inode, &stat),
-        })
+            attr_timeout: self.attr_timeout(inode, stat),
+            entry_timeout: self.entry_timeout(inode, stat),
+        }
     }
 
     pub(super) fn add_link(&self, node: u64, name: Name<'_>) -> io::Result<Entry> {
@@ -143,5 +160,7 @@ impl Share {
         if let Some((dir, name)) = new {
             nodes.add_name(id, (dir.id, name));
         }
+        drop(nodes);
+        self.expect_forget(id);
     }
 }

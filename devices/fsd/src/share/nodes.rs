@@ -207,6 +207,23 @@ impl Nodes {
         if file.may_split { None } else { under_another_name }
     }
 
+    /// Counts a lookup of `name`, if `stat` shows that it still leads to a node that has a descriptor.
+    /// While that holds the inode, its number cannot have passed to another.
+    pub fn remember_again(&mut self, name: Name<'_>, stat: &Statx) -> Option<Inode> {
+        let key = Key::of(stat);
+        for &(_, id) in self.by_key.range((key, 0)..=(key, u64::MAX)) {
+            let node = self.nodes.get_mut(&id)?;
+            if node.has_name(name)
+                && node.generation == Generation::of(stat)
+                && let Some(path_fd) = node.path_fd.upgrade()
+            {
+                node.lookups = node.lookups.saturating_add(1);
+                return Some(node.inode(id, path_fd));
+            }
+        }
+        None
+    }
+
     /// Counts one lookup that found `file` in the directory `parent`. A temporary file has no name.
     /// `mount` counts only for a new node, as the guest would take a change for another file.
     pub fn remember(
@@ -271,6 +288,10 @@ impl Nodes {
 
     pub fn has_name(&self, id: u64, name: Name<'_>) -> bool {
         self.nodes.get(&id).is_some_and(|node| node.has_name(name))
+    }
+
+    pub fn is_nameless(&self, id: u64) -> bool {
+        self.nodes.get(&id).is_some_and(|node| node.names.is_empty())
     }
 
     /// Whether there is a node for the file that `stat` describes.

@@ -38,6 +38,16 @@ impl Share {
 
     /// The part of a file's record that can be trusted.
     pub(super) fn record(&self, inode: &Inode, stat: &Statx) -> Record {
+        self.trusted_part(inode, stat, || self.records.stat(inode))
+    }
+
+    /// The part that can be trusted of the record that `load` reads.
+    pub(super) fn trusted_part(
+        &self,
+        inode: &Inode,
+        stat: &Statx,
+        load: impl FnOnce() -> Record,
+    ) -> Record {
         let has_owner =
             self.owner_map.is_some() && records::fits(inode.kind) && self.acts_as_owner(stat);
         let has_mode = self.records_privileges(inode, stat)
@@ -45,7 +55,7 @@ impl Share {
         if !has_owner && !has_mode {
             return Record::EMPTY;
         }
-        let stored = self.records.stat(inode);
+        let stored = load();
         let is_trusted = has_mode && stat.stx_uid == self.user;
         Record {
             owner: if has_owner || is_trusted { stored.owner } else { None },

@@ -122,6 +122,16 @@ impl Records {
         self.load(file, STAT).and_then(|text| Record::parse(&text)).unwrap_or(Record::EMPTY)
     }
 
+    /// Reads the same as [`Self::stat`] through a descriptor that is open, which spares a walk of `/proc`.
+    pub fn stat_of_open(&self, file: impl AsFd) -> Record {
+        let mut text = [0; 64];
+        match fs::fgetxattr(&file, STAT, &mut text[..]) {
+            Ok(len) => Record::parse(&text[..len]).unwrap_or(Record::EMPTY),
+            Err(Errno::NODATA | Errno::OPNOTSUPP) => Record::EMPTY,
+            _ => self.stat(file),
+        }
+    }
+
     pub fn set_stat(&self, file: impl AsFd, record: Record) -> Result<()> {
         if record == Record::EMPTY {
             return self.remove(file, STAT);

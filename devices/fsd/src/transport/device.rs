@@ -23,9 +23,10 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
 
+use super::forgets::ForgetBatcher;
 use super::memory::Memory;
 use super::waiting::Waiting;
-use super::worker::{self, Stopped};
+use super::worker::{self, Idle, Stopped};
 use crate::Options;
 use crate::fuse::Dispatcher;
 use crate::remote_memory::RemoteClient;
@@ -134,8 +135,12 @@ impl Device {
             waiting = Waiting::default();
         }
         log::debug!("queue {index} starts at {}, with {} entries", state.next_avail, state.size);
-        let poll = self.poll && index != HIGH_PRIORITY_QUEUE;
-        let thread = worker::start(ring, waiting, self.dispatcher.clone(), poll);
+        let idle = match index {
+            HIGH_PRIORITY_QUEUE => Idle::Gather(ForgetBatcher::new(self.dispatcher.removal())),
+            _ if self.poll => Idle::Poll,
+            _ => Idle::Sleep,
+        };
+        let thread = worker::start(ring, waiting, self.dispatcher.clone(), idle);
         slot.thread = Some(thread.map_err(Error::ReqHandlerError)?);
         Ok(())
     }

@@ -4,16 +4,28 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
 use turnstile_devices::virtio::{
-    BrokenRing, Chain, IoPool, Poller, QueueThread, Ring, Spawner, StopSignal,
+    BrokenRing, Chain, EpollWaiter, IoPool, Poller, QueueThread, Ring, Spawner, StopSignal,
 };
 
+use super::forgets::ForgetBatcher;
 use super::waiting::Waiting;
 use crate::fuse::{Attempt, Dispatcher, Handler};
 
 /// While more requests wait, replies share an interrupt for this long.
 const BATCH: Duration = Duration::from_micros(100);
+
+/// The sources that end a sleep.
+const DOORBELL: u16 = 0;
+const WAKER: u16 = 1;
+
+/// What a queue's thread does between its last reply and asking for the doorbell.
+pub(super) enum Idle {
+    Sleep,
+    /// A guest that has got a reply may well ask again.
+    Poll,
+    Gather(ForgetBatcher),
+}
 
 /// What a queue's thread leaves for the next one.
 pub(super) struct Stopped {
@@ -27,14 +39,14 @@ pub(super) fn start(
     ring: Ring,
     waiting: Waiting,
     dispatcher: Arc<Dispatcher>,
-    poll: bool,
+    idle: Idle,
 ) -> io::Result<QueueThread<Stopped>> {
     let name = format!("queue{}", ring.index());
     let pool_spawner = Spawner::plain(format!("{name}-io"));
     let handler = Handler::new(dispatcher, ring.index().into())?;
     QueueThread::spawn(&Spawner::plain(name), move |stop| {
         let pool = IoPool::new(pool_spawner, stop.waker().clone());
-        let mut worker = Worker { chain: ring.new_chain(), ring, handler, pool, waiting, poll };
+        let mut worker = Worker { chain: ring.new_chain(), ring, handler, pool, waiting, idle };
         let served = worker.serve_until_stopped(stop);
         if let Err(error) = served.and(worker.finish_slow_requests()) {
             worker.ring.fail(&error);
@@ -51,25 +63,33 @@ struct Worker {
     /// Takes a request with the time when it left the ring, and gives it back with its reply's length.
     pool: IoPool<(Chain, Instant), (Chain, u32)>,
     waiting: Waiting,
-    poll: bool,
+    idle: Idle,
 }
 
 impl Worker {
     fn serve_until_stopped(&mut self, stop: &StopSignal) -> io::Result<()> {
         let mut poller = Poller::default();
+        let waiter = EpollWaiter::new()?;
+        waiter.watch_edges(self.ring.doorbell(), DOORBELL)?;
+        waiter.watch_edges(stop.waker().fd(), WAKER)?;
         self.ring.silence_doorbell()?;
         while !stop.is_requested() {
             let has_replied = self.serve_batch()?;
             if self.ring.has_work() {
                 continue;
             }
-            // A guest that has got a reply may well ask again.
-            if has_replied && self.poll && poller.spin(&mut Instant::now(), || self.ring.has_work())
-            {
-                continue;
+            if has_replied {
+                match &mut self.idle {
+                    Idle::Sleep => {}
+                    Idle::Poll if poller.spin(&mut Instant::now(), || self.ring.has_work()) => {
+                        continue;
+                    }
+                    Idle::Poll => {}
+                    Idle::Gather(batcher) => batcher.wait(stop)?,
+                }
             }
             if !self.ring.arm_doorbell()? {
-                self.sleep(stop)?;
+                waiter.sleep(self.waiting.timeout())?;
                 poller.woke(Instant::now());
             }
             self.ring.silence_doorbell()?;
@@ -150,22 +170,5 @@ impl Worker {
             self.ring.push(&chain, written)?;
         }
         Ok(self.ring.announce()?)
-    }
-
-    fn sleep(&self, stop: &StopSignal) -> io::Result<()> {
-        let sources = [self.ring.doorbell(), stop.waker().fd()];
-        let [kicked, woken] = turnstile_sys::wait_readable(sources, self.waiting.timeout())?;
-        if woken {
-            stop.waker().take();
-        }
-        if kicked {
-            // The frontend chose this descriptor. One that has ended would stay readable for ever.
-            match rustix::io::read(self.ring.doorbell(), &mut [0; 8]) {
-                Ok(1..) | Err(Errno::AGAIN) => {}
-                Ok(0) => return Err(io::Error::other("the queue's doorbell has been closed")),
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(())
     }
 }

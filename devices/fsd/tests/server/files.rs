@@ -149,6 +149,7 @@ fn each_cache_mode_tells_the_guest_what_to_keep() {
     for (cache, seconds, caching) in [
         (Cache::Never, 0, OpenOptions::DIRECT_IO),
         (Cache::Auto, 0, OpenOptions::empty()),
+        (Cache::Timed, 1, OpenOptions::empty()),
         (Cache::Always, 86400, OpenOptions::KEEP_CACHE),
     ] {
         let site = Site::new();

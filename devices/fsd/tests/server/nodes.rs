@@ -123,3 +123,36 @@ fn a_root_has_stand_ins_for_what_it_lacks() {
     fs::write(site.path("etc/hosts"), "real").unwrap();
     assert_eq!(guest.attr("etc/hosts").size, 4);
 }
+
+#[test]
+fn a_known_name_shows_what_the_host_has_changed_or_put_there() {
+    let site = Site::new();
+    let (_server, mut guest) = site.serve();
+    let first = guest.node("file");
+    fs::write(site.path("file"), "longer contents").unwrap();
+    let again = guest.lookup(ROOT, "file").unwrap();
+    assert_eq!((again.nodeid, again.attr.size), (first, 15));
+    guest.forget(first, 1);
+    guest.getattr(first).unwrap();
+
+    fs::remove_file(site.path("file")).unwrap();
+    assert_eq!(guest.lookup(ROOT, "file").err(), Some(Errno::NOENT));
+    fs::write(site.path("file"), "new").unwrap();
+    assert_ne!(guest.node("file"), first);
+}
+
+#[test]
+fn a_handle_shows_the_same_records_as_its_node() {
+    const BY_HANDLE: u32 = 1;
+    let site = Site::new();
+    let (_server, mut guest) = site.serve();
+    let (node, fh) = guest.create(ROOT, "program").unwrap();
+    guest.chmod(node, 0o4755).unwrap();
+    let request = GetattrIn { flags: BY_HANDLE, dummy: 0, fh };
+    let mut mode_of = |node| {
+        let reply = guest.call(Opcode::Getattr, node, &[request.as_slice()]).unwrap();
+        parse::<AttrOut>(&reply).attr.mode
+    };
+    assert_eq!(mode_of(node), libc::S_IFREG | 0o4755);
+    assert_eq!(mode_of(ROOT) & (libc::S_IFMT | libc::S_ISUID), libc::S_IFDIR);
+}

@@ -177,7 +177,7 @@ const FILE_SERVER: Rule = All(&[
     Calls(&[pread64, pwrite64, preadv, pwritev, preadv2, pwritev2, fallocate, ftruncate]),
     Calls(&[fsync, fdatasync, syncfs, mkdirat, mknodat, symlinkat, linkat, unlinkat]),
     Calls(&[renameat2, fchmodat, fchownat, utimensat, copy_file_range, flock]),
-    Calls(&[getxattr, lgetxattr, setxattr, listxattr, removexattr]),
+    Calls(&[getxattr, lgetxattr, fgetxattr, setxattr, listxattr, removexattr]),
     ArgumentIn(fcntl, 1, &[libc::F_OFD_GETLK, libc::F_OFD_SETLK]),
     // SIGSETXID, which glibc takes as it starts a process's second thread.
     ArgumentIn(rt_sigaction, 0, &[33]),
