@@ -173,7 +173,7 @@ fn hugetlb_pool() -> Finding {
 
 fn exit_reasons() -> Finding {
     match Host::check_tracepoints() {
-        Ok(()) => Finding::good("KVM's tracepoints can be sampled"),
+        Ok(()) => Finding::good("KVM's tracepoints can be used"),
         Err(reason) => match reason.split_once("; ") {
             Some((state, fix)) => Finding::lacking(state, fix),
             None => Finding::lacking(reason, "use --emulate always, which counts them"),

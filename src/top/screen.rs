@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{iter, thread};
 
@@ -9,8 +10,10 @@ use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute, queue};
+use turnstile_sys as sys;
 
-use super::{Reading, Watcher, view};
+use super::view;
+use super::watcher::{Reading, Watcher};
 use crate::signals::{Listener, Signals};
 use crate::threads;
 use crate::units::counted;
@@ -41,9 +44,13 @@ pub fn run(interval: Duration) -> io::Result<()> {
     feed(&sender, || event::read().ok().map(Update::Terminal))?;
     let mut watcher = Watcher::default();
     let mut pause = Duration::ZERO;
+    // The ID of the VM whose details are on the screen.
+    let shown = Arc::new(Mutex::new(None::<String>));
+    let shown_for_reader = Arc::clone(&shown);
     feed(&sender, move || {
         thread::sleep(std::mem::replace(&mut pause, interval));
-        Some(Update::Readings(watcher.read()))
+        let shown = sys::lock(&shown_for_reader).clone();
+        Some(Update::Readings(watcher.read(shown.as_deref())))
     })?;
 
     let mut state = State { readings: Vec::new(), selected: None, sort: view::DEFAULT_SORT };
@@ -55,6 +62,7 @@ pub fn run(interval: Duration) -> io::Result<()> {
             Update::Terminal(_) => {}
         }
         view::sort(&mut state.readings, state.sort);
+        *sys::lock(&shown) = state.readings.get(state.position()).map(|it| it.id.clone());
         state.draw()?;
     }
     Ok(())

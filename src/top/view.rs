@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use turnstile::Stats;
 use turnstile::stats::Traffic;
 
-use super::Reading;
+use super::watcher::Reading;
 use crate::units::{bytes, grouped, largest_first, time};
 
 const BAR_WIDTH: u64 = 24;
@@ -47,7 +47,15 @@ fn exit_rate(span: &Stats) -> Option<u64> {
 }
 
 fn ept_violation_rate(span: &Stats) -> Option<u64> {
-    Some(rate(span, span.ept_violations.as_ref()?.total))
+    if let Some(violations) = &span.ept_violations {
+        return Some(rate(span, violations.total));
+    }
+    if !span.host.runs_linux() {
+        return None;
+    }
+    // The faults that KVM emulates are on MMIO, and on some processors include every doorbell.
+    let kvm = span.kvm.as_ref()?;
+    Some(rate(span, kvm.get("pf_taken")?.saturating_sub(*kvm.get("pf_emulate")?)))
 }
 
 fn request_rate(span: &Stats) -> Option<u64> {

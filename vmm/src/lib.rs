@@ -53,6 +53,8 @@ pub use host::{Host, Virtualization};
 pub use lifecycle::Prepared;
 pub use memory::HugePages;
 pub use meter::Counting;
+#[doc(hidden)]
+pub use meter::ExitWatch;
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{

@@ -9,10 +9,20 @@ use crate::{count, provoke, reason, region};
 const N: u64 = 8192;
 
 #[test]
-fn each_kind_of_exit_is_counted_exactly() {
+fn each_kind_of_exit_is_counted_exactly_in_the_kernel() {
+    count_each_kind_of_exit("reasons");
+}
+
+#[test]
+fn each_kind_of_exit_is_counted_exactly_from_samples() {
+    count_each_kind_of_exit("timed");
+}
+
+fn count_each_kind_of_exit(level: &str) {
     let scratch = Scratch::new();
     let steps = [PortWrite, MmioRead, Cpuid, FirstTouch].map(|by| provoke(by, N));
-    let console = run(scratch.vm(&steps).args(["--huge-pages", "off", "--stats"]));
+    let console =
+        run(scratch.vm(&steps).args(["--huge-pages", "off", "--stats", "--counters", level]));
     let stats = scratch.typed_stats();
     let phases: Vec<_> = stats.phases.iter().map(|phase| &phase.stats).collect();
 

@@ -66,8 +66,14 @@ fn the_documented_steps_allow_counting_under_debians_paranoia() {
     assert!(why.contains("sysctl kernel.perf_event_paranoid=2"), "{why}");
 
     fs::write(PARANOIA, "2").unwrap();
-    run(&mut command);
-    assert_eq!(reason(&scratch.typed_stats().phases[0].stats, "cpuid"), 100);
+    command.args(["--log-level", "debug"]);
+    for (capabilities, is_sampled) in [("cap_perfmon+ep", true), ("cap_perfmon,cap_bpf+ep", false)]
+    {
+        guests::run(tool("setcap").arg(capabilities).arg(scratch.path("turnstile")));
+        let log = run(&mut command).stderr;
+        assert_eq!(log.contains("exits are sampled"), is_sampled, "{log}");
+        assert_eq!(reason(&scratch.typed_stats().phases[0].stats, "cpuid"), 100);
+    }
 }
 
 #[test]
@@ -98,7 +104,7 @@ fn no_sample_is_lost_while_the_control_thread_is_kept_from_running() {
     full.write_all(&vec![b'\n'; fcntl_getpipe_size(&full).unwrap()]).unwrap();
     let mut command =
         scratch.vm(&[Step::Hello, provoke(Cpuid, EXITS), provoke(Cpuid, 100), Step::Wait]);
-    let vm = Process::spawn_with(&mut command, Stdio::piped(), full);
+    let vm = Process::spawn_with(command.args(["--counters", "timed"]), Stdio::piped(), full);
     let control = eventually("the VM has started", || threads_named(&vm, "control").pop());
     wait_until_at_rest(&vm);
     let mut lines = BufReader::new(console).lines();

@@ -10,6 +10,7 @@ mod gaps;
 #[allow(dead_code, unused_imports, reason = "these tests use a part")]
 mod guests;
 mod linux;
+mod means;
 
 turnstile_lab::needs!(EmulatedHost);
 

@@ -17,8 +17,8 @@ use rustix::thread::Pid;
 use sources::Sources;
 pub(crate) use sources::{MeterConfig, VcpuProbe};
 pub(crate) use timeline::Timeline;
-pub use trace::Counting;
-use trace::SharedTracer;
+use trace::VcpuSampler;
+pub use trace::{Counting, ExitWatch};
 pub(crate) use trace::{Tracepoints, Tracer};
 use turnstile_sys as sys;
 
@@ -29,7 +29,6 @@ use crate::{End, arch};
 
 pub(crate) struct Meter {
     sources: Arc<Sources>,
-    regions: RegionMap,
     phases: Phases,
     /// The snapshot that was taken when the VM ended.
     last: OnceLock<Stats>,
@@ -43,15 +42,11 @@ impl Meter {
             config,
             kvm: StatsFile::open(&vm.fd),
             vcpus: OnceLock::new(),
-            tracers: OnceLock::new(),
+            regions,
+            tracer: OnceLock::new(),
             devices: Mutex::default(),
         };
-        Self {
-            sources: Arc::new(sources),
-            regions,
-            phases: Phases::default(),
-            last: OnceLock::new(),
-        }
+        Self { sources: Arc::new(sources), phases: Phases::default(), last: OnceLock::new() }
     }
 
     pub(crate) fn add_device(&self, id: &str, probe: impl Probe + 'static) {
@@ -72,10 +67,9 @@ impl Meter {
     pub(crate) fn trace_vcpus(&self, threads: &[Pid]) {
         let attach = || {
             let points = Tracepoints::find(self.sources.config.counting, self.sources.config.host)?;
-            let attach = |thread: &Pid| Tracer::attach(*thread, &points, &self.regions);
-            threads.iter().map(|thread| attach(thread).map(SharedTracer::new)).collect()
+            Tracer::attach(threads, &points, &self.sources.regions)
         };
-        if let Err(reason) = self.sources.tracers.get_or_init(attach) {
+        if let Err(reason) = self.sources.tracer.get_or_init(attach) {
             log::debug!("exits are not counted by reason: {reason}");
         }
     }
@@ -102,16 +96,16 @@ impl Meter {
     }
 
     pub(crate) fn mark_phase(&self, mark: u8, vcpu: u8) {
-        if let Some(tracer) = self.tracers().get(usize::from(vcpu)) {
-            tracer.lock().forget_this_exit();
+        if let Some(sampler) = self.samplers().get(usize::from(vcpu)) {
+            sampler.forget_this_exit();
         }
         self.phases.mark(mark, vcpu.into(), || self.read(Sources::stats));
     }
 
     /// Has a vCPU that was kicked empty its own ring, if the control thread has fallen behind.
     pub(crate) fn drain_if_behind(&self, vcpu: u8) {
-        if let Some(tracer) = self.tracers().get(usize::from(vcpu)) {
-            tracer.count_kick();
+        if let Some(sampler) = self.samplers().get(usize::from(vcpu)) {
+            sampler.count_kick();
         }
     }
 
@@ -122,18 +116,18 @@ impl Meter {
         outcome.unwrap_or_else(|_| read(&self.sources))
     }
 
-    fn tracers(&self) -> &[SharedTracer] {
-        self.sources.tracers().unwrap_or_default()
+    fn samplers(&self) -> &[VcpuSampler] {
+        self.sources.tracer().map(Tracer::samplers).unwrap_or_default()
     }
 }
 
-/// Empties the tracers' rings as they fill, on the control thread.
+/// Empties the samplers' rings as they fill, on the control thread.
 pub(crate) struct TraceDrain(pub(crate) Arc<Meter>);
 
 impl MutEventSubscriber for TraceDrain {
     fn init(&mut self, ops: &mut EventOps) {
-        for (index, tracer) in (0..).zip(self.0.tracers()) {
-            let readable = Events::with_data_raw(tracer.lock().fd(), index, EventSet::IN);
+        for (index, sampler) in (0..).zip(self.0.samplers()) {
+            let readable = Events::with_data_raw(sampler.fd(), index, EventSet::IN);
             if let Err(error) = ops.add(readable) {
                 log::debug!("vCPU {index} has to empty its own ring of samples: {error}");
             }
@@ -141,6 +135,6 @@ impl MutEventSubscriber for TraceDrain {
     }
 
     fn process(&mut self, events: Events, _ops: &mut EventOps) {
-        self.0.tracers()[events.data() as usize].drain();
+        self.0.samplers()[events.data() as usize].drain();
     }
 }

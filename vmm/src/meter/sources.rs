@@ -8,8 +8,9 @@ use turnstile_sys as sys;
 use turnstile_sys::threads::{CpuTime, Threads};
 
 use super::devices::{DeviceStats, Probe};
+use super::regions::RegionMap;
 use super::timeline::{Timeline, nanos};
-use super::trace::{Counting, SharedTracer};
+use super::trace::{Counting, Tracer};
 use crate::arch::VmmExits;
 use crate::kvm::{StatsFile, StatsValues};
 use crate::stats::host::Host;
@@ -36,8 +37,9 @@ pub(super) struct Sources {
     pub(super) uses_shadow_paging: bool,
     pub(super) kvm: io::Result<StatsFile>,
     pub(super) vcpus: OnceLock<Vec<VcpuProbe>>,
-    /// A tracer for each vCPU, or why there are none.
-    pub(super) tracers: OnceLock<Result<Vec<SharedTracer>, String>>,
+    pub(super) regions: RegionMap,
+    /// What counts the exits by reason, or why nothing does.
+    pub(super) tracer: OnceLock<Result<Tracer, String>>,
     /// Each device's ID and probe, in the order in which they were added.
     pub(super) devices: Mutex<Vec<(String, Box<dyn Probe>)>>,
 }
@@ -93,6 +95,7 @@ impl Sources {
             kaslr: Some(self.config.kaslr.clone()),
             exits: Exits::default(),
             ept_violations: None,
+            regions: self.regions.to_stats(),
             pages,
             kvm,
             vcpus,
@@ -120,18 +123,19 @@ impl Sources {
         pages(&read_kvm(&self.kvm)?)
     }
 
-    /// The tracer of each vCPU, or why there are none.
-    pub(super) fn tracers(&self) -> Result<&[SharedTracer], &str> {
-        self.tracers.get().ok_or("the vCPUs have not started")?.as_deref().map_err(String::as_str)
+    /// What counts the exits by reason, or why nothing does.
+    pub(super) fn tracer(&self) -> Result<&Tracer, &str> {
+        self.tracer.get().ok_or("the vCPUs have not started")?.as_ref().map_err(String::as_str)
     }
 
     fn add_samples(&self, vcpus: &mut [stats::Vcpu]) -> Result<(), &str> {
-        let samples: Vec<_> =
-            self.tracers()?.iter().map(|tracer| tracer.lock().samples()).collect();
+        let tracer = self.tracer()?;
+        let total = |vcpu: &stats::Vcpu| vcpu.kvm.as_ref()?.get("exits").copied();
+        let samples = vcpus.iter().enumerate().map(|(index, it)| tracer.samples(index, total(it)));
+        let samples: Vec<_> = samples.collect();
         // A software KVM can be loaded on a processor that needs none.
         let has_exited = vcpus.iter().any(|vcpu| {
-            let in_kvm = vcpu.kvm.as_ref().and_then(|kvm| kvm.get("exits"));
-            vcpu.exits.to_vmm.values().chain(in_kvm).any(|count| *count > 0)
+            total(vcpu) > Some(0) || vcpu.exits.to_vmm.values().any(|count| *count > 0)
         });
         if has_exited && samples.iter().all(|samples| samples.exits.is_empty()) {
             return Err("KVM's exit tracepoint opens on this host, but never fires");

@@ -31,6 +31,18 @@ pub struct EptViolations {
     pub by_region: Counts,
 }
 
+/// A range of guest addresses that has memory behind it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Region {
+    /// `ram`, `dax` or `pmem`.
+    pub name: String,
+    /// The first address.
+    pub start: u64,
+    /// The address after the last.
+    pub end: u64,
+}
+
 /// One vCPU.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 
 pub(crate) use arithmetic::sum;
 pub use device::{Bucket, Device, Latency, Operation, Passthrough, Share, ShareData, Traffic};
-pub use exits::{EptViolations, Exits, Samples, Vcpu};
+pub use exits::{EptViolations, Exits, Region, Samples, Vcpu};
 use host::Host;
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,9 @@ pub struct Stats {
     pub exits: Exits,
     /// EPT violations, which AMD calls nested page faults.
     pub ept_violations: Option<EptViolations>,
+    /// Where the regions of `ept_violations` lie. Older statistics do not say.
+    #[serde(default)]
+    pub regions: Vec<Region>,
     /// The pages that KVM has mapped for the guest at this moment.
     pub pages: Option<Pages>,
     /// KVM's own counters under its own names, with those of the vCPUs added up.

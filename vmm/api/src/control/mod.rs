@@ -9,7 +9,7 @@ use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::{io, process, thread};
 
-pub use client::{fetch_all_stats, remove_stale_sockets};
+pub use client::{Answer, fetch_all_stats, remove_stale_sockets};
 pub use directory::{create as directory, warning as directory_warning};
 use turnstile_sys::socket::SocketFile;
 use turnstile_vmm::Stats;

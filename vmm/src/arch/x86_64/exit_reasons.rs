@@ -1,5 +1,7 @@
 //! One set of names for Intel's and AMD's exit reasons.
 
+use crate::stats::host::Virtualization;
+
 pub(crate) const IO: &str = "io";
 pub(crate) const EPT_VIOLATION: &str = "ept_violation";
 pub(crate) const EPT_MISCONFIG: &str = "ept_misconfig";
@@ -12,6 +14,73 @@ const SVM: u64 = 2;
 /// The fields of the `kvm_exit` tracepoint from which [`name`] tells an exit's reason.
 pub(crate) const TRACEPOINT_FIELDS: [&str; 4] = ["isa", "exit_reason", "info1", "intr_info"];
 
+// The positions of fields in `TRACEPOINT_FIELDS`.
+pub(crate) const REASON: usize = 1;
+const INFO1: usize = 2;
+const INTR_INFO: usize = 3;
+
+/// Intel's NMI is an exception of this type.
+const NMI: Variant = Variant { number: 0, field: INTR_INFO, mask: 7 << 8, value: 2 << 8 };
+/// KVM sets a reserved bit in the entries of pages that it knows to be MMIO, and AMD reports that.
+const RESERVED_BIT: Variant = Variant { number: 0x400, field: INFO1, mask: 1 << 3, value: 1 << 3 };
+
+/// Gives each of a vendor's exits an index in a table, for code that cannot call [`name`].
+///
+/// The index is the reason under [`Self::MASK`] up to [`Self::LAST`], or else [`Self::VARIANT`].
+#[derive(Debug)]
+pub(crate) struct Numbering {
+    isa: u64,
+    /// The index of an EPT violation.
+    pub(crate) violation: u16,
+    pub(crate) variant: Variant,
+}
+
+/// An exit that shares its `number` with another, and has `value` under `mask` in a `field`.
+#[derive(Debug)]
+pub(crate) struct Variant {
+    pub(crate) number: u16,
+    pub(crate) field: usize,
+    pub(crate) mask: u16,
+    pub(crate) value: u16,
+}
+
+impl Numbering {
+    pub(crate) const MASK: u16 = 0xffff;
+    /// The index of all higher numbers. The only one is AMD's -1, for a failed entry.
+    pub(crate) const LAST: u16 = 0x410;
+    /// The index of the vendor's one [`Variant`].
+    pub(crate) const VARIANT: u16 = Self::LAST + 1;
+    pub(crate) const LEN: usize = Self::VARIANT as usize + 1;
+
+    /// A software KVM has none.
+    pub(crate) fn of(virtualization: Virtualization) -> Option<&'static Self> {
+        match virtualization {
+            Virtualization::Vmx => Some(&Self { isa: VMX, violation: 48, variant: NMI }),
+            Virtualization::Svm => {
+                Some(&Self { isa: SVM, violation: 0x400, variant: RESERVED_BIT })
+            }
+            Virtualization::Software => None,
+        }
+    }
+
+    pub(crate) fn name(&self, index: u16) -> &'static str {
+        let mut fields = [self.isa, index.into(), 0, 0];
+        if index == Self::LAST {
+            fields[REASON] = u32::MAX.into();
+        } else if index == Self::VARIANT {
+            fields[REASON] = self.variant.number.into();
+            fields[self.variant.field] = self.variant.value.into();
+        }
+        name(fields)
+    }
+}
+
+impl Variant {
+    fn is_shown_by(&self, field: u64) -> bool {
+        field & u64::from(self.mask) == u64::from(self.value)
+    }
+}
+
 /// Names an exit by the values of [`TRACEPOINT_FIELDS`].
 pub(crate) fn name([isa, reason, info1, interruption]: [u64; 4]) -> &'static str {
     match isa {
@@ -23,9 +92,8 @@ pub(crate) fn name([isa, reason, info1, interruption]: [u64; 4]) -> &'static str
 
 /// Intel SDM 3D, appendix C. The upper half of the reason holds flags.
 fn intel(reason: u64, interruption: u64) -> &'static str {
-    const NMI_TYPE: u64 = 2;
     match reason & 0xffff {
-        0 if interruption >> 8 & 7 == NMI_TYPE => "nmi",
+        0 if NMI.is_shown_by(interruption) => "nmi",
         0 => "exception",
         1 => "interrupt",
         2 => "triple_fault",
@@ -67,7 +135,6 @@ fn intel(reason: u64, interruption: u64) -> &'static str {
 
 /// AMD APM 2, appendix C. `info1` is its EXITINFO1.
 fn amd(reason: u64, info1: u64) -> &'static str {
-    const RESERVED_BIT_SET: u64 = 1 << 3;
     match reason {
         0x00..=0x1f | 0x65 | 0x90..=0x9f => "cr_access",
         0x20..=0x3f => "dr_access",
@@ -96,8 +163,7 @@ fn amd(reason: u64, info1: u64) -> &'static str {
         0x8a..=0x8c => "mwait",
         0x8d => "xstate",
         0xa5 => "bus_lock",
-        // KVM sets a reserved bit in the entries of pages that it knows to be MMIO.
-        0x400 if info1 & RESERVED_BIT_SET != 0 => EPT_MISCONFIG,
+        0x400 if RESERVED_BIT.is_shown_by(info1) => EPT_MISCONFIG,
         0x400 => EPT_VIOLATION,
         0x401 | 0x402 => "apic",
         0xffff_ffff => "failed_entry",

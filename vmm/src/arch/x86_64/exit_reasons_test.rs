@@ -109,3 +109,18 @@ fn details_tell_apart_what_shares_a_number() {
     assert_eq!(super::name([VMX, 0, 0, 0x8000_0202]), "nmi");
     assert_eq!(name(VMX, 1 << 26 | 48), EPT_VIOLATION);
 }
+
+#[test]
+fn the_indexes_of_a_table_have_the_same_names() {
+    let names = |virtualization| {
+        let numbering = Numbering::of(virtualization).unwrap();
+        let indexes =
+            [numbering.violation, numbering.variant.number, Numbering::VARIANT, Numbering::LAST];
+        indexes.map(|index| numbering.name(index))
+    };
+    assert_eq!(names(Virtualization::Vmx), [EPT_VIOLATION, "exception", "nmi", OTHER]);
+    assert_eq!(
+        names(Virtualization::Svm),
+        [EPT_VIOLATION, EPT_VIOLATION, EPT_MISCONFIG, "failed_entry"]
+    );
+}

@@ -1,17 +1,13 @@
 //! Turns one vCPU's samples into counts.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::tracefs::Tracepoints;
-use crate::arch::PAGE_SIZE;
 use crate::arch::exit_reasons::{self, EPT_MISCONFIG, EPT_VIOLATION};
 use crate::meter::regions::RegionMap;
 use crate::stats::{Counts, Samples};
 
 type Sums = BTreeMap<&'static str, u64>;
-
-/// Far more than any machine's devices have. A guest that goes beyond makes the tally start afresh.
-const MAX_MMIO_PAGES: usize = 4096;
 
 pub(super) struct Tally {
     points: Tracepoints,
@@ -23,8 +19,6 @@ pub(super) struct Tally {
     open_exit: Option<(&'static str, u64)>,
     /// Whether that exit is yet to be counted, because its name depends on its address.
     awaits_address: bool,
-    /// The MMIO pages that the vCPU has accessed, on a host whose KVM does not mark them.
-    mmio_pages: BTreeSet<u64>,
 }
 
 impl Tally {
@@ -38,7 +32,6 @@ impl Tally {
             time_ns: Sums::new(),
             open_exit: None,
             awaits_address: false,
-            mmio_pages: BTreeSet::new(),
         }
     }
 
@@ -68,20 +61,12 @@ impl Tally {
         // The tracepoint also fires for AMD's misconfigurations, and for the faults of shadow paging.
         let Some((EPT_VIOLATION, since)) = self.open_exit else { return };
         let region = self.regions.name(address);
-        if self.awaits_address && region == RegionMap::MMIO && self.revisits(address / PAGE_SIZE) {
+        if self.awaits_address && region == RegionMap::MMIO {
             self.open_exit = Some((EPT_MISCONFIG, since));
         } else {
             *self.violations.entry(region).or_default() += 1;
         }
         self.count_awaiting_exit();
-    }
-
-    /// Notes an access to an MMIO page, and returns whether there has been one before.
-    fn revisits(&mut self, page: u64) -> bool {
-        if self.mmio_pages.len() > MAX_MMIO_PAGES {
-            self.mmio_pages.clear();
-        }
-        !self.mmio_pages.insert(page)
     }
 
     fn count_awaiting_exit(&mut self) {
@@ -115,6 +100,8 @@ impl Tally {
 mod tests {
     use super::super::tracefs::Format;
     use super::*;
+    use crate::arch::exit_reasons::Numbering;
+    use crate::stats::host::Virtualization;
 
     /// A tracepoint whose samples are 64-bit words: its ID, and then `fields`.
     fn format(id: u64, fields: &[&str]) -> Format {
@@ -126,8 +113,9 @@ mod tests {
     /// Exits have the ID 7, faults 8 and entries 9. The first MiB is RAM.
     fn tally_of(samples: &[(u64, &[u64])], shows_misconfigurations: bool) -> Tally {
         let exit = format(7, &["isa", "exit_reason", "info1", "intr_info"]);
-        let points =
-            Tracepoints::from_formats(&exit, &format(8, &["fault_address"]), Some(&format(9, &[])));
+        let fault = format(8, &["fault_address"]);
+        let numbering = Numbering::of(Virtualization::Svm).unwrap();
+        let points = Tracepoints::from_formats(numbering, &exit, &fault, Some(&format(9, &[])));
         let points = Tracepoints { shows_misconfigurations, ..points.unwrap() };
         let mut tally = Tally::new(points, RegionMap::with_ram(1 << 20));
         for (time, words) in samples {
@@ -143,9 +131,9 @@ mod tests {
         let words = [0x1000, DOORBELL, DOORBELL + 4, 0x1000, DOORBELL].map(fault);
         let samples: Vec<_> = (0..).zip(words.iter().flatten().map(Vec::as_slice)).collect();
         let tally = tally_of(&samples, false);
-        assert_eq!(tally.exits, [("ept_violation", 3), ("ept_misconfig", 2)].into());
-        assert_eq!(tally.violations, [("ram", 2), ("mmio", 1), ("dax", 0), ("pmem", 0)].into());
-        assert_eq!(tally.time_ns, [("ept_violation", 6), ("ept_misconfig", 4)].into());
+        assert_eq!(tally.exits, [("ept_violation", 2), ("ept_misconfig", 3)].into());
+        assert_eq!(tally.violations, [("ram", 2), ("mmio", 0), ("dax", 0), ("pmem", 0)].into());
+        assert_eq!(tally.time_ns, [("ept_violation", 4), ("ept_misconfig", 6)].into());
     }
 
     #[test]

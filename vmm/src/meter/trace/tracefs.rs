@@ -6,7 +6,8 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 
 use super::permission;
-use crate::arch::{exit_reasons, marks_mmio_pages};
+use crate::arch::exit_reasons::{self, Numbering};
+use crate::arch::marks_mmio_pages;
 use crate::stats::host::Host;
 
 const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
@@ -21,7 +22,7 @@ pub enum Counting {
     Basic,
     /// Adds exits by reason and EPT violations by region, where the tracepoints can be used.
     Reasons,
-    /// Adds the time that exits take, for a second sample with each.
+    /// Adds the time that exits take, for two samples with each.
     Timed,
 }
 
@@ -30,8 +31,12 @@ pub enum Counting {
 pub(super) struct Field(Range<usize>);
 
 impl Field {
+    pub(super) fn bytes(&self) -> Range<usize> {
+        self.0.clone()
+    }
+
     pub(super) fn get(&self, raw: &[u8]) -> u64 {
-        let bytes = raw.get(self.0.clone()).unwrap_or_default();
+        let bytes = raw.get(self.bytes()).unwrap_or_default();
         bytes.iter().rfold(0, |value, byte| value << 8 | u64::from(*byte))
     }
 }
@@ -44,6 +49,7 @@ pub(crate) struct Tracepoints {
     pub(super) exit: u64,
     /// The fields that tell an exit's reason.
     pub(super) reason: [Field; exit_reasons::TRACEPOINT_FIELDS.len()],
+    pub(super) numbering: &'static Numbering,
     /// A second tracepoint, since not every processor's exit says which address faulted.
     pub(super) page_fault: u64,
     pub(super) address: Field,
@@ -59,14 +65,12 @@ impl Tracepoints {
         if counting == Counting::Basic {
             return Err("they are an opt-in: --counters reasons".into());
         }
-        if !host.runs_linux() {
-            return Err(
-                "this host's KVM is a software one, whose exit tracepoint never fires".into()
-            );
-        }
+        let numbering = Numbering::of(host.virtualization)
+            .ok_or("this host's KVM is a software one, whose exit tracepoint never fires")?;
         let entry =
             if counting == Counting::Timed { Some(Format::read("kvm_entry")?) } else { None };
         let points = Self::from_formats(
+            numbering,
             &Format::read("kvm_exit")?,
             &Format::read("kvm_page_fault")?,
             entry.as_ref(),
@@ -76,6 +80,7 @@ impl Tracepoints {
     }
 
     pub(super) fn from_formats(
+        numbering: &'static Numbering,
         exit: &Format,
         page_fault: &Format,
         entry: Option<&Format>,
@@ -85,6 +90,7 @@ impl Tracepoints {
             kind: exit.field("common_type")?,
             exit: exit.id()?,
             reason: reason.collect::<Vec<_>>().try_into().ok()?,
+            numbering,
             page_fault: page_fault.id()?,
             address: page_fault.field("fault_address")?,
             entry: entry.and_then(Format::id),
