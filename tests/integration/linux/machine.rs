@@ -1,6 +1,25 @@
 //! Processors and memory, as Linux sees them.
 
-use crate::support::{Vm, initrd, kernel};
+use crate::support::{Guest, Vm, initrd, kernel};
+
+/// Linux uses KVM's short cuts for interrupts, and halts at once when it is idle.
+fn assert_uses_paravirtual_features(guest: &mut Guest, cores: usize) {
+    let mut expected = vec!["kvm_guest_apic_eoi_write", "x2apic enabled", "TSC deadline timer"];
+    if cores > 1 {
+        // Linux leaves out the flush and the yield unless it has steal time too.
+        expected.extend([
+            "PV IPIs",
+            "pv remote TLB flush",
+            "PV sched yield",
+            "PV spinlocks enabled",
+        ]);
+    }
+    let log = guest.run("dmesg | grep -E 'kvm-guest|x2apic|TSC deadline'");
+    for message in expected {
+        assert!(log.contains(message), "no {message:?} in:\n{log}");
+    }
+    assert_eq!(guest.run("cat /sys/devices/system/cpu/cpuidle/current_driver"), "none");
+}
 
 fn assert_one_socket_of(cores: usize) {
     let initrd = initrd("");
@@ -21,6 +40,7 @@ fn assert_one_socket_of(cores: usize) {
     assert_eq!(topology, expected.join("\n"), "{files}");
     let warnings = "Firmware Bug|ACPI.*(Error|Warning)|WARNING:.*(smpboot|topology|apic|cache)";
     assert_eq!(guest.run(&format!("dmesg | grep -E '{warnings}'; true")), "");
+    assert_uses_paravirtual_features(&mut guest, cores);
     guest.end_with("poweroff -f").assert("poweroff", 0);
 }
 
