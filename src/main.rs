@@ -6,6 +6,7 @@ mod doctor;
 mod emulate;
 mod failure;
 mod firecracker;
+mod heap;
 mod helper;
 mod kernel;
 mod logger;

@@ -20,6 +20,7 @@ use turnstile_sys::Context;
 use crate::args::{RunArgs, VmArgs};
 use crate::emulate::{self, Choice, EmulatedVm, Job};
 use crate::failure::{self, Failure};
+use crate::heap;
 use crate::report::{ReportFiles, Reports};
 use crate::sandbox::{self, SandboxArgs};
 use crate::signals::{self, Signals};
@@ -89,6 +90,8 @@ pub fn run_inner(job: Job) -> Result<u8, Failure> {
 pub fn set_up_process(sandbox: SandboxArgs, violation_status: u8) -> Result<Signals, Failure> {
     // Each queue takes descriptors and a thread.
     turnstile_sys::descriptors::allow_all();
+    turnstile_sys::descriptors::grow_table();
+    heap::share_among_threads();
     // A write beyond `ulimit -f` is the guest's to handle.
     signals::ignore_file_size_limit();
     sandbox.prepare(violation_status)?;
@@ -120,6 +123,7 @@ impl RunningVm {
         sandbox::enter()?;
         // Resuming fails only if the VM has ended, and then `wait` says why.
         let _ = vm.resume();
+        heap::release_free_pages();
         Ok(Self { vm, record: Arc::default() })
     }
 

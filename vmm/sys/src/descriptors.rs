@@ -83,6 +83,14 @@ pub fn allow_all() {
     }
 }
 
+/// Makes room in the process's table for the descriptors of a large VM. Call it before any thread
+/// starts: from then on, Linux waits for an RCU grace period each time that it doubles the table.
+pub fn grow_table() {
+    const LAST_DESCRIPTOR: i32 = 511;
+    // If this fails, the table grows when it must.
+    let _ = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stderr(), LAST_DESCRIPTOR);
+}
+
 /// The limit that the host has run into, if that is what `error` means while a VM or a device starts.
 pub fn exhausted_limit(error: &io::Error) -> Option<&'static str> {
     match error.raw_os_error()? {
@@ -100,6 +108,14 @@ mod tests {
     use std::os::fd::AsFd;
 
     use super::*;
+
+    #[test]
+    fn the_table_stays_grown() {
+        grow_table();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")).unwrap();
+        assert!(size.trim().parse::<u32>().unwrap() >= 512, "{size}");
+    }
 
     #[test]
     fn too_many_too_few_and_an_end_are_errors() {
