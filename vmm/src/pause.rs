@@ -4,11 +4,11 @@
 //! start devices. That also keeps a pause, a resume and the VM's end from overlapping.
 
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, Weak, mpsc};
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use log::debug;
-use turnstile_sys::Event;
+use turnstile_sys::{self as sys, Event};
 
 use crate::device_manager::DeviceManager;
 use crate::end::{End, EndLatch};
@@ -29,6 +29,9 @@ struct Request {
 /// The side of the VM's owner.
 pub(crate) struct PauseClient {
     requests: mpsc::Sender<Request>,
+    /// The vCPUs of a VM that started paused, until the first request. No device is suspended then,
+    /// so the guest can start without a detour through the control thread.
+    unstarted: Mutex<Weak<Vcpus>>,
     wake: Arc<Event>,
 }
 
@@ -45,9 +48,11 @@ pub(crate) fn channel(
     vcpus: &Arc<Vcpus>,
     devices: &Arc<DeviceManager>,
     ending: &Arc<EndLatch>,
+    is_paused: bool,
 ) -> io::Result<(PauseClient, PauseServer)> {
     let (sender, receiver) = mpsc::channel();
-    let client = PauseClient { requests: sender, wake: Arc::new(Event::new()?) };
+    let unstarted = Mutex::new(if is_paused { Arc::downgrade(vcpus) } else { Weak::new() });
+    let client = PauseClient { requests: sender, unstarted, wake: Arc::new(Event::new()?) };
     let server = PauseServer {
         requests: receiver,
         wake: Arc::clone(&client.wake),
@@ -61,6 +66,16 @@ pub(crate) fn channel(
 impl PauseClient {
     /// Returns once the VM is in `state`, or is ending.
     pub(crate) fn set(&self, state: RunState) -> Result<(), Error> {
+        // The lock keeps a pause from overtaking the start.
+        let mut unstarted = sys::lock(&self.unstarted);
+        if let Some(vcpus) = std::mem::take(&mut *unstarted).upgrade()
+            && matches!(state, RunState::Running)
+        {
+            vcpus.resume();
+            return Ok(());
+        }
+        drop(unstarted);
+
         let (reply, answer) = mpsc::sync_channel(1);
         if self.requests.send(Request { state, reply }).is_ok() {
             self.wake.raise();

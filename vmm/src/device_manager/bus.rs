@@ -83,6 +83,8 @@ impl DeviceBus {
                 AttachTime::ByHotPlug => 0,
             };
             let first_port = match arrives {
+                // Small drivers, as unikernels have, may fail on an I/O BAR and not look further.
+                _ if !vm.is_linux => None,
                 AttachTime::AtBoot => self.port_bars.next(),
                 AttachTime::ByHotPlug => Some(0),
             };

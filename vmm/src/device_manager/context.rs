@@ -14,6 +14,7 @@ pub(crate) struct VmContext {
     pub(crate) kvm_vm: Arc<KvmVm>,
     pub(crate) ram: GuestRam,
     pub(crate) cpus: u8,
+    pub(crate) is_linux: bool,
     pub(crate) threads: Threads,
     pub(crate) meter: Arc<Meter>,
     pub(crate) timeline: Arc<Timeline>,

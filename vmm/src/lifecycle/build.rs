@@ -7,7 +7,7 @@ use std::{io, mem};
 use kvm_ioctls::Kvm;
 use turnstile_devices::serial::FlowControl;
 use turnstile_sys::Event;
-use turnstile_sys::threads::Threads;
+use turnstile_sys::threads::{ReservedThread, Role, Threads};
 
 use super::last_sync::LastSync;
 use super::prepare::{PreparedDevice, Resources, window_requests};
@@ -41,6 +41,8 @@ pub(super) struct Machine {
     pub(super) last_sync: Option<Arc<LastSync>>,
     pub(super) has_agent: bool,
     pub(super) allows_hot_plug: bool,
+    pub(super) vcpu_threads: Vec<ReservedThread>,
+    pub(super) control_thread: ReservedThread,
     kvm: Kvm,
     prefault: bool,
     spare_vcpu: SpareVcpu,
@@ -52,6 +54,11 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
         Some(sandbox) => Threads::confined(sandbox).context("start a thread")?,
         None => Threads::default(),
     };
+    // These threads start and confine themselves while this one waits for KVM.
+    let vcpu_threads = (0..resources.cpus)
+        .map(|index| threads.reserve(format!("vcpu{index}"), Role::Vcpu))
+        .collect();
+    let control_thread = threads.reserve("control".into(), Role::Control);
     let ending = Arc::new(EndLatch::new().context("create an event")?);
     let kvm = kvm::open()?;
 
@@ -76,7 +83,16 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
         timeline: Arc::clone(&timeline),
     };
     let meter = Arc::new(Meter::new(meter_config, &kvm_vm, &windows));
-    let vm = VmContext { kvm_vm, ram, cpus: resources.cpus, threads, meter, timeline, ending };
+    let vm = VmContext {
+        kvm_vm,
+        ram,
+        cpus: resources.cpus,
+        is_linux: resources.guest.is_linux,
+        threads,
+        meter,
+        timeline,
+        ending,
+    };
 
     let platform =
         Arc::new(Platform::new(Arc::clone(&vm.kvm_vm) as _).context("create the buses")?);
@@ -136,6 +152,8 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
         has_agent: config.agent,
         allows_hot_plug: config.transport == Transport::Pci
             && (config.hot_plug || config.sandbox == Sandbox::Off),
+        vcpu_threads,
+        control_thread,
         kvm,
         prefault: config.prefault,
         spare_vcpu,

@@ -3,7 +3,7 @@
 //! 1. `prepare` checks the configuration and opens its files, without KVM.
 //! 2. `build` makes the memory, the KVM VM and the devices.
 //! 3. `boot` loads the kernel, and gives the vCPUs their first state.
-//! 4. `run` starts the vCPUs' threads and the control thread, and returns the [`Vm`].
+//! 4. `run` sets the vCPUs' threads and the control thread to work, and returns the [`Vm`].
 //! 5. `control` serves the VM until any thread declares its end, and then takes it apart.
 //!
 //! Only `boot` puts the kernel in memory, so another source of the guest's state can take its place.

@@ -1,8 +1,6 @@
-//! Starts the threads of a machine whose guest is in place.
+//! Gives the threads of a machine their work, once its guest is in place.
 
 use std::sync::{Arc, Mutex};
-
-use turnstile_sys::threads::Role;
 
 use super::build::Machine;
 use super::control::ControlThread;
@@ -39,14 +37,15 @@ pub(super) fn run(machine: Machine, vcpus: Vec<Vcpu>, is_paused: bool) -> Result
         pausing: machine.pausing,
         before_resume: Arc::new(move || console_output.flush()),
     };
-    let vcpus =
-        Arc::new(Vcpus::spawn(vcpus, &vm.threads, context).context("start a vCPU's thread")?);
+    let vcpus = Arc::new(
+        Vcpus::spawn(vcpus, machine.vcpu_threads, context).context("start a vCPU's thread")?,
+    );
     vm.timeline.mark("vcpus");
     vm.meter.trace_vcpus(&vcpus.thread_ids());
     vm.timeline.mark("counters");
 
     let (pause, pause_server) =
-        pause::channel(&vcpus, &devices, &vm.ending).context("create an event")?;
+        pause::channel(&vcpus, &devices, &vm.ending, is_paused).context("create an event")?;
     let control = ControlThread {
         vcpus,
         devices: Arc::clone(&devices),
@@ -57,9 +56,9 @@ pub(super) fn run(machine: Machine, vcpus: Vec<Vcpu>, is_paused: bool) -> Result
         collapser: machine.collapser,
         last_sync: machine.last_sync,
     };
-    let control = vm
-        .threads
-        .spawn("control".into(), Role::Control, move || control.run(is_paused))
+    let (control, _) = machine
+        .control_thread
+        .run(move || control.run(is_paused))
         .context("start the control thread")?;
     Ok(Vm {
         ending: vm.ending,

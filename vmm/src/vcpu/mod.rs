@@ -5,16 +5,16 @@ mod thread;
 
 use std::io;
 use std::os::unix::thread::JoinHandleExt;
-use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kvm_ioctls::Kvm;
-use rustix::thread::{Pid, gettid};
+use rustix::thread::Pid;
 use signals::CpuTimer;
 use thread::Message;
 pub(crate) use thread::{Vcpu, VcpuContext};
-use turnstile_sys::threads::{Role, Threads};
+use turnstile_sys::threads::ReservedThread;
 use turnstile_sys::{self as sys, Event};
 
 use crate::End;
@@ -53,7 +53,7 @@ struct State {
 
 struct Handle {
     thread: JoinHandle<()>,
-    thread_id: Arc<OnceLock<Pid>>,
+    thread_id: Pid,
     messages: mpsc::Sender<Message>,
     /// Paces the checks for a lost page, if the guest has a window.
     timer: Option<CpuTimer>,
@@ -63,7 +63,7 @@ impl Vcpus {
     /// Starts the threads, paused. A tracer that is attached before they resume misses no exit.
     pub(crate) fn spawn(
         vcpus: Vec<Vcpu>,
-        threads: &Threads,
+        threads: Vec<ReservedThread>,
         context: VcpuContext,
     ) -> io::Result<Self> {
         context.meter.add_vcpus(vcpus.iter().map(Vcpu::probe).collect());
@@ -72,21 +72,17 @@ impl Vcpus {
             pausing: Arc::clone(&context.pausing),
             ending: Arc::clone(&context.ending),
         };
-        for (index, vcpu) in vcpus.into_iter().enumerate() {
+        for (index, (vcpu, thread)) in vcpus.into_iter().zip(threads).enumerate() {
             let has_windows = vcpu.has_windows();
             let (messages, inbox) = mpsc::channel();
-            let thread_id = Arc::new(OnceLock::new());
-            let own_id = Arc::clone(&thread_id);
             let context = context.clone();
-            let thread = threads.spawn(format!("vcpu{index}"), Role::Vcpu, move || {
-                own_id.get_or_init(gettid);
+            let (thread, thread_id) = thread.run(move || {
                 context.ending.guard(|| vcpu.run(&inbox, &context));
             })?;
             // The handle is listed first, so that the thread is joined if its timer fails.
             let handles = &mut sys::lock(&spawned.state).handles;
             handles.push(Handle { thread, thread_id, messages, timer: None });
             if has_windows {
-                let thread_id = *handles[index].thread_id.wait();
                 handles[index].timer = Some(CpuTimer::start(thread_id, LOST_PAGE_CHECK_PERIOD)?);
             }
         }
@@ -94,7 +90,7 @@ impl Vcpus {
     }
 
     pub(crate) fn thread_ids(&self) -> Vec<Pid> {
-        sys::lock(&self.state).handles.iter().map(|handle| *handle.thread_id.wait()).collect()
+        sys::lock(&self.state).handles.iter().map(|handle| handle.thread_id).collect()
     }
 
     /// Returns once every vCPU is out of the guest, and KVM has completed its last exit.

@@ -38,6 +38,14 @@ impl Launcher {
         Ok(Self { sandbox, jobs: Some(jobs), thread: Some(thread) })
     }
 
+    /// Has the thread do `job`, and does not wait. The job is dropped if the thread has ended.
+    pub(crate) fn submit(&self, job: impl FnOnce() + Send + 'static) {
+        if let Some(jobs) = &self.jobs {
+            // Whoever waits for the job's answer learns of a failure from its channel.
+            let _ = jobs.send(Box::new(job));
+        }
+    }
+
     /// Waits for the thread to do `work`, which must not ask it for anything in turn.
     pub(crate) fn ask<T: Send + 'static>(
         &self,
@@ -45,8 +53,7 @@ impl Launcher {
     ) -> io::Result<T> {
         let (reply, answer) = mpsc::sync_channel(1);
         // The reply cannot be lost, because this function waits for it.
-        let job = Box::new(move || drop(reply.send(work())));
-        self.jobs.as_ref().ok_or_else(refused)?.send(job).map_err(|_| refused())?;
+        self.submit(move || drop(reply.send(work())));
         answer.recv().map_err(|_| refused())
     }
 }

@@ -46,6 +46,18 @@ struct Account {
     ended: CpuTime,
 }
 
+type Work = Box<dyn FnOnce() + Send>;
+
+/// A thread that has no work yet. Dropping this ends it.
+#[derive(Debug)]
+pub struct ReservedThread {
+    work: Option<mpsc::SyncSender<Work>>,
+    started: mpsc::Receiver<io::Result<JoinHandle<()>>>,
+    confined: mpsc::Receiver<io::Result<Pid>>,
+    /// The launcher joins its thread when its last owner goes, which must not be that thread.
+    _threads: Threads,
+}
+
 /// Closes a thread's account however it ends.
 struct Entry {
     threads: Threads,
@@ -66,21 +78,41 @@ impl Threads {
         role: Role,
         work: impl FnOnce() + Send + 'static,
     ) -> io::Result<JoinHandle<()>> {
-        let Some(launcher) = &self.launcher else { return self.spawn_for_set_up(name, work) };
+        if self.launcher.is_none() {
+            return self.spawn_for_set_up(name, work);
+        }
+        self.reserve(name, role).run(work).map(|(thread, _)| thread)
+    }
+
+    /// Begins to start a thread as [`Self::spawn`] does, and returns at once. The thread confines
+    /// itself while the caller goes on, and then waits for its work.
+    pub fn reserve(&self, name: String, role: Role) -> ReservedThread {
         let threads = self.clone();
-        let sandbox = Arc::clone(&launcher.sandbox);
-        let (report, outcome) = mpsc::sync_channel(1);
+        let (report, confined) = mpsc::sync_channel(1);
+        let (work, inbox) = mpsc::sync_channel::<Work>(1);
         let own_name = name.clone();
-        let confined = move || {
-            let _entry = threads.open_account(own_name);
-            let entered = sandbox.narrow(role);
+        let body = move || {
+            let entry = threads.open_account(own_name);
+            let entered = match &entry.threads.launcher {
+                Some(launcher) => launcher.sandbox.narrow(role),
+                None => Ok(()),
+            };
             let may_work = entered.is_ok();
-            if report.send(entered).is_ok() && may_work {
+            if report.send(entered.map(|()| entry.thread)).is_ok()
+                && may_work
+                && let Ok(work) = inbox.recv()
+            {
                 work();
             }
         };
-        let thread = launcher.ask(move || crate::spawn(name, confined))??;
-        outcome.recv().map_err(|_| launcher::refused())?.map(|()| thread)
+        let (reply, started) = mpsc::sync_channel(1);
+        // The reply cannot be lost, because a `ReservedThread` always waits for it.
+        let start = move || drop(reply.send(crate::spawn(name, body)));
+        match &self.launcher {
+            Some(launcher) => launcher.submit(start),
+            None => start(),
+        }
+        ReservedThread { work: Some(work), started, confined, _threads: self.clone() }
     }
 
     /// Starts a thread with the caller's own rights, for work that the guest has no say in.
@@ -124,6 +156,33 @@ impl Threads {
         let thread = gettid();
         crate::lock(&self.accounts).entry(name.clone()).or_default().running.push(thread);
         Entry { threads: self, name, thread }
+    }
+}
+
+impl ReservedThread {
+    /// Gives the thread its work. Returns its handle and its ID once it is confined.
+    pub fn run(
+        mut self,
+        work: impl FnOnce() + Send + 'static,
+    ) -> io::Result<(JoinHandle<()>, Pid)> {
+        if let Some(inbox) = self.work.take() {
+            // This fails only if the thread has, which is reported below.
+            let _ = inbox.send(Box::new(work));
+        }
+        let thread = self.started.recv().map_err(|_| launcher::refused())??;
+        let id = self.confined.recv().map_err(|_| launcher::refused())??;
+        Ok((thread, id))
+    }
+}
+
+impl Drop for ReservedThread {
+    fn drop(&mut self) {
+        let Some(inbox) = self.work.take() else { return };
+        drop(inbox);
+        if let Ok(Ok(thread)) = self.started.recv() {
+            // The panic hook has reported a panic already.
+            let _ = thread.join();
+        }
     }
 }
 
@@ -208,6 +267,19 @@ fn read_clock(clock: libc::clockid_t) -> io::Result<Duration> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_reserved_thread_does_the_work_that_it_gets_later_or_ends_without_any() {
+        let threads = Threads::confined(Sandbox::new(None, &[]).unwrap()).unwrap();
+        let [used, unused] = ["a", "b"].map(|name| threads.reserve(name.into(), Role::Control));
+        let (report, worker) = mpsc::channel();
+        let (thread, id) = used.run(move || report.send(gettid()).unwrap()).unwrap();
+        assert_eq!(worker.recv(), Ok(id));
+        thread.join().unwrap();
+        drop(unused);
+        let accounts = crate::lock(&threads.accounts);
+        assert_eq!(Vec::from_iter(accounts.values().map(|it| it.running.len())), [0, 0]);
+    }
 
     #[test]
     fn threads_of_one_name_add_up_after_they_have_ended() {
