@@ -15,11 +15,13 @@ pub(crate) struct Module {
 
 /// The dependencies among one kernel's modules.
 ///
-/// A boot asks about a dozen of several thousand, so the text is searched rather than parsed.
+/// A boot asks about a dozen of several thousand, so only their names are parsed at first.
 pub(crate) struct Index<'a> {
     dir: &'a Path,
     /// Lines of `FILE: FILE...`.
     dependencies: String,
+    /// Each module's name as its file spells it, and where its line starts.
+    names: Vec<(String, usize)>,
     /// Lines of `softdep NAME pre: NAME... post: NAME...`.
     soft_dependencies: String,
 }
@@ -34,7 +36,15 @@ impl<'a> Index<'a> {
     pub fn read(dir: &'a Path) -> Result<Self, Error> {
         let dependencies = read(dir.join("modules.dep"))?;
         let soft_dependencies = read_if_present(dir.join("modules.softdep"))?;
-        Ok(Self { dir, dependencies, soft_dependencies })
+        let mut names = Vec::new();
+        let mut start = 0;
+        for line in dependencies.split_inclusive('\n') {
+            if let Some((file, _)) = line.split_once(':') {
+                names.push((stem(file).to_owned(), start));
+            }
+            start += line.len();
+        }
+        Ok(Self { dir, dependencies, names, soft_dependencies })
     }
 
     /// The loadable modules among `names` and all that they need, each after what it needs.
@@ -76,8 +86,8 @@ impl<'a> Index<'a> {
 
     /// A module's file, and the files that it depends on.
     fn entry(&self, name: &str) -> Option<(&str, &str)> {
-        let mut entries = self.dependencies.lines().filter_map(|line| line.split_once(':'));
-        entries.find(|(file, _)| same_name(stem(file), name))
+        let &(_, start) = self.names.iter().find(|(other, _)| same_name(other, name))?;
+        self.dependencies[start..].lines().next()?.split_once(':')
     }
 
     fn wanted_before(&self, name: &str) -> impl Iterator<Item = &str> {

@@ -8,6 +8,7 @@ use elf::abi::{
 use elf::endian::AnyEndian;
 use elf::file::Class;
 use elf::note::{Note, NoteAny};
+use elf::section::SectionHeader;
 use elf::segment::ProgramHeader;
 use elf::{ElfStream, ParseError};
 use vm_memory::GuestAddress;
@@ -57,14 +58,17 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
     let end_of = |header: &&ProgramHeader| {
         header.p_paddr.saturating_add(header.p_memsz.max(header.p_filesz))
     };
+    let constants = elf.section_header_by_name(".rodata").ok().flatten();
+    let constants = constants.map_or(0..size, |it| it.sh_offset..end_of_section(it));
+    let scratch = elf.section_header_by_name(".init.scratch").ok().flatten().copied();
     let segment = |header: &&ProgramHeader| Segment {
         offset: header.p_offset,
-        len: header.p_filesz,
+        len: match &scratch {
+            Some(scratch) => len_without_scratch(header, scratch, elf.section_headers()),
+            None => header.p_filesz,
+        },
         address: GuestAddress(header.p_paddr),
     };
-    let constants = elf.section_header_by_name(".rodata").ok().flatten();
-    let constants =
-        constants.map_or(0..size, |it| it.sh_offset..it.sh_offset.saturating_add(it.sh_size));
     let start = loaded.iter().map(|header| header.p_paddr).min().unwrap_or(0);
     let end = loaded.iter().map(end_of).max().unwrap_or(0);
     let kaslr_support = match Relocations::read(file, end_in_file(&elf)..size, &(start..end))? {
@@ -83,11 +87,31 @@ pub(super) fn read(file: &File, head: &[u8], size: u64) -> Result<Headers, Unboo
     })
 }
 
+/// The bytes of `segment` that must be read. Linux may end its last one with a `scratch` section,
+/// which puts that and all of `.bss` in the file: some 11 MiB of zeroes, which fresh memory has.
+fn len_without_scratch(
+    segment: &ProgramHeader,
+    scratch: &SectionHeader,
+    sections: &[SectionHeader],
+) -> u64 {
+    if end_of_section(scratch) != segment.p_offset.saturating_add(segment.p_filesz) {
+        return segment.p_filesz;
+    }
+    let contents =
+        sections.iter().filter(|it| it.sh_type != SHT_NOBITS && it.sh_offset < scratch.sh_offset);
+    let end = contents.map(end_of_section).max().unwrap_or(0);
+    end.saturating_sub(segment.p_offset).min(segment.p_filesz)
+}
+
+fn end_of_section(section: &SectionHeader) -> u64 {
+    section.sh_offset.saturating_add(section.sh_size)
+}
+
 /// The offset past all that the ELF's headers describe.
 fn end_in_file(elf: &Elf) -> u64 {
     let table_len = elf.section_headers().len() as u64 * u64::from(elf.ehdr.e_shentsize);
     let sections = elf.section_headers().iter().filter(|section| section.sh_type != SHT_NOBITS);
-    let sections = sections.map(|section| section.sh_offset.saturating_add(section.sh_size));
+    let sections = sections.map(end_of_section);
     let segments = elf.segments().iter().map(|it| it.p_offset.saturating_add(it.p_filesz));
     sections.chain(segments).max().unwrap_or(0).max(elf.ehdr.e_shoff.saturating_add(table_len))
 }
@@ -142,4 +166,46 @@ fn linux_entry(entry: u64, loaded: &[&ProgramHeader]) -> Result<GuestAddress, Un
     within(|header| header.p_paddr)
         .or_else(|| within(|header| header.p_vaddr))
         .map_or_else(|| refuse("has its entry point outside what it loads"), Ok)
+}
+
+#[cfg(test)]
+mod tests {
+    use elf::abi::SHT_PROGBITS;
+
+    use super::*;
+
+    #[test]
+    fn only_the_segment_that_ends_in_scratch_is_cut_and_only_after_its_contents() {
+        let section = |sh_type, sh_offset, sh_size| SectionHeader {
+            sh_name: 0,
+            sh_type,
+            sh_flags: 0,
+            sh_addr: 0,
+            sh_offset,
+            sh_size,
+            sh_link: 0,
+            sh_info: 0,
+            sh_addralign: 0,
+            sh_entsize: 0,
+        };
+        let text = section(SHT_PROGBITS, 100, 50);
+        let data = section(SHT_PROGBITS, 200, 30);
+        let bss = section(SHT_NOBITS, 230, 60);
+        let scratch = section(SHT_PROGBITS, 300, 100);
+        let names = section(SHT_PROGBITS, 400, 10);
+        let len = |p_offset, p_filesz| {
+            let segment = ProgramHeader {
+                p_type: PT_LOAD,
+                p_offset,
+                p_vaddr: 0,
+                p_paddr: 0,
+                p_filesz,
+                p_memsz: p_filesz,
+                p_flags: 0,
+                p_align: 0,
+            };
+            len_without_scratch(&segment, &scratch, &[text, data, bss, scratch, names])
+        };
+        assert_eq!([len(100, 60), len(200, 200), len(200, 210), len(300, 100)], [60, 30, 210, 0]);
+    }
 }

@@ -24,13 +24,15 @@ const KERNEL_MAP: u32 = 0x8000_0000;
 /// Debian's table has 1 MiB.
 const MAX_TABLE_LEN: u64 = 64 << 20;
 
-/// The places to adjust, as the physical addresses that the kernel was linked for.
+/// The places to adjust. The table is used as it was read, since it has a quarter of a million.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Relocations {
-    add_64: Vec<u32>,
+    /// The low halves of virtual addresses. The other fields say where each list is.
+    table: Vec<[u8; 4]>,
+    add_64: Range<usize>,
     /// Distances from code to per-CPU data, which does not move. Recent kernels have none.
-    subtract_32: Vec<u32>,
-    add_32: Vec<u32>,
+    subtract_32: Range<usize>,
+    add_32: Range<usize>,
 }
 
 /// How far the kernel lies above the addresses that it was linked for.
@@ -49,35 +51,36 @@ impl Relocations {
         image: &Range<u64>,
     ) -> io::Result<Option<Self>> {
         let len = table.end.saturating_sub(table.start);
-        if len > MAX_TABLE_LEN {
+        if len > MAX_TABLE_LEN || !len.is_multiple_of(4) {
             return Ok(None);
         }
-        let mut bytes = vec![0; usize::try_from(len).map_err(io::Error::other)?];
-        file.read_exact_at(&mut bytes, table.start)?;
-        Ok(Self::parse(&bytes, image))
+        let mut words = vec![[0; 4]; usize::try_from(len / 4).map_err(io::Error::other)?];
+        file.read_exact_at(words.as_flattened_mut(), table.start)?;
+        Ok(Self::parse(words, image))
     }
 
-    /// Each list is a zero, and then the low halves of virtual addresses.
-    fn parse(table: &[u8], image: &Range<u64>) -> Option<Self> {
-        let (words, []) = table.as_chunks() else { return None };
-        let mut lists: Vec<Vec<u32>> = Vec::new();
-        for word in words.iter().map(|word| u32::from_le_bytes(*word)) {
-            if word == 0 && lists.len() < 3 {
-                lists.push(Vec::new());
-                continue;
-            }
-            let place = word.checked_sub(KERNEL_MAP)?;
-            let width = if lists.len() == 1 { 8 } else { 4 };
-            if u64::from(place) < image.start || u64::from(place) + width > image.end {
+    /// Each list is a zero, and then places that lie in `image`.
+    fn parse(table: Vec<[u8; 4]>, image: &Range<u64>) -> Option<Self> {
+        let mut lists = Vec::new();
+        let mut end = 0;
+        while end < table.len() {
+            if table[end] != [0; 4] || lists.len() == 3 {
                 return None;
             }
-            lists.last_mut()?.push(place);
+            let width = if lists.is_empty() { 8 } else { 4 };
+            // A zero is no place: it would be 2 GiB into the image.
+            let places = image.start..=image.end.min(IMAGE_SPACE).checked_sub(width)?;
+            let start = end + 1;
+            let rest = &table[start..];
+            let len = rest.iter().position(|&word| !places.contains(&place(word).into()));
+            end = start + len.unwrap_or(rest.len());
+            lists.push(start..end);
         }
         let add_32 = lists.pop()?;
         let mut lists = lists.into_iter();
         // Padding with zeroes is no table.
         let add_64 = lists.next().filter(|list| !list.is_empty())?;
-        Some(Self { add_64, subtract_32: lists.next().unwrap_or_default(), add_32 })
+        Some(Self { table, add_64, subtract_32: lists.next().unwrap_or_default(), add_32 })
     }
 
     /// Adjusts a kernel that has been loaded `slide.physical` bytes above its place, and that ends
@@ -86,15 +89,15 @@ impl Relocations {
         let len = usize::try_from(end - slide.physical).map_err(io::Error::other)?;
         let image =
             memory.get_slice(GuestAddress(slide.physical), len).map_err(io::Error::other)?;
-        for &place in &self.add_64 {
-            let value = image.get_ref::<u64>(place as usize).map_err(io::Error::other)?;
+        for &word in &self.table[self.add_64.clone()] {
+            let value = image.get_ref::<u64>(place(word) as usize).map_err(io::Error::other)?;
             value.store(value.load().wrapping_add(slide.virtual_.into()));
         }
         let lists =
             [(&self.add_32, slide.virtual_), (&self.subtract_32, slide.virtual_.wrapping_neg())];
-        for (places, addend) in lists {
-            for &place in places {
-                let value = image.get_ref::<u32>(place as usize).map_err(io::Error::other)?;
+        for (list, addend) in lists {
+            for &word in &self.table[list.clone()] {
+                let value = image.get_ref::<u32>(place(word) as usize).map_err(io::Error::other)?;
                 value.store(value.load().wrapping_add(addend));
             }
         }
@@ -120,6 +123,11 @@ impl Slide {
     }
 }
 
+/// The physical address, as the kernel was linked, that a word of the table stands for.
+fn place(word: [u8; 4]) -> u32 {
+    u32::from_le_bytes(word).wrapping_sub(KERNEL_MAP)
+}
+
 fn random_number() -> io::Result<u64> {
     let mut number = 0_u64;
     // SAFETY: the call writes to `number` alone. It fills so small a buffer whole, or fails.
@@ -138,8 +146,7 @@ mod tests {
     const IMAGE: Range<u64> = 0x1000..0x1020;
 
     fn parse(words: &[u32]) -> Option<Relocations> {
-        let bytes: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-        Relocations::parse(&bytes, &IMAGE)
+        Relocations::parse(words.iter().map(|word| word.to_le_bytes()).collect(), &IMAGE)
     }
 
     #[test]
