@@ -73,6 +73,8 @@ fn memory_above_4_gib_is_all_there_and_holds_data() {
     // The first MiB has the PC's holes and the ACPI tables.
     assert!((SIZE - (1 << 20)..=SIZE).contains(&total), "{iomem}");
 
+    assert_eq!(guest.run("dmesg | grep 'IO TLB: mapped'; true"), "");
+
     // Linux takes pages from the zone above 4 GiB for as long as it has any.
     let high_pages = "awk '/^pgalloc_normal/ { print $2 }' /proc/vmstat";
     let before: u64 = guest.run(high_pages).parse().unwrap();

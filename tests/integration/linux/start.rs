@@ -23,6 +23,7 @@ fn there_is_little_to_probe_and_the_doorbell_is_a_port() {
     assert_eq!(guest.run("cd /sys/bus/pci/devices; echo *"), "0001:00:01.0");
     assert_eq!(guest.run("cd /sys/bus/machinecheck/devices/machinecheck0; echo bank*"), "bank0");
     assert_eq!(guest.run("echo /dev/ttyS*"), "/dev/ttyS0");
+    assert_eq!(guest.run("grep jitterentropy /proc/crypto; true"), "");
     assert_eq!(guest.run("grep virtio /proc/ioports"), "1000-1003 : virtio-pci-modern");
     guest.end_with("poweroff").assert("poweroff", 0);
 }

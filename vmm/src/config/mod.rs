@@ -156,6 +156,10 @@ impl VirtioDevices {
 }
 
 impl VmConfig {
+    pub(crate) fn allows_hot_plug(&self) -> bool {
+        self.transport == Transport::Pci && (self.hot_plug || self.sandbox == Sandbox::Off)
+    }
+
     /// Everything on the host that the configuration names, for a caller that moves the VM
     /// elsewhere. Each comes with the flag that sets it, and devices come in the guest's order.
     pub fn host_resources(&mut self) -> Vec<(&'static str, HostResource<'_>)> {

@@ -12,7 +12,7 @@ use turnstile_sys::threads::{ReservedThread, Role, Threads};
 use super::last_sync::LastSync;
 use super::prepare::{PreparedDevice, Resources, window_requests};
 use crate::arch::{self, Platform};
-use crate::config::{Sandbox, Transport, VmConfig, VsockHostSide};
+use crate::config::{VmConfig, VsockHostSide};
 use crate::console;
 use crate::device_manager::vfio::VfioHotplug;
 use crate::device_manager::{DeviceManager, GuestDrivers, VmContext};
@@ -150,8 +150,7 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
         vsock,
         last_sync,
         has_agent: config.agent,
-        allows_hot_plug: config.transport == Transport::Pci
-            && (config.hot_plug || config.sandbox == Sandbox::Off),
+        allows_hot_plug: config.allows_hot_plug(),
         vcpu_threads,
         control_thread,
         kvm,

@@ -6,6 +6,10 @@ use crate::cmdline;
 use crate::config::{Transport, VmConfig};
 use crate::error::Error;
 
+/// The crypto API's jitter generator tests itself for a seventh of a boot of Debian's kernel. Only
+/// FIPS mode needs it, and `/dev/random` never uses it.
+const NO_JITTER_ENTROPY: &str = "initcall_blacklist=jent_mod_init";
+
 /// `limit` is the length that the kernel takes.
 pub(super) fn compose(
     config: &VmConfig,
@@ -15,6 +19,13 @@ pub(super) fn compose(
     let mut defaults = Vec::new();
     if !config.boots_plainly {
         defaults.extend(arch::DEFAULT_CMDLINE.map(String::from));
+        if !cmdline::sets(&config.cmdline, "fips") {
+            defaults.push(NO_JITTER_ENTROPY.into());
+        }
+        // Linux would clear 64 MiB of bounce buffers if it has RAM above 4 GiB. virtio needs none.
+        if config.passthrough.devices.is_empty() && !config.allows_hot_plug() {
+            defaults.push("swiotlb=noforce".into());
+        }
     }
     for device in devices {
         defaults.extend_from_slice(&device.opened.root_parameters);
