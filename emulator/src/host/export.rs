@@ -16,6 +16,8 @@ use turnstile_sys::{ChildGuard, Context};
 
 use crate::{Emulator, find_program};
 
+const NO_SUBMOUNTS: &str = "--no-announce-submounts";
+
 /// Offers `dir` under the virtio-fs tag `tag`, for as long as the returned server lives.
 pub(super) fn export(
     emulator: &mut Emulator,
@@ -50,7 +52,12 @@ fn start_server(dir: &Path, listener: &UnixListener, log: File) -> io::Result<Ch
     let maximum = getrlimit(Resource::Nofile).maximum;
     let open_files = Rlimit { current: maximum, maximum };
 
-    let mut command = Command::new(virtiofsd);
+    let mut command = Command::new(&virtiofsd);
+    // The Rust server makes each mount a file system of its own, which the overlay cannot cross.
+    let help = Command::new(&virtiofsd).arg("--help").output().context("run virtiofsd")?;
+    if String::from_utf8_lossy(&help.stdout).contains(NO_SUBMOUNTS) {
+        command.arg(NO_SUBMOUNTS);
+    }
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
     command.args([&format!("--fd={}", listener.as_raw_fd()), "--rlimit-nofile=0"]);
     // The directory goes by descriptor: a path may hold commas, or be relative.
