@@ -209,7 +209,11 @@ mod tests {
         let done = AtomicBool::new(false);
         let mut poller = Poller::default();
         thread::scope(|scope| {
-            scope.spawn(|| while !done.load(Ordering::Relaxed) {});
+            scope.spawn(|| {
+                while !done.load(Ordering::Relaxed) {
+                    std::hint::spin_loop();
+                }
+            });
             let deadline = Instant::now() + Duration::from_secs(10);
             while Instant::now() < deadline && poller.spin(&mut Instant::now(), || true) {}
             done.store(true, Ordering::Relaxed);

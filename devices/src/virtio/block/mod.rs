@@ -10,6 +10,7 @@ mod format;
 mod geometry;
 mod image;
 mod mapped;
+mod mix;
 mod open;
 mod options;
 mod queue;

@@ -14,10 +14,10 @@ use turnstile_sys::{self as sys, Event};
 use super::POLICY;
 use super::batching::{BatchTimer, Batching};
 use super::disk::Disk;
+use super::mix::RequestMix;
 use super::queue::{Fault, Queue};
 use super::sigbus::Unblocked;
 use super::uring::UringSlot;
-use crate::counters::QueueCounters;
 use crate::notifier::{KickHandler, Notifier};
 use crate::virtio::{EpollWaiter, IoPool, Poller, QueueThread, Ready, Ring, Spawner, StopSignal};
 
@@ -34,7 +34,7 @@ const BATCH_TIMER: u16 = 3;
 struct Worker {
     queue: Queue,
     poller: Poller,
-    blocking: BlockingShare,
+    mix: RequestMix,
     /// Present while vCPUs serve the queue.
     batching: Option<(Batching, BatchTimer)>,
     watches_uring: bool,
@@ -65,7 +65,7 @@ pub(super) fn spawn(
         let notifier = Arc::clone(ring.notifier());
         let pool = IoPool::new(pool_spawner, Arc::clone(stop.waker()));
         let worker = Arc::new(Mutex::new(Worker {
-            blocking: BlockingShare::new(ring.counters()),
+            mix: RequestMix::new(ring.counters()),
             queue: Queue::new(ring, disk, pool, uring, write_through),
             poller: Poller::default(),
             batching: None,
@@ -171,7 +171,7 @@ impl Worker {
         let ring = &self.queue.ring;
         let suits_vcpu = self.poller.lacks_core()
             && self.queue.disk.may_serve_on_vcpu
-            && self.blocking.is_small(ring.counters());
+            && self.mix.suits_vcpu(ring.counters());
         if suits_vcpu && self.batching.is_none() {
             // A host that is out of descriptors leaves the queue with its thread.
             if let Ok(timer) = BatchTimer::new()
@@ -207,7 +207,7 @@ impl Worker {
         let queue = &mut self.queue;
         queue.ring.counters().notifications.add(1);
         let Some((batching, timer)) = &mut self.batching else { return Ok(true) };
-        if self.poller.skip_spell() {
+        if self.poller.skip_spell() || !self.mix.suits_vcpu(queue.ring.counters()) {
             return Ok(true);
         }
         let rung = Instant::now();
@@ -254,35 +254,5 @@ impl KickHandler for Mutex<Worker> {
             waker.raise();
         }
         true
-    }
-}
-
-/// Watches how many requests have to wait. Each of those would cost a vCPU an exit to user space
-/// on top of the wake-up of the queue's thread.
-struct BlockingShare {
-    requests: u64,
-    blocked: u64,
-    is_small: bool,
-}
-
-impl BlockingShare {
-    /// The number of requests from which the share is judged.
-    const SAMPLE: u64 = 128;
-
-    fn new(counters: &QueueCounters) -> Self {
-        let blocked = counters.deferred.get() + counters.throttled.get();
-        Self { requests: counters.requests.get(), blocked, is_small: false }
-    }
-
-    fn is_small(&mut self, counters: &QueueCounters) -> bool {
-        let mut next = Self::new(counters);
-        let requests = next.requests - self.requests;
-        if requests >= Self::SAMPLE {
-            // The two limits lie apart, since a change of thread takes milliseconds.
-            let limit = if self.is_small { requests / 4 } else { requests / 16 };
-            next.is_small = next.blocked - self.blocked <= limit;
-            *self = next;
-        }
-        self.is_small
     }
 }
