@@ -8,7 +8,8 @@ use crate::hypervisor::{Doorbell, Hypervisor};
 
 /// Serves a queue on the thread of the vCPU that has rung its doorbell.
 pub(crate) trait KickHandler: Send + Sync {
-    /// Returns false if the queue's own thread must take the notification. This must not block.
+    /// Returns false if the queue's own thread must take the notification.
+    /// The vCPU cannot run meanwhile, so this leaves whatever is known to block to that thread.
     fn serve(&self) -> bool;
 }
 

@@ -39,8 +39,8 @@ pub trait PciDevice: Send {
     /// Reads at `offset` into a BAR.
     fn read_bar(&mut self, bar: u8, offset: u64, data: &mut [u8]);
 
-    /// What takes a write at `offset` into a BAR, if that is a doorbell. The root kicks it once the
-    /// device is unlocked, so that vCPUs can serve its queues side by side.
+    /// Notes a write at `offset` into a BAR, and returns what takes it if that is a doorbell. The root
+    /// kicks that once the device is unlocked, so that vCPUs can serve its queues side by side.
     fn doorbell_at(&mut self, _bar: u8, _offset: u64) -> Option<Arc<Notifier>> {
         None
     }

@@ -19,11 +19,11 @@ const WINDOW_AFTER_SLEEP: Duration = Duration::from_micros(150);
 /// At worst, one idle spell in this many is spent spinning.
 const MAX_BACKOFF: u32 = 4096;
 
-/// The backoff after four spins in vain, which is taken to mean that no core is spare.
-const BACKOFF_WITHOUT_CORE: u32 = 64;
+/// No core is spare if so many spins in a row find nothing, each after a short sleep.
+const MISSES_WITHOUT_CORE: u32 = 4;
 
-/// So many spins in a row must find work before a core counts as spare again.
-const HITS_WITH_CORE: u32 = 64;
+/// So many spins must then find work, with no such miss between, for a core to count as spare.
+const HITS_WITH_CORE: u32 = 16;
 
 /// This much work counts as one sleep: beside large requests a spin in vain costs little.
 const WORK_PER_SLEEP: Duration = Duration::from_micros(20);
@@ -34,6 +34,7 @@ pub struct Poller {
     sleeps_left: u32,
     backoff: u32,
     hits: u32,
+    misses: u32,
     lacks_core: bool,
     idle_since: Option<Instant>,
     woke_at: Option<Instant>,
@@ -47,7 +48,7 @@ impl Poller {
         self.preemption = PreemptionWatch::Awake(now);
     }
 
-    /// Whether the guest is busy, and yet spinning has not paid.
+    /// Whether spinning takes a core from the guest or from others.
     pub fn lacks_core(&self) -> bool {
         self.lacks_core
     }
@@ -71,19 +72,23 @@ impl Poller {
         while !ready() {
             if *now >= deadline {
                 self.idle_since = Some(*now);
+                if has_slept {
+                    self.hits = 0;
+                    self.misses = self.misses.saturating_add(1);
+                    self.lacks_core |= self.misses >= MISSES_WITHOUT_CORE;
+                }
                 self.back_off();
                 return false;
             }
             // No PAUSE: where this host is itself a guest, a run of them is an exit.
             *now = Instant::now();
         }
+        self.misses = 0;
+        self.hits = self.hits.saturating_add(1);
+        self.lacks_core &= self.hits < HITS_WITH_CORE;
         // Only the usual window shows that the guest is quick.
-        if !has_slept {
-            self.hits = self.hits.saturating_add(1);
-            self.lacks_core &= self.hits < HITS_WITH_CORE;
-            if !self.lacks_core {
-                self.backoff = 0;
-            }
+        if !has_slept && !self.lacks_core {
+            self.backoff = 0;
         }
         true
     }
@@ -92,6 +97,8 @@ impl Poller {
         let idle_since = self.idle_since.replace(now);
         let Some(woke_at) = self.woke_at.take() else {
             if self.sleeps_left == 0 && self.preemption.has_lost_core(now) {
+                self.hits = 0;
+                self.lacks_core = true;
                 self.backoff = MAX_BACKOFF;
                 self.back_off();
             }
@@ -107,10 +114,8 @@ impl Poller {
     }
 
     fn back_off(&mut self) {
-        self.hits = 0;
         self.sleeps_left = self.backoff;
         self.backoff = (4 * self.backoff).clamp(1, MAX_BACKOFF);
-        self.lacks_core |= self.backoff >= BACKOFF_WITHOUT_CORE;
     }
 }
 
@@ -192,6 +197,20 @@ mod tests {
         spins(&mut poller, MAX_BACKOFF + 2 * HITS_WITH_CORE, true, WINDOW);
         assert!(!poller.lacks_core());
         assert_eq!(spins(&mut poller, 1000, true, WINDOW), 1000);
+    }
+
+    #[test]
+    fn a_guest_that_answers_only_the_longer_spin_after_a_sleep_has_a_core() {
+        let mut poller = Poller::default();
+        for _ in 0..1000 {
+            let mut now = Instant::now();
+            let has_slept = poller.woke_at.is_some();
+            poller.preemption = PreemptionWatch::Unstarted;
+            if !poller.spin(&mut now, || has_slept) {
+                poller.woke(now + WINDOW);
+            }
+        }
+        assert!(!poller.lacks_core());
     }
 
     #[test]

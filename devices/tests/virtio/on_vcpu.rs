@@ -131,3 +131,17 @@ fn a_vcpu_that_blocks_sigbus_survives_a_mapped_image_that_shrinks_and_blocks_it_
     assert_eq!(rig.read(100, 512), Err(IOERR));
     assert!(change_mask(libc::SIG_UNBLOCK));
 }
+
+#[test]
+fn no_request_is_forgotten_as_the_queue_goes_back_and_forth() {
+    let mut rig = served_on_vcpu(Via::Pci);
+    for round in 0..40 {
+        for _ in 0..100 {
+            read_burst(&mut rig, 3 + round % 5);
+        }
+        for _ in 0..40 + round {
+            read_burst(&mut rig, 1 + round % 2);
+            assert_eq!(rig.request(FLUSH, 0, &[]), OK);
+        }
+    }
+}

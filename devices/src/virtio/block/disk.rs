@@ -14,7 +14,7 @@ pub(super) struct Disk {
     pub(super) image: Image,
     /// When reads are copied from a mapping of the image, if ever.
     pub(super) mapping: Option<Eagerness>,
-    /// Whether the image is cached by a local file system, which no server can make hang.
+    /// Whether reads and writes of the image end in the page cache, with no server on the way.
     pub(super) may_serve_on_vcpu: bool,
     pub(super) options: BlockOptions,
     pub(super) limiter: Arc<Limiter>,

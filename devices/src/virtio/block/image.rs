@@ -61,13 +61,12 @@ impl Image {
 
     /// Whether the image is a block device, or lies on a file system that is known to be local.
     pub(super) fn is_local(&self) -> bool {
-        const LOCAL: [libc::c_long; 6] = [
+        const LOCAL: [libc::c_long; 5] = [
             libc::EXT4_SUPER_MAGIC,
             libc::XFS_SUPER_MAGIC,
             libc::BTRFS_SUPER_MAGIC,
             libc::F2FS_SUPER_MAGIC,
             libc::TMPFS_MAGIC,
-            libc::OVERLAYFS_SUPER_MAGIC,
         ];
         self.geometry.is_device || self.file_system().is_some_and(|kind| LOCAL.contains(&kind))
     }

@@ -15,15 +15,16 @@ use super::disk::Disk;
 use super::mapped::Mapped;
 use super::request::{Operation, Outcome, Request};
 use super::sigbus::Unblocked;
-use super::stall::{SleepDetector, StallGuard};
+use super::stall::{SleepDetector, StallGuard, VcpuSleepDetector};
 use super::uring::{self, Uring, UringSlot};
 use crate::virtio::{BrokenRing, IoPool, Ring};
 
 /// Completions share an interrupt for this long at most, while the guest runs beside the queue.
 const BATCH: Duration = Duration::from_micros(50);
 
-/// A vCPU serves for this long at most, and then leaves the rest to the queue's thread.
+/// A vCPU leaves to the queue's thread what it has not begun in this time, and any longer request.
 const VCPU_BATCH: Duration = Duration::from_micros(500);
+const MAX_VCPU_BYTES: usize = 256 << 10;
 
 /// A reset waits for all that io_uring holds, but only for the requests that the pool has begun.
 const MAX_URING_BYTES: usize = 4 << 20;
@@ -44,7 +45,7 @@ pub(super) struct Queue {
     uring: UringSlot,
     /// Requests over a rate limit, by when they may start.
     throttled: VecDeque<(Instant, Box<Request>)>,
-    /// Requests that a vCPU has taken, and that may block.
+    /// Requests that a vCPU has taken, and that are large or may block.
     left_by_vcpu: VecDeque<Box<Request>>,
     #[expect(clippy::vec_box, reason = "requests travel as pointers")]
     spare: Vec<Box<Request>>,
@@ -57,7 +58,7 @@ pub(super) struct Queue {
     reads: StallGuard,
     writes: StallGuard,
     pub(super) thread_sleeps: SleepDetector,
-    vcpu_sleeps: SleepDetector,
+    vcpu_sleeps: VcpuSleepDetector,
     /// The size that the image had a moment ago, or 0, and until when that is trusted.
     known_size: u64,
     size_expires: Instant,
@@ -98,7 +99,7 @@ impl Queue {
             reads: StallGuard::new(now),
             writes: StallGuard::new(now),
             thread_sleeps: SleepDetector::default(),
-            vcpu_sleeps: SleepDetector::default(),
+            vcpu_sleeps: VcpuSleepDetector::default(),
             known_size: 0,
             size_expires: now,
             write_through,
@@ -112,7 +113,7 @@ impl Queue {
         self.is_on_vcpu = false;
         self.accepts_sigbus = sigbus.is_some();
         while let Some(request) = self.left_by_vcpu.pop_front() {
-            self.defer(request)?;
+            self.start(request)?;
         }
         self.take_requests(BATCH)?;
         self.release_throttled()?;
@@ -210,6 +211,9 @@ impl Queue {
 
     /// Carries the request out on this thread, unless it may block.
     fn start(&mut self, request: Box<Request>) -> Result<(), Fault> {
+        if self.is_on_vcpu && request.data_len() > MAX_VCPU_BYTES {
+            return self.defer(request);
+        }
         if let (Operation::Read { offset }, Some(mapped)) = (request.operation, &mut self.mapped)
             && self.accepts_sigbus
             // SAFETY: each way in here sets `accepts_sigbus` from what its thread holds.
@@ -262,11 +266,19 @@ impl Queue {
         let operation = request.operation;
         let bytes = request.data_len();
         let started = self.now;
+        if self.is_on_vcpu {
+            self.vcpu_sleeps.before_call();
+        }
         let outcome = request.execute(&self.disk, self.write_through, &mut self.known_size);
         self.complete(request, &outcome)?;
-        let sleeps = if self.is_on_vcpu { &mut self.vcpu_sleeps } else { &mut self.thread_sleeps };
-        if sleeps.stalled(bytes, self.now - started) {
-            self.record_stall(operation, self.now - started);
+        let took = self.now - started;
+        let has_stalled = if self.is_on_vcpu {
+            self.vcpu_sleeps.stalled(bytes, took)
+        } else {
+            self.thread_sleeps.stalled(bytes, took)
+        };
+        if has_stalled {
+            self.record_stall(operation, took);
         }
         Ok(())
     }
@@ -393,7 +405,7 @@ impl Queue {
         self.is_on_vcpu = false;
         self.accepts_sigbus = false;
         while let Some(request) = self.left_by_vcpu.pop_front() {
-            self.defer(request)?;
+            self.start(request)?;
         }
         while let Some((_, request)) = self.throttled.pop_front() {
             self.start(request)?;

@@ -61,12 +61,44 @@ impl SleepDetector {
 
     /// Whether the call that has just moved `bytes` on this thread stalled.
     pub(super) fn stalled(&mut self, bytes: usize, took: Duration) -> bool {
-        if took <= SLOW + Duration::from_nanos(bytes as u64 * COPY_NANOS_PER_BYTE) {
+        if !is_slow(bytes, took) {
             return false;
         }
         let sleeps = ThreadUsage::now().sleeps;
         sleeps > std::mem::replace(&mut self.explained, sleeps)
     }
+}
+
+/// The same for vCPUs, which sleep whenever their guest halts. Their count has to be read before
+/// a call, which is done only for some time after a slow one.
+#[derive(Default)]
+pub(super) struct VcpuSleepDetector {
+    calls_to_watch: u32,
+    watched_call: Option<SleepDetector>,
+}
+
+impl VcpuSleepDetector {
+    /// A host that throttles a writer stops it every few dozen pages.
+    const CALLS_AFTER_A_SLOW_ONE: u32 = 256;
+
+    pub(super) fn before_call(&mut self) {
+        if self.calls_to_watch > 0 {
+            self.calls_to_watch -= 1;
+            self.watched_call = Some(SleepDetector::from_now());
+        }
+    }
+
+    /// Whether the call that has just moved `bytes` on this thread is known to have stalled.
+    pub(super) fn stalled(&mut self, bytes: usize, took: Duration) -> bool {
+        if is_slow(bytes, took) {
+            self.calls_to_watch = Self::CALLS_AFTER_A_SLOW_ONE;
+        }
+        self.watched_call.take().is_some_and(|mut detector| detector.stalled(bytes, took))
+    }
+}
+
+fn is_slow(bytes: usize, took: Duration) -> bool {
+    took > SLOW + Duration::from_nanos(bytes as u64 * COPY_NANOS_PER_BYTE)
 }
 
 #[cfg(test)]
@@ -94,5 +126,19 @@ mod tests {
         assert!(!detector.stalled(1 << 20, LONG));
         assert!(detector.stalled(4096, LONG));
         assert!(!detector.stalled(4096, LONG));
+    }
+
+    #[test]
+    fn a_vcpu_stalls_by_a_sleep_within_a_call_and_not_by_one_between_calls() {
+        let mut detector = VcpuSleepDetector::default();
+        let mut slow_call = |sleeps| {
+            std::thread::sleep(LONG);
+            detector.before_call();
+            if sleeps {
+                std::thread::sleep(LONG);
+            }
+            detector.stalled(4096, LONG)
+        };
+        assert_eq!([false, false, true].map(&mut slow_call), [false, false, true]);
     }
 }

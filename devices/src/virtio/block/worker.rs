@@ -98,12 +98,15 @@ fn run(
     loop {
         worker.serve_until_idle(stop, sigbus.as_ref())?;
         if stop.is_requested() {
+            // No vCPU may take a request once the lock is free.
+            worker.batching = None;
             return if stop.should_drain() { worker.drain(waiter) } else { Ok(()) };
         }
-        worker.resume_batching()?;
-        let timeout = worker.prepare_to_sleep(waiter)?;
         let was_on_vcpu = worker.batching.is_some();
         let is_on_vcpu = worker.choose_thread(waiter);
+        // A batch needs its timer, which `choose_thread` may have just dropped.
+        worker.resume_batching()?;
+        let timeout = worker.prepare_to_sleep(waiter)?;
         drop(worker);
         if is_on_vcpu != was_on_vcpu {
             notifier.set_handler(if is_on_vcpu { Some(Arc::clone(shared) as _) } else { None });
