@@ -2,10 +2,11 @@
 
 use std::any::Any;
 use std::ops::Deref;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use vm_memory::{GuestAddress, GuestMemoryMmap, MmapRegion};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 
 use crate::window::Window;
 
@@ -57,6 +58,23 @@ impl GuestRam {
 
     pub(crate) fn remote(&self) -> Option<&dyn RemoteMemory> {
         self.0.remote.as_deref()
+    }
+
+    /// The host's address for a byte of RAM, and how many bytes its region has from there on.
+    #[inline]
+    pub(crate) fn locate(&self, address: GuestAddress) -> Option<(NonNull<u8>, usize)> {
+        // Regions are so few that this is quicker than a binary search.
+        for region in self.0.memory.iter() {
+            if let Ok(offset) = usize::try_from(address.0.wrapping_sub(region.start_addr().0))
+                && offset < region.size()
+            {
+                return Some((
+                    NonNull::new(region.as_ptr().wrapping_add(offset))?,
+                    region.size() - offset,
+                ));
+            }
+        }
+        None
     }
 
     /// Whether there is a [`Window`] beside the RAM.

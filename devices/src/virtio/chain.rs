@@ -5,7 +5,7 @@ use std::ptr::without_provenance_mut;
 
 use libc::iovec;
 use virtio_queue::desc::split::Descriptor;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileSlice};
+use vm_memory::{GuestAddress, VolatileSlice};
 
 use super::error::BrokenRing;
 use crate::{GuestRam, fault};
@@ -80,19 +80,39 @@ impl Buffers {
 
     /// Appends [`Self::parts_in`] to `out`, and joins adjacent ones: guests describe even
     /// contiguous memory page by page, and the host copies long parts faster.
+    #[inline]
     pub fn append_iovecs(&self, range: Range<usize>, out: &mut Vec<iovec>) {
-        for part in self.parts_in(range) {
-            match out.last_mut() {
-                Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == part.iov_base => {
-                    last.iov_len += part.iov_len;
+        match self.within_first(range.start, range.len()) {
+            Some(part) => append_joined(out, part),
+            None => {
+                for part in self.parts_in(range) {
+                    append_joined(out, part);
                 }
-                _ => out.push(part),
             }
         }
     }
 
+    /// The `len` bytes at `offset`, if there are any and the first buffer has them all.
+    /// Headers nearly always lie so.
+    #[inline]
+    fn within_first(&self, offset: usize, len: usize) -> Option<iovec> {
+        let first = self.parts.get(self.taken)?;
+        if len == 0 || offset.checked_add(len)? > first.iov_len {
+            return None;
+        }
+        Some(iovec { iov_base: first.iov_base.wrapping_byte_add(offset), iov_len: len })
+    }
+
     /// Copies from `offset` into `out`, and returns how many bytes there were to copy.
+    #[inline]
     pub fn read_at(&self, offset: usize, out: &mut [u8]) -> usize {
+        match self.within_first(offset, out.len()) {
+            Some(part) => self.read_part(part, out),
+            None => self.read_parts(offset, out),
+        }
+    }
+
+    fn read_parts(&self, offset: usize, out: &mut [u8]) -> usize {
         let mut done = 0;
         for part in self.parts_in(offset..offset.saturating_add(out.len())) {
             let copied = self.read_part(part, &mut out[done..][..part.iov_len]);
@@ -105,7 +125,15 @@ impl Buffers {
     }
 
     /// Copies `bytes` to `offset`, and returns how many there was room for.
+    #[inline]
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> usize {
+        match self.within_first(offset, bytes.len()) {
+            Some(part) => self.write_part(part, bytes),
+            None => self.write_parts(offset, bytes),
+        }
+    }
+
+    fn write_parts(&self, offset: usize, bytes: &[u8]) -> usize {
         let mut done = 0;
         for part in self.parts_in(offset..offset.saturating_add(bytes.len())) {
             let copied = self.write_part(part, &bytes[done..][..part.iov_len]);
@@ -185,16 +213,26 @@ impl Buffers {
     }
 
     /// Appends a buffer, and returns whether that lies within the guest's memory.
-    fn push(&mut self, mut address: GuestAddress, mut len: usize) -> bool {
-        // A buffer may run from one region of RAM into the next.
+    #[inline]
+    fn push(&mut self, address: GuestAddress, len: usize) -> bool {
+        match self.memory.locate(address) {
+            Some((start, room)) if (1..=room).contains(&len) => {
+                self.parts.push(iovec { iov_base: start.as_ptr().cast(), iov_len: len });
+                self.len += len;
+                true
+            }
+            _ => self.push_in_pieces(address, len),
+        }
+    }
+
+    /// Appends a buffer that is empty, runs from one region of RAM into the next, or is not RAM.
+    #[inline(never)]
+    fn push_in_pieces(&mut self, mut address: GuestAddress, mut len: usize) -> bool {
         while len > 0
-            && let Some(region) = self.memory.find_region(address)
+            && let Some((start, room)) = self.memory.locate(address)
         {
-            #[expect(clippy::cast_possible_truncation, reason = "the region is mapped")]
-            let offset = (address.0 - region.start_addr().0) as usize;
-            let iov_len = len.min(region.size() - offset);
-            self.parts
-                .push(iovec { iov_base: region.as_ptr().wrapping_add(offset).cast(), iov_len });
+            let iov_len = len.min(room);
+            self.parts.push(iovec { iov_base: start.as_ptr().cast(), iov_len });
             self.len += iov_len;
             address.0 += iov_len as u64;
             len -= iov_len;
@@ -226,6 +264,16 @@ impl Buffers {
         self.taken = 0;
         self.len = 0;
         self.may_fault = false;
+    }
+}
+
+#[inline]
+fn append_joined(out: &mut Vec<iovec>, part: iovec) {
+    match out.last_mut() {
+        Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == part.iov_base => {
+            last.iov_len += part.iov_len;
+        }
+        _ => out.push(part),
     }
 }
 
@@ -274,6 +322,7 @@ impl Chain {
     }
 
     /// Takes the buffers of `descriptors`. [`Self::head`] is valid even after an error.
+    #[inline]
     pub fn fill(
         &mut self,
         head: u16,
@@ -299,7 +348,7 @@ impl Chain {
                 return Ok(());
             }
         }
-        // virtio-queue silently ends a chain at a loop, a bad index or a bad table.
+        // The chain loops, or its walk has stopped at a bad index or a bad table.
         Err(BrokenRing::EndlessChain)
     }
 }

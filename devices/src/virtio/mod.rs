@@ -21,6 +21,7 @@ mod ring;
 pub mod rng;
 mod signals;
 mod simple;
+mod split;
 mod state;
 mod thread;
 pub mod vsock;

@@ -109,10 +109,16 @@ proptest! {
     }
 }
 
+fn offer_table(queue: &mut DriverQueue, address: u64, len: u32) -> u16 {
+    const INDIRECT: u16 = 4;
+    queue.set_descriptor(0, Descriptor::new(address, len, INDIRECT, 0));
+    queue.offer(0)
+}
+
 #[test]
 fn each_way_to_break_a_ring_demands_a_reset_and_says_why() {
     type Break = fn(&mut DriverQueue) -> u16;
-    let ways: [(Break, &str); 4] = [
+    let ways: [(Break, &str); 8] = [
         (|queue| queue.offer(DriverQueue::SIZE), "does not end"),
         (|queue| queue.submit(&[Buffer::readable(HEADER, 16)]), "no room for its status"),
         (
@@ -125,6 +131,18 @@ fn each_way_to_break_a_ring_demands_a_reset_and_says_why() {
                 queue.offer(0)
             },
             "does not end",
+        ),
+        // Indirect tables: cut short, past the end of RAM, and one that refers to itself.
+        (|queue| offer_table(queue, TABLE.0, 17), "does not end"),
+        (|queue| offer_table(queue, u64::from(Guest::MEMORY_BYTES) - 16, 32), "does not end"),
+        (|queue| offer_table(queue, queue.areas()[0].0, 16), "does not end"),
+        (
+            |queue| {
+                let buffer = Buffer::writable(DATA, 1);
+                queue.submit_together(&vec![buffer; usize::from(DriverQueue::SIZE) + 1]);
+                0
+            },
+            "more requests in flight",
         ),
     ];
     for (break_ring, reason) in ways {

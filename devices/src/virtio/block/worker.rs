@@ -199,7 +199,7 @@ impl Worker {
             self.queue.ring.take_kicks();
         }
         if let Some((batching, timer)) = &mut self.batching {
-            batching.give_up(self.queue.ring.available()?, self.queue.now);
+            batching.give_up(self.queue.ring.available(), self.queue.now);
             timer.set(None, self.queue.now)?;
         }
         self.fault.take().map_or(Ok(()), Err)

@@ -206,9 +206,7 @@ impl Connection {
             for ring in rings {
                 let base = this.frontend.get_vring_base(ring.index().into())?;
                 #[expect(clippy::cast_possible_truncation, reason = "a split ring has 16 bits")]
-                if let Err(broken) = ring.skip_to(base as u16) {
-                    ring.fail(&broken);
-                }
+                ring.skip_to(base as u16);
             }
             Ok(())
         });
