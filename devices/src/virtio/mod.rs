@@ -7,6 +7,7 @@
 pub mod balloon;
 pub mod block;
 mod chain;
+mod coalesce;
 mod device;
 mod error;
 pub mod fs;
@@ -24,6 +25,7 @@ mod simple;
 mod split;
 mod state;
 mod thread;
+mod timer;
 pub mod vsock;
 
 pub use chain::{Buffers, Chain};

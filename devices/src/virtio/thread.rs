@@ -160,6 +160,21 @@ impl EpollWaiter {
         Ok(epoll::add(&self.0, fd, epoll::EventData::new_u64(1 << source), flags)?)
     }
 
+    /// Ends a sleep whenever `fd` has one of `events`.
+    pub(super) fn watch_for(
+        &self,
+        fd: BorrowedFd<'_>,
+        source: u16,
+        events: epoll::EventFlags,
+    ) -> io::Result<()> {
+        Ok(epoll::add(&self.0, fd, epoll::EventData::new_u64(1 << source), events)?)
+    }
+
+    /// Stops watching `fd`.
+    pub(super) fn unwatch(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(epoll::delete(&self.0, fd)?)
+    }
+
     /// Waits until a source is readable, or for `timeout` at most.
     pub fn sleep(&self, timeout: Option<Duration>) -> io::Result<Ready> {
         let timeout = timeout.and_then(|time| Timespec::try_from(time.min(Self::MAX_TIMEOUT)).ok());

@@ -1,9 +1,10 @@
 //! Data and credit.
 
 use std::io::Write;
+use std::sync::Arc;
 use std::thread;
 
-use turnstile_devices::testing::Via;
+use turnstile_devices::testing::{Via, wait_until};
 use vm_memory::Address;
 
 use crate::rig::*;
@@ -117,4 +118,34 @@ fn a_busy_connection_lets_another_have_its_turn() {
     quiet_host.write_all(b"me too").unwrap();
     let mut others = (0..1000).map(|_| (flood(), rig.next()).1);
     assert!(others.any(|packet| packet.src_port == quiet.host_port));
+}
+
+#[test]
+fn a_quick_sender_that_waits_for_each_interrupt_gets_each() {
+    let mut rig = Machine::new(Via::Mmio).start();
+    let (mut link, _host) = rig.pair();
+    rig.machine.assert_comes_to_rest();
+    let counters = Arc::clone(&rig.machine.counters[1]);
+    for _ in 0..100 {
+        let before = counters.interrupts.get();
+        rig.tx.want_interrupt(true);
+        rig.offer(&link.data(b"x"), TX_AREA, &[HEADER_LEN]);
+        wait_until(|| counters.interrupts.get() > before);
+        rig.tx.wait();
+    }
+    rig.machine.assert_comes_to_rest();
+}
+
+#[test]
+fn messages_of_any_length_arrive_whole_between_idle_spells() {
+    let mut rig = Rig::new();
+    let (mut link, mut host) = rig.pair();
+    let room = 4096 - HEADER_LEN as usize;
+    for len in [1, room - 1, room, room + 1, 3 * room, 100_000, 1] {
+        let start = link.received.len();
+        host.write_all(&pattern(len)).unwrap();
+        rig.run(&mut link, |link| link.received.len() == start + len);
+        assert!(link.received[start..] == pattern(len));
+        rig.assert_quiet();
+    }
 }

@@ -92,15 +92,10 @@ impl ReceiveBuffers {
     /// Reads a frame over the last one. A length above [`MAX_FRAME`] may have been cut short.
     pub(super) fn read_frame(&mut self, tap: &TapQueue) -> io::Result<usize> {
         self.parts.clear();
-        for part in self.chains.iter().flat_map(|chain| chain.writable.iovecs()).take(MAX_PARTS) {
-            match self.parts.last_mut() {
-                // Linux cuts its buffers from 32 KiB pages, and the host copies long parts faster.
-                Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == part.iov_base => {
-                    last.iov_len += part.iov_len;
-                }
-                _ => self.parts.push(*part),
-            }
+        for chain in &self.chains {
+            chain.writable.append_iovecs(0..chain.writable.len(), &mut self.parts);
         }
+        self.parts.truncate(MAX_PARTS);
         self.overflow_start = self.parts.iter().map(|part| part.iov_len).sum();
         self.parts.push(iovec {
             iov_base: self.overflow.as_mut_ptr().cast(),

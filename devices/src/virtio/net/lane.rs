@@ -1,8 +1,9 @@
 //! One direction of a pair of queues: its ring, its batches, and what it waits for.
 
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
-use rustix::event::PollFlags;
+use rustix::event::epoll::EventFlags;
 
 use super::tap::TapQueue;
 use crate::virtio::{BrokenRing, Ring};
@@ -19,9 +20,14 @@ pub(super) trait Direction: Send {
     /// Moves or drops one frame, if it can. `now` is a recent reading of the clock.
     fn step(&mut self, ring: &mut Ring, tap: &TapQueue, now: Instant) -> Result<Step, BrokenRing>;
 
-    /// Returns the chains of the finished frames. Doing so for each frame would pass the used ring's
-    /// cache lines to and fro with a driver that is reading it.
-    fn give_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing>;
+    /// Returns the chains of the finished frames, and sees to their interrupt. Doing so for each
+    /// frame would pass the used ring's cache lines to and fro with a driver that is reading it.
+    fn give_back(&mut self, ring: &mut Ring, now: Instant) -> Result<(), BrokenRing>;
+
+    /// When [`Self::give_back`] must run again, if an interrupt is waiting.
+    fn interrupt_deadline(&self) -> Option<RangeInclusive<Instant>> {
+        None
+    }
 
     /// Puts the chains that it holds between batches back on the ring, for a suspension.
     fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing>;
@@ -45,7 +51,7 @@ pub(super) enum Wait {
     /// Buffers from the driver, or the time to give up on them.
     Driver(Option<Instant>),
     /// The tap, to become readable or writable.
-    Tap(PollFlags),
+    Tap(EventFlags),
     /// The time that a rate limit has set.
     Clock(Instant),
     /// A reset: the ring is broken, or the tap is gone.
@@ -53,16 +59,8 @@ pub(super) enum Wait {
 }
 
 impl Wait {
-    pub(super) fn deadline(self) -> Option<Instant> {
-        match self {
-            Self::Driver(deadline) => deadline,
-            Self::Clock(deadline) => Some(deadline),
-            _ => None,
-        }
-    }
-
-    pub(super) fn tap_events(self) -> PollFlags {
-        if let Self::Tap(events) = self { events } else { PollFlags::empty() }
+    pub(super) fn tap_events(self) -> EventFlags {
+        if let Self::Tap(events) = self { events } else { EventFlags::empty() }
     }
 }
 
@@ -105,8 +103,7 @@ impl<D: Direction> Lane<D> {
                 Step::Blocked(reason) => wait = reason,
             }
         }
-        self.direction.give_back(&mut self.ring)?;
-        self.ring.announce()?;
+        self.direction.give_back(&mut self.ring, *now)?;
         Ok(wait)
     }
 
@@ -117,6 +114,16 @@ impl<D: Direction> Lane<D> {
             Wait::Driver(_) => self.ring.has_work(),
             _ => false,
         }
+    }
+
+    /// The earliest and the latest time for the lane's next batch, if nothing happens before.
+    pub(super) fn deadline(&self) -> Option<RangeInclusive<Instant>> {
+        let own = match self.wait {
+            Wait::Reset => return None,
+            Wait::Driver(Some(time)) | Wait::Clock(time) => Some(time..=time),
+            _ => None,
+        };
+        sooner(own, self.direction.interrupt_deadline())
     }
 
     /// A lane that does not wait for the driver leaves its doorbell silent.
@@ -136,4 +143,12 @@ impl<D: Direction> Lane<D> {
             self.ring.fail(&broken);
         }
     }
+}
+
+/// The deadline that runs out first.
+pub(super) fn sooner(
+    one: Option<RangeInclusive<Instant>>,
+    other: Option<RangeInclusive<Instant>>,
+) -> Option<RangeInclusive<Instant>> {
+    [one, other].into_iter().flatten().min_by_key(|window| *window.end())
 }

@@ -13,6 +13,7 @@ mod open;
 mod receive;
 mod tap;
 mod transmit;
+mod waiter;
 mod worker;
 
 use std::borrow::Cow;
@@ -36,6 +37,7 @@ use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 use worker::Pair;
 
+use super::timer::USE_TIMERS;
 use super::{Features, QueueThread, Ring, Spawner, VirtioDevice, simple};
 use crate::counters::QueueCounters;
 use crate::rate_limit::{Limiter, Limits};
@@ -53,7 +55,12 @@ const SET_UP_TAP: Rule = Rule::Ioctls(&[libc::TUNSETOFFLOAD, libc::TUNSETQUEUE])
 
 /// The system calls of a network interface.
 pub const POLICY: DevicePolicy = DevicePolicy {
-    worker: &[SERVE_QUEUES, Rule::Calls(&[Sysno::readv, Sysno::writev, Sysno::ppoll]), SET_UP_TAP],
+    worker: &[
+        SERVE_QUEUES,
+        USE_TIMERS,
+        Rule::Calls(&[Sysno::readv, Sysno::writev, Sysno::ppoll]),
+        SET_UP_TAP,
+    ],
     activate: &[SET_UP_TAP],
     ..DevicePolicy::NONE
 };

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::PollFlags;
+use rustix::event::epoll::EventFlags;
 use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MRG_RXBUF};
 
 use super::buffers::ReceiveBuffers;
@@ -76,7 +76,7 @@ impl Receiver {
             }
             _ => count_dropped(ring, error),
         }
-        Wait::Tap(PollFlags::IN)
+        Wait::Tap(EventFlags::IN)
     }
 
     fn deliver(&mut self, ring: &Ring, len: usize) {
@@ -115,8 +115,9 @@ impl Direction for Receiver {
         Ok(Step::Finished { len, since })
     }
 
-    fn give_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
-        self.buffers.give_back(ring)
+    fn give_back(&mut self, ring: &mut Ring, _now: Instant) -> Result<(), BrokenRing> {
+        self.buffers.give_back(ring)?;
+        ring.announce()
     }
 
     fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {

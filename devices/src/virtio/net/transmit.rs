@@ -1,18 +1,23 @@
 //! From the guest to the tap (5.1.6.2): one chain is one frame, and one `writev`.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 use std::{io, mem};
 
-use rustix::event::PollFlags;
+use rustix::event::epoll::EventFlags;
 
 use super::lane::{Direction, Step, Wait};
 use super::tap::TapQueue;
 use super::{HEADER_LEN, MAX_FRAME};
 use crate::rate_limit::Limiter;
+use crate::virtio::coalesce::Coalescer;
 use crate::virtio::{BrokenRing, Chain, Ring};
 
 const MIN_FRAME: usize = HEADER_LEN + libc::ETH_HLEN as usize;
+
+/// The most bytes that share an interrupt. A driver that gets answers has freed them long before.
+const BYTES_PER_INTERRUPT: usize = 256 << 10;
 
 pub(super) struct Transmitter {
     chain: Chain,
@@ -21,6 +26,7 @@ pub(super) struct Transmitter {
     /// The chains of this batch.
     sent: Vec<Chain>,
     spare: Vec<Chain>,
+    coalescer: Coalescer,
     limiter: Arc<Limiter>,
 }
 
@@ -32,7 +38,14 @@ struct PendingFrame {
 
 impl Transmitter {
     pub(super) fn new(ring: &Ring, limiter: Arc<Limiter>) -> Self {
-        Self { chain: ring.new_chain(), held: None, sent: Vec::new(), spare: Vec::new(), limiter }
+        Self {
+            chain: ring.new_chain(),
+            held: None,
+            sent: Vec::new(),
+            spare: Vec::new(),
+            coalescer: Coalescer::new(BYTES_PER_INTERRUPT),
+            limiter,
+        }
     }
 
     /// The frame's length on the wire, if it can be one.
@@ -73,7 +86,7 @@ impl Direction for Transmitter {
         match self.send(tap) {
             Ok(len) => counters.bytes_written.add(len),
             Err(error) => match error.raw_os_error() {
-                Some(libc::EAGAIN) => return Ok(Step::Blocked(Wait::Tap(PollFlags::OUT))),
+                Some(libc::EAGAIN) => return Ok(Step::Blocked(Wait::Tap(EventFlags::OUT))),
                 Some(libc::EIO) => dropped(&"the tap is down"),
                 Some(libc::EBADFD) => dropped(&"the tap has been deleted"),
                 _ => dropped(&error),
@@ -87,14 +100,20 @@ impl Direction for Transmitter {
         Ok(Step::Finished { len, since })
     }
 
-    fn give_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
-        ring.push_together(self.sent.iter().map(|chain| (chain, 0)))?;
+    fn give_back(&mut self, ring: &mut Ring, now: Instant) -> Result<(), BrokenRing> {
+        let bytes = self.sent.iter().map(|chain| chain.readable.len()).sum();
+        self.coalescer.complete(ring, self.sent.iter(), bytes, now)?;
         self.spare.append(&mut self.sent);
         Ok(())
     }
 
+    fn interrupt_deadline(&self) -> Option<RangeInclusive<Instant>> {
+        self.coalescer.deadline()
+    }
+
     /// A rate limit charges the held frame again when it is taken anew.
     fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
+        self.coalescer.flush(ring)?;
         if self.held.take().is_some() { ring.put_back(&self.chain) } else { Ok(()) }
     }
 }

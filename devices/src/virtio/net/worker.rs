@@ -1,20 +1,20 @@
 //! The thread of one pair of queues. It gives each direction a batch in turn, and then waits for
 //! just what they lack, so that neither a full ring nor a dead tap keeps it awake.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 use std::{io, mem};
 
+use rustix::event::epoll::EventFlags;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::retry_on_intr;
 use turnstile_sys as sys;
 
-use super::lane::{Lane, Wait};
+use super::lane::{Lane, Wait, sooner};
 use super::receive::Receiver;
 use super::tap::TapQueue;
 use super::transmit::Transmitter;
-use crate::virtio::{Poller, StopSignal};
+use super::waiter::Waiter;
+use crate::virtio::{Poller, Ring, StopSignal};
 
 /// A pair of the guest's queues, and their queue of the tap.
 pub(super) struct Pair {
@@ -35,6 +35,7 @@ impl Pair {
     }
 
     fn serve(&mut self, stop: &StopSignal) -> io::Result<()> {
+        let mut waiter = Waiter::new(self.rings(), stop)?;
         let mut poller = Poller::default();
         let mut now = Instant::now();
         let mut streamed = false;
@@ -55,7 +56,9 @@ impl Pair {
             self.transmit.arm_doorbell();
             self.receive.arm_doorbell();
             if !self.has_ready_lane() {
-                self.sleep(stop)?;
+                waiter.watch_tap(&self.tap, self.tap_events())?;
+                let deadline = sooner(self.transmit.deadline(), self.receive.deadline());
+                waiter.sleep(self.rings(), deadline)?;
             }
             self.silence_doorbells();
             now = Instant::now();
@@ -69,6 +72,10 @@ impl Pair {
         self.receive.silence_doorbell();
     }
 
+    fn rings(&self) -> [&Ring; 2] {
+        [&self.transmit.ring, &self.receive.ring]
+    }
+
     fn waits(&self) -> [Wait; 2] {
         [self.transmit.wait, self.receive.wait]
     }
@@ -77,39 +84,17 @@ impl Pair {
         self.transmit.is_ready() || self.receive.is_ready()
     }
 
+    /// What the lanes await of the tap.
+    fn tap_events(&self) -> EventFlags {
+        self.transmit.wait.tap_events() | self.receive.wait.tap_events()
+    }
+
     fn is_tap_ready(&self) -> bool {
-        self.awaited_tap().is_some_and(|tap| poll(&mut [tap], Some(&Timespec::default())) == Ok(1))
-    }
-
-    /// The tap, if a lane waits for it. A deleted one is ready whatever is asked of it.
-    fn awaited_tap(&self) -> Option<PollFd<'_>> {
-        let events = self.transmit.wait.tap_events() | self.receive.wait.tap_events();
-        if events.is_empty() {
-            None
-        } else {
-            Some(PollFd::from_borrowed_fd(self.tap.as_fd(), events))
-        }
-    }
-
-    /// What is awaited changes from one sleep to the next, which would cost epoll a call each time.
-    fn sleep(&self, stop: &StopSignal) -> io::Result<()> {
-        let rings = [&self.transmit.ring, &self.receive.ring];
-        let [transmit, receive, stop] =
-            [rings[0].doorbell(), rings[1].doorbell(), stop.waker().fd()]
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let sources: &mut [PollFd] = match self.awaited_tap() {
-            Some(tap) => &mut [transmit, receive, stop, tap],
-            None => &mut [transmit, receive, stop],
-        };
-        let deadline = self.waits().into_iter().filter_map(Wait::deadline).min();
-        let timeout =
-            deadline.and_then(|deadline| Timespec::try_from(deadline - Instant::now()).ok());
-        retry_on_intr(|| poll(sources, timeout.as_ref()))?;
-        for (ring, doorbell) in rings.into_iter().zip(sources) {
-            if !doorbell.revents().is_empty() {
-                ring.take_kicks();
-            }
-        }
-        Ok(())
+        let awaited = self.tap_events();
+        let mut events = PollFlags::empty();
+        events.set(PollFlags::IN, awaited.contains(EventFlags::IN));
+        events.set(PollFlags::OUT, awaited.contains(EventFlags::OUT));
+        !events.is_empty()
+            && poll(&mut [PollFd::new(&*self.tap, events)], Some(&Timespec::default())) == Ok(1)
     }
 }

@@ -68,6 +68,8 @@ pub(super) struct Connection {
     backlog: Vec<u8>,
     /// Whether the socket may have data or its end of file.
     readable: bool,
+    /// Whether the last read got all that it asked for, so that more is likely to be waiting.
+    is_streaming: bool,
     guest_shut: ShutdownFlags,
     host_shut: ShutdownFlags,
     /// What the guest knows of `host_shut`.
@@ -83,6 +85,7 @@ impl Connection {
             credit: Credit::default(),
             backlog: Vec::new(),
             readable: false,
+            is_streaming: false,
             guest_shut: ShutdownFlags::default(),
             host_shut: ShutdownFlags::default(),
             reported_shut: ShutdownFlags::default(),
@@ -106,6 +109,19 @@ impl Connection {
 
     pub(super) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
+    }
+
+    fn has_input(&self) -> bool {
+        self.readable && !self.host_shut.send
+    }
+
+    /// Whether the host's data waits for credit, for which the guest is yet to be asked.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.phase == Phase::Open && self.has_input() && self.credit.may_ask()
+    }
+
+    pub(super) fn ask_for_credit(&mut self) {
+        self.credit.ask();
     }
 
     /// Whether the guest has closed its socket, and so waits for a reset.
@@ -156,7 +172,7 @@ impl Connection {
 
     /// The packet that the guest is owed next.
     pub(super) fn next_op(&self) -> Option<Op> {
-        let has_input = self.readable && !self.host_shut.send;
+        let has_input = self.has_input();
         match self.phase {
             Phase::RequestDue => Some(Op::Request),
             Phase::ResponseDue => Some(Op::Response),
@@ -191,12 +207,27 @@ impl Connection {
         rx.send(Header { shut, ..Header::new(op, self.ports, self.credit.report()) }, 0)
     }
 
+    /// Sends until the socket is empty, or the turn, the credit or the buffers are used up.
     fn send_data(&mut self, rx: &mut Rx) -> Result<(), Fault> {
-        match self.socket.receive_into(&rx.room_for(self.credit.available().min(TURN_BYTES))?) {
+        let mut left = self.credit.available().min(TURN_BYTES);
+        while left > 0 && self.has_input() && rx.reserve()? {
+            // Each buffer that a read is given costs, whether or not it is filled.
+            let limit = if self.is_streaming { left } else { left.min(rx.room_in_next()) };
+            let len = self.send_some(rx, limit)?;
+            self.is_streaming = len == limit;
+            left -= len;
+        }
+        Ok(())
+    }
+
+    /// Sends what one read of up to `limit` bytes brings, and returns how much that was.
+    fn send_some(&mut self, rx: &mut Rx, limit: usize) -> Result<usize, Fault> {
+        match self.socket.receive_into(&rx.room_for(limit)?) {
             Ok(0) => self.host_shut.send = true,
             Ok(len) => {
                 self.credit.consume(len);
                 rx.send(Header::new(Op::Data, self.ports, self.credit.report()), len)?;
+                return Ok(len);
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.readable = false,
             Err(error) => {
@@ -207,7 +238,7 @@ impl Connection {
                 self.stop_reading();
             }
         }
-        Ok(())
+        Ok(0)
     }
 
     fn open(&mut self) {
@@ -237,7 +268,7 @@ impl Connection {
         }
         let mut sent = 0;
         if !self.has_backlog() && !self.host_shut.receive {
-            let mut payloads = Payloads::default();
+            let mut payloads = Payloads::with_capacity(run.len());
             for packet in run {
                 payloads.add(packet.payload(), 0..packet.payload_len());
             }

@@ -18,8 +18,16 @@ pub(super) struct Credit {
     /// The value of `forwarded` that the guest was last told.
     reported: u32,
     guest_has_asked: bool,
-    /// Whether we have asked for credit since we last had some.
-    host_has_asked: bool,
+    request: Request,
+}
+
+/// How far we are with asking for credit, since we last had some.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Request {
+    #[default]
+    Unneeded,
+    Due,
+    Sent,
 }
 
 impl Credit {
@@ -35,16 +43,25 @@ impl Credit {
 
     pub(super) fn consume(&mut self, len: usize) {
         self.sent = advance(self.sent, len);
-        self.host_has_asked = false;
+        self.request = Request::Unneeded;
     }
 
-    /// Whether to ask for credit. Once is enough: an answer of none would start a loop.
+    /// Whether credit is used up and not asked for. Once is enough: an answer of none would
+    /// start a loop.
+    pub(super) fn may_ask(&self) -> bool {
+        self.available() == 0 && self.request == Request::Unneeded
+    }
+
+    pub(super) fn ask(&mut self) {
+        self.request = Request::Due;
+    }
+
     pub(super) fn should_ask(&self) -> bool {
-        self.available() == 0 && !self.host_has_asked
+        self.request == Request::Due
     }
 
     pub(super) fn on_request_sent(&mut self) {
-        self.host_has_asked = true;
+        self.request = Request::Sent;
     }
 
     /// Takes `len` bytes from the guest, and returns whether it had credit for them.

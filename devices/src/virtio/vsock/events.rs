@@ -6,12 +6,15 @@
 use std::collections::VecDeque;
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
+
+use crate::virtio::timer::Timer;
 
 const BATCH: usize = 64;
 const INPUT: EventFlags = EventFlags::IN.union(EventFlags::RDHUP).union(EventFlags::ET);
@@ -23,6 +26,7 @@ pub(super) struct Token(u64);
 
 pub(super) struct Events {
     epoll: OwnedFd,
+    timer: Timer,
     ready: VecDeque<(Token, EventFlags)>,
     tokens: u64,
 }
@@ -30,7 +34,15 @@ pub(super) struct Events {
 impl Events {
     pub(super) fn new() -> io::Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Self { epoll, ready: VecDeque::new(), tokens: 0 })
+        let timer = Timer::new()?;
+        // The timer only has to end a sleep, so its token is one that `watch` never gives out.
+        epoll::add(&epoll, &timer, EventData::new_u64(0), INPUT)?;
+        Ok(Self { epoll, timer, ready: VecDeque::new(), tokens: 0 })
+    }
+
+    /// Makes sure of an event within `window`.
+    pub(super) fn wake_within(&mut self, window: RangeInclusive<Instant>) -> io::Result<()> {
+        self.timer.expire_within(window)
     }
 
     /// Reports input and hang-ups on `fd`, those that are there already included.

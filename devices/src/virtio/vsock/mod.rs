@@ -34,13 +34,14 @@ use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::Threads;
 use worker::Suspended;
 
+use super::timer::USE_TIMERS;
 use super::{Features, QueueThread, Ring, VirtioDevice};
 use crate::counters::QueueCounters;
 
 /// The system calls of vsock, where the guest cannot call the host's sockets.
 pub const POLICY: DevicePolicy = DevicePolicy {
-    worker: &[SERVE_QUEUES, USE_SOCKETS, Rule::Calls(&[Sysno::accept4])],
-    activate: &[USE_SOCKETS, Rule::Calls(&[Sysno::epoll_ctl])],
+    worker: &[SERVE_QUEUES, USE_SOCKETS, USE_TIMERS, Rule::Calls(&[Sysno::accept4])],
+    activate: &[USE_SOCKETS, Rule::Calls(&[Sysno::epoll_ctl, Sysno::timerfd_create])],
     ..DevicePolicy::NONE
 };
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use turnstile_sys::threads::Threads;
@@ -28,6 +28,10 @@ const MAX_CONNECTIONS: usize = 1024;
 
 /// The guest's packets wait while this many resets are unsent (5.10.6.1).
 const MAX_RESETS: usize = 1024;
+
+/// How long data may wait for credit before the guest is asked. Linux gives credit unasked as its
+/// program reads, and a request before that only costs a doorbell and an answer of none.
+const CREDIT_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// The host's ports for its calls to the guest.
 const CALLER_PORTS: Range<u32> = 0x4000_0000..0x8000_0000;
@@ -56,6 +60,8 @@ pub(super) struct Router {
     routes: HashMap<Ports, Token>,
     /// Calls that the guest has yet to answer, with their deadlines.
     unanswered: BTreeMap<Token, Instant>,
+    /// When to ask for credit on the connections that have none then.
+    credit_deadline: Option<Instant>,
     /// The connections that owe the guest a packet.
     turns: VecDeque<Token>,
     resets: VecDeque<Ports>,
@@ -77,6 +83,7 @@ impl Router {
             slots: HashMap::new(),
             routes: HashMap::new(),
             unanswered: BTreeMap::new(),
+            credit_deadline: None,
             turns: VecDeque::new(),
             resets: VecDeque::new(),
             next_port: CALLER_PORTS.start,
@@ -93,7 +100,8 @@ impl Router {
 
     /// When [`Self::expire_and_accept`] must run, if nothing happens before.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.unanswered.values().copied().take(1).chain(self.handshakes.deadline()).min()
+        let unanswered = self.unanswered.values().next().copied();
+        [unanswered, self.handshakes.deadline(), self.credit_deadline].into_iter().flatten().min()
     }
 
     /// Takes one control packet, or a run of data for one connection.
@@ -167,9 +175,12 @@ impl Router {
         Ok(())
     }
 
-    /// Ends the handshakes that are late, and lets callers in while there is room.
+    /// Ends the handshakes that are late, asks for credit that is late, and lets callers in while there is room.
     pub(super) fn expire_and_accept(&mut self, now: Instant) -> io::Result<()> {
         self.handshakes.expire(now);
+        if self.credit_deadline.is_some_and(|deadline| deadline <= now) {
+            self.ask_for_credit()?;
+        }
         while let Some(late) = self.unanswered.first_entry().filter(|call| *call.get() <= now) {
             if let Some(slot) = self.slots.get(&late.remove_entry().0) {
                 self.reset(slot.connection.ports)?;
@@ -198,6 +209,18 @@ impl Router {
         for backlog in self.slots.into_values().filter_map(|slot| slot.connection.into_backlog()) {
             self.host.linger.adopt(backlog, threads);
         }
+    }
+
+    fn ask_for_credit(&mut self) -> io::Result<()> {
+        self.credit_deadline = None;
+        let mut stalled = Vec::new();
+        for (token, slot) in &mut self.slots {
+            if slot.connection.is_stalled() {
+                slot.connection.ask_for_credit();
+                stalled.push(*token);
+            }
+        }
+        stalled.into_iter().try_for_each(|token| self.refresh(token))
     }
 
     /// Lingering connections count, or a guest could pile up backlogs by resetting the device.
@@ -273,6 +296,9 @@ impl Router {
         if !slot.awaits_turn && connection.next_op().is_some() {
             slot.awaits_turn = true;
             self.turns.push_back(token);
+        }
+        if self.credit_deadline.is_none() && connection.is_stalled() {
+            self.credit_deadline = Some(Instant::now() + CREDIT_TIMEOUT);
         }
         if slot.awaits_room != connection.has_backlog() {
             slot.awaits_room = connection.has_backlog();

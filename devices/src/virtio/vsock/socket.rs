@@ -22,24 +22,26 @@ const MAX_PIECES: usize = libc::UIO_MAXIOV as usize;
 const SEND_FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
 
 /// The payloads of several packets, for one system call.
-#[derive(Default)]
 pub(super) struct Payloads<'a> {
     pieces: Vec<iovec>,
     buffers: PhantomData<&'a Buffers>,
 }
 
 impl<'a> Payloads<'a> {
+    pub(super) fn with_capacity(pieces: usize) -> Self {
+        Self { pieces: Vec::with_capacity(pieces), buffers: PhantomData }
+    }
+
     /// Appends `range` of `buffers`. What one call cannot take is left off, as by a short transfer.
     pub(super) fn add(&mut self, buffers: &'a Buffers, range: Range<usize>) {
-        let room = MAX_PIECES - self.pieces.len();
-        self.pieces.extend(buffers.parts_in(range).take(room));
+        buffers.append_iovecs(range, &mut self.pieces);
     }
 
     fn message(&self) -> libc::msghdr {
         // SAFETY: all zeroes are a message with no address, data or control data.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
         message.msg_iov = self.pieces.as_ptr().cast_mut();
-        message.msg_iovlen = self.pieces.len() as _;
+        message.msg_iovlen = self.pieces.len().min(MAX_PIECES) as _;
         message
     }
 }

@@ -3,16 +3,21 @@
 use std::time::Instant;
 
 use super::packet::{Header, Op};
+use crate::virtio::coalesce::Coalescer;
 use crate::virtio::{BrokenRing, Buffers, Chain, Ring};
 
 /// A batch ends at this much payload, so that the guest gets credit back before it runs out.
 const BATCH_BYTES: usize = 128 << 10;
 const BATCH_PACKETS: usize = 64;
 
+/// The most payload that shares an interrupt. Linux wakes no writer while half of its socket's
+/// send buffer, some 100 KiB, is still on the ring.
+const BYTES_PER_INTERRUPT: usize = 32 << 10;
+
 /// A packet whose header has been copied out of the guest's reach.
 pub(super) struct Packet {
     pub header: Header,
-    chain: Chain,
+    chain: Box<Chain>,
 }
 
 impl Packet {
@@ -34,21 +39,29 @@ impl Packet {
 
 pub(super) struct Tx {
     pub ring: Ring,
+    pub coalescer: Coalescer,
     guest_cid: u32,
     batch: Vec<Packet>,
-    spare: Vec<Chain>,
+    #[expect(clippy::vec_box, reason = "chains travel as pointers")]
+    spare: Vec<Box<Chain>>,
 }
 
 impl Tx {
     pub(super) fn new(ring: Ring, guest_cid: u32) -> Self {
-        Self { ring, guest_cid, batch: Vec::new(), spare: Vec::new() }
+        Self {
+            ring,
+            coalescer: Coalescer::new(BYTES_PER_INTERRUPT),
+            guest_cid,
+            batch: Vec::new(),
+            spare: Vec::new(),
+        }
     }
 
     /// Takes packets off the ring, until [`Self::finish_batch`].
     pub(super) fn take_batch(&mut self) -> Result<(), BrokenRing> {
         let mut bytes = 0;
         for _ in 0..BATCH_PACKETS {
-            let mut chain = self.spare.pop().unwrap_or_else(|| self.ring.new_chain());
+            let mut chain = self.spare.pop().unwrap_or_else(|| Box::new(self.ring.new_chain()));
             if bytes >= BATCH_BYTES || !self.ring.pop(&mut chain)? {
                 self.spare.push(chain);
                 break;
@@ -62,7 +75,10 @@ impl Tx {
                 None => {
                     let reason = "the guest sent a packet that is unreadable or wrongly addressed";
                     self.ring.counters().record_error(&reason);
-                    self.give_back(chain)?;
+                    self.ring.counters().requests.add(1);
+                    self.ring.push(&chain, 0)?;
+                    self.coalescer.flush(&mut self.ring)?;
+                    self.spare.push(chain);
                 }
             }
         }
@@ -74,21 +90,19 @@ impl Tx {
         self.batch.chunk_by(Packet::joins)
     }
 
+    /// Gives the batch back. After one that is empty, an interrupt may have become due.
     pub(super) fn finish_batch(&mut self, started: Instant) -> Result<(), BrokenRing> {
-        let mut batch = std::mem::take(&mut self.batch);
-        let took = started.elapsed();
-        for packet in batch.drain(..) {
-            self.ring.counters().latency.record(took);
-            self.give_back(packet.chain)?;
+        let now = if self.batch.is_empty() { started } else { Instant::now() };
+        let counters = self.ring.counters();
+        let mut bytes = 0;
+        for packet in &self.batch {
+            counters.requests.add(1);
+            counters.latency.record(now - started);
+            bytes += packet.payload_len();
         }
-        self.batch = batch;
-        Ok(())
-    }
-
-    fn give_back(&mut self, chain: Chain) -> Result<(), BrokenRing> {
-        self.ring.counters().requests.add(1);
-        self.ring.push(&chain, 0)?;
-        self.spare.push(chain);
+        let chains = self.batch.iter().map(|packet| &*packet.chain);
+        self.coalescer.complete(&mut self.ring, chains, bytes, now)?;
+        self.spare.extend(self.batch.drain(..).map(|packet| packet.chain));
         Ok(())
     }
 }

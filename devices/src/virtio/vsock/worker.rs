@@ -66,7 +66,10 @@ impl Worker {
         self.silence_doorbells()?;
         loop {
             let mut now = Instant::now();
-            if !self.has_work() && !poller.spin(&mut now, || self.has_work()) {
+            if self.has_ring_work() {
+                // A busy guest must not hide the host's sockets or a stop.
+                self.router.events.wait(Some(Duration::ZERO))?;
+            } else if !poller.spin(&mut now, || self.has_event() || self.has_ring_work()) {
                 self.sleep()?;
                 now = Instant::now();
                 poller.woke(now);
@@ -84,16 +87,17 @@ impl Worker {
             self.take_packets(now)?;
             self.router.send_round(&mut self.rx)?;
             self.rx.ring.announce().map_err(Fault::Rx)?;
-            self.tx.ring.announce().map_err(Fault::Tx)?;
             self.router.expire_and_accept(now)?;
         }
     }
 
-    /// Events come first, so that a busy guest cannot hide the host's sockets or a stop.
-    fn has_work(&mut self) -> bool {
+    fn has_event(&mut self) -> bool {
         // A failure comes again in `sleep`, which reports it.
         self.router.events.wait(Some(Duration::ZERO)).unwrap_or(false)
-            || self.router.takes_packets() && self.tx.ring.has_work()
+    }
+
+    fn has_ring_work(&self) -> bool {
+        self.router.takes_packets() && self.tx.ring.has_work()
             || self.router.has_output() && self.rx.has_buffer()
     }
 
@@ -102,7 +106,12 @@ impl Worker {
         let has_work = self.router.takes_packets()
             && self.tx.ring.arm_doorbell().map_err(Fault::Tx)?
             || self.router.has_output() && self.rx.ring.arm_doorbell().map_err(Fault::Rx)?;
-        if !has_work {
+        if has_work {
+            self.router.events.wait(Some(Duration::ZERO))?;
+        } else {
+            if let Some(window) = self.tx.coalescer.deadline() {
+                self.router.events.wake_within(window)?;
+            }
             let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
             self.router.events.wait(self.router.deadline().map(left))?;
         }
@@ -120,9 +129,8 @@ impl Worker {
             for run in self.tx.runs() {
                 self.router.on_packets(run, self.tx.ring.counters())?;
             }
-            self.tx.finish_batch(now).map_err(Fault::Tx)?;
         }
-        Ok(())
+        self.tx.finish_batch(now).map_err(Fault::Tx)
     }
 
     fn finish(&mut self, stop: &StopSignal) -> Result<(), Fault> {
@@ -131,6 +139,7 @@ impl Worker {
             self.take_packets(Instant::now())?;
         }
         if stop.should_drain() {
+            self.tx.coalescer.flush(&mut self.tx.ring).map_err(Fault::Tx)?;
             self.rx.put_back()?;
             // The next thread watches these anew.
             for fd in [stop.waker().fd(), self.rx.ring.doorbell(), self.tx.ring.doorbell()] {

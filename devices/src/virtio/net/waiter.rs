@@ -1,0 +1,71 @@
+//! Where the thread of a pair of queues sleeps.
+
+use std::io;
+use std::ops::RangeInclusive;
+use std::os::fd::AsFd;
+use std::time::Instant;
+
+use rustix::event::epoll::EventFlags;
+
+use super::tap::TapQueue;
+use crate::virtio::timer::Timer;
+use crate::virtio::{EpollWaiter, Ring, StopSignal};
+
+// What can end a sleep, besides the doorbells, whose sources are their rings' positions.
+const STOP: u16 = 2;
+const TIMER: u16 = 3;
+const TAP: u16 = 4;
+
+pub(super) struct Waiter {
+    epoll: EpollWaiter,
+    timer: Timer,
+    /// What the tap is watched for. While frames flow freely, that stays the same.
+    tap_events: EventFlags,
+}
+
+impl Waiter {
+    pub(super) fn new(rings: [&Ring; 2], stop: &StopSignal) -> io::Result<Self> {
+        let epoll = EpollWaiter::new()?;
+        for (source, ring) in (0..).zip(rings) {
+            epoll.watch(ring.doorbell(), source)?;
+        }
+        epoll.watch(stop.waker().fd(), STOP)?;
+        let timer = Timer::new()?;
+        epoll.watch_edges(timer.as_fd(), TIMER)?;
+        Ok(Self { epoll, timer, tap_events: EventFlags::empty() })
+    }
+
+    /// Has just these `events` of the tap end a sleep.
+    pub(super) fn watch_tap(&mut self, tap: &TapQueue, events: EventFlags) -> io::Result<()> {
+        if events == self.tap_events {
+            return Ok(());
+        }
+        // A deleted tap is ready whatever is asked of it, so asking for nothing would not do.
+        if !self.tap_events.is_empty() {
+            self.epoll.unwatch(tap.as_fd())?;
+        }
+        if !events.is_empty() {
+            self.epoll.watch_for(tap.as_fd(), TAP, events)?;
+        }
+        self.tap_events = events;
+        Ok(())
+    }
+
+    /// Sleeps until a doorbell, the tap, a stop or some time within `deadline`.
+    pub(super) fn sleep(
+        &mut self,
+        rings: [&Ring; 2],
+        deadline: Option<RangeInclusive<Instant>>,
+    ) -> io::Result<()> {
+        if let Some(window) = deadline {
+            self.timer.expire_within(window)?;
+        }
+        let ready = self.epoll.sleep(None)?;
+        for (source, ring) in (0..).zip(rings) {
+            if ready.has(source) {
+                ring.take_kicks();
+            }
+        }
+        Ok(())
+    }
+}
