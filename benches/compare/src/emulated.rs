@@ -9,7 +9,7 @@ use std::os::unix::fs::{chroot, symlink};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::mount::{MountFlags, mount, mount_bind_recursive, mount_move};
 use tempfile::TempDir;
@@ -56,7 +56,7 @@ pub fn run(root: &Path, linux: &Linux, contenders: &Contenders) -> Result<ExitCo
     command.extend(env::args_os().skip(1));
     command.extend(["--staged".into(), root.into()]);
     let host = Host { memory_bytes: MEMORY_BYTES, instruction_clock: true, ..Host::default() };
-    Ok(host.run(command, File::open("/dev/null")?).context("the emulated host failed")?.into())
+    Ok(host.run(command, File::open("/dev/null")?)?.into())
 }
 
 /// On the emulated host, moves into a copy of the root at `staged`. Returns the bench's directory.

@@ -112,11 +112,22 @@ impl Span {
             readings.push((USER_EXITS, counts.user_exits as f64 / units));
             readings.push((EPT_VIOLATIONS, counts.ept_violations as f64));
         }
-        if let Some(busy) = self.busy {
-            let share = self.time.saturating_sub(busy).div_duration_f64(self.time);
-            readings.push((IDLE, (share * 1000.0).floor() / 10.0));
+        if self.busy.is_some() {
+            readings.push((IDLE, 100.0 * self.idle_share()));
         }
         readings
+    }
+
+    /// Takes from a `time` of this span the share in which the instruction clock counted nothing.
+    pub fn less_idle(&self, time: f64) -> f64 {
+        time * (1.0 - self.idle_share())
+    }
+
+    fn idle_share(&self) -> f64 {
+        let Some(busy) = self.busy else { return 0.0 };
+        let share = self.time.saturating_sub(busy).div_duration_f64(self.time);
+        // The two times are read a moment apart, so less than a thousandth means nothing.
+        (share * 1000.0).floor() / 1000.0
     }
 
     /// Prints the profile, if one was asked for. The VM must still be running.
@@ -125,5 +136,24 @@ impl Span {
             let tables = profiler.tables(&self.samples);
             println!("### Profile of `{load}` on {}\n\n{tables}", trial.contender.name);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn idle_time_is_shown_and_not_counted_as_instructions() {
+        let span = |busy_micros| Span {
+            time: Duration::from_millis(100),
+            busy: Some(Duration::from_micros(busy_micros)),
+            counts: None,
+            samples: Vec::new(),
+        };
+        assert_eq!(span(25_000).readings(1.0), [(IDLE, 75.0)]);
+        assert_eq!(span(25_000).less_idle(80.0), 20.0);
+        assert_eq!(span(99_950).less_idle(80.0), 80.0);
+        assert_eq!(span(100_050).less_idle(80.0), 80.0);
     }
 }

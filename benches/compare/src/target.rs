@@ -6,7 +6,7 @@ use turnstile_harness::stats::figure;
 use turnstile_harness::vmm::Vmm;
 
 use crate::contender::{Contender, Role, Runtime};
-use crate::metric::{Metric, Row};
+use crate::metric::{IDLE, Metric, Row};
 
 /// Medians of the same program differ by this much from run to run.
 pub const LEVEL: f64 = 0.95;
@@ -38,6 +38,9 @@ pub struct Outcome {
 }
 
 impl Target {
+    /// Instructions leave out idle time, so a lead in them must not be bought by waiting.
+    pub const NO_WAITING: Self = Self::absolute(IDLE, 1.0);
+
     pub const fn relative(metric: Metric, bound: f64, rival: Rival) -> Self {
         Self { metric, bound, rival: Some(rival), subject: Role::Subject }
     }

@@ -51,7 +51,7 @@ fn measure(trial: Trial<'_>, loads: &[(&str, Task)], devices: Vec<Device>) -> Re
         span.print_profile(trial, name);
         let units = window.units as f64;
         let mut readings = span.readings(units);
-        readings.push((bench.clock.nanoseconds(), window.nanoseconds / units));
+        readings.push((bench.clock.nanoseconds(), span.less_idle(window.nanoseconds) / units));
         readings.push((INTERRUPTS, window.interrupts as f64 / units));
         readings.push((UNITS, units));
         if let Some(p99) = window.p99_ns {

@@ -27,7 +27,7 @@ pub fn suite(clock: Clock) -> Vec<Experiment> {
     let leads = [time, EXITS].map(|it| Target::relative(it, 1.0, Rival::AnyPeer));
     let label = (NAME, "`exec` to Linux's init");
     vec![Experiment {
-        targets: [leads, Target::for_counters(time)].concat(),
+        targets: [&leads[..], &Target::for_counters(time), &[Target::NO_WAITING]].concat(),
         needs: vec![Need::Kernel, Need::Root],
         ..Experiment::new(label, Group::Linux, &[time, EXITS, USER_EXITS], measure)
     }]
@@ -64,6 +64,6 @@ fn measure(trial: Trial<'_>) -> Result<Readings> {
     span.print_profile(trial, NAME);
     fs::remove_file(root)?;
     let mut readings = span.readings(1.0);
-    readings.push((bench.clock.milliseconds(), span.time.as_secs_f64() * 1e3));
+    readings.push((bench.clock.milliseconds(), span.less_idle(span.time.as_secs_f64() * 1e3)));
     Ok(readings)
 }

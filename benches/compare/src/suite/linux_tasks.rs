@@ -126,6 +126,7 @@ fn experiment(clock: Clock, label: Label, group: Group, task: Task) -> Experimen
 fn lead(clock: Clock, times: f64, costs: &[Metric]) -> Vec<Target> {
     let mut targets = vec![Target::relative(clock.nanoseconds(), 1.0 / times, Rival::AnyPeer)];
     targets.extend(costs.iter().copied().map(no_more));
+    targets.push(Target::NO_WAITING);
     targets.extend(Target::for_counters(clock.nanoseconds()));
     targets
 }
