@@ -33,7 +33,7 @@ fn each_kind_of_load_is_counted_in_instructions_and_profiled() {
             assert!(profile.contains(layer), "no {layer} in {profile}");
         }
     }
-    assert!(report.contains("| turnstile_devices::"), "{report}");
+    assert!(report.contains("turnstile_devices::"), "{report}");
 }
 
 #[test]

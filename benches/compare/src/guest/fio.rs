@@ -25,8 +25,6 @@ const STATISTICS: &str = "/sys/block/vdb/stat";
 const GATE: &str = "/tmp/gate";
 const REPORT: &str = "/tmp/report";
 
-/// How much longer a job runs than its warm-up and its window.
-const SLACK: Duration = Duration::from_millis(12);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub fn run(jobs: &[FioJob], length: Duration) -> Result<Vec<Window>> {
@@ -63,7 +61,7 @@ fn flags(job: FioJob, length: Duration) -> Result<String> {
         engine: "libaio",
         depth: job.depth,
         direct: true,
-        millis: Some((length + SLACK).as_millis().try_into()?),
+        millis: Some((length + slack(length)).as_millis().try_into()?),
     };
     let batch = if job.is_batched { job.depth } else { 1 };
     Ok(format!(
@@ -73,8 +71,13 @@ fn flags(job: FioJob, length: Duration) -> Result<String> {
     ))
 }
 
+/// How much longer a job runs than its warm-up and its window.
+fn slack(length: Duration) -> Duration {
+    (length / 5).max(Duration::from_millis(12))
+}
+
 fn measure(job: FioJob, length: Duration) -> Result<Window> {
-    let job_length = window::warm_up(length) + length + SLACK;
+    let job_length = window::warm_up(length) + length + slack(length);
     // This returns once the last job has ended, and fio waits before this one.
     fs::write(GATE, "\n")?;
     let at_gate = blocks_done(job.operation)?;

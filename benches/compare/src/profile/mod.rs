@@ -15,6 +15,8 @@ pub use sampler::{Sample, Sampler};
 use symbols::{KernelSymbols, ProcessSymbols};
 
 const LISTED_SYMBOLS: usize = 80;
+/// How much of each end of a long symbol is shown.
+const KEPT_BYTES: usize = 55;
 const UNKNOWN: &str = "?";
 
 pub struct Profiler {
@@ -55,7 +57,7 @@ impl Profiler {
             let thread = threads.entry(sample.tid).or_insert_with(|| thread_name(sample.tid));
             *by_layer.entry(vec![layer.to_owned()]).or_default() += count;
             *by_thread.entry(vec![layer.to_owned(), thread.clone()]).or_default() += count;
-            *by_symbol.entry(vec![layer.to_owned(), symbol]).or_default() += count;
+            *by_symbol.entry(vec![layer.to_owned(), shorten(symbol)]).or_default() += count;
         }
         let shares = |headings: &[&str], counts: HashMap<Vec<String>, usize>| {
             let largest = counts.into_iter().sorted_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
@@ -80,6 +82,16 @@ impl Profiler {
         }
         self.kernel.find_linked(address).unwrap_or("a module")
     }
+}
+
+/// Keeps both ends of a generic function's long name, which are its type and its method.
+fn shorten(symbol: String) -> String {
+    if symbol.len() <= 2 * KEPT_BYTES {
+        return symbol;
+    }
+    let head = &symbol[..symbol.floor_char_boundary(KEPT_BYTES)];
+    let tail = &symbol[symbol.ceil_char_boundary(symbol.len() - KEPT_BYTES)..];
+    format!("{head}…{tail}")
 }
 
 fn thread_name(tid: u32) -> String {
