@@ -60,7 +60,7 @@ impl Coalescer {
                 if chains.len() == 0 {
                     self.pacing.on_timeout();
                 }
-                self.flush(ring)?;
+                self.flush(ring);
             }
         }
         if chains.len() == 0 {
@@ -73,7 +73,7 @@ impl Coalescer {
         // A small ring must not fill up with chains that the driver has not heard of.
         let max_packets = MAX_PACKETS.min(usize::from(ring.size() / 8));
         if !is_busy || self.pending_packets >= max_packets || self.pending_bytes >= self.max_bytes {
-            self.flush(ring)?;
+            self.flush(ring);
         } else if !ring.owes_interrupt() {
             self.clear();
         }
@@ -87,9 +87,9 @@ impl Coalescer {
     }
 
     /// Raises the interrupt that is waiting, if the driver still wants it.
-    pub(super) fn flush(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
+    pub(super) fn flush(&mut self, ring: &mut Ring) {
         self.clear();
-        ring.announce()
+        ring.announce();
     }
 
     fn clear(&mut self) {

@@ -218,14 +218,13 @@ impl Ring {
     }
 
     /// Interrupts once for all that was pushed since the last call, if the driver wants it (2.7.7).
-    pub fn announce(&mut self) -> Result<(), BrokenRing> {
+    pub fn announce(&mut self) {
         let pushed = std::mem::take(&mut self.unannounced);
         if pushed > 0 && self.wants_interrupt(pushed) && self.interrupt_event().is_some() {
             // First, so that the count holds all that the guest has seen.
             self.counters.interrupts.add(1);
             self.signals.raise(Source::Queue(self.index));
         }
-        Ok(())
     }
 
     /// Whether [`Self::announce`] would interrupt. A driver that has found the chains by itself
@@ -238,17 +237,16 @@ impl Ring {
     }
 
     /// Asks the driver not to ring, because the device is looking anyway (2.7.10).
-    pub fn silence_doorbell(&mut self) -> Result<(), BrokenRing> {
+    pub fn silence_doorbell(&mut self) {
         // An event index that has been passed asks for nothing.
         if !self.has_event_index {
             self.queue.set_used_flags(NO_NOTIFY);
         }
-        Ok(())
     }
 
     /// Asks the driver to ring for its next request, and returns whether one came meanwhile.
     /// If none did, it is safe to sleep on [`Self::doorbell`].
-    pub fn arm_doorbell(&mut self) -> Result<bool, BrokenRing> {
+    pub fn arm_doorbell(&mut self) -> bool {
         self.arm_doorbell_after(1)
     }
 
@@ -259,7 +257,7 @@ impl Ring {
 
     /// Asks the driver to ring once `requests` are available, and returns whether as many are.
     /// Without [`Self::has_event_index`] it rings for each.
-    pub fn arm_doorbell_after(&mut self, requests: u16) -> Result<bool, BrokenRing> {
+    pub fn arm_doorbell_after(&mut self, requests: u16) -> bool {
         let before_last = if self.has_event_index { requests.saturating_sub(1) } else { 0 };
         if self.has_event_index {
             self.queue.set_available_event(self.next_available.wrapping_add(before_last));
@@ -268,7 +266,7 @@ impl Ring {
         }
         // The driver writes its index and then reads what we ask for. We do the reverse.
         fence(Ordering::SeqCst);
-        Ok(self.available() > before_last)
+        self.available() > before_last
     }
 
     /// Readable once the driver has rung.

@@ -164,7 +164,7 @@ impl Worker<'_> {
                 if self.rings[index].pop(&mut chain)? {
                     self.answer(model, limiter, &mut chain)?;
                 }
-                has_work |= self.rings[index].arm_doorbell()?;
+                has_work |= self.rings[index].arm_doorbell();
             }
             if !has_work {
                 self.sleep(None)?;
@@ -191,7 +191,7 @@ impl Worker<'_> {
         let ring = &mut self.rings[self.current];
         ring.counters().requests.add(1);
         ring.push(chain, written)?;
-        ring.announce()?;
+        ring.announce();
         ring.counters().latency.record(arrived.elapsed());
         Ok(())
     }

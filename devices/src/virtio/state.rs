@@ -265,9 +265,8 @@ impl DeviceState {
         rings.sort_by_key(Ring::index);
         for ring in &mut rings {
             // A thread that was polling has left its doorbell off.
-            if let Err(broken) = ring.announce().and_then(|()| ring.arm_doorbell()) {
-                ring.fail(&broken);
-            }
+            ring.arm_doorbell();
+            ring.announce();
         }
         log::debug!("{}: suspended", self.device.name());
         self.parked_rings = Some(rings);

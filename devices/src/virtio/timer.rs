@@ -34,12 +34,25 @@ impl Timer {
         if self.expiry.is_some_and(|expiry| now < expiry && window.contains(&expiry)) {
             return Ok(());
         }
+        self.expire_at(*window.end(), now)
+    }
+
+    /// Replaces the expiry. `now` is a recent reading of the clock.
+    pub(super) fn expire_at(&mut self, expiry: Instant, now: Instant) -> io::Result<()> {
         // Zero would stop the timer.
-        let wait = (*window.end() - now).max(Duration::from_nanos(1));
+        let wait = (expiry - now).max(Duration::from_nanos(1));
+        self.expiry = Some(now + wait);
+        self.set(wait)
+    }
+
+    pub(super) fn stop(&mut self) -> io::Result<()> {
+        if self.expiry.take().is_some() { self.set(Duration::ZERO) } else { Ok(()) }
+    }
+
+    fn set(&self, wait: Duration) -> io::Result<()> {
         let it_value = wait.try_into().map_err(io::Error::other)?;
         let time = Itimerspec { it_value, it_interval: Default::default() };
         timerfd_settime(&self.fd, TimerfdTimerFlags::empty(), &time)?;
-        self.expiry = Some(now + wait);
         Ok(())
     }
 }

@@ -72,7 +72,7 @@ impl Worker {
         let waiter = EpollWaiter::new()?;
         waiter.watch_edges(self.ring.doorbell(), DOORBELL)?;
         waiter.watch_edges(stop.waker().fd(), WAKER)?;
-        self.ring.silence_doorbell()?;
+        self.ring.silence_doorbell();
         while !stop.is_requested() {
             let has_replied = self.serve_batch()?;
             if self.ring.has_work() {
@@ -88,11 +88,11 @@ impl Worker {
                     Idle::Gather(batcher) => batcher.wait(stop)?,
                 }
             }
-            if !self.ring.arm_doorbell()? {
+            if !self.ring.arm_doorbell() {
                 waiter.sleep(self.waiting.timeout())?;
                 poller.woke(Instant::now());
             }
-            self.ring.silence_doorbell()?;
+            self.ring.silence_doorbell();
         }
         Ok(())
     }
@@ -119,7 +119,7 @@ impl Worker {
             self.ring.push(&chain, written)?;
         }
         self.waiting.retry(&self.handler, &mut self.ring)?;
-        self.ring.announce()?;
+        self.ring.announce();
         Ok(next_used(&self.ring) != used_before)
     }
 
@@ -169,6 +169,7 @@ impl Worker {
         while let Some((chain, written)) = self.pool.wait_finished() {
             self.ring.push(&chain, written)?;
         }
-        Ok(self.ring.announce()?)
+        self.ring.announce();
+        Ok(())
     }
 }

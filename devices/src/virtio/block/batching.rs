@@ -5,13 +5,7 @@
 //! size if they come. A deadline bounds the wait of a batch that does not fill, and the size then
 //! falls to what the guest had sent.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
-
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
-};
 
 /// Beyond this size a batch saves next to nothing.
 const MAX_SIZE: u16 = 32;
@@ -132,35 +126,6 @@ impl Batching {
             self.awaited = Some(Batch { requests, deadline });
         }
         self.awaited
-    }
-}
-
-/// Wakes the queue's thread at a batch's deadline. A vCPU can move it with no wake-up.
-pub(super) struct BatchTimer {
-    fd: OwnedFd,
-    is_set: bool,
-}
-
-impl BatchTimer {
-    pub(super) fn new() -> io::Result<Self> {
-        let fd = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        Ok(Self { fd, is_set: false })
-    }
-
-    /// Readable from the deadline until the next [`Self::set`].
-    pub(super) fn fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
-    }
-
-    /// Replaces the deadline, which must lie after `now`.
-    pub(super) fn set(&mut self, deadline: Option<Instant>, now: Instant) -> io::Result<()> {
-        if std::mem::replace(&mut self.is_set, deadline.is_some()) || self.is_set {
-            let wait = deadline.map_or(Duration::ZERO, |deadline| deadline - now);
-            let it_value = wait.try_into().map_err(io::Error::other)?;
-            let time = Itimerspec { it_value, it_interval: Default::default() };
-            timerfd_settime(&self.fd, TimerfdTimerFlags::empty(), &time)?;
-        }
-        Ok(())
     }
 }
 

@@ -118,7 +118,8 @@ impl Queue {
         self.take_requests(BATCH)?;
         self.release_throttled()?;
         self.collect_background()?;
-        Ok(self.ring.announce()?)
+        self.ring.announce();
+        Ok(())
     }
 
     /// Answers what cannot block. Returns whether that has left work for the queue's thread.
@@ -130,7 +131,7 @@ impl Queue {
         let in_flight = self.ring.in_flight();
         let had_deadline = self.deadline().is_some();
         self.take_requests(VCPU_BATCH)?;
-        self.ring.announce()?;
+        self.ring.announce();
         Ok(self.ring.in_flight() != in_flight || !had_deadline && self.deadline().is_some())
     }
 
@@ -411,7 +412,8 @@ impl Queue {
             self.start(request)?;
         }
         self.collect_background()?;
-        Ok(self.ring.announce()?)
+        self.ring.announce();
+        Ok(())
     }
 
     /// Drops the rest of the queue, which waits for the I/O that it has begun.

@@ -5,6 +5,7 @@
 //! cannot block on its own thread, in batches, and wakes the queue's thread only for the rest.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -12,13 +13,14 @@ use turnstile_sys::threads::Role;
 use turnstile_sys::{self as sys, Event};
 
 use super::POLICY;
-use super::batching::{BatchTimer, Batching};
+use super::batching::Batching;
 use super::disk::Disk;
 use super::mix::RequestMix;
 use super::queue::{Fault, Queue};
 use super::sigbus::Unblocked;
 use super::uring::UringSlot;
 use crate::notifier::{KickHandler, Notifier};
+use crate::virtio::timer::Timer;
 use crate::virtio::{EpollWaiter, IoPool, Poller, QueueThread, Ready, Ring, Spawner, StopSignal};
 
 /// How soon a queue that drains offers io_uring again what the kernel had no memory for.
@@ -36,7 +38,7 @@ struct Worker {
     poller: Poller,
     mix: RequestMix,
     /// Present while vCPUs serve the queue.
-    batching: Option<(Batching, BatchTimer)>,
+    batching: Option<(Batching, Timer)>,
     watches_uring: bool,
     waker: Arc<Event>,
     /// What has gone wrong on a vCPU, for the queue's thread to report.
@@ -125,7 +127,7 @@ impl Worker {
         sigbus: Option<&Unblocked>,
     ) -> Result<(), Fault> {
         let queue = &mut self.queue;
-        queue.ring.silence_doorbell()?;
+        queue.ring.silence_doorbell();
         while !stop.is_requested() {
             queue.serve(sigbus)?;
             let mut now = queue.now;
@@ -133,10 +135,10 @@ impl Worker {
                 || queue.disk.options.poll && self.poller.spin(&mut now, || queue.has_work())
             {
                 queue.now = now;
-            } else if queue.ring.arm_doorbell()? {
+            } else if queue.ring.arm_doorbell() {
                 queue.now = Instant::now();
                 self.poller.woke(queue.now);
-                queue.ring.silence_doorbell()?;
+                queue.ring.silence_doorbell();
             } else {
                 break;
             }
@@ -149,8 +151,8 @@ impl Worker {
         if let Some((batching, timer)) = &mut self.batching
             && let Some(batch) = batching.resume(queue.now)
         {
-            timer.set(Some(batch.deadline), queue.now)?;
-            if queue.ring.arm_doorbell_after(batch.requests)? {
+            timer.expire_at(batch.deadline, queue.now)?;
+            if queue.ring.arm_doorbell_after(batch.requests) {
                 self.waker.raise();
             }
         }
@@ -177,8 +179,8 @@ impl Worker {
             && self.mix.suits_vcpu(ring.counters());
         if suits_vcpu && self.batching.is_none() {
             // A host that is out of descriptors leaves the queue with its thread.
-            if let Ok(timer) = BatchTimer::new()
-                && waiter.watch(timer.fd(), BATCH_TIMER).is_ok()
+            if let Ok(timer) = Timer::new()
+                && waiter.watch_edges(timer.as_fd(), BATCH_TIMER).is_ok()
             {
                 ring.log(format_args!("no core is spare, so its vCPU serves what is cached"));
                 self.batching = Some((Batching::new(self.queue.now), timer));
@@ -200,7 +202,7 @@ impl Worker {
         }
         if let Some((batching, timer)) = &mut self.batching {
             batching.give_up(self.queue.ring.available(), self.queue.now);
-            timer.set(None, self.queue.now)?;
+            timer.stop()?;
         }
         self.fault.take().map_or(Ok(()), Err)
     }
@@ -220,10 +222,14 @@ impl Worker {
             return Ok(true);
         }
         let count = queue.ring.next_available().wrapping_sub(first);
-        let may_batch = queue.ring.has_event_index();
-        let batch = if may_batch { batching.plan(count, rung, queue.now) } else { None };
-        timer.set(batch.map(|batch| batch.deadline), queue.now)?;
-        Ok(queue.ring.arm_doorbell_after(batch.map_or(1, |batch| batch.requests))?)
+        if queue.ring.has_event_index()
+            && let Some(batch) = batching.plan(count, rung, queue.now)
+        {
+            timer.expire_at(batch.deadline, queue.now)?;
+            return Ok(queue.ring.arm_doorbell_after(batch.requests));
+        }
+        timer.stop()?;
+        Ok(queue.ring.arm_doorbell())
     }
 
     /// Answers every request that has been taken.

@@ -128,13 +128,15 @@ impl<D: Direction> Lane<D> {
 
     /// A lane that does not wait for the driver leaves its doorbell silent.
     pub(super) fn arm_doorbell(&mut self) {
-        if let Wait::Driver(_) = self.wait {
-            self.advance(|lane| Ok(if lane.ring.arm_doorbell()? { Wait::Turn } else { lane.wait }));
+        if matches!(self.wait, Wait::Driver(_)) && self.ring.arm_doorbell() {
+            self.wait = Wait::Turn;
         }
     }
 
     pub(super) fn silence_doorbell(&mut self) {
-        self.advance(|lane| lane.ring.silence_doorbell().map(|()| lane.wait));
+        if self.wait != Wait::Reset {
+            self.ring.silence_doorbell();
+        }
     }
 
     /// A lane whose tap is gone has chains to put back too.

@@ -117,7 +117,8 @@ impl Direction for Receiver {
 
     fn give_back(&mut self, ring: &mut Ring, _now: Instant) -> Result<(), BrokenRing> {
         self.buffers.give_back(ring)?;
-        ring.announce()
+        ring.announce();
+        Ok(())
     }
 
     fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {

@@ -113,7 +113,7 @@ impl Direction for Transmitter {
 
     /// A rate limit charges the held frame again when it is taken anew.
     fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {
-        self.coalescer.flush(ring)?;
+        self.coalescer.flush(ring);
         if self.held.take().is_some() { ring.put_back(&self.chain) } else { Ok(()) }
     }
 }

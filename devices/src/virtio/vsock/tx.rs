@@ -77,7 +77,7 @@ impl Tx {
                     self.ring.counters().record_error(&reason);
                     self.ring.counters().requests.add(1);
                     self.ring.push(&chain, 0)?;
-                    self.coalescer.flush(&mut self.ring)?;
+                    self.coalescer.flush(&mut self.ring);
                     self.spare.push(chain);
                 }
             }

@@ -63,7 +63,7 @@ impl Worker {
         self.router.restart_deadlines(Instant::now());
         // A suspension may have come between a caller's arrival and its acceptance.
         self.router.expire_and_accept(Instant::now())?;
-        self.silence_doorbells()?;
+        self.silence_doorbells();
         loop {
             let mut now = Instant::now();
             if self.has_ring_work() {
@@ -86,7 +86,7 @@ impl Worker {
             }
             self.take_packets(now)?;
             self.router.send_round(&mut self.rx)?;
-            self.rx.ring.announce().map_err(Fault::Rx)?;
+            self.rx.ring.announce();
             self.router.expire_and_accept(now)?;
         }
     }
@@ -103,9 +103,8 @@ impl Worker {
 
     /// Asks only for the doorbells that would help. Fresh receive buffers seldom do.
     fn sleep(&mut self) -> Result<(), Fault> {
-        let has_work = self.router.takes_packets()
-            && self.tx.ring.arm_doorbell().map_err(Fault::Tx)?
-            || self.router.has_output() && self.rx.ring.arm_doorbell().map_err(Fault::Rx)?;
+        let has_work = self.router.takes_packets() && self.tx.ring.arm_doorbell()
+            || self.router.has_output() && self.rx.ring.arm_doorbell();
         if has_work {
             self.router.events.wait(Some(Duration::ZERO))?;
         } else {
@@ -115,12 +114,13 @@ impl Worker {
             let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
             self.router.events.wait(self.router.deadline().map(left))?;
         }
-        self.silence_doorbells()
+        self.silence_doorbells();
+        Ok(())
     }
 
-    fn silence_doorbells(&mut self) -> Result<(), Fault> {
-        self.rx.ring.silence_doorbell().map_err(Fault::Rx)?;
-        self.tx.ring.silence_doorbell().map_err(Fault::Tx)
+    fn silence_doorbells(&mut self) {
+        self.rx.ring.silence_doorbell();
+        self.tx.ring.silence_doorbell();
     }
 
     fn take_packets(&mut self, now: Instant) -> Result<(), Fault> {
@@ -139,7 +139,7 @@ impl Worker {
             self.take_packets(Instant::now())?;
         }
         if stop.should_drain() {
-            self.tx.coalescer.flush(&mut self.tx.ring).map_err(Fault::Tx)?;
+            self.tx.coalescer.flush(&mut self.tx.ring);
             self.rx.put_back()?;
             // The next thread watches these anew.
             for fd in [stop.waker().fd(), self.rx.ring.doorbell(), self.tx.ring.doorbell()] {
