@@ -35,6 +35,7 @@ use transmit::Transmitter;
 use turnstile_sys::sandbox::rules::SERVE_QUEUES;
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
+use waiter::Waiter;
 use worker::Pair;
 
 use super::timer::USE_TIMERS;
@@ -61,7 +62,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
         Rule::Calls(&[Sysno::readv, Sysno::writev, Sysno::ppoll]),
         SET_UP_TAP,
     ],
-    activate: &[SET_UP_TAP],
+    activate: &[SET_UP_TAP, Rule::Calls(&[Sysno::timerfd_create])],
     ..DevicePolicy::NONE
 };
 
@@ -141,7 +142,8 @@ impl Net {
             receive: Lane::new(receive, receiver),
         };
         let spawner = self.spawner(&format!("q{index}"));
-        self.workers.push(QueueThread::spawn(&spawner, |stop| pair.run(stop))?);
+        let waiter = Waiter::new()?;
+        self.workers.push(QueueThread::spawn(&spawner, |stop| pair.run(waiter, stop))?);
         Ok(())
     }
 

@@ -24,15 +24,23 @@ pub(super) struct Waiter {
 }
 
 impl Waiter {
-    pub(super) fn new(rings: [&Ring; 2], stop: &StopSignal) -> io::Result<Self> {
-        let epoll = EpollWaiter::new()?;
+    /// Opens the descriptors. That is done before the thread starts, so that the VM's owner hears
+    /// of a host that has none left.
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self {
+            epoll: EpollWaiter::new()?,
+            timer: Timer::new()?,
+            tap_events: EventFlags::empty(),
+        })
+    }
+
+    /// Has the doorbells, a stop and the timer end a sleep.
+    pub(super) fn watch(&self, rings: [&Ring; 2], stop: &StopSignal) -> io::Result<()> {
         for (source, ring) in (0..).zip(rings) {
-            epoll.watch(ring.doorbell(), source)?;
+            self.epoll.watch(ring.doorbell(), source)?;
         }
-        epoll.watch(stop.waker().fd(), STOP)?;
-        let timer = Timer::new()?;
-        epoll.watch_edges(timer.as_fd(), TIMER)?;
-        Ok(Self { epoll, timer, tap_events: EventFlags::empty() })
+        self.epoll.watch(stop.waker().fd(), STOP)?;
+        self.epoll.watch_edges(self.timer.as_fd(), TIMER)
     }
 
     /// Has just these `events` of the tap end a sleep.

@@ -24,8 +24,8 @@ pub(super) struct Pair {
 }
 
 impl Pair {
-    pub(super) fn run(mut self, stop: &StopSignal) -> Self {
-        if let Err(error) = sys::catch_panic(|| self.serve(stop)) {
+    pub(super) fn run(mut self, waiter: Waiter, stop: &StopSignal) -> Self {
+        if let Err(error) = sys::catch_panic(|| self.serve(waiter, stop)) {
             self.transmit.ring.fail(&error);
         } else if stop.should_drain() {
             self.transmit.put_back();
@@ -34,8 +34,8 @@ impl Pair {
         self
     }
 
-    fn serve(&mut self, stop: &StopSignal) -> io::Result<()> {
-        let mut waiter = Waiter::new(self.rings(), stop)?;
+    fn serve(&mut self, mut waiter: Waiter, stop: &StopSignal) -> io::Result<()> {
+        waiter.watch(self.rings(), stop)?;
         let mut poller = Poller::default();
         let mut now = Instant::now();
         let mut streamed = false;

@@ -117,11 +117,11 @@ impl Connection {
 
     /// Whether the host's data waits for credit, for which the guest is yet to be asked.
     pub(super) fn is_stalled(&self) -> bool {
-        self.phase == Phase::Open && self.has_input() && self.credit.may_ask()
+        self.phase == Phase::Open && self.has_input() && self.credit.is_used_up_unasked()
     }
 
     pub(super) fn ask_for_credit(&mut self) {
-        self.credit.ask();
+        self.credit.schedule_request();
     }
 
     /// Whether the guest has closed its socket, and so waits for a reset.
@@ -179,7 +179,7 @@ impl Connection {
             Phase::RequestSent | Phase::Detached => None,
             Phase::Open if self.reported_shut != self.host_shut => Some(Op::Shutdown),
             Phase::Open if has_input && self.credit.available() > 0 => Some(Op::Data),
-            Phase::Open if has_input && self.credit.should_ask() => Some(Op::CreditRequest),
+            Phase::Open if has_input && self.credit.is_request_due() => Some(Op::CreditRequest),
             Phase::Open if self.credit.should_report() => Some(Op::CreditUpdate),
             Phase::Open => None,
         }

@@ -19,6 +19,8 @@ pub(super) struct Credit {
     reported: u32,
     guest_has_asked: bool,
     request: Request,
+    /// Whether the answer to the last request gave credit. Such a guest may give none unasked.
+    asking_helped: bool,
 }
 
 /// How far we are with asking for credit, since we last had some.
@@ -26,14 +28,20 @@ pub(super) struct Credit {
 enum Request {
     #[default]
     Unneeded,
+    /// A request goes out as soon as data waits for credit.
     Due,
     Sent,
+    Answered,
 }
 
 impl Credit {
     /// Every packet of the guest's tells of its buffer.
     pub(super) fn update_peer(&mut self, guest: Space) {
         self.guest = guest;
+        if self.request == Request::Sent {
+            self.request = Request::Answered;
+            self.asking_helped = self.available() > 0;
+        }
     }
 
     /// How many bytes the guest has room for. It may have shrunk its buffer below what is in it.
@@ -43,20 +51,20 @@ impl Credit {
 
     pub(super) fn consume(&mut self, len: usize) {
         self.sent = advance(self.sent, len);
-        self.request = Request::Unneeded;
+        self.request = if self.asking_helped { Request::Due } else { Request::Unneeded };
     }
 
     /// Whether credit is used up and not asked for. Once is enough: an answer of none would
     /// start a loop.
-    pub(super) fn may_ask(&self) -> bool {
+    pub(super) fn is_used_up_unasked(&self) -> bool {
         self.available() == 0 && self.request == Request::Unneeded
     }
 
-    pub(super) fn ask(&mut self) {
+    pub(super) fn schedule_request(&mut self) {
         self.request = Request::Due;
     }
 
-    pub(super) fn should_ask(&self) -> bool {
+    pub(super) fn is_request_due(&self) -> bool {
         self.request == Request::Due
     }
 
@@ -115,6 +123,19 @@ mod tests {
         assert_eq!(credit.available(), 85);
         credit.update_peer(Space { capacity: 10, forwarded: 5 });
         assert_eq!(credit.available(), 0);
+    }
+
+    #[test]
+    fn a_guest_is_asked_at_once_for_as_long_as_asking_brings_credit() {
+        let mut credit = Credit::default();
+        let mut use_up_and_ask = |forwarded| {
+            credit.consume(credit.available());
+            let was_due = credit.is_request_due();
+            credit.on_request_sent();
+            credit.update_peer(Space { capacity: 100, forwarded });
+            was_due
+        };
+        assert_eq!([0, 100, 100, 200].map(&mut use_up_and_ask), [false, true, true, false]);
     }
 
     #[test]
