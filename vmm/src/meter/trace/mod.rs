@@ -54,7 +54,7 @@ impl Tracer {
     pub(super) fn samples(&self, vcpu: usize, total: Option<u64>) -> Samples {
         match self {
             Self::Bpf(counter) => counter.samples(vcpu, total),
-            Self::Sampled(samplers) => samplers[vcpu].samples(),
+            Self::Sampled(samplers) => samplers[vcpu].samples(total),
         }
     }
 

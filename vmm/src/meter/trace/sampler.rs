@@ -88,10 +88,13 @@ impl VcpuSampler {
         sys::lock(&self.events).ring.as_raw_fd()
     }
 
-    /// The counts up to this moment.
-    pub(super) fn samples(&self) -> Samples {
+    /// The counts up to this moment. `total` is KVM's own count of the exits, read before.
+    pub(super) fn samples(&self, total: Option<u64>) -> Samples {
         let mut events = sys::lock(&self.events);
         events.drain();
+        // When the kernel skips a tracepoint's BPF programs, whoever's they are, it drops the sample
+        // too, and leaves no notice.
+        events.lost = events.lost.max(events.tally.missing(total));
         events.tally.samples(events.lost)
     }
 

@@ -19,6 +19,10 @@ pub(super) struct Tally {
     open_exit: Option<(&'static str, u64)>,
     /// Whether that exit is yet to be counted, because its name depends on its address.
     awaits_address: bool,
+    /// Whether that exit is an EPT violation whose fault has not been seen.
+    awaits_fault: bool,
+    /// The violations whose fault never came.
+    missing_faults: u64,
 }
 
 impl Tally {
@@ -32,6 +36,8 @@ impl Tally {
             time_ns: Sums::new(),
             open_exit: None,
             awaits_address: false,
+            awaits_fault: false,
+            missing_faults: 0,
         }
     }
 
@@ -41,6 +47,8 @@ impl Tally {
         if kind == points.exit {
             let reason = exit_reasons::name(points.reason.each_ref().map(|field| field.get(raw)));
             self.count_awaiting_exit();
+            self.missing_faults += u64::from(self.awaits_fault);
+            self.awaits_fault = reason == EPT_VIOLATION;
             self.open_exit = Some((reason, time_ns));
             if reason == EPT_VIOLATION && !self.points.shows_misconfigurations {
                 self.awaits_address = true;
@@ -58,6 +66,7 @@ impl Tally {
     }
 
     fn add_fault(&mut self, address: u64) {
+        self.awaits_fault = false;
         // The tracepoint also fires for AMD's misconfigurations, and for the faults of shadow paging.
         let Some((EPT_VIOLATION, since)) = self.open_exit else { return };
         let region = self.regions.name(address);
@@ -81,6 +90,13 @@ impl Tally {
     pub(super) fn interrupt(&mut self) {
         self.count_awaiting_exit();
         self.open_exit = None;
+        self.awaits_fault = false;
+    }
+
+    /// How many samples have not come, given KVM's own count of the exits.
+    pub(super) fn missing(&self, total: Option<u64>) -> u64 {
+        let seen = self.exits.values().sum::<u64>() + u64::from(self.awaits_address);
+        total.unwrap_or(0).saturating_sub(seen) + self.missing_faults
     }
 
     pub(super) fn samples(&self, lost: u64) -> Samples {
@@ -134,6 +150,16 @@ mod tests {
         assert_eq!(tally.exits, [("ept_violation", 2), ("ept_misconfig", 3)].into());
         assert_eq!(tally.violations, [("ram", 2), ("mmio", 0), ("dax", 0), ("pmem", 0)].into());
         assert_eq!(tally.time_ns, [("ept_violation", 4), ("ept_misconfig", 6)].into());
+    }
+
+    #[test]
+    fn samples_that_went_without_a_notice_are_missing() {
+        let violation: &[u64] = &[7, 2, 0x400, 0, 0];
+        let samples = [(0, violation), (1, violation), (2, &[8, 0x1000]), (3, violation)];
+        for shows_misconfigurations in [true, false] {
+            let tally = tally_of(&samples, shows_misconfigurations);
+            assert_eq!([None, Some(3), Some(5)].map(|total| tally.missing(total)), [1, 1, 3]);
+        }
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod syscall;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, slice};
 
 use counts::VcpuCounts;
@@ -23,6 +24,7 @@ use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 use vmm_sys_util::ioctl_iowr_nr;
 
 use super::tracefs::Tracepoints;
+use crate::arch::exit_reasons::Numbering;
 use crate::meter::regions::RegionMap;
 use crate::stats::Samples;
 
@@ -34,7 +36,10 @@ const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 pub(crate) struct BpfCounter {
     /// A [`VcpuCounts`] for each vCPU.
     mapping: MmapRegion,
-    points: Tracepoints,
+    numbering: &'static Numbering,
+    shows_misconfigurations: bool,
+    /// Each vCPU's largest loss so far. The exits during a reading can hide a part of it.
+    lost: Vec<AtomicU64>,
     /// A program is attached for as long as its event is open.
     _events: [Counter; 2],
 }
@@ -68,7 +73,13 @@ impl BpfCounter {
         // In this order, no violation is counted without its address.
         faults.set_bpf(on_fault.as_raw_fd())?;
         exits.set_bpf(on_exit.as_raw_fd())?;
-        Ok(Self { mapping, points: points.clone(), _events: [exits, faults] })
+        Ok(Self {
+            mapping,
+            numbering: points.numbering,
+            shows_misconfigurations: points.shows_misconfigurations,
+            lost: threads.iter().map(|_| AtomicU64::new(0)).collect(),
+            _events: [exits, faults],
+        })
     }
 
     pub(super) fn vcpus(&self) -> usize {
@@ -81,7 +92,10 @@ impl BpfCounter {
         // which are only loaded, and that with relaxed ordering, as read-only memory requires.
         let all: &[VcpuCounts] =
             unsafe { slice::from_raw_parts(self.mapping.as_ptr().cast(), self.vcpus()) };
-        all[vcpu].to_samples(self.points.numbering, self.points.shows_misconfigurations, total)
+        let mut samples = all[vcpu].to_samples(self.numbering, self.shows_misconfigurations, total);
+        let lost_before = self.lost[vcpu].fetch_max(samples.lost, Ordering::Relaxed);
+        samples.lost = samples.lost.max(lost_before);
+        samples
     }
 }
 
