@@ -49,7 +49,8 @@ fn count_each_kind_of_exit(level: &str) {
         "{:?}",
         stats.pages
     );
-    assert!(console.stderr.contains("EPT violations on RAM: try --prefault"), "{}", console.stderr);
+    let hint = console.stderr.lines().find(|line| line.contains("EPT violations on RAM"));
+    assert!(hint.is_some_and(|hint| hint.contains("try --prefault")), "{}", console.stderr);
 }
 
 #[test]

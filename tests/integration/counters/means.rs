@@ -44,7 +44,9 @@ fn both_means_put_a_violation_above_4_gib_in_its_region() {
         run(command.args(["--pmem", "pmem.img", "--counters", level]));
         let stats = scratch.typed_stats();
         assert!(stats.regions.iter().any(|it| it.name == "pmem" && it.start >= 1 << 32));
-        assert_eq!([region(&stats, "pmem"), region(&stats, "dax")], [1, 0], "{level}");
+        // An access that has to wait for its piece of the image to be mapped faults again.
+        assert!(matches!(region(&stats, "pmem"), 1..=2), "{level}: {:?}", stats.ept_violations);
+        assert_eq!(region(&stats, "dax"), 0, "{level}");
     }
 }
 
