@@ -32,8 +32,9 @@ impl Service {
         statistics: &File,
         remote: RemoteClient,
     ) -> Result<Self, Error> {
-        let statistics = Statistics::map(statistics).context("keep counts")?;
         prepare_process();
+        grow_descriptor_table(statistics);
+        let statistics = Statistics::map(statistics).context("keep counts")?;
         let root = confine::enter(options)?;
         let share = Share::new(root, options).context("read its directory")?;
         let window = if options.dax { Some(Window::new(options)) } else { None };
@@ -51,6 +52,16 @@ impl Service {
 
 /// Some containers allow a thousand times as many, which a guest could pin kernel memory with.
 const MAX_DESCRIPTORS: u64 = 1 << 20;
+
+/// Linux doubles a process's table of descriptors as it fills, and with several threads each doubling
+/// waits for an RCU grace period, which takes milliseconds. So the table gets room now for the
+/// descriptors that the server caches. `any` is any open file.
+fn grow_descriptor_table(any: &File) {
+    const ROOM: i32 = 2048;
+    if let Err(error) = rustix::io::fcntl_dupfd_cloexec(any, ROOM - 1) {
+        log::debug!("cannot make room for {ROOM} descriptors: {error}");
+    }
+}
 
 fn prepare_process() {
     // The VMM notices a server that is gone, but would wait for ever on a queue without a thread.

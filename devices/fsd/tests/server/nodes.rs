@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use rustix::io::Errno;
 
 use crate::guest::*;
-use crate::site::{Site, descriptors};
+use crate::site::{Site, descriptors, status};
 
 /// Makes the guest use `count` new files, and returns their nodes.
 fn use_files(site: &Site, guest: &mut Guest, dir: &str, count: usize) -> Vec<u64> {
@@ -33,9 +33,12 @@ fn descriptors_stay_bounded_on_thirty_thousand_files() {
     let site = Site::new();
     let (server, mut guest) = site.serve();
     let idle = descriptors(server.id());
+    let table_size = || status(format!("/proc/{}", server.id()), "FDSize");
+    let size_at_start = table_size();
     let dirs: Vec<_> =
         (0..30).map(|n| use_files(&site, &mut guest, &n.to_string(), 1000)).collect();
     assert!(descriptors(server.id()) <= idle + 1024);
+    assert_eq!(table_size(), size_at_start, "a table that grows stalls the queue");
     assert!(dirs.iter().all(|nodes| guest.getattr(nodes[0]).is_ok()));
     guest.call(Opcode::Destroy, 0, &[]).unwrap();
     assert_eq!(descriptors(server.id()), idle);
