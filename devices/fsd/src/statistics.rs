@@ -103,10 +103,10 @@ impl Statistics {
         }
     }
 
-    pub fn record_read(&self, queue: usize, node: u64, offset: u64, len: usize) {
+    pub fn record_read(&self, queue: usize, file: u64, offset: u64, len: usize) {
         let table = &self.tables()[queue];
         table.bytes_read.fetch_add(len as u64, Relaxed);
-        table.working_set.record(node, offset, len as u64);
+        table.working_set.record(file, offset, len as u64);
     }
 
     pub fn record_write(&self, queue: usize, len: usize) {

@@ -31,13 +31,12 @@ unsafe impl Send for DataPath {}
 impl DataPath {
     pub fn read(
         &mut self,
-        share: &Share,
+        file: &OpenFile,
         request: &ReadIn,
         chain: &Chain,
         may_block: bool,
     ) -> io::Result<Outcome> {
-        let ReadIn { fh, offset, size, .. } = *request;
-        let file = share.file(fh)?;
+        let ReadIn { offset, size, .. } = *request;
         let size = size as usize;
         let range = checked_range(&chain.writable, OUT_HEADER, size)?;
         if !chain.writable.is_ram() {
@@ -47,7 +46,7 @@ impl DataPath {
         }
         let buffers = self.iovecs(&chain.writable, range);
         if !may_block && file.tells_if_cached.load(Relaxed) {
-            match transfer(libc::preadv2, &file, buffers, offset, libc::RWF_NOWAIT) {
+            match transfer(libc::preadv2, file, buffers, offset, libc::RWF_NOWAIT) {
                 Ok(len) if len == size => return Ok(Outcome::Replied(len)),
                 // To the guest a short read is the end of the file, so make sure that it is.
                 Ok(len) if offset + len as u64 >= file.len()? => return Ok(Outcome::Replied(len)),
@@ -56,7 +55,7 @@ impl DataPath {
                 Err(errno) => return Err(errno.into()),
             }
         }
-        Ok(Outcome::Replied(transfer(libc::preadv2, &file, buffers, offset, 0)?))
+        Ok(Outcome::Replied(transfer(libc::preadv2, file, buffers, offset, 0)?))
     }
 
     /// Returns how many bytes were written, or `None` if the write has to be deferred.

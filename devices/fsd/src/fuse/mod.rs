@@ -246,9 +246,10 @@ impl Handler {
             FORGET => frequent::forget(share, header, chain),
             READ => {
                 let request: ReadIn = arguments(chain)?;
-                let outcome = self.data.read(share, &request, chain, may_block)?;
+                let file = share.file(request.fh)?;
+                let outcome = self.data.read(&file, &request, chain, may_block)?;
                 if let Outcome::Replied(len) = outcome {
-                    statistics.record_read(self.queue, header.nodeid, request.offset, len);
+                    statistics.record_read(self.queue, file.inode_number, request.offset, len);
                 }
                 Ok(outcome)
             }

@@ -26,6 +26,8 @@ pub(crate) struct OpenFile {
     pub tells_if_cached: AtomicBool,
     /// Whether the guest knows better than the host where the file ends.
     pub guest_owns_size: bool,
+    /// Tells the file from the share's others, also after the guest has forgotten its node.
+    pub inode_number: u64,
     pub(super) id: FileId,
     /// Keeps the node in reach, whatever happens to its names.
     pub(super) inode: Inode,
@@ -106,10 +108,12 @@ impl Share {
             self.hidden_mounts.add(&inode, &stat)?;
         }
         let caching = self.file_caching(&inode, &stat);
+        let device = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
         let file = OpenFile {
             fd,
             tells_if_cached: AtomicBool::new(true),
             guest_owns_size: self.guest_owns_sizes() && !caching.contains(OpenOptions::DIRECT_IO),
+            inode_number: self.inode_number(device, stat.stx_ino),
             id: FileId::of(&stat),
             inode,
             access: flags & OFlags::RWMODE,

@@ -44,10 +44,11 @@ pub(super) fn start(
     let name = format!("queue{}", ring.index());
     let pool_spawner = Spawner::plain(format!("{name}-io"));
     let handler = Handler::new(dispatcher, ring.index().into())?;
+    let waiter = EpollWaiter::new()?;
     QueueThread::spawn(&Spawner::plain(name), move |stop| {
         let pool = IoPool::new(pool_spawner, stop.waker().clone());
         let mut worker = Worker { chain: ring.new_chain(), ring, handler, pool, waiting, idle };
-        let served = worker.serve_until_stopped(stop);
+        let served = worker.serve_until_stopped(&waiter, stop);
         if let Err(error) = served.and(worker.finish_slow_requests()) {
             worker.ring.fail(&error);
         }
@@ -67,9 +68,8 @@ struct Worker {
 }
 
 impl Worker {
-    fn serve_until_stopped(&mut self, stop: &StopSignal) -> io::Result<()> {
+    fn serve_until_stopped(&mut self, waiter: &EpollWaiter, stop: &StopSignal) -> io::Result<()> {
         let mut poller = Poller::default();
-        let waiter = EpollWaiter::new()?;
         waiter.watch_edges(self.ring.doorbell(), DOORBELL)?;
         waiter.watch_edges(stop.waker().fd(), WAKER)?;
         self.ring.silence_doorbell();

@@ -216,3 +216,18 @@ fn stopping_a_queue_answers_the_slow_requests_that_it_took() {
     assert!(!guest.rings[1].has_used());
     assert_eq!(guest.reply(16), Ok(vec![]));
 }
+
+#[test]
+fn a_file_that_is_forgotten_and_read_again_counts_once_in_the_working_set() {
+    let site = Site::new();
+    fs::write(site.path("file"), pattern(1 << 20)).unwrap();
+    let (server, mut guest) = site.serve();
+    for _ in 0..3 {
+        let node = guest.node("file");
+        let handle = guest.open(node, READ_ONLY).unwrap();
+        guest.read(handle, 0, 1 << 20).unwrap();
+        guest.release(handle);
+        guest.forget(node, 1);
+    }
+    assert_eq!(server.transfers().working_set_bytes, 1 << 20);
+}
