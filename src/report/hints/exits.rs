@@ -48,7 +48,9 @@ fn dax(stats: &Stats, costs: &Costs) -> Option<Hint> {
     Some(Hint {
         cause: format!("{} in a DAX window", counted(count, "EPT violation")),
         cost_ns: violations_ns(stats, count, costs),
-        advice: "dax=eager spares reads and sequential writes them, on Linux 6.11 or later".into(),
+        advice: "if the share has dax=lazy, try dax=eager, which maps reads and sequential writes \
+                 ahead on Linux 6.11 or later"
+            .into(),
     })
 }
 

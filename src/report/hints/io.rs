@@ -133,8 +133,7 @@ fn share_cache(share: &Share, costs: &Costs) -> Option<Hint> {
     Some(Hint {
         cause: format!("{} requests to {} for cache={}", grouped(count), name(share), data.cache),
         cost_ns,
-        advice: "try cache=always, if only this guest changes the directory, or else cache=timed"
-            .into(),
+        advice: "try cache=always, if only this guest changes the directory".into(),
     })
 }
 

@@ -138,7 +138,7 @@ fn a_share_gets_the_advice_that_suits_its_cache_mode() {
     };
     assert!(
         advice(share("never", "read", 9000, [400, 100]))
-            .ends_with("changes the directory, or else cache=timed")
+            .ends_with("only this guest changes the directory")
     );
     assert!(advice(share("auto", "getattr", 9000, [0, 0])).starts_with("try cache=always"));
     assert!(advice(share("always", "read", 9000, [400, 100])).starts_with("try --memory"));
