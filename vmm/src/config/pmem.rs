@@ -83,7 +83,7 @@ impl DeviceConfig for Pmem {
             root_parameters: context.root_parameters(&["root=/dev/pmem0"], read_only),
             ..OpenDevice::new(|vm| {
                 let window = vm.window.ok_or(io::ErrorKind::AddrNotAvailable)?;
-                let prefault = Some(vm.spare_vcpu.prefault());
+                let prefault = vm.spare_vcpu.prefault_for_pmem();
                 pmem::Pmem::new(vm.id, image, &window, prefault, vm.threads.clone())
                     .map(BuiltDevice::new)
             })

@@ -37,12 +37,19 @@ pub(crate) fn prefault_for_guest(range: Range<u64>, vcpu: &VcpuFd) -> io::Result
     Ok(())
 }
 
+fn can_prefault(vm: &KvmVm) -> bool {
+    vm.fd.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0
+}
+
 /// Maps pages for a guest that is running.
 ///
 /// KVM does that only for a vCPU which is out of the guest, so there is a spare one that never enters it. The
 /// guest is not told of it, and all vCPUs share their nested page tables.
 #[derive(Default)]
-pub(crate) struct SpareVcpu(Arc<OnceLock<Mutex<Spare>>>);
+pub(crate) struct SpareVcpu {
+    spare: Arc<OnceLock<Mutex<Spare>>>,
+    serves_pmem: bool,
+}
 
 struct Spare {
     fd: VcpuFd,
@@ -51,25 +58,34 @@ struct Spare {
 }
 
 impl SpareVcpu {
+    /// `pins_pmem` says whether pmem is mapped for DMA.
+    pub(crate) fn new(vm: &KvmVm, pins_pmem: bool) -> Self {
+        Self { spare: Arc::default(), serves_pmem: can_prefault(vm) && !pins_pmem }
+    }
+
     /// Calls `create` if a device holds a [`Self::prefault`] and KVM can prefault.
     pub(crate) fn provide(
         self,
         vm: &Arc<KvmVm>,
         create: impl FnOnce() -> io::Result<VcpuFd>,
     ) -> io::Result<()> {
-        if Arc::strong_count(&self.0) > 1
-            && vm.fd.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0
-        {
+        if Arc::strong_count(&self.spare) > 1 && can_prefault(vm) {
             let fd = create()?;
             let spare = Spare { page_tables: PageTableReset::new(&fd)?, fd, vm: Arc::clone(vm) };
-            self.0.get_or_init(|| Mutex::new(spare));
+            self.spare.get_or_init(|| Mutex::new(spare));
         }
         Ok(())
     }
 
+    /// Reading pmem ahead takes a userfaultfd. VFIO cannot pin pages that one watches, and where KVM
+    /// cannot prefault it would widen the sandbox for nothing.
+    pub(crate) fn prefault_for_pmem(&self) -> Option<Prefault> {
+        if self.serves_pmem { Some(self.prefault()) } else { None }
+    }
+
     /// The function stops at the first page that has nothing behind it, as at the end of a file.
     pub(crate) fn prefault(&self) -> Prefault {
-        let spare = Arc::clone(&self.0);
+        let spare = Arc::clone(&self.spare);
         Box::new(move |range| {
             if let Some(spare) = spare.get() {
                 // The guest takes its own faults on whatever is left.

@@ -11,6 +11,7 @@ use turnstile_sys::threads::{ReservedThread, Role, Threads};
 
 use super::last_sync::LastSync;
 use super::prepare::{PreparedDevice, Resources, window_requests};
+use crate::DmaMap;
 use crate::arch::{self, Platform};
 use crate::config::{VmConfig, VsockHostSide};
 use crate::console;
@@ -124,7 +125,8 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
     )
     .context("create the buses")?;
     devices.add_limiter("serial", Arc::clone(&console_output.limiter));
-    let spare_vcpu = SpareVcpu::default();
+    let pins_pmem = config.passthrough.dma_map == Some(DmaMap::RamAndPmem);
+    let spare_vcpu = SpareVcpu::new(&vm.kvm_vm, pins_pmem);
     let vsock = add_virtio_devices(&devices, resources.virtio, &windows, &spare_vcpu)?;
     let mut last_sync = None;
     if resources.guest.is_linux {

@@ -24,6 +24,7 @@ const FAILED: u32 = u32::MAX;
 /// The system calls of both of the device's threads.
 pub const POLICY: DevicePolicy = DevicePolicy {
     worker: &[Rule::All(block::POLICY.worker), Rule::All(read_ahead::POLICY.worker)],
+    vcpu: &[],
     ..block::POLICY
 };
 
