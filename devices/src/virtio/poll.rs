@@ -53,11 +53,11 @@ impl Poller {
         self.lacks_core
     }
 
-    /// Counts an idle spell that the thread has had no part in. Returns whether the next
-    /// [`Self::spin`] will try again.
-    pub(super) fn skip_spell(&mut self) -> bool {
+    /// Counts each of the `requests` that another thread serves as a sleep. Returns whether the
+    /// next [`Self::spin`] will try again.
+    pub(super) fn skip(&mut self, requests: u16) -> bool {
         self.idle_since = None;
-        self.sleeps_left = self.sleeps_left.saturating_sub(1);
+        self.sleeps_left = self.sleeps_left.saturating_sub(requests.into());
         self.sleeps_left == 0
     }
 

@@ -212,7 +212,7 @@ impl Worker {
         let queue = &mut self.queue;
         queue.ring.counters().notifications.add(1);
         let Some((batching, timer)) = &mut self.batching else { return Ok(true) };
-        if self.poller.skip_spell() || !self.mix.suits_vcpu(queue.ring.counters()) {
+        if self.poller.skip(queue.ring.available()) || !self.mix.suits_vcpu(queue.ring.counters()) {
             return Ok(true);
         }
         let rung = Instant::now();
