@@ -14,9 +14,9 @@ Disk options follow the path, after commas. Write a comma in a path or a value t
   cache=writeback|unsafe  Whether the guest's flush reaches the host's storage, or is ignored
   serial=TEXT             Up to 20 bytes [default: disk0, disk1, ...]
   format=raw              Take the image as raw even if it starts like qcow2 or an archive
-  engine=auto|threads     Whether io_uring may serve the requests that would block
+  engine=auto|threads     Whether io_uring, and a mapping for cached reads, may be used
   engine=mmap             Copy cached reads from a mapping sooner, and larger ones too
-  poll=off                Never spin for the next request, which saves CPU time and costs exits
+  poll=off                Wake the queue's thread at each doorbell, and never spin or batch
   bandwidth=SIZE, iops=N  Limits a second; write-bandwidth and write-iops limit writes alone
 
 Share options:

@@ -24,8 +24,6 @@ pub struct Contender {
 pub enum Role {
     /// Turnstile with default flags, which targets are about.
     Subject,
-    /// Turnstile with `--counters basic`, against which the cost of counting is measured.
-    BasicCounters,
     /// Turnstile with `--counters reasons`, which has a target of its own.
     ExitReasons,
     /// What Turnstile is compared with.

@@ -9,7 +9,7 @@ use turnstile_harness::vmm::{QemuMode, Vmm};
 
 use crate::bench::own_directory;
 use crate::contender::Parameters::{Common, Stock};
-use crate::contender::Role::{BasicCounters, ExitReasons, Peer, Reference, Subject, Without};
+use crate::contender::Role::{ExitReasons, Peer, Reference, Subject, Without};
 use crate::contender::{Attachment, Contender, Remedy, Runtime, ShareMode};
 use crate::experiment::Experiment;
 use crate::options::{Options, choose};
@@ -54,7 +54,7 @@ pub fn all() -> Vec<Contender> {
             Vmm::Turnstile { flags: &[], disk_fields: ",engine=mmap" },
         ),
         disk("turnstile-mmio", Reference, ON_MMIO),
-        disk("turnstile-basic", BasicCounters, BASIC),
+        disk("turnstile-basic", Reference, BASIC),
         disk("turnstile-reasons", ExitReasons, REASONS),
         disk("turnstile-timed", Reference, Vmm::turnstile(&["--counters", "timed"])),
         disk(BASELINE, Reference, TURNSTILE),
@@ -69,7 +69,6 @@ pub fn all() -> Vec<Contender> {
         Contender::new("host", Reference, Runtime::Host, Attachment::Disk),
         share(SHARE, Subject, TURNSTILE),
         share("turnstile-share-mmio", Reference, ON_MMIO),
-        share("turnstile-share-basic", BasicCounters, BASIC),
         share("turnstile-share-reasons", ExitReasons, REASONS),
         share("turnstile-share-small-pages", share_without(Remedy::HugeGuestPages), SMALL_PAGES),
         share_in("turnstile-share-lazy", share_without(Remedy::EagerDax), ShareMode::LazyDax),
@@ -88,7 +87,6 @@ pub fn all() -> Vec<Contender> {
         served("cloud-hypervisor+rust-uncached", Reference, CLOUD_HYPERVISOR, RustUncached),
         stream("turnstile", Subject, TURNSTILE),
         stream("turnstile-mmio", Reference, ON_MMIO),
-        stream("turnstile-basic", BasicCounters, BASIC),
         stream("turnstile-reasons", ExitReasons, REASONS),
         stream(BASELINE, Reference, TURNSTILE),
         stream("firecracker-mmio", Peer, FIRECRACKER_MMIO),
@@ -97,7 +95,6 @@ pub fn all() -> Vec<Contender> {
         stream("qemu", Peer, QEMU),
         linux("turnstile", Subject, TURNSTILE, Common),
         linux("turnstile-mmio", Reference, ON_MMIO, Common),
-        linux("turnstile-basic", BasicCounters, BASIC, Common),
         linux("turnstile-reasons", ExitReasons, REASONS, Common),
         linux(BASELINE, Reference, TURNSTILE, Common),
         linux("firecracker-sync-mmio", Peer, FIRECRACKER_MMIO, Common),

@@ -10,7 +10,6 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use turnstile_harness::program::{Program, install, make_ext4, output_of};
 use turnstile_initramfs::Archive;
-use turnstile_vmm::{Disk, Vm};
 
 use crate::contender::Group;
 use crate::experiment::Experiment;
@@ -23,14 +22,18 @@ use crate::tree;
 pub const DIRECTORY: &str = "guest";
 /// A root whose init only sets a mark.
 pub const BOOT_ROOT: &str = "guest/boot.ext4";
-/// Turnstile's initramfs for that root, which is lent to the peers.
-pub const BOOT_INITRD: &str = "guest/boot.cpio";
 /// A root whose init is this program.
 pub const TASK_ROOT: &str = "guest/tasks.ext4";
 pub const TASK_INIT: &str = "/bin/turnstile-compare";
 
 /// What an ext4 image needs beyond its files.
 const SPARE_MIB: u64 = 8;
+
+/// The initramfs that a peer is lent for [`BOOT_ROOT`]. Like Turnstile's guest, it loads the driver
+/// of one transport alone.
+pub fn boot_initrd(transport_driver: &str) -> String {
+    format!("{DIRECTORY}/{transport_driver}.cpio")
+}
 
 /// An initramfs with the drivers for one kind of task.
 pub fn task_initrd(kind: Kind) -> String {
@@ -48,10 +51,10 @@ pub fn make(
     if experiments.iter().any(|it| it.group == Group::Linux) {
         let image = directory.join(BOOT_ROOT);
         make_boot_root(&image).context("cannot make a root image")?;
-        if linux.needs_initramfs()? {
-            let vm = Vm::builder().kernel(&linux.kernel).rootfs(Disk::new(&image)).prepare()?;
-            let initrd = vm.read_initrd()?.context("the kernel is not Linux")?;
-            fs::write(directory.join(BOOT_INITRD), initrd)?;
+        for driver in ["virtio_pci", "virtio_mmio"] {
+            let archive =
+                Archive::with_init(linux.modules.as_ref(), &[driver, "virtio_blk", "ext4"])?;
+            fs::write(directory.join(boot_initrd(driver)), archive.finish())?;
         }
     }
     let tasks: Vec<_> = experiments.iter().filter_map(Experiment::task).collect();

@@ -11,7 +11,8 @@ use crate::options::Options;
 /// What every VMM gets: a quiet console, and the shortcuts of Turnstile's and Firecracker's own
 /// command lines that help on any machine.
 const PARAMETERS: &str = "console=ttyS0 quiet reboot=k panic=-1 noreplace-smp=1 cryptomgr.notests \
-    initcall_blacklist=jent_mod_init tsc=reliable i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce";
+    initcall_blacklist=jent_mod_init tsc=reliable i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce \
+    pci=noearly 8250.nr_uarts=1";
 
 pub struct Linux {
     pub kernel: PathBuf,

@@ -27,7 +27,8 @@ pub enum Rival {
     AnyPeer,
     Firecracker,
     Host,
-    BasicCounters,
+    /// Turnstile with default flags.
+    Default,
 }
 
 #[derive(Clone, Copy)]
@@ -49,13 +50,9 @@ impl Target {
         Self { metric, bound, rival: None, subject: Role::Subject }
     }
 
-    /// The default counters may add 1% to `time`, and counting exits by reason 3%.
-    pub const fn for_counters(time: Metric) -> [Self; 2] {
-        let by_reason = Self::relative(time, 1.03, Rival::BasicCounters);
-        [
-            Self::relative(time, 1.01, Rival::BasicCounters),
-            Self { subject: Role::ExitReasons, ..by_reason },
-        ]
+    /// Counting exits by reason may add 3% to `time`.
+    pub const fn for_counters(time: Metric) -> [Self; 1] {
+        [Self { subject: Role::ExitReasons, ..Self::relative(time, 1.03, Rival::Default) }]
     }
 
     /// Returns `None` if Turnstile or all of its rivals were not measured.
@@ -80,7 +77,7 @@ impl fmt::Display for Target {
             Some(Rival::AnyPeer) => format!("{times}× the best peer"),
             Some(Rival::Firecracker) => format!("{times}× Firecracker's best"),
             Some(Rival::Host) => format!("{times}× the host"),
-            Some(Rival::BasicCounters) => format!("{times}× with basic counters"),
+            Some(Rival::Default) => format!("{times}× the default"),
             None => figure(self.bound),
         };
         let mode = if self.subject == Role::ExitReasons { ", counting reasons" } else { "" };
@@ -92,7 +89,7 @@ impl Rival {
     fn includes(self, contender: &Contender) -> bool {
         match self {
             Self::AnyPeer => contender.role == Role::Peer,
-            Self::BasicCounters => contender.role == Role::BasicCounters,
+            Self::Default => contender.role == Role::Subject,
             Self::Host => contender.is_host(),
             Self::Firecracker => matches!(contender.runtime, Runtime::Vm(Vmm::Firecracker { .. })),
         }

@@ -8,7 +8,7 @@ use turnstile_harness::vmm::{Device, DiskMode, Machine, Vmm};
 use crate::clock::Clock;
 use crate::contender::{Attachment, Group, Parameters, Runtime};
 use crate::experiment::{Experiment, Need, Trial};
-use crate::guest_files::{BOOT_INITRD, BOOT_ROOT};
+use crate::guest_files::{BOOT_ROOT, boot_initrd};
 use crate::meter::{Meter, USER_EXITS};
 use crate::metric::{EXITS, Readings};
 use crate::target::{Rival, Target};
@@ -58,7 +58,9 @@ fn measure(trial: Trial<'_>) -> Result<Readings> {
     if !matches!(contender.runtime, Runtime::Vm(Vmm::Turnstile { .. }))
         && linux.needs_initramfs()?
     {
-        machine.initrd = Some(BOOT_INITRD.into());
+        let is_mmio = matches!(contender.runtime, Runtime::Vm(Vmm::Firecracker { pci: false, .. }));
+        machine.initrd =
+            Some(boot_initrd(if is_mmio { "virtio_mmio" } else { "virtio_pci" }).into());
     }
     let (_vm, span) = Meter::new(bench)?.boot(trial, &machine)?;
     span.print_profile(trial, NAME);

@@ -34,7 +34,7 @@ pub fn vmm(stack: &Stack) -> Vmm {
         Stack::CloudHypervisor => Vmm::CLOUD_HYPERVISOR,
         Stack::Qemu => Vmm::Qemu(QemuMode::Stock),
         Stack::FirecrackerLike | Stack::KataLike => {
-            Vmm::Turnstile { flags: UNTUNED, disk_fields: ",poll=off" }
+            Vmm::Turnstile { flags: UNTUNED, disk_fields: ",poll=off,engine=threads" }
         }
         _ => Vmm::TURNSTILE,
     }
