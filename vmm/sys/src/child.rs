@@ -68,10 +68,12 @@ impl ChildGuard {
 
     /// Waits for the child to end. Returns `None` if it still runs after `timeout`.
     pub fn wait_timeout(&mut self, timeout: Duration) -> io::Result<Option<ExitStatus>> {
-        if self.0.try_wait()?.is_none() {
-            wait_readable([self.pidfd()?.as_fd()], Some(timeout))?;
+        if let Some(status) = self.0.try_wait()? {
+            return Ok(Some(status));
         }
-        self.0.try_wait()
+        let [has_ended] = wait_readable([self.pidfd()?.as_fd()], Some(timeout))?;
+        // The status of a child that is being traced comes only after its tracer has seen it.
+        if has_ended { self.0.wait().map(Some) } else { self.0.try_wait() }
     }
 
     /// Signals the child, and returns whether it was still running.
