@@ -26,6 +26,7 @@ pub(super) fn export(
     let mut outer = options.clone();
     // What the guest writes must not stay in the emulated host's cache.
     outer.writeback = false;
+    outer.birth_times = true;
     let failed = |error| Failure::host("start the file server", error);
     let (mut server, socket) = Server::spawn(&outer).map_err(failed)?;
     server.forward_log(&Threads::default()).map_err(failed)?;

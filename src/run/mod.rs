@@ -90,7 +90,7 @@ pub fn run_inner(job: Job) -> Result<u8, Failure> {
 pub fn set_up_process(sandbox: SandboxArgs, violation_status: u8) -> Result<Signals, Failure> {
     // Each queue takes descriptors and a thread.
     turnstile_sys::descriptors::allow_all();
-    turnstile_sys::descriptors::grow_table();
+    turnstile_sys::descriptors::grow_table(512);
     heap::share_among_threads();
     // A write beyond `ulimit -f` is the guest's to handle.
     signals::ignore_file_size_limit();

@@ -15,6 +15,7 @@ use turnstile_sys::{descriptors, frame};
 
 use crate::logging::log_to_stderr;
 use crate::remote_memory::RemoteClient;
+use crate::report::ReportFile;
 use crate::service::Service;
 use crate::{Error, Options};
 
@@ -25,8 +26,8 @@ pub(crate) const CHILD_VARIABLE: &str = "TURNSTILE_FSD_CHILD";
 /// The limit for each of the two messages with which a child starts.
 pub(crate) const MAX_MESSAGE_BYTES: usize = 128 << 10;
 
-/// The parent's first message, which comes with the statistics file and the bounce file. The child
-/// answers with a `Result<(), String>` once it is confined.
+/// The parent's first message, which comes with the statistics, bounce and report files. The
+/// child answers with a `Result<(), String>` once it is confined.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StartMessage {
     /// The options, without their directory: serde takes only paths that are UTF-8.
@@ -89,11 +90,11 @@ fn serve() -> io::Result<i32> {
     let (StartMessage { options, dir }, files) =
         descriptors::receive_message(&control, MAX_MESSAGE_BYTES)?;
     let options = Options { dir: dir.into(), ..options };
-    let files: [OwnedFd; 2] =
+    let files: [OwnedFd; 3] =
         files.try_into().map_err(|_| frame::malformed("it lacks its files"))?;
-    let [statistics, bounce] = files.map(File::from);
+    let [statistics, bounce, report] = files.map(File::from);
     let remote = RemoteClient::new(control.try_clone()?, bounce);
-    let service = Service::confine(&options, &statistics, remote);
+    let service = Service::confine(&options, &statistics, remote, Some(ReportFile(report.into())));
     frame::send(&control, &service.as_ref().map(drop).map_err(Error::to_string))?;
     // The parent reports why there is no service.
     let Ok(service) = service else { return Ok(1) };

@@ -78,6 +78,10 @@ pub struct Options {
     /// Whether the guest puts an overlay on the share. The guest then sees one file system, in
     /// which a directory that the server may not read is empty.
     pub under_overlay: bool,
+    /// Whether the guest can ask for a file's time of birth. A file server that runs in the guest
+    /// needs that to know its files again after a restore.
+    #[serde(default)]
+    pub birth_times: bool,
 }
 
 impl Options {
@@ -100,6 +104,7 @@ impl Options {
             owner: (0, 0),
             guest_root: false,
             under_overlay: false,
+            birth_times: false,
         }
     }
 

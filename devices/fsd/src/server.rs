@@ -24,6 +24,7 @@ use turnstile_sys::{Context, descriptors, frame};
 use crate::child::{self, MAX_MESSAGE_BYTES, StartMessage};
 use crate::logging::ChildLog;
 use crate::remote_memory::{self, DeviceMemory};
+use crate::report::ReportFile;
 use crate::statistics::{Operation, Statistics, Transfers};
 use crate::{Cache, Error, Options};
 
@@ -40,6 +41,7 @@ pub struct Server {
     statistics: Statistics,
     control: UnixStream,
     bounce: File,
+    report: ReportFile,
     log: Arc<ChildLog>,
     log_thread: Option<JoinHandle<()>>,
     copy_thread: Option<JoinHandle<()>>,
@@ -87,6 +89,11 @@ impl Server {
     /// The directory that is served.
     pub fn dir(&self) -> &Path {
         &self.dir
+    }
+
+    /// Where the child says how its last save or restore has gone.
+    pub fn report_file(&self) -> ReportFile {
+        self.report.clone()
     }
 
     /// The child's process ID.
@@ -151,7 +158,9 @@ impl Server {
         let statistics = Statistics::map(&counts)?;
         let bounce = File::from(rustix::fs::memfd_create("fsd-bounce", MemfdFlags::CLOEXEC)?);
         let message = StartMessage::new(options.clone());
-        descriptors::send_message(&control, &message, &[counts.as_fd(), bounce.as_fd()])?;
+        let report = ReportFile::new()?;
+        let files = [counts.as_fd(), bounce.as_fd(), report.0.as_fd()];
+        descriptors::send_message(&control, &message, &files)?;
         let (log, stderr) = io::pipe()?;
         // The child must not wait for a parent that reads its log late.
         rustix::io::ioctl_fionbio(&stderr, true)?;
@@ -173,6 +182,7 @@ impl Server {
             statistics,
             control,
             bounce,
+            report,
             log_thread: None,
             copy_thread: None,
         };

@@ -5,11 +5,12 @@ use std::os::unix::net::UnixStream;
 
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit};
-use turnstile_sys::Context;
 use turnstile_sys::sandbox::{Policy, Role, filter_calls};
+use turnstile_sys::{Context, descriptors};
 
 use crate::fuse::Dispatcher;
 use crate::remote_memory::RemoteClient;
+use crate::report::ReportFile;
 use crate::share::Share;
 use crate::statistics::Statistics;
 use crate::transport::{self, Device};
@@ -21,7 +22,7 @@ use crate::{Error, Options, confine};
 pub fn serve(options: &Options, frontend: UnixStream) -> Result<(), Error> {
     options.check()?;
     let statistics = Statistics::new_file(options.queues).context("keep counts")?;
-    Service::confine(options, &statistics, RemoteClient::default())?.run(frontend)
+    Service::confine(options, &statistics, RemoteClient::default(), None)?.run(frontend)
 }
 
 pub(crate) struct Service(Device);
@@ -31,15 +32,16 @@ impl Service {
         options: &Options,
         statistics: &File,
         remote: RemoteClient,
+        report: Option<ReportFile>,
     ) -> Result<Self, Error> {
         prepare_process();
-        grow_descriptor_table(statistics);
+        descriptors::grow_table(EXPECTED_DESCRIPTORS);
         let statistics = Statistics::map(statistics).context("keep counts")?;
         let root = confine::enter(options)?;
         let share = Share::new(root, options).context("read its directory")?;
         let window = if options.dax { Some(Window::new(options)) } else { None };
         let dispatcher = Dispatcher::new(share, window.clone(), statistics, options.read_only);
-        let device = Device::new(options, dispatcher, window, remote);
+        let device = Device::new(options, dispatcher, window, remote, report);
         filter_calls(Role::FileServer, &Policy::default()).context("filter its system calls")?;
         log::debug!("serving with {options:?}");
         Ok(Self(device))
@@ -53,15 +55,8 @@ impl Service {
 /// Some containers allow a thousand times as many, which a guest could pin kernel memory with.
 const MAX_DESCRIPTORS: u64 = 1 << 20;
 
-/// Linux doubles a process's table of descriptors as it fills, and with several threads each doubling
-/// waits for an RCU grace period, which takes milliseconds. So the table gets room now for the
-/// descriptors that the server caches. `any` is any open file.
-fn grow_descriptor_table(any: &File) {
-    const ROOM: i32 = 2048;
-    if let Err(error) = rustix::io::fcntl_dupfd_cloexec(any, ROOM - 1) {
-        log::debug!("cannot make room for {ROOM} descriptors: {error}");
-    }
-}
+/// Room for the descriptors that the server caches, and as many again.
+const EXPECTED_DESCRIPTORS: u16 = 2048;
 
 fn prepare_process() {
     // The VMM notices a server that is gone, but would wait for ever on a queue without a thread.

@@ -22,6 +22,7 @@ const ROOM: u32 = 1 << 17;
 
 /// Serves requests on the thread that made it.
 pub struct Direct {
+    dispatcher: Arc<Dispatcher>,
     handler: Handler,
     memory: Memory,
     chain: Chain,
@@ -38,9 +39,21 @@ impl Direct {
         // SAFETY: only unsharing the descriptor table is unsafe, and this does not.
         unsafe { unshare_unsafe(UnshareFlags::FS) }?;
         let share = Share::new(confine::enter_as_thread(options)?, options)?;
-        let dispatcher = Dispatcher::new(share, None, statistics, options.read_only);
-        let handler = Handler::new(Arc::new(dispatcher), 0)?;
-        Ok(Self { handler, chain: Chain::new(&memory.ram), memory })
+        let dispatcher = Arc::new(Dispatcher::new(share, None, statistics, options.read_only));
+        let handler = Handler::new(dispatcher.clone(), 0)?;
+        Ok(Self { dispatcher, handler, chain: Chain::new(&memory.ram), memory })
+    }
+
+    /// Returns the session, as a snapshot stores it.
+    pub fn save(&self) -> io::Result<Vec<u8>> {
+        let mut state = Vec::new();
+        self.dispatcher.save(&[], &mut state)?;
+        Ok(state)
+    }
+
+    /// Replaces the session with a stored one.
+    pub fn restore(&self, mut state: &[u8]) -> io::Result<()> {
+        self.dispatcher.restore(1, &mut state).map(drop)
     }
 
     /// Returns the reply, for which there are `room` bytes.

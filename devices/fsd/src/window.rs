@@ -14,6 +14,7 @@ use vhost::vhost_user::{Backend, VhostUserFrontendReqHandler};
 
 use crate::Options;
 use crate::mapping::Mapping;
+use crate::state;
 
 const PAGE: u64 = 4096;
 
@@ -56,6 +57,30 @@ impl Window {
         }
     }
 
+    /// Makes a saved mapping again. Nothing is read ahead, since the guest may never use it.
+    pub fn restore(&self, mapping: &state::Mapping, file: BorrowedFd<'_>) -> io::Result<()> {
+        self.send_map(&self.map_request(mapping)?, file)
+    }
+
+    fn map_request(&self, mapping: &state::Mapping) -> io::Result<VhostUserMMap> {
+        let state::Mapping { window_offset, file_offset, len, is_writable } = *mapping;
+        let mut request = self.range(window_offset, len)?;
+        let end = file_offset.checked_add(len).and_then(|end| i64::try_from(end).ok());
+        if end.is_none() || !file_offset.is_multiple_of(PAGE) {
+            return Err(Errno::INVAL.into());
+        }
+        request.fd_offset = file_offset;
+        if is_writable {
+            request.flags = VhostUserMMapFlags::WRITABLE.bits();
+        }
+        Ok(request)
+    }
+
+    fn send_map(&self, request: &VhostUserMMap, file: BorrowedFd<'_>) -> io::Result<()> {
+        lock(&self.state).in_use = true;
+        self.vmm()?.shmem_map(request, &file).map(drop)
+    }
+
     fn range(&self, shm_offset: u64, len: u64) -> io::Result<VhostUserMMap> {
         let inside = shm_offset.checked_add(len).is_some_and(|end| end <= self.size);
         if !inside || len == 0 || !(shm_offset | len).is_multiple_of(PAGE) {
@@ -71,22 +96,15 @@ impl Window {
 
 impl FsCacheReqHandler for Window {
     fn map(&mut self, from: u64, to: u64, len: u64, flags: u64, fd: RawFd) -> io::Result<()> {
-        let mut request = self.range(to, len)?;
-        let end = from.checked_add(len).and_then(|end| i64::try_from(end).ok());
-        if end.is_none() || !from.is_multiple_of(PAGE) {
-            return Err(Errno::INVAL.into());
-        }
-        request.fd_offset = from;
-        if flags & SetupmappingFlags::WRITE.bits() != 0 {
-            request.flags = VhostUserMMapFlags::WRITABLE.bits();
-        }
+        let is_writable = flags & SetupmappingFlags::WRITE.bits() != 0;
+        let mapping = state::Mapping { window_offset: to, file_offset: from, len, is_writable };
+        let request = self.map_request(&mapping)?;
         // SAFETY: `Share::setupmapping` keeps the file open during this call.
         let file = unsafe { BorrowedFd::borrow_raw(fd) };
         if self.readahead {
             read_ahead(file, from);
         }
-        lock(&self.state).in_use = true;
-        self.vmm()?.shmem_map(&request, &file).map(drop)
+        self.send_map(&request, file)
     }
 
     fn unmap(&mut self, ranges: Vec<RemovemappingOne>) -> io::Result<()> {

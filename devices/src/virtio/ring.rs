@@ -179,6 +179,11 @@ impl Ring {
         Ok(true)
     }
 
+    /// Fills `chain` with a request that is in flight already, as in a ring that was restored.
+    pub fn take_again(&self, head: u16, chain: &mut Chain) -> Result<(), BrokenRing> {
+        chain.fill(head, self.queue.chain(head))
+    }
+
     /// Undoes the [`Self::pop`] of an unused `chain`. Several go back from the newest to the
     /// oldest. A chain behind which another has been answered can only be given back empty.
     pub fn put_back(&mut self, chain: &Chain) -> Result<(), BrokenRing> {

@@ -83,12 +83,11 @@ pub fn allow_all() {
     }
 }
 
-/// Makes room in the process's table for the descriptors of a large VM. Call it before any thread
-/// starts: from then on, Linux waits for an RCU grace period each time that it doubles the table.
-pub fn grow_table() {
-    const LAST_DESCRIPTOR: i32 = 511;
+/// Makes room in the process's table for `count` descriptors. Call it before any thread starts:
+/// from then on, Linux waits for an RCU grace period each time that it doubles the table.
+pub fn grow_table(count: u16) {
     // If this fails, the table grows when it must.
-    let _ = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stderr(), LAST_DESCRIPTOR);
+    let _ = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stderr(), i32::from(count) - 1);
 }
 
 /// The limit that the host has run into, if that is what `error` means while a VM or a device starts.
@@ -111,7 +110,7 @@ mod tests {
 
     #[test]
     fn the_table_stays_grown() {
-        grow_table();
+        grow_table(512);
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
         let size = status.lines().find_map(|line| line.strip_prefix("FDSize:")).unwrap();
         assert!(size.trim().parse::<u32>().unwrap() >= 512, "{size}");

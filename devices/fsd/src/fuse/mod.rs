@@ -10,6 +10,7 @@ mod frequent;
 mod locks;
 mod message;
 mod recent;
+mod snapshot;
 
 use std::io;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use turnstile_sys::Event;
 use self::codec::Codec;
 use self::data::DataPath;
 use self::message::{OUT_HEADER, Outcome, arguments, read_value, reply, write_reply};
+pub(crate) use self::snapshot::Restored;
 use crate::share::{LockWait, Share};
 use crate::statistics::Statistics;
 use crate::window::Window;
@@ -46,6 +48,7 @@ const COPY_FILE_RANGE: u32 = Opcode::CopyFileRange as u32;
 // fuse-backend-rs has no names for these.
 const SYNCFS: u32 = 50;
 const TMPFILE: u32 = 51;
+const STATX: u32 = 52;
 
 /// The opcodes that a read-only share refuses. `Share` itself refuses to open or map for writing.
 const CHANGING: u64 = {
@@ -86,6 +89,17 @@ pub(crate) struct BlockedRequest {
     header: InHeader,
     since: Instant,
     wait: LockWait,
+}
+
+impl BlockedRequest {
+    pub fn is_interrupted(&self) -> bool {
+        self.wait.is_interrupted()
+    }
+
+    /// Has the next try answer `EINTR`.
+    pub fn interrupt(&self) {
+        self.wait.interrupt();
+    }
 }
 
 /// The state that the threads of all queues share.
@@ -269,6 +283,7 @@ impl Handler {
             SETXATTR => recent::setxattr(share, header, chain, has_setxattr_ext.load(Relaxed)),
             COPY_FILE_RANGE => recent::copy_file_range(share, chain),
             TMPFILE => recent::tmpfile(share, header, chain),
+            STATX if share.tells_birth_times() => recent::statx(share, header, chain),
             SYNCFS => share.sync(header.nodeid).map(|()| Outcome::Replied(0)),
             _ => self.codec.serve(server, header, chain),
         }

@@ -4,11 +4,11 @@ use std::ffi::CStr;
 use std::io;
 
 use fuse_backend_rs::abi::fuse_abi::{
-    CopyFileRangeIn, CreateIn, EntryOut, InHeader, OpenOut, SetxattrIn, WriteOut,
+    Attr, CopyFileRangeIn, CreateIn, EntryOut, InHeader, OpenOut, SetxattrIn, WriteOut,
 };
-use fuse_backend_rs::api::filesystem::Context;
+use fuse_backend_rs::api::filesystem::{Context, FileSystem};
 use fuse_memory::ByteValued;
-use rustix::fs::XattrFlags;
+use rustix::fs::{StatxFlags, XattrFlags, major, minor};
 use rustix::io::Errno;
 use turnstile_devices::virtio::Chain;
 
@@ -33,6 +33,35 @@ pub(super) fn tmpfile(share: &Share, header: &InHeader, chain: &Chain) -> io::Re
 pub(super) fn copy_file_range(share: &Share, chain: &Chain) -> io::Result<Outcome> {
     let request: CopyFileRangeIn = arguments(chain)?;
     reply(chain, WriteOut { size: share.copy_range(&request)?, padding: 0 }.as_slice())
+}
+
+/// Replies with a `fuse_statx_out`: a `FUSE_GETATTR`'s answer, and the time of birth.
+pub(super) fn statx(share: &Share, header: &InHeader, chain: &Chain) -> io::Result<Outcome> {
+    const STATX_OUT_LEN: usize = 288;
+    let (stat, timeout) = share.getattr(&Context::from(header), header.nodeid, None)?;
+    let attr = Attr::from(stat);
+    let birth = share.birth(header.nodeid);
+    let mut mask = StatxFlags::BASIC_STATS;
+    mask.set(StatxFlags::BTIME, birth.is_some());
+    let (birth_seconds, birth_nanoseconds) = birth.unwrap_or_default();
+    // FUSE is little-endian here, so two 32-bit fields make one word, as do a field and its padding.
+    let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+    let words = [
+        [timeout.as_secs(), timeout.subsec_nanos().into()],
+        [0, 0],
+        [pair(mask.bits(), attr.blksize), 0],
+        [pair(attr.nlink, attr.uid), pair(attr.gid, attr.mode)],
+        [attr.ino, attr.size],
+        [attr.blocks, 0],
+        [attr.atime, attr.atimensec.into()],
+        [birth_seconds.cast_unsigned(), birth_nanoseconds.into()],
+        [attr.ctime, attr.ctimensec.into()],
+        [attr.mtime, attr.mtimensec.into()],
+        [pair(major(attr.rdev.into()), minor(attr.rdev.into())), 0],
+    ];
+    let mut out: Vec<u8> = words.into_iter().flatten().flat_map(u64::to_le_bytes).collect();
+    out.resize(STATX_OUT_LEN, 0);
+    reply(chain, &out)
 }
 
 /// `is_extended` says whether [`SETXATTR_EXT`] has been agreed on.

@@ -40,7 +40,7 @@ impl AclKind {
         [Self::Access, Self::Default].into_iter().find(|kind| kind.name() == name)
     }
 
-    fn name(self) -> &'static CStr {
+    pub const fn name(self) -> &'static CStr {
         match self {
             Self::Access => c"system.posix_acl_access",
             Self::Default => c"system.posix_acl_default",

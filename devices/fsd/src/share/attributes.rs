@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use fuse_backend_rs::abi::fuse_abi::{Attr, stat64};
 use fuse_backend_rs::api::filesystem::{Context, SetattrValid as Valid};
-use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, Statx, Timespec, Timestamps};
+use rustix::fs::{self, AtFlags, CWD, Mode, OFlags, Statx, StatxFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::Share;
@@ -58,7 +58,23 @@ impl Share {
     /// file has none in the guest, nor has a directory before the guest enters it.
     pub(super) fn inode_number(&self, device: u64, inode: u64) -> u64 {
         const SCATTER: u64 = 0x9e37_79b9_7f4a_7c15;
-        inode ^ ((device ^ self.device).wrapping_mul(SCATTER) & u64::MAX << 40)
+        if device == self.device {
+            return inode;
+        }
+        inode ^ (self.nodes().device_tag(device).wrapping_mul(SCATTER) & u64::MAX << 40)
+    }
+
+    pub fn tells_birth_times(&self) -> bool {
+        self.options.birth_times
+    }
+
+    /// When a node's file was made, if its file system tells.
+    pub fn birth(&self, node: u64) -> Option<(i64, u32)> {
+        let stat = host::stat(self.inode(node).ok()?).ok()?;
+        if stat.stx_mask & StatxFlags::BTIME.bits() == 0 {
+            return None;
+        }
+        Some((stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec))
     }
 
     pub(super) fn describe(&self, inode: &Inode) -> io::Result<(stat64, Duration)> {

@@ -1,15 +1,15 @@
 //! Open files and directories.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock};
 
 use fuse_backend_rs::abi::fuse_abi::{CopyFileRangeIn, FOPEN_IN_KILL_SUIDGID};
 use fuse_backend_rs::api::filesystem::{Context, DirEntry, OpenOptions};
-use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, StatxAttributes};
+use rustix::fs::{self, FileType, OFlags, RawDir, SeekFrom, Statx, StatxAttributes};
 use rustix::io::Errno;
 use turnstile_sys::{lock, read, write};
 
@@ -33,6 +33,8 @@ pub(crate) struct OpenFile {
     pub(super) inode: Inode,
     /// `O_RDONLY`, `O_WRONLY` or `O_RDWR`.
     pub(super) access: OFlags,
+    /// The `flock` that `fd` holds: `F_RDLCK`, `F_WRLCK` or `F_UNLCK`.
+    pub(super) flock: AtomicI32,
     /// Held from a seek until the read that depends on it.
     position: Mutex<()>,
 }
@@ -59,29 +61,70 @@ pub(crate) struct Opened {
 pub(super) struct OpenFiles {
     by_handle: RwLock<BTreeMap<u64, Arc<OpenFile>>>,
     latest: AtomicU64,
+    /// The handles whose files a restore has lost.
+    stale: Mutex<BTreeSet<u64>>,
 }
 
 impl OpenFiles {
     fn insert(&self, file: OpenFile) -> u64 {
         let handle = self.latest.fetch_add(1, Relaxed) + 1;
-        write(&self.by_handle).insert(handle, file.into());
+        self.insert_at(handle, file);
         handle
     }
 
-    pub fn remove(&self, handle: u64) -> io::Result<Arc<OpenFile>> {
+    pub fn insert_at(&self, handle: u64, file: OpenFile) {
+        write(&self.by_handle).insert(handle, file.into());
+    }
+
+    /// Returns `None` for a stale handle.
+    pub fn remove(&self, handle: u64) -> io::Result<Option<Arc<OpenFile>>> {
         let file = write(&self.by_handle).remove(&handle);
-        Ok(file.ok_or(Errno::BADF)?)
+        if file.is_none() && !lock(&self.stale).remove(&handle) {
+            return Err(Errno::BADF.into());
+        }
+        Ok(file)
     }
 
     pub fn clear(&self) {
         write(&self.by_handle).clear();
+        lock(&self.stale).clear();
+    }
+
+    pub fn all(&self) -> BTreeMap<u64, Arc<OpenFile>> {
+        read(&self.by_handle).clone()
+    }
+
+    pub fn latest_handle(&self) -> u64 {
+        self.latest.load(Relaxed)
+    }
+
+    pub fn set_latest_handle(&self, handle: u64) {
+        self.latest.store(handle, Relaxed);
+    }
+
+    /// Returns the file that the handle had.
+    pub fn make_stale(&self, handle: u64) -> Option<Arc<OpenFile>> {
+        lock(&self.stale).insert(handle);
+        write(&self.by_handle).remove(&handle)
+    }
+
+    pub fn is_stale(&self, handle: u64) -> bool {
+        lock(&self.stale).contains(&handle)
+    }
+
+    pub fn stale_handles(&self) -> Vec<u64> {
+        lock(&self.stale).iter().copied().collect()
     }
 }
 
 impl Share {
     pub fn file(&self, handle: u64) -> io::Result<Arc<OpenFile>> {
-        let files = read(&self.files.by_handle);
-        Ok(files.get(&handle).cloned().ok_or(Errno::BADF)?)
+        let file = read(&self.files.by_handle).get(&handle).cloned();
+        match file {
+            Some(file) => Ok(file),
+            None if self.files.is_stale(handle) => Err(Errno::STALE.into()),
+            None => Err(Errno::BADF.into()),
+        }
     }
 
     pub(super) fn open_file(
@@ -108,18 +151,30 @@ impl Share {
             self.hidden_mounts.add(&inode, &stat)?;
         }
         let caching = self.file_caching(&inode, &stat);
+        let mut file = self.new_open_file(inode, fd, flags & OFlags::RWMODE, &stat);
+        file.guest_owns_size = self.guest_owns_sizes() && !caching.contains(OpenOptions::DIRECT_IO);
+        Ok(Opened { handle: self.files.insert(file), caching })
+    }
+
+    pub(super) fn new_open_file(
+        &self,
+        inode: Inode,
+        fd: OwnedFd,
+        access: OFlags,
+        stat: &Statx,
+    ) -> OpenFile {
         let device = fs::makedev(stat.stx_dev_major, stat.stx_dev_minor);
-        let file = OpenFile {
+        OpenFile {
             fd,
             tells_if_cached: AtomicBool::new(true),
-            guest_owns_size: self.guest_owns_sizes() && !caching.contains(OpenOptions::DIRECT_IO),
+            guest_owns_size: false,
             inode_number: self.inode_number(device, stat.stx_ino),
-            id: FileId::of(&stat),
+            id: FileId::of(stat),
             inode,
-            access: flags & OFlags::RWMODE,
+            access,
+            flock: AtomicI32::new(libc::F_UNLCK),
             position: Mutex::new(()),
-        };
-        Ok(Opened { handle: self.files.insert(file), caching })
+        }
     }
 
     pub(super) fn open_directory(&self, node: u64) -> io::Result<u64> {

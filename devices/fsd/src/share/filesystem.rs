@@ -14,11 +14,13 @@ use fuse_backend_rs::api::filesystem::{
 use fuse_backend_rs::transport::FsCacheReqHandler;
 use rustix::fs::{self, AtFlags, FallocateFlags, FileType, OFlags, RenameFlags, SeekFrom};
 use rustix::io::Errno;
+use turnstile_sys::lock;
 
 use super::acl_check::{self, CHANGE_NAMES, EXECUTE, READ, WRITE};
 use super::files::{listed_type, show_device};
 use super::stand_ins::{self, EMPTY_DIRECTORY};
 use super::{Share, xattr};
+use crate::state::Mapping;
 
 impl FileSystem for Share {
     type Inode = u64;
@@ -52,7 +54,13 @@ impl FileSystem for Share {
         {
             return self.describe_open(&file);
         }
-        self.describe(&self.inode(node)?)
+        match self.inode(node) {
+            Ok(inode) => self.describe(&inode),
+            Err(error) => match lock(&self.deleted_attributes).get(&node) {
+                Some(&attributes) => Ok((attributes.into(), Duration::ZERO)),
+                None => Err(error),
+            },
+        }
     }
 
     fn setattr(
@@ -158,6 +166,9 @@ impl FileSystem for Share {
 
     /// A network file system reports failed writes when a descriptor is closed.
     fn flush(&self, _: &Context, _: u64, handle: u64, lock_owner: u64) -> Result<()> {
+        if self.files.is_stale(handle) {
+            return Ok(());
+        }
         let file = self.file(handle)?;
         // The data must have left before another can take the lock and read.
         let may_have_written = file.access != OFlags::RDONLY;
@@ -203,7 +214,7 @@ impl FileSystem for Share {
         has_flock: bool,
         _: Option<u64>,
     ) -> Result<()> {
-        let file = self.files.remove(handle)?;
+        let Some(file) = self.files.remove(handle)? else { return Ok(()) };
         self.release_description_locks(&file, handle, has_flock);
         self.expect_forget(file.inode.id);
         Ok(())
@@ -316,9 +327,11 @@ impl FileSystem for Share {
         if inode.kind != FileType::RegularFile {
             return Err(Errno::NODEV.into());
         }
-        let writable = flags & SetupmappingFlags::WRITE.bits() != 0;
-        let file = self.reopen(&inode, if writable { OFlags::RDWR } else { OFlags::RDONLY })?;
-        window.map(file_offset, window_offset, len, flags, file.as_raw_fd())
+        let is_writable = flags & SetupmappingFlags::WRITE.bits() != 0;
+        let file = self.reopen(&inode, if is_writable { OFlags::RDWR } else { OFlags::RDONLY })?;
+        window.map(file_offset, window_offset, len, flags, file.as_raw_fd())?;
+        lock(&self.mappings).insert(node, Mapping { window_offset, file_offset, len, is_writable });
+        Ok(())
     }
 
     fn removemapping(
@@ -328,7 +341,12 @@ impl FileSystem for Share {
         ranges: Vec<RemovemappingOne>,
         window: &mut dyn FsCacheReqHandler,
     ) -> Result<()> {
-        window.unmap(ranges)
+        window.unmap(ranges.clone())?;
+        let mut mappings = lock(&self.mappings);
+        for range in ranges {
+            mappings.remove(range.moffset, range.len);
+        }
+        Ok(())
     }
 }
 

@@ -104,6 +104,11 @@ pub(super) fn may_split(fd: impl AsFd, stat: &Statx) -> bool {
     fs::fstatfs(fd).is_ok_and(|file_system| layered.contains(&file_system.f_type))
 }
 
+/// Whether `name` stays within its directory.
+pub(super) fn is_entry_name(name: &CStr) -> bool {
+    !matches!(name.to_bytes(), b"" | b"." | b"..") && !name.to_bytes().contains(&b'/')
+}
+
 pub(super) fn stat(fd: impl AsFd) -> Result<Statx> {
     stat_entry(fd, c"")
 }

@@ -8,36 +8,44 @@ mod acl_check;
 mod attributes;
 mod caching;
 mod create;
+mod deleted;
 mod files;
 mod filesystem;
 mod host;
 mod link_owners;
 mod locks;
+mod mappings;
 mod mounts;
 mod names;
 mod nodes;
 mod owners;
+mod paths;
 mod privileges;
 mod records;
+mod restore;
+mod save;
 mod scope;
 mod shown_mtime;
 mod stand_ins;
 mod xattr;
 
+use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
+use fuse_backend_rs::abi::fuse_abi::Attr;
 use fuse_backend_rs::api::filesystem::FsOptions;
 use rustix::fs::{FileType, Mode, OFlags, Statx};
 use rustix::io::Errno;
-use turnstile_sys::Event;
+use turnstile_sys::{Event, lock};
 
 pub(crate) use self::files::OpenFile;
 use self::files::OpenFiles;
 pub(crate) use self::locks::LockWait;
 use self::locks::Locks;
+use self::mappings::Mappings;
 use self::mounts::HiddenMounts;
 use self::nodes::{Inode, Nodes};
 use self::owners::OwnerMap;
@@ -54,6 +62,11 @@ pub(crate) struct Share {
     nodes: Mutex<Nodes>,
     files: OpenFiles,
     locks: Locks,
+    mappings: Mutex<Mappings>,
+    /// All that a restore has of the deleted files that are not regular ones, by their nodes.
+    deleted_attributes: Mutex<HashMap<u64, Attr>>,
+    /// Those of the options, or of the session that was restored.
+    stand_ins: RwLock<Vec<String>>,
     records: Records,
     hidden_mounts: HiddenMounts,
     /// There is no map if the guest's users are the host's.
@@ -76,6 +89,9 @@ impl Share {
             user: rustix::process::geteuid().as_raw(),
             files: OpenFiles::default(),
             locks: Locks::default(),
+            mappings: Mutex::default(),
+            deleted_attributes: Mutex::default(),
+            stand_ins: RwLock::new(options.stand_ins.clone()),
             records: Records::new(options.read_only),
             hidden_mounts: HiddenMounts::default(),
             owner_map: if root.switches_users { None } else { Some(OwnerMap::new(options)) },
@@ -129,10 +145,12 @@ impl Share {
         self.locks.clear();
         self.files.clear();
         self.nodes().clear();
+        lock(&self.mappings).clear();
+        lock(&self.deleted_attributes).clear();
     }
 
     fn nodes(&self) -> MutexGuard<'_, Nodes> {
-        turnstile_sys::lock(&self.nodes)
+        lock(&self.nodes)
     }
 
     fn inode(&self, node: u64) -> io::Result<Inode> {

@@ -48,6 +48,12 @@ impl Share {
         Ok(GuestMount::SubmountRoot)
     }
 
+    /// The nodes of the hidden mounts' roots.
+    pub(super) fn hidden_mount_nodes(&self) -> Vec<u64> {
+        let roots = lock(&self.hidden_mounts.roots);
+        roots.values().filter_map(|root| self.nodes().node_of(&host::stat(root).ok()?)).collect()
+    }
+
     /// Flushes the whole file system on which a node lies.
     pub fn sync(&self, node: u64) -> io::Result<()> {
         if self.options.read_only {
@@ -62,7 +68,8 @@ impl Share {
         let mut result = Ok(());
         lock(&self.hidden_mounts.roots).retain(|_, root| {
             // A mount that the guest has forgotten is added again before its next write.
-            let is_in_use = host::stat(&root).is_ok_and(|stat| self.nodes().knows(&stat));
+            let is_in_use =
+                host::stat(&root).is_ok_and(|stat| self.nodes().node_of(&stat).is_some());
             if let Err(errno) = sync_mount(root) {
                 result = Err(errno.into());
             }

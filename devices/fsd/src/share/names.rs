@@ -128,11 +128,7 @@ impl Share {
 
     /// The directory of a name from the guest, unless the name could lead out of it.
     pub(super) fn parent(&self, (parent, name): Name<'_>) -> io::Result<Inode> {
-        match name.to_bytes() {
-            b"" | b"." | b".." => Err(Errno::INVAL.into()),
-            bytes if bytes.contains(&b'/') => Err(Errno::INVAL.into()),
-            _ => self.inode(parent),
-        }
+        if host::is_entry_name(name) { self.inode(parent) } else { Err(Errno::INVAL.into()) }
     }
 
     /// The guest need not know the file, so it gets a temporary node.

@@ -7,6 +7,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::StatxTimestamp;
 
+use crate::state::Mtime;
+
 const NANOSECONDS_PER_SECOND: u32 = 1_000_000_000;
 
 /// Twice the longest tick of the clock with which Linux stamps files.
@@ -39,6 +41,18 @@ impl ShownMtime {
             self.is_racy = false;
             self.added_ns = self.added_ns.wrapping_add(1);
         }
+    }
+}
+
+impl From<&ShownMtime> for Mtime {
+    fn from(&ShownMtime { on_host, added_ns, is_racy }: &ShownMtime) -> Self {
+        Self { on_host, added_ns, is_racy }
+    }
+}
+
+impl From<Mtime> for ShownMtime {
+    fn from(Mtime { on_host, added_ns, is_racy }: Mtime) -> Self {
+        Self { on_host, added_ns, is_racy }
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 use fuse_backend_rs::abi::fuse_abi::{Attr, stat64};
 use fuse_backend_rs::api::filesystem::{Entry, ROOT_ID};
 use rustix::io::Errno;
+use turnstile_sys::read;
 
 use super::Share;
 use super::nodes::Name;
@@ -38,12 +39,13 @@ impl Share {
     }
 
     pub(super) fn is_stand_in(&self, node: u64) -> bool {
-        (HOSTS_NODE..FIRST_DIRECTORY_NODE + self.options.stand_ins.len() as u64).contains(&node)
+        node >= HOSTS_NODE && node < FIRST_DIRECTORY_NODE + read(&self.stand_ins).len() as u64
     }
 
     fn find_stand_in(&self, (parent, name): Name<'_>) -> Option<u64> {
         if parent == ROOT_ID {
-            let mut nodes = (FIRST_DIRECTORY_NODE..).zip(&self.options.stand_ins);
+            let names = read(&self.stand_ins);
+            let mut nodes = (FIRST_DIRECTORY_NODE..).zip(names.iter());
             return Some(nodes.find(|(_, it)| it.as_bytes() == name.to_bytes())?.0);
         }
         if name != c"hosts" {

@@ -4,6 +4,7 @@
 //! A frontend pauses with `GET_VRING_BASE`, which stops a queue until its next `SET_VRING_KICK`.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -25,11 +26,13 @@ use virtio_queue::QueueState;
 
 use super::forgets::ForgetBatcher;
 use super::memory::Memory;
+use super::transfer::Transfer;
 use super::waiting::Waiting;
 use super::worker::{self, Idle, Stopped};
 use crate::Options;
 use crate::fuse::Dispatcher;
 use crate::remote_memory::RemoteClient;
+use crate::report::{Report, ReportFile};
 use crate::window::Window;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
@@ -49,6 +52,10 @@ pub(crate) struct Device {
     protocol: Protocol,
     memory: Option<Memory>,
     queues: Vec<Slot>,
+    /// The save or restore whose outcome the frontend has yet to ask for.
+    transfer: Option<Transfer>,
+    /// A server without a parent has none, and logs its reports.
+    report_file: Option<ReportFile>,
 }
 
 /// One queue, as the frontend has set it up.
@@ -70,6 +77,7 @@ impl Device {
         dispatcher: Dispatcher,
         window: Option<Window>,
         remote: RemoteClient,
+        report_file: Option<ReportFile>,
     ) -> Self {
         Self {
             dispatcher: Arc::new(dispatcher),
@@ -80,6 +88,8 @@ impl Device {
             protocol: Protocol::empty(),
             memory: None,
             queues: (0..=options.queues).map(|_| Slot::default()).collect(),
+            transfer: None,
+            report_file,
         }
     }
 
@@ -144,6 +154,55 @@ impl Device {
         slot.thread = Some(thread.map_err(Error::ReqHandlerError)?);
         Ok(())
     }
+
+    fn start_transfer(
+        &mut self,
+        direction: VhostTransferStateDirection,
+        channel: File,
+    ) -> io::Result<Transfer> {
+        if self.transfer.is_some() || self.queues.iter().any(|slot| slot.thread.is_some()) {
+            return Err(io::Error::other("a queue or another transfer is running"));
+        }
+        let dispatcher = self.dispatcher.clone();
+        match direction {
+            VhostTransferStateDirection::SAVE => {
+                let slots = (0..).zip(&self.queues);
+                let waits = slots.flat_map(|(index, slot)| slot.waiting.saved(index));
+                Transfer::save(dispatcher, waits.collect(), channel)
+            }
+            VhostTransferStateDirection::LOAD => {
+                for slot in &mut self.queues {
+                    slot.waiting = Waiting::default();
+                }
+                Transfer::restore(dispatcher, self.queues.len(), channel)
+            }
+        }
+    }
+
+    /// Returns the transfer's warnings.
+    fn finish_transfer(&mut self) -> io::Result<Vec<String>> {
+        let transfer = self.transfer.take();
+        let restored =
+            transfer.ok_or_else(|| io::Error::other("no transfer has begun"))?.finish()?;
+        for wait in restored.waits {
+            self.queues[usize::from(wait.queue)].waiting.restored.push(wait);
+        }
+        Ok(restored.warnings)
+    }
+
+    /// Passes the outcome of a step of a transfer on, in words, and as the frontend gets it.
+    fn report(&self, outcome: io::Result<Vec<String>>) -> Result<()> {
+        let report = match &outcome {
+            Ok(warnings) => Report { error: None, warnings: warnings.clone() },
+            Err(error) => Report { error: Some(error.to_string()), warnings: Vec::new() },
+        };
+        if self.report_file.as_ref().is_none_or(|file| file.write(&report).is_err()) {
+            for line in report.error.iter().chain(&report.warnings) {
+                log::warn!("saving or restoring: {}", line.escape_debug());
+            }
+        }
+        outcome.map(drop).map_err(Error::ReqHandlerError)
+    }
 }
 
 fn shared_event(file: Option<File>) -> Result<Option<Arc<Event>>> {
@@ -186,7 +245,8 @@ impl VhostUserBackendReqHandlerMut for Device {
     }
 
     fn get_protocol_features(&mut self) -> Result<Protocol> {
-        let mut offered = Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE;
+        let mut offered =
+            Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE | Protocol::DEVICE_STATE;
         let dax = Protocol::BACKEND_REQ | Protocol::BACKEND_SEND_FD | Protocol::SHMEM;
         offered.set(dax, self.window.is_some());
         Ok(offered)
@@ -329,15 +389,20 @@ impl VhostUserBackendReqHandlerMut for Device {
 
     fn set_device_state_fd(
         &mut self,
-        _: VhostTransferStateDirection,
+        direction: VhostTransferStateDirection,
         _: VhostTransferStatePhase,
-        _: File,
+        channel: File,
     ) -> Result<Option<File>> {
-        not_offered()
+        match self.start_transfer(direction, channel) {
+            Ok(transfer) => self.transfer = Some(transfer),
+            Err(error) => self.report(Err(error))?,
+        }
+        Ok(None)
     }
 
     fn check_device_state(&mut self) -> Result<()> {
-        not_offered()
+        let outcome = self.finish_transfer();
+        self.report(outcome)
     }
 
     fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {

@@ -3,6 +3,7 @@
 mod device;
 mod forgets;
 mod memory;
+mod transfer;
 mod waiting;
 mod worker;
 

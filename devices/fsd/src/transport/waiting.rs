@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use turnstile_devices::virtio::{BrokenRing, Chain, Ring};
 
 use crate::fuse::{BlockedRequest, Handler};
+use crate::state::Wait;
 
 const FIRST_INTERVAL: Duration = Duration::from_micros(500);
 const MAX_INTERVAL: Duration = Duration::from_millis(16);
@@ -18,6 +19,8 @@ const MAX_INTERVAL: Duration = Duration::from_millis(16);
 pub(super) struct Waiting {
     /// Oldest first, so that the guest's own processes get a lock in turn.
     requests: VecDeque<(Chain, BlockedRequest)>,
+    /// The requests that waited in a saved session, until the queue starts and serves them anew.
+    pub restored: Vec<Wait>,
     interval: Duration,
     /// There is a next try for as long as a request waits.
     next_try: Option<Instant>,
@@ -26,7 +29,26 @@ pub(super) struct Waiting {
 
 impl Waiting {
     pub fn len(&self) -> usize {
-        self.requests.len()
+        self.requests.len() + self.restored.len()
+    }
+
+    /// The requests as a saved session has them. `queue` is this queue's index.
+    pub fn saved(&self, queue: u16) -> impl Iterator<Item = Wait> {
+        let waits = self.requests.iter().map(move |(chain, request)| Wait {
+            queue,
+            head: chain.head(),
+            is_interrupted: request.is_interrupted(),
+        });
+        waits.chain(self.restored.iter().copied())
+    }
+
+    /// Interrupts the request that starts at the descriptor `head`, if it has just been added.
+    pub fn interrupt_latest(&self, head: u16) {
+        if let Some((chain, request)) = self.requests.back()
+            && chain.head() == head
+        {
+            request.interrupt();
+        }
     }
 
     pub fn add(&mut self, chain: Chain, request: BlockedRequest) {

@@ -69,6 +69,7 @@ struct Worker {
 
 impl Worker {
     fn serve_until_stopped(&mut self, waiter: &EpollWaiter, stop: &StopSignal) -> io::Result<()> {
+        self.serve_restored()?;
         let mut poller = Poller::default();
         waiter.watch_edges(self.ring.doorbell(), DOORBELL)?;
         waiter.watch_edges(stop.waker().fd(), WAKER)?;
@@ -93,6 +94,18 @@ impl Worker {
                 poller.woke(Instant::now());
             }
             self.ring.silence_doorbell();
+        }
+        Ok(())
+    }
+
+    /// Serves the requests that the server of a saved session had taken and not answered.
+    fn serve_restored(&mut self) -> Result<(), BrokenRing> {
+        for wait in std::mem::take(&mut self.waiting.restored) {
+            self.ring.take_again(wait.head, &mut self.chain)?;
+            self.serve_request(&mut Instant::now())?;
+            if wait.is_interrupted {
+                self.waiting.interrupt_latest(wait.head);
+            }
         }
         Ok(())
     }

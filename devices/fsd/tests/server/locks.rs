@@ -20,7 +20,7 @@ const WAITING: u64 = 8 << 20;
 #[derive(Clone, Copy)]
 pub struct Process {
     id: u32,
-    fh: u64,
+    pub fh: u64,
 }
 
 impl Process {
@@ -37,7 +37,7 @@ impl Process {
         LkIn { lk_flags: LK_FLOCK, ..self.range(kind, 0, END) }
     }
 
-    fn close(self, guest: &mut Guest) {
+    pub fn close(self, guest: &mut Guest) {
         let request = FlushIn { fh: self.fh, lock_owner: self.id.into(), ..Default::default() };
         guest.call(Opcode::Flush, 0, &[request.as_slice()]).unwrap();
     }
@@ -48,7 +48,7 @@ pub fn set(guest: &mut Guest, request: LkIn) -> Result<()> {
 }
 
 /// The type, first byte, last byte and process of the lock that is in the way.
-fn test(guest: &mut Guest, request: LkIn) -> (i32, u64, u64, u32) {
+pub fn test(guest: &mut Guest, request: LkIn) -> (i32, u64, u64, u32) {
     let lk = parse::<LkOut>(&guest.call(Opcode::Getlk, 0, &[request.as_slice()]).unwrap()).lk;
     (lk.type_.cast_signed(), lk.start, lk.end, lk.pid)
 }

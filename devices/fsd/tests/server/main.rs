@@ -17,3 +17,4 @@ mod owners;
 mod pause;
 mod privileges;
 mod site;
+mod snapshots;

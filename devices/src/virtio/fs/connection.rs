@@ -1,7 +1,9 @@
 //! The frontend's half of the vhost-user protocol (QEMU's docs/interop/vhost-user.rst).
 
+use std::fs::File;
 use std::io;
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -10,7 +12,8 @@ use std::time::Duration;
 use turnstile_sys as sys;
 use turnstile_sys::threads::{Role, Threads};
 use vhost::vhost_user::message::{
-    VhostUserHeaderFlag, VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
+    VhostTransferStateDirection as Direction, VhostTransferStatePhase, VhostUserHeaderFlag,
+    VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
 };
 use vhost::vhost_user::{Frontend, FrontendReqHandler, VhostUserFrontend};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
@@ -19,6 +22,7 @@ use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::POLICY;
 use super::dax::Dax;
+use super::state::{self, Channel};
 use crate::GuestRam;
 use crate::virtio::{Features, Ring};
 
@@ -99,6 +103,11 @@ impl Connection {
         self.window_len
     }
 
+    /// Whether the server can hand its state over, and take one.
+    pub fn transfers_state(&self) -> bool {
+        self.protocol.contains(Protocol::DEVICE_STATE)
+    }
+
     pub(super) fn request_queues(&self) -> u16 {
         self.request_queues
     }
@@ -117,7 +126,7 @@ impl Connection {
         frontend.set_owner()?;
         self.features = Features(frontend.get_features()?);
         if self.features.0 & PROTOCOL_FEATURES != 0 {
-            let mut wanted = Protocol::MQ | Protocol::REPLY_ACK;
+            let mut wanted = Protocol::MQ | Protocol::REPLY_ACK | Protocol::DEVICE_STATE;
             wanted.set(Protocol::BACKEND_REQ | Protocol::SHMEM, dax);
             self.protocol = frontend.get_protocol_features()? & wanted;
             frontend.set_protocol_features(self.protocol)?;
@@ -133,9 +142,9 @@ impl Connection {
     }
 
     /// Opens the channel on which the server asks for mappings.
-    pub(super) fn accept_requests(&mut self, dax: Dax) -> io::Result<FrontendReqHandler<Dax>> {
+    pub(super) fn accept_requests(&mut self, dax: Arc<Dax>) -> io::Result<FrontendReqHandler<Dax>> {
         self.exchange(EXCHANGE_TIMEOUT, |this| {
-            let mut requests = FrontendReqHandler::new(Arc::new(dax))?;
+            let mut requests = FrontendReqHandler::new(dax)?;
             requests.set_reply_ack_flag(this.protocol.contains(Protocol::REPLY_ACK));
             this.frontend.set_backend_request_fd(&requests.get_tx_raw_fd())?;
             Ok(requests)
@@ -211,6 +220,40 @@ impl Connection {
             Ok(())
         });
         stopped.inspect_err(|_| self.hang_up())
+    }
+
+    /// Writes the server's state to `file`. The server must have no rings.
+    pub(super) fn save_state(&mut self, file: &File) -> io::Result<()> {
+        let (ours, theirs) = io::pipe()?;
+        let channel = self.start_transfer(Direction::SAVE, ours.into(), theirs.into())?;
+        let copied = state::copy(channel, file);
+        // The server is asked in any case, so that it is ready for another transfer.
+        copied.and(self.finish_transfer())
+    }
+
+    /// Has the server take over the state in `file`. The server must have no rings.
+    pub(super) fn load_state(&mut self, file: &File) -> io::Result<()> {
+        let (theirs, ours) = io::pipe()?;
+        let channel = self.start_transfer(Direction::LOAD, ours.into(), theirs.into())?;
+        let copied = state::copy(file, channel);
+        self.finish_transfer().and(copied)
+    }
+
+    /// Offers the server `theirs`, and returns `ours` or the channel that the server prefers.
+    fn start_transfer(
+        &mut self,
+        direction: Direction,
+        ours: OwnedFd,
+        theirs: OwnedFd,
+    ) -> io::Result<Channel> {
+        let preferred = self.exchange(SUSPEND_TIMEOUT, |this| {
+            this.frontend.set_device_state_fd(direction, VhostTransferStatePhase::STOPPED, theirs)
+        })?;
+        Channel::new(preferred.unwrap_or(ours.into()), SUSPEND_TIMEOUT)
+    }
+
+    fn finish_transfer(&mut self) -> io::Result<()> {
+        self.exchange(SUSPEND_TIMEOUT, |this| this.frontend.check_device_state())
     }
 
     /// The vhost crate waits for ever, whatever timeout the socket has, so a thread cuts it short.

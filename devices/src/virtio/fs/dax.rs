@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use turnstile_sys as sys;
@@ -23,6 +24,9 @@ const MAX_PIECES: usize = 16 << 10;
 pub struct Dax {
     pub(super) window: Arc<Window>,
     prefault: Option<Prefault>,
+    /// Set while the server makes the mappings of a snapshot again. The guest may never use those,
+    /// so they are left to be faulted in.
+    pub(super) is_restoring: AtomicBool,
     write_ahead: Mutex<WriteAhead>,
     /// The offsets at which one piece ends and another starts.
     cuts: Mutex<BTreeSet<u64>>,
@@ -35,7 +39,13 @@ impl Dax {
     /// A new mapping is read in and mapped for the guest at once if there is a `prefault`. Otherwise
     /// the guest faults on each page.
     pub fn new(window: Arc<Window>, prefault: Option<Prefault>) -> Self {
-        Self { window, prefault, write_ahead: Mutex::default(), cuts: Mutex::default() }
+        Self {
+            window,
+            prefault,
+            is_restoring: AtomicBool::new(false),
+            write_ahead: Mutex::default(),
+            cuts: Mutex::default(),
+        }
     }
 
     /// Makes `change` to the request's range, unless the window would have too many pieces.
@@ -66,7 +76,8 @@ impl VhostUserFrontendReqHandler for Dax {
     fn shmem_map(&self, request: &VhostUserMMap, file: &dyn AsRawFd) -> io::Result<u64> {
         let VhostUserMMap { shm_offset, len, fd_offset, flags, .. } = *request;
         // A mapping larger than Linux makes is left to be faulted in: it may be far more than is used.
-        let prefault = if len <= PIECE { self.prefault.as_ref() } else { None };
+        let is_eager = len <= PIECE && !self.is_restoring.load(Relaxed);
+        let prefault = if is_eager { self.prefault.as_ref() } else { None };
         let access = Access {
             writable: flags & VhostUserMMapFlags::WRITABLE.bits() != 0,
             populate: prefault.is_some(),

@@ -5,13 +5,16 @@
 
 mod connection;
 mod dax;
+mod state;
 mod watch;
 mod write_ahead;
 
 use std::borrow::Cow;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use connection::QUEUE_SIZE;
 pub use connection::{ConnectError, Connection};
@@ -52,7 +55,7 @@ pub struct Fs {
     connection: Connection,
     memory: GuestRam,
     config: Vec<u8>,
-    window: Option<Range<u64>>,
+    dax: Option<Arc<Dax>>,
     counters: Vec<Arc<QueueCounters>>,
     /// The rings that the server holds.
     rings: Vec<Ring>,
@@ -81,9 +84,9 @@ impl Fs {
         let mut config = options.tag.into_bytes();
         config.resize(TAG_LEN, 0);
         config.extend(u32::from(connection.request_queues()).to_le_bytes());
-        let window = options.dax.as_ref().map(|dax| dax.window.guest_range());
-        let requests = match options.dax {
-            Some(dax) => Some(connection.accept_requests(dax)?),
+        let dax = options.dax.map(Arc::new);
+        let requests = match &dax {
+            Some(dax) => Some(connection.accept_requests(Arc::clone(dax))?),
             None => None,
         };
         let name = options.name;
@@ -94,7 +97,27 @@ impl Fs {
         connection.threads = threads.clone();
         // The first queue is for requests that must not wait.
         let counters = (0..=connection.request_queues()).map(|_| Arc::default()).collect();
-        Ok(Self { name, watch, connection, memory, config, window, counters, rings: Vec::new() })
+        Ok(Self { name, watch, connection, memory, config, dax, counters, rings: Vec::new() })
+    }
+
+    /// Writes the server's state to `file`. The device must be suspended, and can be resumed
+    /// whatever the outcome.
+    pub fn save_server(&mut self, file: &File) -> io::Result<()> {
+        self.connection.save_state(file)
+    }
+
+    /// Has the server of a new device take over what [`Self::save_server`] has written.
+    pub fn restore_server(&mut self, file: &File) -> io::Result<()> {
+        self.set_restoring(true);
+        let loaded = self.connection.load_state(file);
+        self.set_restoring(false);
+        loaded
+    }
+
+    fn set_restoring(&self, is_restoring: bool) {
+        if let Some(dax) = &self.dax {
+            dax.is_restoring.store(is_restoring, Relaxed);
+        }
     }
 }
 
@@ -120,7 +143,7 @@ impl VirtioDevice for Fs {
     }
 
     fn shared_memory(&self) -> Option<Range<u64>> {
-        self.window.clone()
+        self.dax.as_ref().map(|dax| dax.window.guest_range())
     }
 
     fn is_served_elsewhere(&self) -> bool {

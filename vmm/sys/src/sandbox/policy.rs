@@ -179,6 +179,8 @@ const FILE_SERVER: Rule = All(&[
     Calls(&[renameat2, fchmodat, fchownat, utimensat, copy_file_range, flock]),
     Calls(&[getxattr, lgetxattr, fgetxattr, setxattr, listxattr, removexattr]),
     ArgumentIn(fcntl, 1, &[libc::F_OFD_GETLK, libc::F_OFD_SETLK]),
+    // For a deleted file that is restored where the directory cannot take it.
+    Calls(&[memfd_create]),
     // SIGSETXID, which glibc takes as it starts a process's second thread.
     ArgumentIn(rt_sigaction, 0, &[33]),
     Calls(&[getsockopt, geteuid, getegid, setfsuid, setfsgid, capget, capset]),

@@ -5,6 +5,7 @@
 
 mod ofd;
 mod ranges;
+mod saved;
 mod table;
 
 use std::ffi::CStr;
@@ -53,6 +54,33 @@ pub(crate) struct LockWait {
     waiter: Arc<Waiter>,
 }
 
+impl LockWait {
+    pub fn is_interrupted(&self) -> bool {
+        self.waiter.is_interrupted.load(Relaxed)
+    }
+
+    pub fn interrupt(&self) {
+        self.waiter.is_interrupted.store(true, Relaxed);
+    }
+}
+
+/// Takes, changes or releases an open file's `flock`, and notes what the file holds afterwards.
+fn flock(file: &OpenFile, kind: LockKind) -> io::Result<()> {
+    let operation = match kind {
+        LockKind::Read => FlockOperation::NonBlockingLockShared,
+        LockKind::Write => FlockOperation::NonBlockingLockExclusive,
+        LockKind::Unlock => FlockOperation::NonBlockingUnlock,
+    };
+    let result = fs::flock(&file.fd, operation);
+    match result {
+        Ok(()) => file.flock.store(kind.as_raw(), Relaxed),
+        // Linux gives the old lock up before it tries for the new one.
+        Err(Errno::AGAIN) => file.flock.store(libc::F_UNLCK, Relaxed),
+        Err(_) => {}
+    }
+    Ok(result?)
+}
+
 impl Share {
     /// `FUSE_GETLK`.
     pub fn test_lock(&self, request: &LkIn) -> io::Result<FileLock> {
@@ -69,12 +97,7 @@ impl Share {
             let id = HolderId { file: file.id, owner: request.owner };
             self.locks.table().set(id, lock, request.fh, || self.open_for_locks(&file))?;
         } else {
-            let operation = match lock.kind {
-                LockKind::Read => FlockOperation::NonBlockingLockShared,
-                LockKind::Write => FlockOperation::NonBlockingLockExclusive,
-                LockKind::Unlock => FlockOperation::NonBlockingUnlock,
-            };
-            fs::flock(&file.fd, operation)?;
+            flock(&file, lock.kind)?;
         }
         if lock.kind != LockKind::Unlock {
             self.expire_cached_data(&file.inode);
@@ -114,7 +137,7 @@ impl Share {
 
     /// Returns whether the lock has been taken now.
     pub fn retry_lock(&self, wait: &LockWait) -> io::Result<bool> {
-        if wait.waiter.is_interrupted.load(Relaxed) {
+        if wait.is_interrupted() {
             return Err(Errno::INTR.into());
         }
         self.try_lock(&wait.request)

@@ -107,6 +107,10 @@ impl Table {
         holders.map(|(&id, _)| id).collect()
     }
 
+    pub fn locks_of(&self, id: HolderId) -> &[Lock] {
+        self.holders.get(&id).map_or(&[], |holder| holder.ranges.locks())
+    }
+
     pub fn add_waiter(&mut self, waiter: &Arc<Waiter>) {
         self.waiters.retain(|waiter| waiter.strong_count() > 0);
         self.waiters.push(Arc::downgrade(waiter));

@@ -2,6 +2,7 @@
 
 mod fuse;
 mod ring;
+mod snapshot;
 mod window;
 
 use std::fs::File;
@@ -18,6 +19,7 @@ use vm_memory::{Bytes, FileOffset, GuestAddress, GuestMemoryMmap};
 
 pub use self::fuse::*;
 pub use self::ring::{Buffer, Ring};
+pub use self::snapshot::Snapshot;
 pub use self::window::Window;
 
 pub const RAM: u64 = 16 << 20;
@@ -43,6 +45,16 @@ pub struct Guest {
 impl Guest {
     /// Connects, starts every queue and mounts.
     pub fn new(server: UnixStream) -> Self {
+        let mut guest = Self::connect(server);
+        let queues = 0..guest.frontend.get_queue_num().unwrap().try_into().unwrap();
+        let start = |index| Ring::start(index, &guest.ram, &mut guest.frontend);
+        guest.rings = queues.map(start).collect();
+        guest.mount();
+        guest
+    }
+
+    /// The guest has no queues yet.
+    pub fn connect(server: UnixStream) -> Self {
         let mut frontend = Frontend::from_stream(server, 1);
         frontend.set_owner().unwrap();
         let features = frontend.get_features().unwrap();
@@ -57,11 +69,8 @@ impl Guest {
             window_size = Some(frontend.get_shmem_config().unwrap().memory_sizes[0]);
         }
         let ram = share_memory(&frontend);
-        let queues = 0..frontend.get_queue_num().unwrap().try_into().unwrap();
-        let rings = queues.map(|index| Ring::start(index, &ram, &mut frontend)).collect();
-        let mut guest = Self { frontend, ram, rings, queue: 1, user: (0, 0), window, window_size };
-        guest.mount();
-        guest
+        frontend.get_queue_num().unwrap();
+        Self { frontend, ram, rings: Vec::new(), queue: 1, user: (0, 0), window, window_size }
     }
 
     /// Stops every queue and starts it afresh, as when a driver resets the device.

@@ -40,13 +40,23 @@ pub struct Ring {
 
 impl Ring {
     pub(super) fn start(index: usize, ram: &GuestMemoryMmap, frontend: &mut Frontend) -> Self {
-        let base = index as u64 * u64::from(SPAN);
-        ram.write_slice(&[0; SPAN as usize], GuestAddress(base)).unwrap();
-        let [kick, call, error] = [(); 3].map(|()| EventFd::new(EFD_CLOEXEC).unwrap());
-        let spin = Duration::ZERO;
-        let ring = Self { ram: ram.clone(), base, offered: 0, seen: 0, kick, call, error, spin };
+        let ring = Self::at_position(index, ram, (0, 0));
+        ram.write_slice(&[0; SPAN as usize], GuestAddress(ring.base)).unwrap();
         ring.hand_over(index, 0, frontend);
         ring
+    }
+
+    /// How many chains the driver has offered, and how many it has seen come back.
+    pub(super) fn position(&self) -> (u16, u16) {
+        (self.offered, self.seen)
+    }
+
+    pub(super) fn at_position(index: usize, ram: &GuestMemoryMmap, position: (u16, u16)) -> Self {
+        let (offered, seen) = position;
+        let base = index as u64 * u64::from(SPAN);
+        let [kick, call, error] = [(); 3].map(|()| EventFd::new(EFD_CLOEXEC).unwrap());
+        let spin = Duration::ZERO;
+        Self { ram: ram.clone(), base, offered, seen, kick, call, error, spin }
     }
 
     /// Has the server go on with the request at `next_available`.

@@ -5,19 +5,23 @@
 //! name, one component at a time and never through a link. If the host has moved one meanwhile,
 //! the guest gets `ESTALE`, and looks its path up again.
 
+mod saved;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
 use fuse_backend_rs::api::filesystem::ROOT_ID;
-use rustix::fs::{FileType, Statx};
+use rustix::fs::{FileType, Statx, makedev};
 use rustix::io::{Errno, Result};
 use rustix::process::Resource;
 
+pub(super) use self::saved::identity_of;
 use super::host::{self, HostFile};
 use super::scope::{PrivilegedPath, Scope};
 use super::shown_mtime::ShownMtime;
+pub(super) use crate::state::GuestMount;
 
 /// Descriptors that are kept only to save opening them again.
 const MAX_CACHED: usize = 1024;
@@ -36,16 +40,6 @@ type PathFd = Arc<OwnedFd>;
 
 /// A directory's node, and an entry in it.
 pub(super) type Name<'a> = (u64, &'a CStr);
-
-/// On which of the guest's file systems a file lies.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum GuestMount {
-    /// The file system that the guest has mounted by the share's tag.
-    Top,
-    /// The file is a directory that the guest mounts as a file system of its own.
-    SubmountRoot,
-    Submount,
-}
 
 /// A node's file, which stays in reach for as long as this lives.
 #[derive(Clone)]
@@ -68,13 +62,13 @@ impl AsFd for Inode {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
     mount: u64,
-    device: (u32, u32),
     inode: u64,
+    device: u64,
 }
 
 impl Key {
     fn of(stat: &Statx) -> Self {
-        let device = (stat.stx_dev_major, stat.stx_dev_minor);
+        let device = makedev(stat.stx_dev_major, stat.stx_dev_minor);
         Self { mount: stat.stx_mnt_id, device, inode: stat.stx_ino }
     }
 }
@@ -163,6 +157,9 @@ pub(super) struct Nodes {
     /// The ID of the next node. No ID is used twice.
     next: u64,
     privileged_path: PrivilegedPath,
+    root_device: u64,
+    /// The tags that devices had in the session that was restored.
+    device_tags: HashMap<u64, u64>,
 }
 
 impl Nodes {
@@ -172,6 +169,8 @@ impl Nodes {
         node.hold(root);
         let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         Ok(Self {
+            root_device: node.key.device,
+            device_tags: HashMap::new(),
             by_key: BTreeSet::from([(node.key, ROOT_ID)]),
             nodes: HashMap::from([(ROOT_ID, node)]),
             cached: BTreeMap::new(),
@@ -187,10 +186,17 @@ impl Nodes {
         self.nodes.retain(|&id, _| id == ROOT_ID);
         self.by_key.retain(|&(_, id)| id == ROOT_ID);
         self.cached.clear();
+        self.device_tags.clear();
+    }
+
+    /// The number that stands for a device in the inode numbers that the guest sees.
+    pub fn device_tag(&self, device: u64) -> u64 {
+        self.device_tags.get(&device).copied().unwrap_or(device ^ self.root_device)
     }
 
     /// The node of the file that `name` leads to, if the guest knows it.
-    pub fn find(&self, name: Name<'_>, file: &HostFile) -> Option<u64> {
+    pub fn find(&mut self, name: Name<'_>, file: &HostFile) -> Option<u64> {
+        self.bind_candidates(name, file);
         let key = Key::of(&file.stat);
         let mut under_another_name = None;
         for &(_, id) in self.by_key.range((key, 0)..=(key, u64::MAX)) {
@@ -294,10 +300,10 @@ impl Nodes {
         self.nodes.get(&id).is_some_and(|node| node.names.is_empty())
     }
 
-    /// Whether there is a node for the file that `stat` describes.
-    pub fn knows(&self, stat: &Statx) -> bool {
+    /// A node for the file that `stat` describes.
+    pub fn node_of(&self, stat: &Statx) -> Option<u64> {
         let key = Key::of(stat);
-        self.by_key.range((key, 0)..=(key, u64::MAX)).next().is_some()
+        Some(self.by_key.range((key, 0)..=(key, u64::MAX)).next()?.1)
     }
 
     pub fn mtime(&mut self, id: u64) -> Option<&mut ShownMtime> {
@@ -359,7 +365,7 @@ impl Nodes {
         }
         let mut result = Err(Errno::STALE);
         for (parent, name) in node.names.clone().iter().rev() {
-            result = self.directory(*parent).and_then(|dir| self.reopen(id, &dir, name));
+            result = self.directory(*parent).and_then(|dir| self.reopen(id, &dir, (*parent, name)));
             if result.is_ok() {
                 break;
             }
@@ -379,20 +385,21 @@ impl Nodes {
                 break path_fd;
             }
             let (parent, name) = node.names.last().ok_or(Errno::STALE)?;
-            steps.push((id, name.clone()));
+            steps.push((id, *parent, name.clone()));
             id = *parent;
         };
-        for (id, name) in steps.iter().rev() {
-            dir = self.reopen(*id, &dir, name)?;
+        for (id, parent, name) in steps.iter().rev() {
+            dir = self.reopen(*id, &dir, (*parent, name))?;
         }
         Ok(dir)
     }
 
-    fn reopen(&mut self, id: u64, dir: &PathFd, name: &CStr) -> Result<PathFd> {
-        let file = match HostFile::find(dir, name) {
+    fn reopen(&mut self, id: u64, dir: &PathFd, name: Name<'_>) -> Result<PathFd> {
+        let file = match HostFile::find(dir, name.1) {
             Err(Errno::NOENT | Errno::NOTDIR) => return Err(Errno::STALE),
             file => file?,
         };
+        self.bind_if_same(id, name, &file.stat);
         let node = self.nodes.get_mut(&id).ok_or(Errno::STALE)?;
         if node.key != Key::of(&file.stat) || node.generation != Generation::of(&file.stat) {
             return Err(Errno::STALE);
