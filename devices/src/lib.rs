@@ -12,6 +12,7 @@ pub mod fault;
 pub mod hypervisor;
 pub mod notifier;
 mod page_cache;
+pub mod page_set;
 pub mod pci;
 pub mod power;
 mod ram;
@@ -24,4 +25,4 @@ pub mod virtio;
 pub mod window;
 pub mod working_set;
 
-pub use ram::{GuestRam, RemoteMemory};
+pub use ram::{GuestRam, RemoteMemory, SnapshotPages, Span};

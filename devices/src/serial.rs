@@ -2,10 +2,11 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
 use turnstile_sys::{self as sys, Event};
-use vm_superio::serial::NoEvents;
+use vm_superio::serial::{NoEvents, SerialState};
 
 use crate::bus::BusDevice;
 
@@ -23,7 +24,27 @@ pub enum FlowControl {
     Rts,
 }
 
-struct InterruptLine(Event);
+/// What a snapshot holds of a [`Serial`]: its registers, and the input in its FIFO.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SavedSerial(#[serde(with = "Registers")] SerialState);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "SerialState")]
+struct Registers {
+    baud_divisor_low: u8,
+    baud_divisor_high: u8,
+    interrupt_enable: u8,
+    interrupt_identification: u8,
+    line_control: u8,
+    line_status: u8,
+    modem_control: u8,
+    modem_status: u8,
+    scratch: u8,
+    in_buffer: Vec<u8>,
+}
+
+#[derive(Clone)]
+struct InterruptLine(Arc<Event>);
 
 impl vm_superio::Trigger for InterruptLine {
     type E = Infallible;
@@ -65,7 +86,7 @@ impl Serial {
         flow_control: FlowControl,
         output: impl Fn(u8) + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let uart = Uart::new(InterruptLine(interrupt), Vec::new());
+        let uart = Uart::new(InterruptLine(Arc::new(interrupt)), Vec::new());
         Ok(Self {
             state: Mutex::new(State { uart, flow_control, sender_waits: false }),
             output: Box::new(output),
@@ -86,6 +107,20 @@ impl Serial {
     /// The event that says when [`Self::receive`] takes more.
     pub fn has_room(&self) -> &Event {
         &self.has_room
+    }
+
+    /// The state of the port.
+    pub fn save(&self) -> SavedSerial {
+        SavedSerial(sys::lock(&self.state).uart.state())
+    }
+
+    /// Takes the state of a saved port, and raises the interrupt that it had pending.
+    pub fn restore(&self, saved: &SavedSerial) -> io::Result<()> {
+        let uart = &mut sys::lock(&self.state).uart;
+        let line = uart.interrupt_evt().clone();
+        *uart = Uart::from_state(&saved.0, line, NoEvents, Vec::new())
+            .map_err(|_| io::Error::other("the serial port has more input than its FIFO holds"))?;
+        Ok(())
     }
 
     fn access<T>(&self, access: impl FnOnce(&mut Uart) -> T) -> T {

@@ -37,6 +37,7 @@ mod loader;
 mod memory;
 mod meter;
 mod pause;
+mod snapshot;
 pub mod stats;
 mod vcpu;
 mod vm;
@@ -55,6 +56,7 @@ pub use memory::HugePages;
 pub use meter::Counting;
 #[doc(hidden)]
 pub use meter::ExitWatch;
+pub use snapshot::{Restore, SnapshotDraft, SnapshotOptions, check_snapshot_state};
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{

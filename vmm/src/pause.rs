@@ -4,7 +4,7 @@
 //! start devices. That also keeps a pause, a resume and the VM's end from overlapping.
 
 use std::io;
-use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};
 
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use log::debug;
@@ -15,7 +15,7 @@ use crate::end::{End, EndLatch};
 use crate::error::{Context, Error};
 use crate::vcpu::Vcpus;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum RunState {
     Paused,
     Running,
@@ -29,10 +29,16 @@ struct Request {
 /// The side of the VM's owner.
 pub(crate) struct PauseClient {
     requests: mpsc::Sender<Request>,
-    /// The vCPUs of a VM that started paused, until the first request. No device is suspended then,
-    /// so the guest can start without a detour through the control thread.
-    unstarted: Mutex<Weak<Vcpus>>,
+    /// Locked for the whole of a request, and of a snapshot.
+    state: Mutex<ClientState>,
     wake: Arc<Event>,
+}
+
+struct ClientState {
+    wanted: RunState,
+    /// The vCPUs of a VM that booted paused, until the first request. No device is suspended then,
+    /// so the guest can start without a detour through the control thread.
+    unstarted: Weak<Vcpus>,
 }
 
 /// The side of the control thread, which drops it when the VM ends.
@@ -48,11 +54,14 @@ pub(crate) fn channel(
     vcpus: &Arc<Vcpus>,
     devices: &Arc<DeviceManager>,
     ending: &Arc<EndLatch>,
-    is_paused: bool,
+    wanted: RunState,
+    is_restored: bool,
 ) -> io::Result<(PauseClient, PauseServer)> {
     let (sender, receiver) = mpsc::channel();
-    let unstarted = Mutex::new(if is_paused { Arc::downgrade(vcpus) } else { Weak::new() });
-    let client = PauseClient { requests: sender, unstarted, wake: Arc::new(Event::new()?) };
+    let is_unstarted = wanted == RunState::Paused && !is_restored;
+    let unstarted = if is_unstarted { Arc::downgrade(vcpus) } else { Weak::new() };
+    let state = Mutex::new(ClientState { wanted, unstarted });
+    let client = PauseClient { requests: sender, state, wake: Arc::new(Event::new()?) };
     let server = PauseServer {
         requests: receiver,
         wake: Arc::clone(&client.wake),
@@ -66,16 +75,31 @@ pub(crate) fn channel(
 impl PauseClient {
     /// Returns once the VM is in `state`, or is ending.
     pub(crate) fn set(&self, state: RunState) -> Result<(), Error> {
-        // The lock keeps a pause from overtaking the start.
-        let mut unstarted = sys::lock(&self.unstarted);
-        if let Some(vcpus) = std::mem::take(&mut *unstarted).upgrade()
-            && matches!(state, RunState::Running)
+        let mut current = sys::lock(&self.state);
+        current.wanted = state;
+        if let Some(vcpus) = std::mem::take(&mut current.unstarted).upgrade()
+            && state == RunState::Running
         {
             vcpus.resume();
             return Ok(());
         }
-        drop(unstarted);
+        self.request(state)
+    }
 
+    /// The state that the VM's owner has last asked for.
+    pub(crate) fn state(&self) -> RunState {
+        sys::lock(&self.state).wanted
+    }
+
+    /// Pauses the VM, unless it is ending. Nobody can resume it while the result lives.
+    pub(crate) fn hold(&self) -> Result<PauseHold<'_>, Error> {
+        let mut hold = PauseHold { client: self, state: sys::lock(&self.state) };
+        hold.state.unstarted = Weak::new();
+        self.request(RunState::Paused)?;
+        Ok(hold)
+    }
+
+    fn request(&self, state: RunState) -> Result<(), Error> {
         let (reply, answer) = mpsc::sync_channel(1);
         if self.requests.send(Request { state, reply }).is_ok() {
             self.wake.raise();
@@ -84,6 +108,27 @@ impl PauseClient {
             outcome.context("suspend the devices")?;
         }
         Ok(())
+    }
+}
+
+/// Keeps a VM paused. Dropping it resumes a VM that was running.
+pub(crate) struct PauseHold<'a> {
+    client: &'a PauseClient,
+    state: MutexGuard<'a, ClientState>,
+}
+
+impl PauseHold<'_> {
+    pub(crate) fn stay_paused(mut self) {
+        self.state.wanted = RunState::Paused;
+    }
+}
+
+impl Drop for PauseHold<'_> {
+    fn drop(&mut self) {
+        if self.state.wanted == RunState::Running {
+            // A resume reports no error: one that fails ends the VM.
+            let _ = self.client.request(RunState::Running);
+        }
     }
 }
 
@@ -97,7 +142,7 @@ impl PauseServer {
     }
 
     /// A guest would wait for ever for a device that stays suspended, so that ends the VM.
-    fn resume(&self) {
+    pub(crate) fn resume(&self) {
         match self.devices.resume() {
             Ok(()) => self.vcpus.resume(),
             Err(error) => self.ending.declare(End::failed(error.to_string())),

@@ -1,5 +1,6 @@
 //! The embedder's handle on a VM.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,6 +23,7 @@ use crate::end::{End, EndLatch};
 use crate::error::Error;
 use crate::meter::Meter;
 use crate::pause::{PauseClient, RunState};
+use crate::snapshot::{Restore, SnapshotOptions, Snapshotter};
 use crate::stats::Stats;
 
 /// A VM that has started. Dropping it stops the guest at once, and waits for its I/O.
@@ -35,6 +37,7 @@ pub struct Vm {
     pub(crate) devices: Arc<DeviceManager>,
     pub(crate) allows_hot_plug: bool,
     pub(crate) pause: PauseClient,
+    pub(crate) snapshotter: Arc<Snapshotter>,
     pub(crate) agent: Option<Agent>,
     pub(crate) power_button: Event,
     pub(crate) boot_timer: Arc<Event>,
@@ -50,6 +53,59 @@ impl Vm {
     /// A configuration with the defaults.
     pub fn builder() -> VmBuilder {
         VmBuilder::new()
+    }
+
+    /// Opens the snapshot in `dir`, and checks that it is whole. Any number of VMs can be restored from
+    /// one snapshot at once.
+    ///
+    /// A snapshot names images and directories of the host's, as flags do, so restore only one that you trust.
+    pub fn restore(dir: impl AsRef<Path>) -> Result<Restore, Error> {
+        Restore::open(dir.as_ref())
+    }
+
+    /// Saves the guest, with its writable disks, in the folder `dir`. The guest is paused meanwhile.
+    ///
+    /// The folder appears whole or not at all, and replaces an earlier snapshot there. After an error
+    /// the VM runs on. The caller's thread writes the files, so it must not be confined.
+    pub fn snapshot(&self, dir: impl AsRef<Path>) -> Result<(), Error> {
+        self.snapshot_with(dir, SnapshotOptions::default())
+    }
+
+    /// As [`snapshot`](Self::snapshot), with options.
+    pub fn snapshot_with(
+        &self,
+        dir: impl AsRef<Path>,
+        options: SnapshotOptions,
+    ) -> Result<(), Error> {
+        self.snapshotter.save_to(&self.pause, dir.as_ref(), options)?;
+        if options.stop {
+            self.stop();
+            self.wait();
+        }
+        Ok(())
+    }
+
+    /// Makes `count` clones of the guest as it is now, each ready to be [started](Restore::start).
+    /// They share a snapshot that has no name, and that goes with the last of them.
+    pub fn fork(&self, count: usize) -> Result<Vec<Restore>, Error> {
+        self.snapshotter.fork(&self.pause, count)
+    }
+
+    /// The files that [`save`](Self::save) needs, for a caller that may create none.
+    #[doc(hidden)]
+    pub fn snapshot_file_names(&self) -> Result<Vec<String>, Error> {
+        self.snapshotter.file_names()
+    }
+
+    /// Writes and syncs a snapshot's empty `files`, and returns those of earlier snapshots that it
+    /// needs too. With `stop` the VM then stays paused, unless this fails.
+    #[doc(hidden)]
+    pub fn save(
+        &self,
+        files: BTreeMap<String, File>,
+        options: SnapshotOptions,
+    ) -> Result<Vec<(String, File)>, Error> {
+        self.snapshotter.save(&self.pause, &files, options)
     }
 
     /// Runs a command to the end of its output, with no input, and collects up to

@@ -142,6 +142,11 @@ impl ConfigSpace {
         value
     }
 
+    /// All of the registers.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     /// Answers the guest's read.
     pub fn read(&self, offset: usize, data: &mut [u8]) {
         read_from(&self.bytes, offset as u64, data);

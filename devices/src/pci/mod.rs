@@ -4,6 +4,7 @@ pub(crate) mod config;
 pub(crate) mod msix;
 mod root;
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -26,7 +27,7 @@ pub struct MappedBar {
 }
 
 /// One function on the bus. The root serialises calls, and zeroes `data` before a read.
-pub trait PciDevice: Send {
+pub trait PciDevice: Any + Send {
     /// Reads configuration space. The access lies within one 32-bit register.
     fn read_config(&mut self, offset: usize, data: &mut [u8]);
 

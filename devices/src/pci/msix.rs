@@ -124,6 +124,19 @@ impl Msix {
         self.vectors.iter_mut().try_for_each(|vector| vector.sync(&*self.hypervisor, self.unmasked))
     }
 
+    /// Each vector's entry: the two halves of its address, its data and its control word.
+    pub fn table(&self) -> Vec<[u32; 4]> {
+        self.vectors.iter().map(|vector| vector.entry).collect()
+    }
+
+    /// Takes a [`Self::table`] that was saved with `config`.
+    pub fn restore(&mut self, table: &[[u32; 4]], config: &ConfigSpace) -> io::Result<()> {
+        for (vector, entry) in self.vectors.iter_mut().zip(table) {
+            vector.entry = *entry;
+        }
+        self.config_changed(config)
+    }
+
     /// Reads the table.
     pub fn read_table(&self, offset: u64, data: &mut [u8]) {
         if let Some(vector) = self.vectors.get(entry_index(offset)) {

@@ -1,5 +1,6 @@
 //! The host bridge: one bus, reached through ports 0xCF8 and 0xCFC, ECAM, and windows for BARs.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, RwLock};
 
@@ -68,6 +69,20 @@ impl PciRoot {
         for device in &self.devices {
             *sys::lock(device) = None;
         }
+    }
+
+    /// Runs `change` on the function in `slot`, or returns `None` if that is no `D`.
+    pub fn update<D: PciDevice, T>(
+        &self,
+        slot: usize,
+        change: impl FnOnce(&mut D) -> T,
+    ) -> Option<T> {
+        let mut place = sys::lock(self.devices.get(slot)?);
+        let device: &mut dyn Any = place.as_deref_mut()?;
+        let device: &mut D = device.downcast_mut()?;
+        let result = change(device);
+        sys::write(&self.bars)[slot] = Some(device.mapped_bars());
+        Some(result)
     }
 
     /// The eight ports from 0xCF8.

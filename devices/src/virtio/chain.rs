@@ -339,6 +339,9 @@ impl Chain {
                 return Err(BrokenRing::ReadableAfterWritable);
             }
             writing = descriptor.is_write_only();
+            if writing {
+                self.writable.memory.mark_dirty(descriptor.addr(), descriptor.len() as usize);
+            }
             let buffers = if writing { &mut self.writable } else { &mut self.readable };
             if !buffers.push(descriptor.addr(), descriptor.len() as usize) {
                 buffers.clear();

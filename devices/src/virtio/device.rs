@@ -95,6 +95,16 @@ pub trait VirtioDevice: Any + Send {
     /// that the driver relies on, such as connections, until it is activated again or reset.
     fn suspend(&mut self) -> io::Result<Vec<Ring>>;
 
+    /// What a suspended device's driver relies on, beyond the transport's registers and the rings.
+    fn save(&self) -> io::Result<serde_json::Value> {
+        Ok(serde_json::Value::Null)
+    }
+
+    /// Takes what [`Self::save`] gave in another VM. The device is new, and not yet activated.
+    fn restore(&mut self, _state: serde_json::Value) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Stops serving, and forgets the driver. On return nothing touches the guest's memory (2.4.1).
     fn reset(&mut self);
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
 use turnstile_sys::threads::StartFailureHandler;
 use turnstile_sys::{self as sys, Event};
 use virtio_bindings::virtio_mmio::*;
@@ -12,7 +13,7 @@ use vm_memory::{Address, GuestAddress};
 use super::device::VirtioDevice;
 use super::handle::VirtioHandle;
 use super::signals::{Delivery, USED_BUFFER};
-use super::state::{DeviceState, Half, Register};
+use super::state::{DeviceState, Half, Register, SavedVirtio};
 use crate::GuestRam;
 use crate::bus::{BusDevice, Space, value_of};
 use crate::counters::DeviceCounters;
@@ -27,6 +28,13 @@ pub struct MmioTransport {
     state: Arc<Mutex<DeviceState>>,
     base: GuestAddress,
     selected_region: AtomicU32,
+}
+
+/// What a snapshot holds of an [`MmioTransport`] and its device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SavedMmio {
+    selected_region: u32,
+    virtio: SavedVirtio,
 }
 
 impl MmioTransport {
@@ -61,6 +69,28 @@ impl MmioTransport {
     /// The device's counters.
     pub fn counters(&self) -> Arc<DeviceCounters> {
         Arc::clone(&sys::lock(&self.state).counters)
+    }
+
+    /// The state of the device, which must be suspended.
+    pub fn save(&self) -> io::Result<SavedMmio> {
+        let selected_region = self.selected_region.load(Ordering::Relaxed);
+        Ok(SavedMmio { selected_region, virtio: sys::lock(&self.state).save()? })
+    }
+
+    /// Gives a new device the state of a saved one, and leaves it suspended.
+    pub fn restore(&self, saved: &SavedMmio) -> io::Result<()> {
+        let mut state = sys::lock(&self.state);
+        state.restore(&saved.virtio)?;
+        self.selected_region.store(saved.selected_region, Ordering::Relaxed);
+        self.place_doorbells(&mut state);
+        Ok(())
+    }
+
+    fn place_doorbells(&self, state: &mut DeviceState) {
+        let address = self.base.unchecked_add(VIRTIO_MMIO_QUEUE_NOTIFY.into()).0;
+        state.place_doorbells(|queue| {
+            Some(Doorbell { space: Space::Memory, address, value: Some(queue) })
+        });
     }
 }
 
@@ -143,10 +173,7 @@ impl BusDevice for MmioTransport {
             self.selected_region.store(value_of(data), Ordering::Relaxed);
         } else if let Some(register) = shared_register(offset) {
             state.write(register, value_of(data));
-            let address = self.base.unchecked_add(VIRTIO_MMIO_QUEUE_NOTIFY.into()).0;
-            state.place_doorbells(|queue| {
-                Some(Doorbell { space: Space::Memory, address, value: Some(queue) })
-            });
+            self.place_doorbells(&mut state);
         }
     }
 }

@@ -8,6 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
 use turnstile_sys as sys;
 use turnstile_sys::threads::StartFailureHandler;
 use virtio_bindings::virtio_ids::VIRTIO_ID_BLOCK;
@@ -16,7 +17,7 @@ use vm_memory::GuestAddress;
 use super::device::VirtioDevice;
 use super::handle::VirtioHandle;
 use super::signals::{Delivery, NO_VECTOR, Source};
-use super::state::{DeviceState, Half, Register};
+use super::state::{DeviceState, Half, Register, SavedVirtio};
 use crate::GuestRam;
 use crate::bus::{Space, read_from, value_of};
 use crate::counters::DeviceCounters;
@@ -102,6 +103,15 @@ pub struct PciTransport {
     doorbell_bar: u8,
 }
 
+/// What a snapshot holds of a [`PciTransport`] and its device.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SavedPci {
+    config_space: Vec<u8>,
+    msix_table: Vec<[u32; 4]>,
+    doorbell_bar: u8,
+    virtio: SavedVirtio,
+}
+
 impl PciTransport {
     /// The size of the BAR with the registers, and its alignment.
     pub const BAR_SIZE: u64 = 8 * PAGE as u64;
@@ -170,6 +180,28 @@ impl PciTransport {
     /// The device's counters.
     pub fn counters(&self) -> Arc<DeviceCounters> {
         Arc::clone(&sys::lock(&self.state).counters)
+    }
+
+    /// The state of the device, which must be suspended.
+    pub fn save(&self) -> io::Result<SavedPci> {
+        Ok(SavedPci {
+            config_space: self.config.bytes().to_vec(),
+            msix_table: self.msix.table(),
+            doorbell_bar: self.doorbell_bar,
+            virtio: sys::lock(&self.state).save()?,
+        })
+    }
+
+    /// Gives a new device the state of a saved one, and leaves it suspended.
+    pub fn restore(&mut self, saved: &SavedPci) -> io::Result<()> {
+        let mut state = sys::lock(&self.state);
+        state.restore(&saved.virtio)?;
+        // This changes only the bits that a guest can.
+        self.config.write(0, &saved.config_space);
+        self.msix.restore(&saved.msix_table, &self.config)?;
+        self.doorbell_bar = if saved.doorbell_bar == PORT_BAR { PORT_BAR } else { REGISTER_BAR };
+        self.place_doorbells(&mut state);
+        Ok(())
     }
 
     fn read_common(&self, state: &mut DeviceState, offset: u32) -> u32 {

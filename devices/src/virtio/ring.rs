@@ -102,6 +102,16 @@ impl Ring {
         self.next_available.wrapping_sub(self.next_used)
     }
 
+    /// The position in the used ring of the next answer.
+    pub(super) fn next_used(&self) -> u16 {
+        self.next_used
+    }
+
+    /// Adds the used ring to the dirty log, once it will be written no more for now.
+    pub(super) fn mark_dirty(&self) {
+        self.queue.mark_dirty();
+    }
+
     /// The descriptor table, available ring and used ring, for a server in another process.
     pub(super) fn areas(&self) -> [GuestAddress; 3] {
         self.queue.addresses()
@@ -304,5 +314,6 @@ impl Ring {
 impl Drop for Ring {
     fn drop(&mut self) {
         self.take_kicks();
+        self.mark_dirty();
     }
 }

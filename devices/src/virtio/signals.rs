@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, Ordering};
 
+use serde::{Deserialize, Serialize};
 use turnstile_sys::Event;
 
 /// No MSI-X vector is assigned (4.1.5.1.2).
@@ -11,7 +12,7 @@ pub(super) const NO_VECTOR: u16 = 0xffff;
 
 // The bits of MMIO's InterruptStatus and of PCI's ISR status are the same.
 pub(super) const USED_BUFFER: u8 = 1 << 0;
-const CONFIG_CHANGE: u8 = 1 << 1;
+pub(super) const CONFIG_CHANGE: u8 = 1 << 1;
 
 /// A guest can restart or break its device without end, so each device logs only so many lines.
 const MAX_LOG_LINES: u32 = 32;
@@ -39,6 +40,15 @@ pub(super) struct Signals {
     needs_reset: AtomicBool,
     device_name: String,
     log_lines_left: AtomicU32,
+}
+
+/// What a snapshot holds of a device's [`Signals`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct SavedSignals {
+    status: u8,
+    needs_reset: bool,
+    /// The MSI-X vector of the configuration, and then those of the queues.
+    vectors: Vec<u16>,
 }
 
 impl Delivery {
@@ -143,18 +153,35 @@ impl Signals {
     pub(super) fn reset(&self) {
         self.status.store(0, Ordering::SeqCst);
         self.needs_reset.store(false, Ordering::SeqCst);
-        if let Delivery::Vectors { chosen, .. } = &self.delivery {
-            for choice in chosen {
-                choice.store(NO_VECTOR, Ordering::Relaxed);
-            }
+        for choice in self.choices() {
+            choice.store(NO_VECTOR, Ordering::Relaxed);
+        }
+    }
+
+    pub(super) fn save(&self) -> SavedSignals {
+        let vectors = self.choices().iter().map(|choice| choice.load(Ordering::Relaxed)).collect();
+        SavedSignals { status: self.status(), needs_reset: self.needs_reset(), vectors }
+    }
+
+    pub(super) fn restore(&self, saved: &SavedSignals) {
+        self.status.store(saved.status, Ordering::SeqCst);
+        self.needs_reset.store(saved.needs_reset, Ordering::SeqCst);
+        for (choice, vector) in self.choices().iter().zip(&saved.vectors) {
+            choice.store(*vector, Ordering::Relaxed);
+        }
+    }
+
+    fn choices(&self) -> &[AtomicU16] {
+        match &self.delivery {
+            Delivery::Vectors { chosen, .. } => chosen,
+            _ => &[],
         }
     }
 
     fn choice(&self, source: Source) -> Option<&AtomicU16> {
-        let Delivery::Vectors { chosen, .. } = &self.delivery else { return None };
         match source {
-            Source::Config => chosen.first(),
-            Source::Queue(index) => chosen.get(usize::from(index) + 1),
+            Source::Config => self.choices().first(),
+            Source::Queue(index) => self.choices().get(usize::from(index) + 1),
         }
     }
 }

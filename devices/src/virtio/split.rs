@@ -106,6 +106,15 @@ impl SplitQueue {
         self.addresses
     }
 
+    /// Notes that the device writes to the used ring.
+    pub(super) fn mark_dirty(&self) {
+        let [.., used_ring] = self.addresses;
+        let len = size_of_val(&*self.used_header)
+            + size_of_val(&*self.used_entries)
+            + size_of_val(&*self.available_event);
+        self.memory.mark_dirty(used_ring, len);
+    }
+
     pub(super) fn available_flags(&self) -> u16 {
         load(&self.available[FLAGS])
     }

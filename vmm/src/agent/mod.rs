@@ -18,7 +18,7 @@ use turnstile_devices::virtio::vsock::LocalListeners;
 use turnstile_init::protocol::{
     self, CONTROL_PORT, DeviceReply, DeviceRequest, GUEST_LIMIT, Order, VERSION,
 };
-use turnstile_sys::frame;
+use turnstile_sys::{Event, frame};
 
 use crate::Error;
 use crate::end::EndLatch;
@@ -30,6 +30,8 @@ pub(crate) struct Agent {
     version: OnceLock<io::Result<u32>>,
     ending: Arc<EndLatch>,
     timeline: Arc<Timeline>,
+    /// Raised as each command starts and as it is seen to end, if anybody watches.
+    commands: OnceLock<Arc<Event>>,
 }
 
 impl Agent {
@@ -39,7 +41,20 @@ impl Agent {
         timeline: Arc<Timeline>,
     ) -> io::Result<Self> {
         let control = listeners.expect_on(CONTROL_PORT)?;
-        Ok(Self { listeners, control, version: OnceLock::new(), ending, timeline })
+        Ok(Self {
+            listeners,
+            control,
+            version: OnceLock::new(),
+            ending,
+            timeline,
+            commands: OnceLock::new(),
+        })
+    }
+
+    /// An event that is raised as each command starts, and as it is seen to end.
+    pub(crate) fn watch_commands(&self) -> io::Result<Arc<Event>> {
+        let event = Arc::new(Event::new()?);
+        Ok(Arc::clone(self.commands.get_or_init(|| event)))
     }
 
     /// Asks the guest to shut down. An agent that has yet to connect finds the order waiting.
@@ -65,6 +80,10 @@ impl Agent {
 
         self.send_order(&Order::Run(port), &session, &launch)?;
         let mut process = Process::await_start(session, &launch, Arc::clone(&self.ending))?;
+        if let Some(commands) = self.commands.get() {
+            commands.raise();
+            process.on_end = Some(Arc::clone(commands));
+        }
         process.stdin = stdin;
         process.stdout = Some(stdout);
         process.stderr = stderr;

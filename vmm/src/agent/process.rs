@@ -9,7 +9,7 @@ use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use turnstile_init::protocol::{self, GUEST_LIMIT, Launch, Report, Request, WindowSize};
-use turnstile_sys::{self as sys, frame};
+use turnstile_sys::{self as sys, Event, frame};
 
 use super::{exchange_error, printable, send_now};
 use crate::Error;
@@ -34,6 +34,8 @@ pub struct Process {
     status: Mutex<Option<ExitStatus>>,
     usage: OnceLock<Usage>,
     pub(super) ending: Arc<EndLatch>,
+    /// Raised when [`Self::wait`] has learnt of the end.
+    pub(super) on_end: Option<Arc<Event>>,
 }
 
 /// What a process did with the guest's memory, as the guest reports it.
@@ -62,6 +64,7 @@ impl Process {
             status: Mutex::default(),
             usage: OnceLock::new(),
             ending,
+            on_end: None,
         };
         match process.next_report()? {
             Report::Started => Ok(process),
@@ -92,6 +95,9 @@ impl Process {
             Report::Killed(signal @ 1..=LAST_SIGNAL) => signal.into(),
             _ => return Err(unexpected_report()),
         };
+        if let Some(event) = &self.on_end {
+            event.raise();
+        }
         Ok(*status.insert(ExitStatus::from_raw(raw)))
     }
 

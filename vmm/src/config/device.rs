@@ -17,6 +17,7 @@ use turnstile_init::setup::Setup;
 use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::threads::Threads;
 
+use super::saved::{SavedDevice, Saver};
 use crate::end::EndLatch;
 use crate::error::Error;
 use crate::kvm::SpareVcpu;
@@ -98,6 +99,8 @@ pub(crate) struct OpenContext<'a> {
     pub(crate) cpus: u8,
     /// The device's file, from a caller that has opened it outside the sandbox.
     pub(crate) file: Option<File>,
+    /// What a snapshot holds of the device, if the VM is being restored.
+    pub(crate) saved: Option<SavedDevice<'a>>,
     /// What all devices have asked of PID 1.
     pub(crate) setup: &'a mut Setup,
     pub(crate) warnings: &'a mut Vec<String>,
@@ -199,13 +202,15 @@ pub(crate) struct BuiltDevice {
     pub(crate) probe: Box<dyn FnOnce(Arc<DeviceCounters>) -> Box<dyn Probe>>,
     /// The part of the device that the VM's owner keeps, and that outlives the device.
     pub(crate) host_side: Option<Box<dyn Any>>,
+    /// Saves what the device has on the host, if it has anything to save.
+    pub(crate) saver: Option<Arc<dyn Saver>>,
 }
 
 impl BuiltDevice {
     /// A device that the statistics list under `devices`, with the counters of its queues.
     pub(super) fn new(device: impl VirtioDevice + 'static) -> Self {
         let probe = Box::new(|counters| Box::new(counters) as _);
-        Self { device: Box::new(device), probe, host_side: None }
+        Self { device: Box::new(device), probe, host_side: None, saver: None }
     }
 }
 

@@ -12,6 +12,7 @@ mod net;
 mod passthrough;
 mod pmem;
 mod rng;
+pub(crate) mod saved;
 mod share;
 mod vsock;
 

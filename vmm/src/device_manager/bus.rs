@@ -3,7 +3,7 @@
 use std::io;
 use std::iter::StepBy;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use log::debug;
 use turnstile_devices::counters::DeviceCounters;
@@ -30,6 +30,7 @@ pub(super) struct DeviceBus {
 /// A virtio device on the bus.
 pub(super) struct PlacedVirtio {
     pub(super) pci_slot: Option<usize>,
+    pub(super) mmio: Weak<MmioTransport>,
     pub(super) handle: VirtioHandle,
     pub(super) counters: Arc<DeviceCounters>,
 }
@@ -94,7 +95,7 @@ impl DeviceBus {
             let handle = transport.handle();
             let counters = transport.counters();
             let slot = self.add_function(id, transport)?;
-            return Ok(PlacedVirtio { pci_slot: Some(slot), handle, counters });
+            return Ok(PlacedVirtio { pci_slot: Some(slot), mmio: Weak::new(), handle, counters });
         }
         let slot = MmioSlot::all()
             .nth(self.board.mmio_devices.len())
@@ -104,10 +105,12 @@ impl DeviceBus {
         transport.on_start_failure(vm.ending.on_start_failure(id));
         let handle = transport.handle();
         let counters = transport.counters();
-        self.platform.add_mmio_device(slot, Arc::new(transport))?;
+        let transport = Arc::new(transport);
+        let mmio = Arc::downgrade(&transport);
+        self.platform.add_mmio_device(slot, transport)?;
         self.board.mmio_devices.push(slot);
         debug!("{id} is at {:#x}, with interrupt {}", slot.address().0, slot.interrupt().0);
-        Ok(PlacedVirtio { pci_slot: None, handle, counters })
+        Ok(PlacedVirtio { pci_slot: None, mmio, handle, counters })
     }
 
     /// Puts a function in the first free PCI slot, and returns that slot.

@@ -52,6 +52,7 @@ impl DeviceManager {
                 is_root: false,
                 cpus: attachments.vm.cpus,
                 file,
+                saved: None,
                 setup: &mut Setup::default(),
                 warnings: &mut warnings,
             })?;

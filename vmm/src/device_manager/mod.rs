@@ -6,21 +6,23 @@
 mod bus;
 mod context;
 mod hot_plug;
+mod saved;
 pub(crate) mod vfio;
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use bus::{AttachTime, DeviceBus};
 pub(crate) use context::VmContext;
 pub(crate) use hot_plug::GuestDrivers;
+pub(crate) use saved::DeviceSnapshot;
 use turnstile_devices::counters::DeviceCounters;
 use turnstile_devices::pci::PciRoot;
 use turnstile_devices::rate_limit::{Limiter, Limits};
-use turnstile_devices::virtio::VirtioHandle;
+use turnstile_devices::virtio::{MmioTransport, VirtioHandle};
 use turnstile_devices::window::Window;
 use turnstile_sys as sys;
 use vfio::{AttachedGroup, VfioHotplug, VfioResources};
@@ -28,6 +30,7 @@ use vfio::{AttachedGroup, VfioHotplug, VfioResources};
 use crate::arch::{Board, Platform};
 use crate::config::Transport;
 use crate::config::device::{BuildContext, BuiltDevice, OpenDevice};
+use crate::config::saved::Saver;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::kvm::SpareVcpu;
@@ -46,7 +49,10 @@ pub(crate) struct DeviceManager {
 #[derive(Default)]
 struct Device {
     pci_slot: Option<usize>,
+    /// The transport, unless the device is on the PCI bus.
+    mmio: Weak<MmioTransport>,
     is_removable: bool,
+    saver: Option<Arc<dyn Saver>>,
     virtio: Option<(VirtioHandle, Arc<DeviceCounters>)>,
     /// Each limiter comes with what it adds to the device's ID, such as `-rx`.
     limiters: Vec<(&'static str, Arc<Limiter>)>,
@@ -207,6 +213,8 @@ impl DeviceManager {
         vm.meter.add_device(id, (built.probe)(Arc::clone(&placed.counters)));
         let device = Device {
             pci_slot: placed.pci_slot,
+            mmio: placed.mmio,
+            saver: built.saver,
             is_removable: arrives == AttachTime::ByHotPlug,
             virtio: Some((placed.handle, placed.counters)),
             limiters,

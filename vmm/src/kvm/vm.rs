@@ -10,6 +10,7 @@ use kvm_ioctls::{DeviceFd, IoEventAddress, Kvm, NoDatamatch, VmFd};
 use turnstile_devices::GuestRam;
 use turnstile_devices::bus::Space;
 use turnstile_devices::hypervisor::{Doorbell, Gsi, Hypervisor, MsiMessage};
+use turnstile_devices::page_set::PageSet;
 use turnstile_sys::{self as sys, Event};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
@@ -81,6 +82,24 @@ impl KvmVm {
             vfio_device: Mutex::default(),
             memory: memory.clone(),
         })
+    }
+
+    /// Has KVM note the pages of RAM that the guest writes. From then on it maps them 4 KiB at a time.
+    pub(crate) fn start_dirty_log(&self) -> io::Result<()> {
+        for (slot, span) in (0..).zip(self.memory.spans(0..usize::MAX)) {
+            let range = span.address.0..span.address.0 + span.byte_len() as u64;
+            // SAFETY: the slot has had this memory all along.
+            unsafe { set_memory_slot(&self.fd, slot, range, span.host, KVM_MEM_LOG_DIRTY_PAGES) }?;
+        }
+        Ok(())
+    }
+
+    /// Moves KVM's notes to `dirty`.
+    pub(crate) fn take_dirty_log(&self, dirty: &PageSet) -> io::Result<()> {
+        for (slot, span) in (0..).zip(self.memory.spans(0..usize::MAX)) {
+            dirty.insert_bitmap(span.pages.start, &self.fd.get_dirty_log(slot, span.byte_len())?);
+        }
+        Ok(())
     }
 }
 

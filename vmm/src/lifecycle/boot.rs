@@ -4,9 +4,9 @@ use super::build::Machine;
 use super::prepare::BootSource;
 use crate::arch::{self, BootImage};
 use crate::error::{Context, Error};
-use crate::vcpu::Vcpu;
+use crate::vcpu::NewVcpus;
 
-pub(super) fn boot(machine: &mut Machine, source: &BootSource) -> Result<Vec<Vcpu>, Error> {
+pub(super) fn boot(machine: &mut Machine, source: &BootSource) -> Result<NewVcpus, Error> {
     let image = BootImage {
         kernel: &source.kernel,
         initrd: source.initrd.as_ref().map(|initrd| initrd as _),
@@ -18,7 +18,7 @@ pub(super) fn boot(machine: &mut Machine, source: &BootSource) -> Result<Vec<Vcp
     arch::load_boot_image(&image, &machine.vm.ram).context("load the kernel")?;
     machine.vm.timeline.mark("kernel");
 
-    let vcpus = machine.create_vcpus()?;
-    source.kernel.set_entry_registers(vcpus[0].fd()).context("create a vCPU")?;
+    let vcpus = machine.create_vcpus(machine.cpu_model()?)?;
+    source.kernel.set_entry_registers(&vcpus.all[0].fd()).context("create a vCPU")?;
     Ok(vcpus)
 }

@@ -1,4 +1,4 @@
-//! Makes a machine with its memory and its devices. Nothing is loaded, and nothing runs yet.
+//! Makes a machine with its memory and its devices. No kernel is loaded, and nothing runs yet.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -12,7 +12,8 @@ use turnstile_sys::threads::{ReservedThread, Role, Threads};
 use super::last_sync::LastSync;
 use super::prepare::{PreparedDevice, Resources, window_requests};
 use crate::DmaMap;
-use crate::arch::{self, Platform};
+use crate::arch::{self, CpuModel, Platform};
+use crate::cmdline::only_panics_are_warm;
 use crate::config::{VmConfig, VsockHostSide};
 use crate::console;
 use crate::device_manager::vfio::VfioHotplug;
@@ -21,15 +22,17 @@ use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::host::Host;
 use crate::kvm::{self, KvmVm, SpareVcpu};
-use crate::memory::{self, Collapser, Memory, Windows};
+use crate::memory::{self, Collapser, Layer, Memory, Windows};
 use crate::meter::{Meter, MeterConfig};
-use crate::vcpu::{self, Vcpu};
+use crate::snapshot::SavedGuest;
+use crate::vcpu::{self, NewVcpus};
 
 pub(super) struct Machine {
     pub(super) devices: Arc<DeviceManager>,
     pub(super) platform: Arc<Platform>,
     pub(super) vm: VmContext,
     pub(super) memory_bytes: u64,
+    pub(super) guest: SavedGuest,
     /// Makes the guest's pages huge while it runs, where they do not come that way.
     pub(super) collapser: Option<Collapser>,
     pub(super) console_input: Option<console::Input>,
@@ -49,7 +52,12 @@ pub(super) struct Machine {
     spare_vcpu: SpareVcpu,
 }
 
-pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machine, Error> {
+/// `layers` are the memory of the snapshot from which the machine is restored, if it is.
+pub(super) fn build(
+    config: &VmConfig,
+    mut resources: Resources,
+    layers: &[Layer],
+) -> Result<Machine, Error> {
     let timeline = Arc::clone(&resources.timeline);
     let threads = match resources.sandbox.take() {
         Some(sandbox) => Threads::confined(sandbox).context("start a thread")?,
@@ -63,12 +71,13 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
     let ending = Arc::new(EndLatch::new().context("create an event")?);
     let kvm = kvm::open()?;
 
+    let is_linux = resources.guest.saved.linux_release.is_some();
     let memory_bytes = config.memory_bytes();
     let requests = window_requests(&resources.virtio);
     let windows = Windows::place(memory_bytes, &requests, &resources.passthrough.large_bar_sizes())
         .context("place pmem, the DAX windows and large BARs")?;
     let Memory { ram, mut collapser } =
-        create_memory(memory_bytes, &mut resources, &windows, &threads)
+        create_memory(memory_bytes, &mut resources, &windows, layers, &threads)
             .context("map the guest's memory")?;
     timeline.mark("memory");
 
@@ -78,27 +87,19 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
     let meter_config = MeterConfig {
         host: Host::describe(),
         memory_bytes,
-        kaslr: resources.guest.kaslr,
+        kaslr: resources.guest.saved.kaslr.clone(),
         counting: config.counting,
         threads: threads.clone(),
         timeline: Arc::clone(&timeline),
     };
     let meter = Arc::new(Meter::new(meter_config, &kvm_vm, &windows));
-    let vm = VmContext {
-        kvm_vm,
-        ram,
-        cpus: resources.cpus,
-        is_linux: resources.guest.is_linux,
-        threads,
-        meter,
-        timeline,
-        ending,
-    };
+    let vm =
+        VmContext { kvm_vm, ram, cpus: resources.cpus, is_linux, threads, meter, timeline, ending };
 
     let platform =
         Arc::new(Platform::new(Arc::clone(&vm.kvm_vm) as _).context("create the buses")?);
     let power_button = platform
-        .add_power(vm.ram.clone(), Arc::clone(&vm.ending), resources.guest.warm_reset_is_panic)
+        .add_power(vm.ram.clone(), Arc::clone(&vm.ending), only_panics_are_warm(&config.cmdline))
         .context("create the power button")?;
     let pausing = Arc::new(Event::new().context("create an event")?);
     let console_output = Arc::new(console::Output::new(
@@ -108,9 +109,8 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
         &pausing,
         &vm.timeline,
     ));
-    let console_input =
-        add_serial(&platform, &console_output, resources.console_input, resources.guest.is_linux)
-            .context("create the console")?;
+    let console_input = add_serial(&platform, &console_output, resources.console_input, is_linux)
+        .context("create the console")?;
 
     let vfio_hotplug =
         VfioHotplug::new(&resources.passthrough, vm.ram.clone(), &windows, collapser.is_some());
@@ -129,7 +129,7 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
     let spare_vcpu = SpareVcpu::new(&vm.kvm_vm, pins_pmem);
     let vsock = add_virtio_devices(&devices, resources.virtio, &windows, &spare_vcpu)?;
     let mut last_sync = None;
-    if resources.guest.is_linux {
+    if is_linux {
         let register = Arc::new(LastSync::new(devices.virtio_counters()));
         platform
             .add_pid_1_registers(Arc::clone(&register) as _)
@@ -144,6 +144,7 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
         platform,
         vm,
         memory_bytes,
+        guest: resources.guest.saved,
         collapser,
         console_input,
         console_output,
@@ -162,14 +163,20 @@ pub(super) fn build(config: &VmConfig, mut resources: Resources) -> Result<Machi
 }
 
 impl Machine {
+    /// The processor that this host gives a new guest.
+    pub(super) fn cpu_model(&self) -> Result<CpuModel, Error> {
+        let model = CpuModel::new(&self.kvm, self.vm.cpus, self.vm.ram.has_windows());
+        Ok(model.context("create a vCPU")?)
+    }
+
     /// Creates the vCPUs in their reset state.
-    pub(super) fn create_vcpus(&mut self) -> Result<Vec<Vcpu>, Error> {
+    pub(super) fn create_vcpus(&mut self, model: CpuModel) -> Result<NewVcpus, Error> {
         let spare = mem::take(&mut self.spare_vcpu);
-        let vcpus = vcpu::create(&self.kvm, &self.vm.kvm_vm, self.vm.cpus, spare)
-            .context("create a vCPU")?;
+        let vcpus =
+            vcpu::create(model, &self.vm.kvm_vm, self.vm.cpus, spare).context("create a vCPU")?;
         if self.prefault {
             for range in arch::ram_ranges(self.memory_bytes) {
-                kvm::prefault_for_guest(range, vcpus[0].fd())
+                kvm::prefault_for_guest(range, &vcpus.all[0].fd())
                     .context("prefault the guest's memory")?;
             }
         }
@@ -181,10 +188,14 @@ fn create_memory(
     bytes: u64,
     resources: &mut Resources,
     windows: &Windows,
+    layers: &[Layer],
     threads: &Threads,
 ) -> io::Result<Memory> {
     let files = mem::take(&mut resources.passthrough.pool_ram);
     let mut memory = Memory::allocate(bytes, resources.backing, files, windows.all())?;
+    if !layers.is_empty() {
+        memory::load_layers(&memory.ram, layers, resources.backing)?;
+    }
     if resources.backing.prefault {
         memory::populate(&memory.ram, threads)?;
         // Every page is in use now, so one scan finds them all.

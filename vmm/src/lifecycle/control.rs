@@ -14,7 +14,8 @@ use crate::device_manager::{DeviceManager, VmContext};
 use crate::end::{End, EndLatch};
 use crate::memory::Collapser;
 use crate::meter::TraceDrain;
-use crate::pause::PauseServer;
+use crate::pause::{PauseServer, RunState};
+use crate::snapshot::Snapshotter;
 use crate::vcpu::Vcpus;
 
 type Subscriber = Box<dyn MutEventSubscriber>;
@@ -29,13 +30,16 @@ pub(super) struct ControlThread {
     pub(super) console_input: Option<console::Input>,
     pub(super) collapser: Option<Collapser>,
     pub(super) last_sync: Option<Arc<LastSync>>,
+    pub(super) snapshotter: Arc<Snapshotter>,
+    /// The thread that records a restored guest's working set.
+    pub(super) recording: Option<JoinHandle<()>>,
 }
 
 impl ControlThread {
-    pub(super) fn run(self, is_paused: bool) {
+    pub(super) fn run(self, state: RunState) {
         let Self { vcpus, devices, vm, ended, .. } = self;
-        if !is_paused {
-            vcpus.resume();
+        if state == RunState::Running {
+            self.pause_server.resume();
         }
         let collapsing = self.collapser.and_then(|collapser| spawn_collapser(collapser, &vm));
         let mut subscribers: Vec<Subscriber> = vec![
@@ -53,7 +57,12 @@ impl ControlThread {
         });
 
         ended.guard(|| {
+            self.snapshotter.close();
             vcpus.stop();
+            if let Some(thread) = self.recording {
+                // A panic there has been printed, and costs only the record.
+                let _ = thread.join();
+            }
             let mut end = vm.ending.wait().clone();
             if let Some(last_sync) = self.last_sync {
                 end = last_sync.check_end(end, || vm.meter.devices().shares);

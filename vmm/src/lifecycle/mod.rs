@@ -2,23 +2,25 @@
 //!
 //! 1. `prepare` checks the configuration and opens its files, without KVM.
 //! 2. `build` makes the memory, the KVM VM and the devices.
-//! 3. `boot` loads the kernel, and gives the vCPUs their first state.
+//! 3. `boot` loads the kernel and gives the vCPUs their first state, or `restore` gives all their saved one.
 //! 4. `run` sets the vCPUs' threads and the control thread to work, and returns the [`Vm`].
 //! 5. `control` serves the VM until any thread declares its end, and then takes it apart.
-//!
-//! Only `boot` puts the kernel in memory, so another source of the guest's state can take its place.
 
 mod boot;
 mod build;
 mod control;
 mod last_sync;
 mod prepare;
+mod restore;
 mod run;
 
 pub use prepare::Prepared;
+use prepare::Source;
 
 use crate::config::VmBuilder;
 use crate::error::Error;
+use crate::pause::RunState;
+use crate::snapshot::Restore;
 use crate::vm::Vm;
 
 impl VmBuilder {
@@ -34,20 +36,42 @@ impl VmBuilder {
     }
 }
 
+impl Restore {
+    /// Opens the files that the snapshot names and starts its servers. This needs no KVM.
+    pub fn prepare(self) -> Result<Prepared, Error> {
+        prepare::prepare_restore(self)
+    }
+
+    /// Prepares the VM and lets the guest run on from where it was saved.
+    pub fn start(self) -> Result<Vm, Error> {
+        self.prepare()?.start()
+    }
+}
+
 impl Prepared {
     /// Starts the VM on this host's KVM.
     pub fn start(self) -> Result<Vm, Error> {
-        self.launch(false)
+        self.launch(RunState::Running)
     }
 
     /// Starts the VM, whose guest runs no instruction until [`Vm::resume`].
     pub fn start_paused(self) -> Result<Vm, Error> {
-        self.launch(true)
+        self.launch(RunState::Paused)
     }
 
-    fn launch(self, is_paused: bool) -> Result<Vm, Error> {
-        let mut machine = build::build(&self.config, self.resources)?;
-        let vcpus = boot::boot(&mut machine, &self.boot)?;
-        run::run(machine, vcpus, is_paused)
+    fn launch(self, state: RunState) -> Result<Vm, Error> {
+        match self.source {
+            Source::Boot(source) => {
+                let mut machine = build::build(&self.config, self.resources, &[])?;
+                let vcpus = boot::boot(&mut machine, &source)?;
+                run::run(machine, vcpus, self.config, None, state)
+            }
+            Source::Restore(source) => {
+                let mut machine =
+                    build::build(&self.config, self.resources, &source.snapshot.layers)?;
+                let vcpus = restore::restore(&mut machine, &source)?;
+                run::run(machine, vcpus, self.config, Some(source), state)
+            }
+        }
     }
 }

@@ -4,14 +4,24 @@ use std::sync::{Arc, Mutex};
 
 use super::build::Machine;
 use super::control::ControlThread;
+use super::prepare::RestoreSource;
+use super::restore::spawn_recorder;
 use crate::agent::Agent;
+use crate::config::VmConfig;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
-use crate::pause;
-use crate::vcpu::{Vcpu, VcpuContext, Vcpus};
+use crate::pause::{self, RunState};
+use crate::snapshot::{SnapshotSource, Snapshotter};
+use crate::vcpu::{NewVcpus, VcpuContext, Vcpus};
 use crate::vm::Vm;
 
-pub(super) fn run(machine: Machine, vcpus: Vec<Vcpu>, is_paused: bool) -> Result<Vm, Error> {
+pub(super) fn run(
+    machine: Machine,
+    vcpus: NewVcpus,
+    config: VmConfig,
+    restored: Option<RestoreSource>,
+    state: RunState,
+) -> Result<Vm, Error> {
     let Machine { devices, platform, vm, .. } = machine;
     let ended = Arc::new(EndLatch::new().context("create an event")?);
     let mut agent = None;
@@ -27,6 +37,26 @@ pub(super) fn run(machine: Machine, vcpus: Vec<Vcpu>, is_paused: bool) -> Result
         vsock_file = vsock.socket_file;
     }
 
+    let is_restored = restored.is_some();
+    let mut layers = Vec::new();
+    let mut recording = None;
+    if let Some(RestoreSource { snapshot, recorder, .. }) = restored {
+        layers.clone_from(&snapshot.layers);
+        if let Some(recorder) = recorder {
+            let commands = agent.as_ref().map(Agent::watch_commands).transpose();
+            recording = spawn_recorder(recorder, commands.context("create an event")?, &vm);
+        }
+    }
+    let source = SnapshotSource {
+        config,
+        guest: machine.guest,
+        vm: Arc::clone(&vm.kvm_vm),
+        registers: vcpus.registers,
+        platform: Arc::clone(&platform),
+        devices: Arc::clone(&devices),
+    };
+    let snapshotter = Arc::new(Snapshotter::new(source, layers, Arc::clone(&vm.ending)));
+
     let boot_timer = Arc::clone(&platform.boot_timer);
     let console_output = machine.console_output;
     let console_tail = Arc::clone(&console_output.tail);
@@ -38,14 +68,14 @@ pub(super) fn run(machine: Machine, vcpus: Vec<Vcpu>, is_paused: bool) -> Result
         before_resume: Arc::new(move || console_output.flush()),
     };
     let vcpus = Arc::new(
-        Vcpus::spawn(vcpus, machine.vcpu_threads, context).context("start a vCPU's thread")?,
+        Vcpus::spawn(vcpus.all, machine.vcpu_threads, context).context("start a vCPU's thread")?,
     );
     vm.timeline.mark("vcpus");
     vm.meter.trace_vcpus(&vcpus.thread_ids());
     vm.timeline.mark("counters");
 
-    let (pause, pause_server) =
-        pause::channel(&vcpus, &devices, &vm.ending, is_paused).context("create an event")?;
+    let (pause, pause_server) = pause::channel(&vcpus, &devices, &vm.ending, state, is_restored)
+        .context("create an event")?;
     let control = ControlThread {
         vcpus,
         devices: Arc::clone(&devices),
@@ -55,10 +85,12 @@ pub(super) fn run(machine: Machine, vcpus: Vec<Vcpu>, is_paused: bool) -> Result
         console_input: machine.console_input,
         collapser: machine.collapser,
         last_sync: machine.last_sync,
+        snapshotter: Arc::clone(&snapshotter),
+        recording,
     };
     let (control, _) = machine
         .control_thread
-        .run(move || control.run(is_paused))
+        .run(move || control.run(state))
         .context("start the control thread")?;
     Ok(Vm {
         ending: vm.ending,
@@ -66,6 +98,7 @@ pub(super) fn run(machine: Machine, vcpus: Vec<Vcpu>, is_paused: bool) -> Result
         allows_hot_plug: machine.allows_hot_plug,
         devices,
         pause,
+        snapshotter,
         agent,
         power_button: machine.power_button,
         boot_timer,

@@ -1,6 +1,8 @@
 //! Maps the guest's RAM into this process.
 
 mod collapse;
+mod layers;
+pub(crate) mod pagemap;
 mod populate;
 mod shared;
 mod windows;
@@ -10,6 +12,7 @@ use std::io;
 use std::sync::Arc;
 
 pub(crate) use collapse::Collapser;
+pub(crate) use layers::{Image, Layer, load_layers};
 pub(crate) use populate::populate;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use serde::{Deserialize, Serialize};
@@ -38,6 +41,22 @@ pub enum HugePages {
     Off,
 }
 
+/// A fork of the embedder would make every page copy-on-write under the guest, and a core dump
+/// would hold the guest's secrets.
+const KEEP_PRIVATE: [Advice; 2] = [Advice::LinuxDontFork, Advice::LinuxDontDump];
+
+impl HugePages {
+    /// What the host is told of fresh memory. None of it changes the contents.
+    fn advice(self) -> Vec<Advice> {
+        let size = match self {
+            Self::Transparent => Advice::LinuxHugepage,
+            Self::Off => Advice::LinuxNoHugepage,
+            Self::Hugetlb => Advice::Normal,
+        };
+        [size].into_iter().chain(KEEP_PRIVATE).collect()
+    }
+}
+
 /// What is behind the guest's RAM.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Backing {
@@ -47,6 +66,14 @@ pub(crate) struct Backing {
     /// Whether such a process is not Turnstile's, and must be kept from resizing the RAM.
     pub(crate) sealed: bool,
     pub(crate) prefault: bool,
+}
+
+impl Backing {
+    /// Whether a restored guest maps its snapshot's pages, and so shares them with other clones.
+    /// Otherwise it gets a copy.
+    pub(crate) fn maps_snapshot(self) -> bool {
+        !self.shared && !self.prefault && self.pages != HugePages::Hugetlb
+    }
 }
 
 pub(crate) struct Memory {
@@ -129,11 +156,10 @@ unsafe fn map_backing(
     pages: HugePages,
     file: Option<&File>,
 ) -> io::Result<()> {
-    let (flags, size) = match pages {
-        HugePages::Transparent => (MapFlags::NORESERVE, Advice::LinuxHugepage),
-        HugePages::Off => (MapFlags::NORESERVE, Advice::LinuxNoHugepage),
+    let flags = match pages {
+        HugePages::Transparent | HugePages::Off => MapFlags::NORESERVE,
         // Reserved, so that a short pool fails here and not later with SIGBUS.
-        HugePages::Hugetlb => (MapFlags::HUGETLB | MapFlags::HUGE_2MB, Advice::Normal),
+        HugePages::Hugetlb => MapFlags::HUGETLB | MapFlags::HUGE_2MB,
     };
     let start = start.cast();
     let flags = flags | MapFlags::FIXED;
@@ -146,9 +172,7 @@ unsafe fn map_backing(
         }
     };
     mapped.map_err(|error| explain(error.into(), len, pages))?;
-    // A fork of the embedder would make every page copy-on-write under the guest, and a core dump
-    // would hold the guest's secrets.
-    for advice in [size, Advice::LinuxDontFork, Advice::LinuxDontDump] {
+    for advice in pages.advice() {
         // SAFETY: none of this advice changes the contents.
         if let Err(error) = unsafe { madvise(start, len, advice) } {
             // A kernel without huge pages refuses the first, and the guest runs all the same.

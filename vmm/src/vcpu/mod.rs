@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use kvm_ioctls::Kvm;
+use kvm_ioctls::VcpuFd;
 use rustix::thread::Pid;
 use signals::CpuTimer;
 use thread::Message;
@@ -18,24 +18,55 @@ use turnstile_sys::threads::ReservedThread;
 use turnstile_sys::{self as sys, Event};
 
 use crate::End;
-use crate::arch::CpuModel;
+use crate::arch::{CpuModel, SavedKvm};
 use crate::end::EndLatch;
 use crate::kvm::{KICK, KvmVm, SpareVcpu};
 
 /// The CPU time that a vCPU uses from one check for a lost page to the next.
 const LOST_PAGE_CHECK_PERIOD: Duration = Duration::from_millis(100);
 
+/// A VM's vCPUs, before they have threads.
+pub(crate) struct NewVcpus {
+    pub(crate) all: Vec<Vcpu>,
+    pub(crate) registers: Registers,
+}
+
+/// The way to the state of all vCPUs, while none of them runs.
+pub(crate) struct Registers {
+    vm: Arc<KvmVm>,
+    model: Arc<CpuModel>,
+    fds: Vec<Arc<Mutex<VcpuFd>>>,
+}
+
 /// Creates `count` vCPUs, and the spare one if a device needs it.
 pub(crate) fn create(
-    kvm: &Kvm,
+    model: CpuModel,
     vm: &Arc<KvmVm>,
     count: u8,
     spare: SpareVcpu,
-) -> io::Result<Vec<Vcpu>> {
-    let model = Arc::new(CpuModel::new(kvm, count, vm.memory.has_windows())?);
-    let vcpus = (0..count).map(|index| Vcpu::new(vm, index, &model)).collect::<io::Result<_>>()?;
+) -> io::Result<NewVcpus> {
+    let model = Arc::new(model);
+    let all: Vec<_> =
+        (0..count).map(|index| Vcpu::new(vm, index, &model)).collect::<io::Result<_>>()?;
     spare.provide(vm, || model.create_vcpu(&vm.fd, count))?;
-    Ok(vcpus)
+    let fds = all.iter().map(|vcpu| Arc::clone(&vcpu.fd)).collect();
+    Ok(NewVcpus { all, registers: Registers { vm: Arc::clone(vm), model, fds } })
+}
+
+impl Registers {
+    pub(crate) fn save(&self) -> io::Result<SavedKvm> {
+        // SAFETY: the model has created the vCPUs.
+        self.with_fds(|fds| unsafe { SavedKvm::read(&self.vm.fd, &self.model, fds) })
+    }
+
+    pub(crate) fn restore(&self, saved: &SavedKvm) -> io::Result<()> {
+        self.with_fds(|fds| saved.write(&self.vm.fd, &self.model, fds))
+    }
+
+    fn with_fds<T>(&self, work: impl FnOnce(&[&VcpuFd]) -> T) -> T {
+        let locked: Vec<_> = self.fds.iter().map(|fd| sys::lock(fd)).collect();
+        work(&locked.iter().map(|fd| &**fd).collect::<Vec<_>>())
+    }
 }
 
 /// The threads of a VM's vCPUs. Dropping this stops them.

@@ -6,11 +6,11 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use turnstile_devices::GuestRam;
-use turnstile_sys::Event;
+use turnstile_sys::{self as sys, Event};
 
 use super::signals::{self, Interruption};
 use crate::End;
@@ -43,7 +43,8 @@ pub(crate) struct VcpuContext {
 /// A vCPU that is set up.
 pub(crate) struct Vcpu {
     index: u8,
-    fd: VcpuFd,
+    /// The thread holds the lock while it runs the guest. A snapshot takes it during a pause.
+    pub(super) fd: Arc<Mutex<VcpuFd>>,
     model: Arc<CpuModel>,
     exits: Arc<VmmExits>,
     memory: GuestRam,
@@ -54,11 +55,12 @@ impl Vcpu {
         let fd = model.create_vcpu(&vm.fd, index)?;
         signals::unblock_in_guest(&fd)?;
         let model = Arc::clone(model);
+        let fd = Arc::new(Mutex::new(fd));
         Ok(Self { index, fd, model, exits: Arc::default(), memory: vm.memory.clone() })
     }
 
-    pub(crate) fn fd(&self) -> &VcpuFd {
-        &self.fd
+    pub(crate) fn fd(&self) -> MutexGuard<'_, VcpuFd> {
+        sys::lock(&self.fd)
     }
 
     pub(super) fn has_windows(&self) -> bool {
@@ -66,11 +68,11 @@ impl Vcpu {
     }
 
     pub(super) fn probe(&self) -> VcpuProbe {
-        VcpuProbe { kvm: StatsFile::open(&self.fd), to_vmm: Arc::clone(&self.exits) }
+        VcpuProbe { kvm: StatsFile::open(&*self.fd()), to_vmm: Arc::clone(&self.exits) }
     }
 
     /// Starts paused, and obeys messages until the VM ends.
-    pub(super) fn run(mut self, inbox: &mpsc::Receiver<Message>, context: &VcpuContext) {
+    pub(super) fn run(self, inbox: &mpsc::Receiver<Message>, context: &VcpuContext) {
         let wait = || inbox.recv().unwrap_or(Message::Exit);
         let mut message = wait();
         loop {
@@ -90,14 +92,15 @@ impl Vcpu {
 
     /// Runs the guest until there is a message, or the VM ends.
     fn run_guest(
-        &mut self,
+        &self,
         inbox: &mpsc::Receiver<Message>,
         context: &VcpuContext,
     ) -> Result<Message, End> {
         (context.before_resume)();
-        arch::notify_resume(&self.fd);
+        let fd = &mut *self.fd();
+        arch::notify_resume(fd);
         while context.ending.get().is_none() {
-            match self.fd.run().map(|exit| context.platform.serve(exit, &self.exits)) {
+            match fd.run().map(|exit| context.platform.serve(exit, &self.exits)) {
                 Ok(ExitAction::Done) => {}
                 Ok(ExitAction::PhaseMark(mark)) => context.meter.mark_phase(mark, self.index),
                 Ok(ExitAction::Other(VcpuExit::Shutdown)) => return Err(End::TripleFault),
@@ -106,11 +109,11 @@ impl Vcpu {
                 }
                 Ok(ExitAction::Other(exit)) => {
                     let problem = format!("KVM cannot go on ({exit:x?})");
-                    return Err(self.failure(&problem));
+                    return Err(self.failure(fd, &problem));
                 }
                 Err(error) if error.errno() == libc::EINTR => {
                     context.meter.drain_if_behind(self.index);
-                    self.take_signal()?;
+                    self.take_signal(fd)?;
                     if let Ok(message) = inbox.try_recv() {
                         return Ok(message);
                     }
@@ -125,16 +128,16 @@ impl Vcpu {
                         "cannot start vcpu0: {error}; check {limits}"
                     )));
                 }
-                Err(error) => return Err(self.failure(&format!("KVM_RUN failed: {error}"))),
+                Err(error) => return Err(self.failure(fd, &format!("KVM_RUN failed: {error}"))),
             }
         }
         Ok(Message::Exit)
     }
 
-    fn take_signal(&self) -> Result<(), End> {
+    fn take_signal(&self, fd: &VcpuFd) -> Result<(), End> {
         match signals::take() {
             None | Some(Interruption::Kick) => Ok(()),
-            Some(Interruption::Timer) => self.check_for_lost_page(),
+            Some(Interruption::Timer) => self.check_for_lost_page(fd),
             Some(Interruption::MemoryFailure) => Err(End::failed(format!(
                 "vCPU {}: the host's memory has an uncorrectable error in a page of the guest's; \
                  the host's `dmesg` names the page",
@@ -146,12 +149,12 @@ impl Vcpu {
         }
     }
 
-    fn check_for_lost_page(&self) -> Result<(), End> {
+    fn check_for_lost_page(&self, fd: &VcpuFd) -> Result<(), End> {
         // SAFETY: this model has created the vCPU.
-        match unsafe { self.model.awaits_lost_page(&self.fd, &self.memory) } {
+        match unsafe { self.model.awaits_lost_page(fd, &self.memory) } {
             Ok(false) => Ok(()),
             Ok(true) => Err(self.missing_page()),
-            Err(error) => Err(self.failure(&format!("cannot read its registers: {error}"))),
+            Err(error) => Err(self.failure(fd, &format!("cannot read its registers: {error}"))),
         }
     }
 
@@ -164,8 +167,8 @@ impl Vcpu {
         ))
     }
 
-    fn failure(&self, problem: &str) -> End {
-        let place = arch::instruction_pointer(&self.fd).map(|address| format!(" at {address:#x}"));
+    fn failure(&self, fd: &VcpuFd, problem: &str) -> End {
+        let place = arch::instruction_pointer(fd).map(|address| format!(" at {address:#x}"));
         let hint = match arch::virtualization() {
             Virtualization::Software => {
                 "; this host has no hardware virtualization, which Linux guests need"

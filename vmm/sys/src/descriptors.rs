@@ -1,9 +1,11 @@
-//! Passes descriptors over Unix sockets, and makes room for many.
+//! Passes descriptors over Unix sockets, opens them again, and makes room for many.
 
+use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
@@ -100,6 +102,16 @@ pub fn exhausted_limit(error: &io::Error) -> Option<&'static str> {
         libc::ENOSPC => Some("fs.epoll.max_user_watches"),
         _ => None,
     }
+}
+
+/// A path that leads to the file behind `fd`, even if the file has no name.
+pub fn path_of(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// Opens the file behind `fd` again for reading, with a position and locks of its own.
+pub fn reopen(fd: impl AsFd) -> io::Result<File> {
+    File::open(path_of(fd))
 }
 
 #[cfg(test)]

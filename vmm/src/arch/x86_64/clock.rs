@@ -16,6 +16,17 @@ pub(super) struct HostClock {
     latched: Mutex<[u8; 8]>,
 }
 
+impl HostClock {
+    /// A guest that is saved between its two reads needs the same time afterwards.
+    pub(super) fn latched(&self) -> i64 {
+        i64::from_le_bytes(*sys::lock(&self.latched))
+    }
+
+    pub(super) fn set_latched(&self, time_ns: i64) {
+        *sys::lock(&self.latched) = time_ns.to_le_bytes();
+    }
+}
+
 impl BusDevice for HostClock {
     fn read(&self, offset: u64, data: &mut [u8]) {
         if data.len() != size_of::<u32>() {

@@ -3,8 +3,8 @@
 use std::io;
 
 use kvm_bindings::{
-    CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO, Msrs, kvm_dtable, kvm_msr_entry, kvm_regs, kvm_segment,
-    kvm_sregs,
+    CpuId, KVM_MAX_CPUID_ENTRIES, KVMIO, Msrs, kvm_cpuid_entry2, kvm_dtable, kvm_msr_entry,
+    kvm_regs, kvm_segment, kvm_sregs,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use turnstile_devices::GuestRam;
@@ -15,7 +15,7 @@ use vmm_sys_util::ioctl_iow_nr;
 use super::instruction::Registers;
 use super::kernel::{Entry, Kernel};
 use super::vectors::{self, Vectors};
-use super::{cpuid, layout, lost_page};
+use super::{compatibility, cpuid, layout, lost_page, msrs};
 
 ioctl_iow_nr!(KVM_X86_SETUP_MCE, KVMIO, 0x9c, u64);
 
@@ -53,7 +53,9 @@ const MACHINE_CHECK_BANKS: u64 = 1;
 pub(crate) struct CpuModel {
     cpuid: CpuId,
     /// The bytes of a vCPU's XSAVE area.
-    xsave_len: u32,
+    pub(super) xsave_len: u32,
+    /// The model-specific registers that a snapshot holds.
+    pub(super) msrs: Vec<u32>,
 }
 
 impl CpuModel {
@@ -68,7 +70,20 @@ impl CpuModel {
             xsave_len,
         };
         let leaves = cpuid::for_vm(supported.as_slice(), &options);
-        Ok(Self { cpuid: CpuId::from_entries(&leaves).map_err(io::Error::other)?, xsave_len })
+        let cpuid = CpuId::from_entries(&leaves).map_err(io::Error::other)?;
+        Ok(Self { cpuid, xsave_len, msrs: msrs::for_snapshots(kvm)? })
+    }
+
+    /// The same model with the leaves that a saved guest has seen, or what this host lacks of them.
+    pub(crate) fn with_leaves(self, saved: &[kvm_cpuid_entry2]) -> Result<Self, String> {
+        compatibility::check_host(saved, self.leaves())?;
+        let cpuid =
+            CpuId::from_entries(saved).map_err(|_| "its state has too many CPUID leaves")?;
+        Ok(Self { cpuid, ..self })
+    }
+
+    pub(super) fn leaves(&self) -> &[kvm_cpuid_entry2] {
+        self.cpuid.as_slice()
     }
 
     /// Creates vCPU number `index`. All but the first wait for the guest to start them.

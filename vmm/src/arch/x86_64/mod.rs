@@ -3,6 +3,7 @@
 mod acpi;
 pub(super) mod boot;
 mod clock;
+mod compatibility;
 pub(super) mod cpu;
 mod cpuid;
 pub(crate) mod exit_reasons;
@@ -12,8 +13,10 @@ pub(super) mod kernel;
 pub(super) mod layout;
 mod lost_page;
 mod mptable;
+mod msrs;
 mod paging;
 pub(super) mod platform;
+pub(super) mod saved;
 mod vectors;
 pub(super) mod vm;
 mod xsave;

@@ -2,16 +2,17 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use kvm_ioctls::VcpuExit;
+use serde::{Deserialize, Serialize};
 use turnstile_devices::GuestRam;
 use turnstile_devices::bus::{Bus, BusDevice, Space};
 use turnstile_devices::counters::Counter;
 use turnstile_devices::hypervisor::{Gsi, Hypervisor};
 use turnstile_devices::pci::PciRoot;
 use turnstile_devices::power::{PowerEvent, PowerListener, PowerRegister};
-use turnstile_devices::serial::{FlowControl, Serial};
+use turnstile_devices::serial::{FlowControl, SavedSerial, Serial};
 use turnstile_init::ports;
 use turnstile_init::setup::PASSTHROUGH_PORT;
 use turnstile_sys::Event;
@@ -33,6 +34,17 @@ pub(crate) struct Platform {
     ports: Bus,
     mmio: Bus,
     hypervisor: Arc<dyn Hypervisor>,
+    serial: OnceLock<Arc<Serial>>,
+    clock: Arc<HostClock>,
+}
+
+/// What a snapshot holds of the devices at fixed places.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SavedPlatform {
+    serial: Option<SavedSerial>,
+    /// The register at port 0xCF8.
+    pci_address: u32,
+    latched_time_ns: i64,
 }
 
 /// What is left for a vCPU's thread to do about an exit.
@@ -59,8 +71,34 @@ impl VmmExits {
 
 impl Platform {
     pub(crate) fn new(hypervisor: Arc<dyn Hypervisor>) -> io::Result<Self> {
-        let boot_timer = Arc::new(Event::new()?);
-        Ok(Self { boot_timer, ports: Bus::default(), mmio: Bus::default(), hypervisor })
+        Ok(Self {
+            boot_timer: Arc::new(Event::new()?),
+            ports: Bus::default(),
+            mmio: Bus::default(),
+            hypervisor,
+            serial: OnceLock::new(),
+            clock: Arc::default(),
+        })
+    }
+
+    pub(crate) fn save(&self) -> SavedPlatform {
+        let mut pci_address = [0; 4];
+        self.ports.read(layout::PCI_CONFIG_PORTS.start.into(), &mut pci_address);
+        SavedPlatform {
+            serial: self.serial.get().map(|serial| serial.save()),
+            pci_address: u32::from_le_bytes(pci_address),
+            latched_time_ns: self.clock.latched(),
+        }
+    }
+
+    /// The interrupt controllers must have their state, as the serial port may interrupt at once.
+    pub(crate) fn restore(&self, saved: &SavedPlatform) -> io::Result<()> {
+        self.ports.write(layout::PCI_CONFIG_PORTS.start.into(), &saved.pci_address.to_le_bytes());
+        self.clock.set_latched(saved.latched_time_ns);
+        match (self.serial.get(), &saved.serial) {
+            (Some(serial), Some(saved)) => serial.restore(saved),
+            _ => Ok(()),
+        }
     }
 
     /// Counts `exit`, and passes it to the device that it is for.
@@ -91,6 +129,7 @@ impl Platform {
     ) -> io::Result<Arc<Serial>> {
         let serial = Arc::new(Serial::new(self.line(layout::SERIAL_GSI)?, flow_control, output)?);
         self.map_ports(layout::SERIAL_PORTS, Arc::clone(&serial) as _)?;
+        self.serial.get_or_init(|| Arc::clone(&serial));
         Ok(serial)
     }
 
@@ -122,7 +161,7 @@ impl Platform {
 
     /// Adds the registers through which Turnstile's PID 1 reads the time and reports its last sync.
     pub(crate) fn add_pid_1_registers(&self, last_sync: Arc<dyn BusDevice>) -> io::Result<()> {
-        self.map_ports(ports::CLOCK, Arc::new(HostClock::default()))?;
+        self.map_ports(ports::CLOCK, Arc::clone(&self.clock) as _)?;
         self.map_ports(ports::LAST_SYNC..ports::LAST_SYNC + 1, last_sync)
     }
 

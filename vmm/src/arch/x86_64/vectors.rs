@@ -1,14 +1,15 @@
-//! Reads a vCPU's vector registers from its XSAVE area.
+//! A vCPU's XSAVE area, and the vector registers in it.
 
 use std::arch::x86_64::__cpuid_count;
 use std::io;
 
 use kvm_bindings::{KVM_CAP_XSAVE2, KVMIO, kvm_xsave};
 use kvm_ioctls::{Kvm, VcpuFd};
-use vmm_sys_util::ioctl::ioctl_with_mut_ptr;
-use vmm_sys_util::ioctl_ior_nr;
+use vmm_sys_util::ioctl::{ioctl_with_mut_ptr, ioctl_with_ptr};
+use vmm_sys_util::{ioctl_ior_nr, ioctl_iow_nr};
 
 ioctl_ior_nr!(KVM_GET_XSAVE, KVMIO, 0xa4, kvm_xsave);
+ioctl_iow_nr!(KVM_SET_XSAVE, KVMIO, 0xa5, kvm_xsave);
 ioctl_ior_nr!(KVM_GET_XSAVE2, KVMIO, 0xcf, kvm_xsave);
 
 /// The size of `kvm_xsave`, which held all state before Linux 5.17 brought `KVM_CAP_XSAVE2`.
@@ -41,6 +42,17 @@ impl Vectors {
         // SAFETY: KVM writes the components that the vCPU's CPUID has, which end within `len`.
         match unsafe { ioctl_with_mut_ptr(vcpu, request, area.as_mut_ptr()) } {
             0 => Ok(Self(area)),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    /// Gives `vcpu` the area that starts with `start`, and is `len` bytes long with zeroes.
+    pub(super) fn load(vcpu: &VcpuFd, start: &[u8], len: u32) -> io::Result<()> {
+        let mut area = vec![0_u8; len as usize];
+        area.get_mut(..start.len()).ok_or(io::ErrorKind::InvalidData)?.copy_from_slice(start);
+        // SAFETY: KVM only reads, and fails where it cannot.
+        match unsafe { ioctl_with_ptr(vcpu, KVM_SET_XSAVE(), area.as_ptr()) } {
+            0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
     }

@@ -10,6 +10,7 @@ use crate::config::device::{OpenContext, OpenDevice};
 use crate::config::{Transport, VmConfig};
 use crate::error::Error;
 use crate::memory::{HugePages, WindowRequest};
+use crate::snapshot::Snapshot;
 
 #[derive(Debug)]
 pub(crate) struct PreparedDevice {
@@ -23,6 +24,7 @@ pub(crate) struct PreparedDevice {
 pub(super) fn open(
     config: &mut VmConfig,
     cpus: u8,
+    snapshot: Option<&Snapshot>,
     setup: &mut Setup,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<PreparedDevice>, Error> {
@@ -41,12 +43,17 @@ pub(super) fn open(
 
     let mut prepared = Vec::new();
     for device in devices {
+        let saved = match snapshot {
+            Some(snapshot) => Some(snapshot.device(&device.id)?),
+            None => None,
+        };
         let context = OpenContext {
             id: &device.id,
             setting: device.setting,
             is_root: device.is_root,
             cpus,
             file: None,
+            saved,
             setup,
             warnings,
         };

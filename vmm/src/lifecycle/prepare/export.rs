@@ -7,22 +7,29 @@ use std::path::Path;
 
 use turnstile_initramfs::Modules;
 
-use super::Prepared;
 use super::initrd::Initrd;
+use super::{BootSource, Prepared, Source};
 use crate::config::device::Descriptor;
 
 #[doc(hidden)]
 impl Prepared {
     pub fn read_kernel(&self) -> io::Result<Vec<u8>> {
-        read_whole(&self.boot.kernel.file)
+        read_whole(&self.boot_source()?.kernel.file)
     }
 
     pub fn read_initrd(&self) -> io::Result<Option<Vec<u8>>> {
-        Ok(match &self.boot.initrd {
+        Ok(match &self.boot_source()?.initrd {
             Some(Initrd::Given { file, .. }) => Some(read_whole(file)?),
             Some(Initrd::Supplied(bytes)) => Some(bytes.clone()),
             None => None,
         })
+    }
+
+    fn boot_source(&self) -> io::Result<&BootSource> {
+        match &self.source {
+            Source::Boot(source) => Ok(source),
+            Source::Restore(_) => Err(io::Error::other("a restored guest boots no kernel")),
+        }
     }
 
     pub fn modules_dir(&self) -> Option<&Path> {

@@ -6,6 +6,7 @@ mod devices;
 mod export;
 mod initrd;
 mod pid_1;
+mod restore;
 mod sandbox;
 
 use std::ops::Range;
@@ -16,25 +17,34 @@ use std::sync::Arc;
 pub(super) use devices::{PreparedDevice, window_requests};
 use initrd::Initrd;
 use log::debug;
+pub(super) use restore::{RestoreSource, prepare_restore};
 use turnstile_init::setup::Setup;
 use turnstile_initramfs::{CachedKernel, Modules};
 
 use crate::arch::Kernel;
 use crate::config::device::ServerKind;
-use crate::config::{VmBuilder, VmConfig, Vsock};
+use crate::config::{HostResource, VmBuilder, VmConfig, Vsock};
 use crate::device_manager::vfio::VfioResources;
 use crate::error::{Context, Error};
 use crate::memory::Backing;
 use crate::meter::Timeline;
-use crate::stats::Kaslr;
+use crate::snapshot::SavedGuest;
 
 /// A VM that is ready to start: its configuration is checked and its images are locked.
 #[derive(Debug)]
 pub struct Prepared {
     pub(super) config: VmConfig,
     pub(super) resources: Resources,
-    pub(super) boot: BootSource,
+    pub(super) source: Source,
     warnings: Vec<String>,
+}
+
+/// Where the guest comes from.
+#[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a VM has one")]
+pub(super) enum Source {
+    Boot(BootSource),
+    Restore(RestoreSource),
 }
 
 /// What a machine is built from, besides its configuration.
@@ -54,9 +64,7 @@ pub(super) struct Resources {
 /// What a machine must know of the kernel that runs in it.
 #[derive(Debug)]
 pub(super) struct GuestKernel {
-    pub(super) is_linux: bool,
-    pub(super) warm_reset_is_panic: bool,
-    pub(super) kaslr: Kaslr,
+    pub(super) saved: SavedGuest,
     pub(super) modules: Option<Modules>,
 }
 
@@ -73,7 +81,7 @@ pub(super) struct BootSource {
 impl Prepared {
     /// Whether the kernel is Linux, which needs a host that [runs Linux](crate::Host::runs_linux).
     pub fn is_linux(&self) -> bool {
-        self.resources.guest.is_linux
+        self.resources.guest.saved.linux_release.is_some()
     }
 
     /// What works, but perhaps not as the user meant.
@@ -94,19 +102,9 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
     if config.agent && config.virtio.vsock.is_none() {
         config.virtio.vsock = Some(Vsock::without_socket());
     }
-    let mut setup = Setup {
-        agent: config.agent,
-        ephemeral: config.ephemeral,
-        stop_timeout: config.stop_timeout,
-        ..Setup::default()
-    };
-    let virtio = devices::open(&mut config, cpus, &mut setup, &mut warnings)?;
-    let backing = Backing {
-        pages: config.huge_pages,
-        prefault: config.prefault,
-        shared: config.shared_memory || virtio.iter().any(|it| it.opened.server.is_some()),
-        sealed: virtio.iter().any(|it| it.opened.server == Some(ServerKind::Foreign)),
-    };
+    let mut setup = setup_for(&config);
+    let virtio = devices::open(&mut config, cpus, None, &mut setup, &mut warnings)?;
+    let backing = backing_for(&config, &virtio);
     let windows = window_requests(&virtio);
     let discarder = virtio.iter().find(|it| it.opened.discards_ram).map(|it| it.setting);
     let mut passthrough =
@@ -137,13 +135,14 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
     let reserved_ram = passthrough.reserved_ram.clone();
     let kernel_limit = checks::check_memory(&config, &reserved_ram, &kernel, initrd.as_ref())?;
     kernel.randomize(&cmdline, kernel_limit).context("choose the kernel's place")?;
-    let guest = GuestKernel {
-        is_linux: kernel.headers.release.is_some(),
-        warm_reset_is_panic: crate::cmdline::only_panics_are_warm(&config.cmdline),
+    let saved = SavedGuest {
+        linux_release: kernel.headers.release.clone(),
+        kernel: std::path::absolute(&kernel_path).unwrap_or(kernel_path),
         kaslr: kernel.kaslr(&cmdline),
-        modules,
     };
+    let guest = GuestKernel { saved, modules };
 
+    make_paths_absolute(&mut config);
     let sandbox = sandbox::make(&mut config, &virtio, &mut warnings).context("make the sandbox")?;
     timeline.mark("files");
     Ok(Prepared {
@@ -159,9 +158,45 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
             guest,
             timeline,
         },
-        boot: BootSource { kernel, initrd, cmdline, reserved_ram },
+        source: Source::Boot(BootSource { kernel, initrd, cmdline, reserved_ram }),
         warnings,
     })
+}
+
+fn setup_for(config: &VmConfig) -> Setup {
+    Setup {
+        agent: config.agent,
+        ephemeral: config.ephemeral,
+        stop_timeout: config.stop_timeout,
+        ..Setup::default()
+    }
+}
+
+fn backing_for(config: &VmConfig, virtio: &[PreparedDevice]) -> Backing {
+    Backing {
+        pages: config.huge_pages,
+        prefault: config.prefault,
+        shared: config.shared_memory || virtio.iter().any(|it| it.opened.server.is_some()),
+        sealed: virtio.iter().any(|it| it.opened.server == Some(ServerKind::Foreign)),
+    }
+}
+
+/// A snapshot holds the configuration, and may be restored from another working directory.
+fn make_paths_absolute(config: &mut VmConfig) {
+    for (_, resource) in config.host_resources() {
+        let path = match resource {
+            HostResource::Kernel(path)
+            | HostResource::Initrd(path)
+            | HostResource::Image { path, .. }
+            | HostResource::Socket(path) => path,
+            HostResource::Directory(options) => &mut options.dir,
+            HostResource::Tap { .. } | HostResource::PciFunction(_) => continue,
+        };
+        // This fails only if the working directory is gone, and the path then leads nowhere.
+        if let Ok(absolute) = std::path::absolute(&*path) {
+            *path = absolute;
+        }
+    }
 }
 
 fn find_kernel(config: &VmConfig) -> Result<PathBuf, Error> {

@@ -5,7 +5,7 @@ pub(super) mod qemu;
 use std::collections::BTreeMap;
 
 use kvm_bindings::*;
-use libc::{_IO, _IOR, _IOW};
+use libc::{_IO, _IOR, _IOW, _IOWR};
 use syscalls::Sysno::{self, *};
 
 use super::calls::Rule::*;
@@ -27,6 +27,8 @@ pub enum Role {
     Frontend,
     /// A frontend that also opens images and devices for a running guest.
     Plug,
+    /// A frontend that also writes snapshots, to files that are open already.
+    Snapshot,
     /// Any thread of the file server.
     FileServer,
 }
@@ -46,12 +48,21 @@ pub struct DevicePolicy {
     pub open: &'static [Rule],
     /// The rules for the thread that reads the device's counters.
     pub read_counters: &'static [Rule],
+    /// The rules for the thread that saves the device in a snapshot.
+    pub save: &'static [Rule],
 }
 
 impl DevicePolicy {
     /// Allows nothing. A policy takes the fields that it does not need from here.
-    pub const NONE: Self =
-        Self { worker: &[], vcpu: &[], activate: &[], close: &[], open: &[], read_counters: &[] };
+    pub const NONE: Self = Self {
+        worker: &[],
+        vcpu: &[],
+        activate: &[],
+        close: &[],
+        open: &[],
+        read_counters: &[],
+        save: &[],
+    };
 }
 
 /// What a VM has, or may get. Its threads may make no call for anything else.
@@ -105,6 +116,10 @@ impl Policy {
                 rules.extend(of_devices(|device| device.open));
                 rules.extend(of_devices(|device| device.activate));
                 rules.extend(of_devices(|device| device.close));
+            }
+            Role::Snapshot => {
+                rules.extend([FRONTEND, SAVE]);
+                rules.extend(of_devices(|device| device.save));
             }
             Role::FileServer => rules.push(FILE_SERVER),
         }
@@ -166,6 +181,29 @@ const OPEN_IMAGES: Rule = All(&[
     Calls(&[openat, statx, lseek, pread64, fdatasync]),
     ArgumentIn(fcntl, 1, &[libc::F_OFD_SETLK, libc::F_SETFL]),
     GET_SECTOR_SIZES,
+]);
+
+const SAVE: Rule = All(&[
+    // The page map in /proc says which pages the guest has touched.
+    OPEN_READ_ONLY,
+    Calls(&[pread64, pwrite64, lseek, statx, ftruncate, fdatasync, mremap]),
+    Ioctls(&[
+        _IOW::<kvm_dirty_log>(KVMIO, 0x42), // KVM_GET_DIRTY_LOG
+        _IOW::<kvm_userspace_memory_region>(KVMIO, 0x46), // KVM_SET_USER_MEMORY_REGION
+        _IOWR::<kvm_irqchip>(KVMIO, 0x62),  // KVM_GET_IRQCHIP
+        _IOR::<kvm_clock_data>(KVMIO, 0x7c), // KVM_GET_CLOCK
+        _IOR::<kvm_regs>(KVMIO, 0x81),      // KVM_GET_REGS
+        _IOR::<kvm_sregs>(KVMIO, 0x83),     // KVM_GET_SREGS
+        _IOWR::<kvm_msrs>(KVMIO, 0x88),     // KVM_GET_MSRS
+        _IOR::<kvm_lapic_state>(KVMIO, 0x8e), // KVM_GET_LAPIC
+        _IOR::<kvm_mp_state>(KVMIO, 0x98),  // KVM_GET_MP_STATE
+        _IOR::<kvm_vcpu_events>(KVMIO, 0x9f), // KVM_GET_VCPU_EVENTS
+        _IOR::<kvm_debugregs>(KVMIO, 0xa1), // KVM_GET_DEBUGREGS
+        _IO(KVMIO, 0xa3),                   // KVM_GET_TSC_KHZ
+        _IOR::<kvm_xsave>(KVMIO, 0xa4),     // KVM_GET_XSAVE
+        _IOR::<kvm_xcrs>(KVMIO, 0xa6),      // KVM_GET_XCRS
+        _IOR::<kvm_xsave>(KVMIO, 0xcf),     // KVM_GET_XSAVE2
+    ]),
 ]);
 
 const FILE_SERVER: Rule = All(&[

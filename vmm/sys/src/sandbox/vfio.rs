@@ -42,6 +42,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
     ],
     // The counts of a device's interrupts are in sysfs.
     read_counters: &[Calls(&[getdents64, fstat])],
+    save: &[],
 };
 
 /// The policy for a thread that also gets such devices from a pool's socket.

@@ -1,9 +1,12 @@
 //! What both transports do: status, feature negotiation, queue set-up and activation (3.1),
 //! the configuration space (2.5), and suspension.
 
+mod saved;
+
 use std::io;
 use std::sync::Arc;
 
+pub(super) use saved::SavedVirtio;
 use turnstile_sys::Event;
 use turnstile_sys::descriptors::exhausted_limit;
 use turnstile_sys::threads::StartFailureHandler;
@@ -15,6 +18,7 @@ use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
 
 use super::device::{Features, VirtioDevice};
+use super::error::BrokenRing;
 use super::ring::Ring;
 use super::signals::{Delivery, Signals, Source};
 use crate::GuestRam;
@@ -100,6 +104,8 @@ pub(super) struct DeviceState {
     is_suspended: bool,
     /// The rings with which a suspended device will be activated.
     parked_rings: Option<Vec<Ring>>,
+    /// Whether the device comes from a snapshot, and has yet to be resumed.
+    is_restored: bool,
 }
 
 impl DeviceState {
@@ -126,6 +132,7 @@ impl DeviceState {
             config_generation: 0,
             is_suspended: false,
             parked_rings: None,
+            is_restored: false,
             device,
             memory,
             notifiers,
@@ -267,6 +274,7 @@ impl DeviceState {
             // A thread that was polling has left its doorbell off.
             ring.arm_doorbell();
             ring.announce();
+            ring.mark_dirty();
         }
         log::debug!("{}: suspended", self.device.name());
         self.parked_rings = Some(rings);
@@ -276,6 +284,9 @@ impl DeviceState {
     /// A device that needs a reset stays stopped.
     pub(super) fn resume(&mut self) -> io::Result<()> {
         self.is_suspended = false;
+        if std::mem::take(&mut self.is_restored) {
+            self.repeat_notifications();
+        }
         let Some(rings) = self.parked_rings.take() else { return Ok(()) };
         if self.signals.needs_reset() {
             log::warn!("{}: stays stopped until its driver resets it", self.device.name());
@@ -323,16 +334,7 @@ impl DeviceState {
         }
         let accepted = self.registers.driver_features;
         let queues = (0..).zip(&self.registers.queues).filter(|(_, queue)| queue.ready);
-        let rings = queues.map(|(index, queue)| {
-            Ring::new(
-                index,
-                QueueState { event_idx_enabled: accepted.has(VIRTIO_RING_F_EVENT_IDX), ..*queue },
-                self.memory.clone(),
-                Arc::clone(&self.notifiers[usize::from(index)]),
-                Arc::clone(&self.signals),
-                Arc::clone(&self.device.queue_counters()[usize::from(index)]),
-            )
-        });
+        let rings = queues.map(|(index, queue)| self.new_ring(index, *queue));
         let rings = rings.collect::<Result<Vec<_>, _>>()?;
         self.signals.log(format_args!(
             "the driver is ready, with {} of {} queues and the features {:#x} of {:#x}",
@@ -346,6 +348,19 @@ impl DeviceState {
             return Ok(());
         }
         self.device.activate(accepted, rings)
+    }
+
+    /// `index` must be that of a queue.
+    fn new_ring(&self, index: u16, queue: QueueState) -> Result<Ring, BrokenRing> {
+        let event_idx_enabled = self.registers.driver_features.has(VIRTIO_RING_F_EVENT_IDX);
+        Ring::new(
+            index,
+            QueueState { event_idx_enabled, ..queue },
+            self.memory.clone(),
+            Arc::clone(&self.notifiers[usize::from(index)]),
+            Arc::clone(&self.signals),
+            Arc::clone(&self.device.queue_counters()[usize::from(index)]),
+        )
     }
 
     /// Stops a device that could not be activated or suspended.

@@ -1,0 +1,71 @@
+//! The state of one vCPU.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use kvm_bindings::*;
+use kvm_ioctls::VcpuFd;
+use serde::{Deserialize, Serialize};
+use turnstile_sys::Context;
+
+use crate::arch::x86_64::cpu::CpuModel;
+use crate::arch::x86_64::msrs;
+use crate::arch::x86_64::vectors::Vectors;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct SavedVcpu {
+    mp_state: u32,
+    registers: kvm_regs,
+    special_registers: kvm_sregs,
+    debug_registers: kvm_debugregs,
+    xcrs: kvm_xcrs,
+    /// The XSAVE area in the standard format, without the zeroes at its end.
+    xsave: Vec<u8>,
+    msrs: BTreeMap<u32, u64>,
+    local_apic: kvm_lapic_state,
+    events: kvm_vcpu_events,
+}
+
+impl SavedVcpu {
+    /// # Safety
+    ///
+    /// `model` must have created `vcpu`.
+    pub(super) unsafe fn read(vcpu: &VcpuFd, model: &CpuModel) -> io::Result<Self> {
+        // This comes first, as KVM acts on a pending INIT or SIPI here, which changes the rest.
+        let mp_state = vcpu.get_mp_state()?.mp_state;
+        // SAFETY: the model has restricted the vCPU's CPUID to that length.
+        let Vectors(mut xsave) = unsafe { Vectors::of(vcpu, model.xsave_len) }?;
+        xsave.truncate(xsave.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1));
+        Ok(Self {
+            mp_state,
+            registers: vcpu.get_regs()?,
+            special_registers: vcpu.get_sregs()?,
+            debug_registers: vcpu.get_debug_regs()?,
+            xcrs: vcpu.get_xcrs()?,
+            xsave,
+            // A timer that expires between these two is then in both, and not in neither.
+            msrs: msrs::read(vcpu, &model.msrs)?,
+            local_apic: vcpu.get_lapic()?,
+            // This comes last, as the other reads may change what is pending.
+            events: vcpu.get_vcpu_events()?,
+        })
+    }
+
+    pub(super) fn write_registers(&self, vcpu: &VcpuFd, model: &CpuModel) -> io::Result<()> {
+        vcpu.set_mp_state(kvm_mp_state { mp_state: self.mp_state }).context("set the run state")?;
+        vcpu.set_regs(&self.registers).context("set the registers")?;
+        vcpu.set_sregs(&self.special_registers).context("set the special registers")?;
+        vcpu.set_xcrs(&self.xcrs).context("set XCR0")?;
+        Vectors::load(vcpu, &self.xsave, model.xsave_len).context("set the XSAVE state")?;
+        Ok(vcpu.set_debug_regs(&self.debug_registers).context("set the debug registers")?)
+    }
+
+    /// The special registers must have been written, since they have the APIC's mode.
+    pub(super) fn write_timers_and_events(&self, vcpu: &VcpuFd) -> io::Result<()> {
+        // KVM ignores a deadline unless the APIC's timer is in that mode already.
+        vcpu.set_lapic(&self.local_apic).context("set the local APIC")?;
+        msrs::write(vcpu, &self.msrs)?;
+        // Writing the registers would drop a pending exception, so this comes last.
+        Ok(vcpu.set_vcpu_events(&self.events).context("set the pending events")?)
+    }
+}

@@ -1,0 +1,73 @@
+//! Opens what a snapshot's configuration names, each device with what was saved of it.
+
+use std::sync::Arc;
+
+use turnstile_initramfs::Modules;
+
+use super::{GuestKernel, Prepared, Resources, Source, checks, devices, sandbox, window_requests};
+use crate::config::VmBuilder;
+use crate::device_manager::vfio::VfioResources;
+use crate::error::{Context, Error};
+use crate::meter::Timeline;
+use crate::snapshot::{Recorder, Restore, Snapshot, WorkingSet};
+
+/// What is loaded into a machine to restore it.
+#[derive(Debug)]
+pub(crate) struct RestoreSource {
+    pub(crate) snapshot: Arc<Snapshot>,
+    /// The pages to map before the guest runs, if an earlier restore has recorded them.
+    pub(crate) working_set: Option<WorkingSet>,
+    pub(crate) recorder: Option<Recorder>,
+}
+
+pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
+    restore.check_devices()?;
+    let Restore { snapshot, builder, working_set_dir, timeline, .. } = restore;
+    let timeline = Arc::new(timeline.unwrap_or_else(Timeline::start));
+    let VmBuilder { mut config, console_input, console_output } = builder;
+    let mut warnings = Vec::new();
+    let cpus = checks::check_cpus(config.cpus)?;
+    let mut setup = super::setup_for(&config);
+    let virtio = devices::open(&mut config, cpus, Some(&snapshot), &mut setup, &mut warnings)?;
+    let backing = super::backing_for(&config, &virtio);
+    let passthrough =
+        VfioResources::claim(&config, backing, &window_requests(&virtio), None, &mut warnings)?;
+
+    let saved = snapshot.state.guest.clone();
+    let mut modules = None;
+    if config.allows_hot_plug()
+        && let Some(release) = &saved.linux_release
+    {
+        modules = Modules::find(&saved.kernel, release);
+    }
+    let mut working_set = None;
+    let mut recorder = None;
+    if backing.maps_snapshot()
+        && let Some(dir) = &working_set_dir
+    {
+        working_set = WorkingSet::find(dir, snapshot.state.id);
+        if working_set.is_none() {
+            recorder = Recorder::create(dir, snapshot.state.id);
+        }
+    }
+
+    super::make_paths_absolute(&mut config);
+    let sandbox = sandbox::make(&mut config, &virtio, &mut warnings).context("make the sandbox")?;
+    timeline.mark("files");
+    Ok(Prepared {
+        config,
+        resources: Resources {
+            cpus,
+            backing,
+            virtio,
+            passthrough,
+            console_input,
+            console_output,
+            sandbox,
+            guest: GuestKernel { saved, modules },
+            timeline,
+        },
+        source: Source::Restore(RestoreSource { snapshot, working_set, recorder }),
+        warnings,
+    })
+}

@@ -1,0 +1,54 @@
+//! Gives a machine, which has its snapshot's memory already, the rest of the saved state.
+
+use std::sync::Arc;
+
+use log::debug;
+use turnstile_sys::Event;
+use turnstile_sys::threads::Role;
+
+use super::build::Machine;
+use super::prepare::RestoreSource;
+use crate::device_manager::VmContext;
+use crate::error::{Context, Error};
+use crate::snapshot::Recorder;
+use crate::vcpu::NewVcpus;
+
+pub(super) fn restore(machine: &mut Machine, source: &RestoreSource) -> Result<NewVcpus, Error> {
+    let snapshot = &source.snapshot;
+    let state = &snapshot.state;
+    let model = machine.cpu_model()?.with_leaves(&state.kvm.leaves());
+    let vcpus = machine.create_vcpus(model.map_err(|problem| snapshot.error(problem))?)?;
+
+    // The interrupt controllers come before the devices, which may interrupt.
+    vcpus.registers.restore(&state.kvm).map_err(|error| snapshot.error(error))?;
+    machine.platform.restore(&state.platform).map_err(|error| snapshot.error(error))?;
+    machine.devices.restore(&state.devices).map_err(|error| snapshot.error(error))?;
+    machine.vm.timeline.mark("state");
+
+    if let Some(working_set) = &source.working_set {
+        let ram = &machine.vm.ram;
+        working_set.populate(ram).context("read the snapshot's memory")?;
+        working_set.map_for_guest(ram, &vcpus.all[0].fd()).context("map the working set")?;
+        machine.vm.timeline.mark("working_set");
+    }
+    Ok(vcpus)
+}
+
+/// Starts the thread that records the working set. `commands` is the agent's event, if there is one.
+pub(super) fn spawn_recorder(
+    recorder: Recorder,
+    commands: Option<Arc<Event>>,
+    vm: &VmContext,
+) -> Option<std::thread::JoinHandle<()>> {
+    let VmContext { ram, threads, ending, .. } = vm.clone();
+    let record = move || {
+        if Recorder::wait(commands.as_deref(), &ending)? {
+            threads.with_proc(move || recorder.record(&ram))??;
+            debug!("the working set is recorded");
+        }
+        std::io::Result::Ok(())
+    };
+    let log_failure = |error: &std::io::Error| debug!("the working set is not recorded: {error}");
+    let work = move || drop(record().inspect_err(log_failure));
+    vm.threads.spawn("working-set".into(), Role::Control, work).inspect_err(log_failure).ok()
+}

@@ -1,0 +1,89 @@
+//! Opens a snapshot, and checks that it is whole.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{Mode, OFlags, openat};
+use turnstile_sys::descriptors;
+
+use super::state::{STATE_FILE, State};
+use crate::config::saved::{RESTORE, SavedDevice};
+use crate::error::Error;
+use crate::memory::Layer;
+
+/// A snapshot with all of its files open, so that replacing or removing its folder does no harm.
+#[derive(Debug)]
+pub(crate) struct Snapshot {
+    /// What errors call the snapshot.
+    dir: PathBuf,
+    pub(crate) state: State,
+    files: BTreeMap<String, File>,
+    pub(crate) layers: Vec<Layer>,
+}
+
+impl Snapshot {
+    pub(super) fn open(dir: &Path) -> Result<Self, Error> {
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = rustix::fs::open(dir, flags, Mode::empty())
+            .map_err(|error| Error::file(RESTORE, dir, io::Error::from(error)))?;
+        Self::load(dir, |name| open_in(&folder, name))
+    }
+
+    /// A snapshot whose files have no folder.
+    pub(super) fn of_files(name: &Path, files: &BTreeMap<String, File>) -> Result<Self, Error> {
+        Self::load(name, |name| {
+            descriptors::reopen(files.get(name).ok_or(io::ErrorKind::NotFound)?)
+        })
+    }
+
+    fn load(dir: &Path, open: impl Fn(&str) -> io::Result<File>) -> Result<Self, Error> {
+        let refuse = |problem: String| Error::file(RESTORE, dir, problem);
+        let state = match open(STATE_FILE) {
+            Ok(file) => State::read(&file).map_err(refuse)?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(refuse("it is not a snapshot, as it has no `state`".into()));
+            }
+            Err(error) => return Err(refuse(format!("cannot open its `state`: {error}"))),
+        };
+        let mut files = BTreeMap::new();
+        for (name, &saved_len) in &state.files {
+            let opened = open(name).and_then(|file| Ok((file.metadata()?.len(), file)));
+            let (len, file) =
+                opened.map_err(|error| refuse(format!("cannot open its `{name}`: {error}")))?;
+            if len != saved_len {
+                return Err(refuse(format!(
+                    "its `{name}` is damaged: it has {len} bytes, and was saved with {saved_len}"
+                )));
+            }
+            files.insert(name.clone(), file);
+        }
+        let mut layers = Vec::new();
+        for layer in &state.memory {
+            let file = files.remove(&layer.file);
+            let file = file.ok_or_else(|| refuse(format!("it uses `{}` twice", layer.file)))?;
+            layers.push(Layer { file: Arc::new(file), runs: layer.runs() });
+        }
+        Ok(Self { dir: dir.into(), state, files, layers })
+    }
+
+    /// What the snapshot holds of the host's side of a device.
+    pub(crate) fn device<'a>(&'a self, id: &'a str) -> Result<SavedDevice<'a>, Error> {
+        let device = self.state.devices.get(id);
+        let device = device.ok_or_else(|| self.error(format!("it has no state for {id}")))?;
+        Ok(SavedDevice { id, dir: &self.dir, state: &device.host, files: &self.files })
+    }
+
+    pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
+        Error::file(RESTORE, &self.dir, problem)
+    }
+}
+
+pub(super) fn open_in(folder: impl AsFd, name: &str) -> io::Result<File> {
+    // A FIFO in a file's place must not block the open.
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    Ok(openat(folder, name, flags, Mode::empty())?.into())
+}
