@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use turnstile::Stats;
-use turnstile::stats::{Device, Latency, Pages, Passthrough, Share};
+use turnstile::stats::{Device, Latency, Pages, Passthrough, Restore, Share};
 
 use crate::units::{bytes, counted, grouped, largest_first, time};
 
@@ -18,6 +18,9 @@ pub fn render(stats: &Stats) -> String {
     let mut table = Table::default();
     table.add_exits(stats);
     table.add_memory(stats);
+    if let Some(restore) = &stats.restore {
+        table.add_restore(restore);
+    }
     let mut devices: Vec<_> = stats.devices.iter().collect();
     devices.sort_by_key(|device| Reverse(device.total.requests));
     for device in devices {
@@ -90,6 +93,24 @@ impl Table {
             );
             self.row("Pages mapped", &grouped(size_4k + size_2m + size_1g), &note);
         }
+    }
+
+    /// Each kind of fault comes with what would remove it.
+    fn add_restore(&mut self, restore: &Restore) {
+        if restore.memory == "copied" {
+            return self.row("Restored memory", "copied", "for a share, hugetlb or --prefault");
+        }
+        let (working_set, remedy) = match restore.working_set.as_str() {
+            "mapped" => ("mapped before the guest ran", "outside the working set"),
+            "recorded" => ("recorded by this restore", "the next restore maps the first of them"),
+            _ => ("none is in the cache", "a working set would map the first of them"),
+        };
+        self.row("Working set", &grouped(restore.working_set_pages), &format!("pages, {working_set}"));
+        let faulted = restore.read_pages + restore.copied_pages + restore.fresh_pages;
+        self.row("Pages faulted in", &grouped(faulted), &format!("{remedy}; --prefault maps all"));
+        self.row("  read", &grouped(restore.read_pages), "shared with other clones");
+        self.row("  copied on a write", &grouped(restore.copied_pages), "");
+        self.row("  fresh", &grouped(restore.fresh_pages), "zeroes in the snapshot");
     }
 
     fn add_device(&mut self, device: &Device) {

@@ -19,6 +19,7 @@ mod pmem;
 mod requests;
 mod sandbox;
 mod shares;
+mod snapshots;
 mod support;
 
 turnstile_lab::needs!(Kvm);

@@ -10,6 +10,7 @@ use super::build::Machine;
 use super::prepare::RestoreSource;
 use crate::device_manager::VmContext;
 use crate::error::{Context, Error};
+use crate::meter::RestoreStart;
 use crate::snapshot::Recorder;
 use crate::vcpu::NewVcpus;
 
@@ -25,12 +26,19 @@ pub(super) fn restore(machine: &mut Machine, source: &RestoreSource) -> Result<N
     machine.devices.restore(&state.devices).map_err(|error| snapshot.error(error))?;
     machine.vm.timeline.mark("state");
 
+    let ram = &machine.vm.ram;
+    let mut start = RestoreStart::Copied;
+    if source.maps_snapshot {
+        start = RestoreStart::Mapped { is_recording: source.recorder.is_some() };
+    }
     if let Some(working_set) = &source.working_set {
-        let ram = &machine.vm.ram;
         working_set.populate(ram).context("read the snapshot's memory")?;
         working_set.map_for_guest(ram, &vcpus.all[0].fd()).context("map the working set")?;
         machine.vm.timeline.mark("working_set");
+        let read = working_set.read().collect();
+        start = RestoreStart::WorkingSet { read, written: working_set.written().collect() };
     }
+    machine.vm.meter.add_restore(ram.clone(), start);
     Ok(vcpus)
 }
 

@@ -3,6 +3,7 @@
 mod devices;
 mod phases;
 mod regions;
+mod restore;
 mod sources;
 mod timeline;
 mod trace;
@@ -13,6 +14,8 @@ pub(crate) use devices::{DeviceStats, PassthroughProbe, Probe, ShareProbe};
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use phases::Phases;
 pub(crate) use regions::RegionMap;
+use restore::RestoreProbe;
+pub(crate) use restore::RestoreStart;
 use rustix::thread::Pid;
 use sources::Sources;
 pub(crate) use sources::{MeterConfig, VcpuProbe};
@@ -20,6 +23,7 @@ pub(crate) use timeline::Timeline;
 use trace::VcpuSampler;
 pub use trace::{Counting, ExitWatch};
 pub(crate) use trace::{Tracepoints, Tracer};
+use turnstile_devices::GuestRam;
 use turnstile_sys as sys;
 
 use crate::kvm::{KvmVm, StatsFile};
@@ -45,6 +49,7 @@ impl Meter {
             regions,
             tracer: OnceLock::new(),
             devices: Mutex::default(),
+            restore: Mutex::default(),
         };
         Self { sources: Arc::new(sources), phases: Phases::default(), last: OnceLock::new() }
     }
@@ -56,6 +61,10 @@ impl Meter {
     /// Removes a device, and its counts with it.
     pub(crate) fn remove_device(&self, id: &str) {
         sys::lock(&self.sources.devices).retain(|(other, _)| other != id);
+    }
+
+    pub(crate) fn add_restore(&self, ram: GuestRam, start: RestoreStart) {
+        *sys::lock(&self.sources.restore) = Some(RestoreProbe { ram, start });
     }
 
     pub(crate) fn add_vcpus(&self, probes: Vec<VcpuProbe>) {
@@ -93,6 +102,7 @@ impl Meter {
         let pages = self.read(Sources::pages);
         close_devices();
         self.last.get_or_init(|| Stats { end: Some(Ending::of(end)), pages, ..self.snapshot() });
+        sys::lock(&self.sources.restore).take();
     }
 
     pub(crate) fn mark_phase(&self, mark: u8, vcpu: u8) {

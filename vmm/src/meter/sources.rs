@@ -9,6 +9,7 @@ use turnstile_sys::threads::{CpuTime, Threads};
 
 use super::devices::{DeviceStats, Probe};
 use super::regions::RegionMap;
+use super::restore::RestoreProbe;
 use super::timeline::{Timeline, nanos};
 use super::trace::{Counting, Tracer};
 use crate::arch::VmmExits;
@@ -42,6 +43,8 @@ pub(super) struct Sources {
     pub(super) tracer: OnceLock<Result<Tracer, String>>,
     /// Each device's ID and probe, in the order in which they were added.
     pub(super) devices: Mutex<Vec<(String, Box<dyn Probe>)>>,
+    /// `None` unless the VM was restored, and once it has ended, so that its memory can go.
+    pub(super) restore: Mutex<Option<RestoreProbe>>,
 }
 
 impl Sources {
@@ -86,6 +89,15 @@ impl Sources {
             }
         };
 
+        let restore = match sys::lock(&self.restore).as_ref().map(RestoreProbe::read) {
+            Some(Ok(restore)) => Some(restore),
+            Some(Err(error)) => {
+                explain(&["restore"], &format!("the page map in /proc: {error}"));
+                None
+            }
+            None => None,
+        };
+
         let stats = Stats {
             format: stats::FORMAT,
             host: self.config.host,
@@ -97,6 +109,7 @@ impl Sources {
             ept_violations: None,
             regions: self.regions.to_stats(),
             pages,
+            restore,
             kvm,
             vcpus,
             devices,

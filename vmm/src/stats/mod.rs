@@ -11,6 +11,7 @@ mod arithmetic;
 mod device;
 mod exits;
 pub(crate) mod host;
+mod restore;
 mod summary;
 
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ pub(crate) use arithmetic::sum;
 pub use device::{Bucket, Device, Latency, Operation, Passthrough, Share, ShareData, Traffic};
 pub use exits::{EptViolations, Exits, Region, Samples, Vcpu};
 use host::Host;
+pub use restore::Restore;
 use serde::{Deserialize, Serialize};
 
 use crate::End;
@@ -65,6 +67,9 @@ pub struct Stats {
     pub regions: Vec<Region>,
     /// The pages that KVM has mapped for the guest at this moment.
     pub pages: Option<Pages>,
+    /// The faults since the restore, if the VM comes from a snapshot.
+    #[serde(default)]
+    pub restore: Option<Restore>,
     /// KVM's own counters under its own names, with those of the vCPUs added up.
     pub kvm: Option<Counts>,
     /// Each vCPU.

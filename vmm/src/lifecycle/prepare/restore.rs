@@ -15,6 +15,7 @@ use crate::snapshot::{Recorder, Restore, Snapshot, WorkingSet};
 #[derive(Debug)]
 pub(crate) struct RestoreSource {
     pub(crate) snapshot: Arc<Snapshot>,
+    pub(crate) maps_snapshot: bool,
     /// The pages to map before the guest runs, if an earlier restore has recorded them.
     pub(crate) working_set: Option<WorkingSet>,
     pub(crate) recorder: Option<Recorder>,
@@ -42,7 +43,8 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
     }
     let mut working_set = None;
     let mut recorder = None;
-    if backing.maps_snapshot()
+    let maps_snapshot = backing.maps_snapshot();
+    if maps_snapshot
         && let Some(dir) = &working_set_dir
     {
         working_set = WorkingSet::find(dir, snapshot.state.id);
@@ -67,7 +69,7 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
             guest: GuestKernel { saved, modules },
             timeline,
         },
-        source: Source::Restore(RestoreSource { snapshot, working_set, recorder }),
+        source: Source::Restore(RestoreSource { snapshot, maps_snapshot, working_set, recorder }),
         warnings,
     })
 }
