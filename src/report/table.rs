@@ -105,7 +105,11 @@ impl Table {
             "recorded" => ("recorded by this restore", "the next restore maps the first of them"),
             _ => ("none is in the cache", "a working set would map the first of them"),
         };
-        self.row("Working set", &grouped(restore.working_set_pages), &format!("pages, {working_set}"));
+        self.row(
+            "Working set",
+            &grouped(restore.working_set_pages),
+            &format!("pages, {working_set}"),
+        );
         let faulted = restore.read_pages + restore.copied_pages + restore.fresh_pages;
         self.row("Pages faulted in", &grouped(faulted), &format!("{remedy}; --prefault maps all"));
         self.row("  read", &grouped(restore.read_pages), "shared with other clones");

@@ -33,7 +33,7 @@ fn clones_finish_the_reads_that_were_in_flight_and_leave_the_snapshot_as_it_was(
             guest.vm.set_limits("disk0", None, None).unwrap();
         }
         for guest in &guests {
-            assert_eq!(guest.finish().first(pick!(Measured)).requests, COUNT);
+            assert_eq!(guest.await_end().first(pick!(Measured)).requests, COUNT);
             assert_eq!(guest.vm.stats().devices[0].total.errors, 0);
         }
         assert!(guests[1..].iter().all(|clone| (1..COUNT).contains(&requests(clone))));

@@ -85,7 +85,10 @@ fn another_processor_is_refused_by_name() {
     assert_refused(&scratch, ", and this host has ");
     // No processor has the reserved bit 10.
     with_leaf_1(EDX, 10);
-    assert_refused(&scratch, "a feature that this host lacks: bit 10 of EDX in the CPUID leaf 0x1.0");
+    assert_refused(
+        &scratch,
+        "a feature that this host lacks: bit 10 of EDX in the CPUID leaf 0x1.0",
+    );
 
     let mut unknown_msr = state.clone();
     unknown_msr["kvm"]["vcpus"][0]["msrs"]["305419896"] = json!(1);

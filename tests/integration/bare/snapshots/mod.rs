@@ -70,10 +70,15 @@ impl Guest {
         self.await_waits(waits + 1);
     }
 
-    /// Lets the guest go on to its end, and returns what it printed.
+    /// Lets a waiting guest go on to its end, and returns what it printed.
     #[track_caller]
     fn finish(&self) -> Console {
         self.release();
+        self.await_end()
+    }
+
+    #[track_caller]
+    fn await_end(&self) -> Console {
         let end = eventually("the guest ends", || self.vm.try_wait());
         assert_eq!(end, End::Reboot, "{}", self.vm.console_tail());
         Console { stdout: self.vm.console_tail(), stderr: String::new() }

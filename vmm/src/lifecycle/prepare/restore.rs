@@ -44,9 +44,7 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
     let mut working_set = None;
     let mut recorder = None;
     let maps_snapshot = backing.maps_snapshot();
-    if maps_snapshot
-        && let Some(dir) = &working_set_dir
-    {
+    if maps_snapshot && let Some(dir) = &working_set_dir {
         working_set = WorkingSet::find(dir, snapshot.state.id);
         if working_set.is_none() {
             recorder = Recorder::create(dir, snapshot.state.id);
