@@ -8,12 +8,14 @@ use crate::args::VmArgs;
 
 pub const DETAILS: &str = "\
 Disk options follow the path, after commas. Write a comma in a path or a value twice: a,,b.img
-  ro                      Read-only. Only such images can be shared between VMs
+  ro                      Read-only. Other VMs may then read the image too
+  ephemeral               Leave the image as it is; writes go to an unnamed file on the host's disk
+  overlay=FILE            Leave the image as it is; writes go to this qcow2 file, made if missing
   direct                  Bypass the host's page cache
   queues=N                1 to 64 [default: one a vCPU, up to 8]
   cache=writeback|unsafe  Whether the guest's flush reaches the host's storage, or is ignored
   serial=TEXT             Up to 20 bytes [default: disk0, disk1, ...]
-  format=raw              Take the image as raw even if it starts like qcow2 or an archive
+  format=raw|qcow2        Never guessed; raw also takes an image that starts like another format
   engine=auto|threads     Whether io_uring, and a mapping for cached reads, may be used
   engine=mmap             Copy cached reads from a mapping sooner, and larger ones too
   poll=off                Wake the queue's thread at each doorbell, and never spin or batch

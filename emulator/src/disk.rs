@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
+use std::iter;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileTypeExt;
 
@@ -11,7 +12,7 @@ use crate::descriptors::descriptor_set_path;
 
 const SECTOR_BYTES: u32 = 512;
 
-/// A raw image or a block device to attach to the emulated host.
+/// An image or a block device to attach to the emulated host.
 #[derive(Debug)]
 pub struct Disk {
     file: File,
@@ -21,6 +22,9 @@ pub struct Disk {
     physical_sector_bytes: u32,
     flags: OFlags,
     ignores_flushes: bool,
+    is_qcow2: bool,
+    /// The disk on which this one is an overlay.
+    base: Option<Box<Disk>>,
 }
 
 impl Disk {
@@ -42,7 +46,26 @@ impl Disk {
             sector_bytes,
             physical_sector_bytes,
             ignores_flushes: false,
+            is_qcow2: false,
+            base: None,
         })
+    }
+
+    /// A disk backed by the qcow2 image `file`, on `base` in place of any file that the image names.
+    /// The caller must have refused an image with an external data file.
+    pub fn qcow2(file: File, base: Option<Self>) -> io::Result<Self> {
+        let mut disk = Self { is_qcow2: true, ..Self::new(file)? };
+        if let Some(base) = base {
+            disk.sector_bytes = base.sector_bytes;
+            disk.physical_sector_bytes = base.physical_sector_bytes;
+            disk.base = Some(Box::new(base));
+        }
+        Ok(disk)
+    }
+
+    /// This disk, and each one below it.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |disk| disk.base.as_deref())
     }
 
     /// Keeps flushes from this machine's disk, for an image that is thrown away.
@@ -51,17 +74,20 @@ impl Disk {
         self
     }
 
-    /// The size that the emulated host is told.
+    /// The size of the file, in whole sectors.
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
     }
 
     /// The value of QEMU's `-blockdev` option that opens this disk as the node `name`.
     pub(crate) fn backend(&self, name: &str) -> String {
-        serde_json::json!({
-            "node-name": name,
-            "driver": "raw",
-            "size": self.bytes,
+        let mut node = self.node();
+        node["node-name"] = name.into();
+        node.to_string()
+    }
+
+    fn node(&self) -> serde_json::Value {
+        let mut node = serde_json::json!({
             "read-only": !self.flags.contains(OFlags::RDWR),
             "discard": "unmap",
             "cache": { "direct": self.flags.contains(OFlags::DIRECT), "no-flush": self.ignores_flushes },
@@ -70,8 +96,16 @@ impl Disk {
                 "filename": descriptor_set_path(&self.file),
                 "locking": "off",
             },
-        })
-        .to_string()
+        });
+        if self.is_qcow2 {
+            node["driver"] = "qcow2".into();
+            // A null keeps QEMU from opening the file that the header names.
+            node["backing"] = self.base.as_deref().map(Self::node).into();
+        } else {
+            node["driver"] = "raw".into();
+            node["size"] = self.bytes.into();
+        }
+        node
     }
 
     /// The value of QEMU's `-device` option that shows the node `name`, with that serial number.

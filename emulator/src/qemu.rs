@@ -91,7 +91,8 @@ impl Machine {
     }
 
     fn images(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.disks.iter().map(AsFd::as_fd).chain(self.extra_images.iter().map(AsFd::as_fd))
+        let disks = self.disks.iter().flat_map(Disk::layers);
+        disks.map(AsFd::as_fd).chain(self.extra_images.iter().map(AsFd::as_fd))
     }
 
     fn command(&self, kernel: &File, initramfs: &File, port: &UnixStream) -> Command {

@@ -32,7 +32,7 @@ impl SizeWatch {
     /// Starts to watch `disks`, and aborts the run when one has shrunk.
     pub fn start(disks: &[Disk], run: RunHandle) -> io::Result<Self> {
         let mut images = Vec::new();
-        for disk in disks {
+        for disk in disks.iter().flat_map(Disk::layers) {
             let file = File::from(disk.as_fd().try_clone_to_owned()?);
             let path = fs::read_link(descriptor_path(&file))?;
             images.push(Image { file, path, bytes: disk.bytes() });

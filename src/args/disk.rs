@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use turnstile::{Disk, DiskCache, DiskEngine};
+use turnstile::{Disk, DiskCache, DiskEngine, DiskFormat};
 
 use super::fields;
 use super::size::{parse_bandwidth, parse_frequency};
@@ -13,7 +13,9 @@ const FORMS: &[&str] = &[
     "queues=N",
     "cache=writeback|unsafe",
     "serial=TEXT",
-    "format=raw",
+    "format=raw|qcow2",
+    "overlay=FILE",
+    "ephemeral",
     "engine=auto|threads|mmap",
     "poll=on|off",
     "bandwidth=N(B|K|M|G)",
@@ -35,7 +37,10 @@ fn apply(disk: Disk, key: &str, value: Option<&str>) -> Option<Disk> {
         ("cache", Some("writeback")) => disk.cache(DiskCache::Writeback),
         ("cache", Some("unsafe")) => disk.cache(DiskCache::Unsafe),
         ("serial", Some(text)) => disk.serial(text),
-        ("format", Some("raw")) => disk.known_raw(true),
+        ("format", Some("raw")) => disk.format(DiskFormat::Raw),
+        ("format", Some("qcow2")) => disk.format(DiskFormat::Qcow2),
+        ("overlay", Some(path)) if !path.is_empty() => disk.overlay(path),
+        ("ephemeral", None) => disk.ephemeral(true),
         ("engine", Some("auto")) => disk.engine(DiskEngine::Auto),
         ("engine", Some("threads")) => disk.engine(DiskEngine::Threads),
         ("engine", Some("mmap")) => disk.engine(DiskEngine::Mmap),

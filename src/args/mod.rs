@@ -71,7 +71,7 @@ pub struct VmArgs {
     #[arg(long, default_value = "pci")]
     pub transport: Transport,
 
-    /// A raw image or a block device, with the options below. May be repeated
+    /// An image or a block device, with the options below. May be repeated
     #[arg(long = "disk", value_name = "FILE[,OPTION...]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(disk::parse))]
     pub disks: Vec<Disk>,
@@ -273,7 +273,10 @@ impl VmArgs {
     /// Every file that the VM reads.
     pub fn inputs(&self) -> impl Iterator<Item = &Path> {
         let root = if let Some(Root::Image(disk)) = &self.rootfs { Some(disk) } else { None };
-        let disks = root.into_iter().chain(&self.disks).map(Disk::path);
+        let disks = root
+            .into_iter()
+            .chain(&self.disks)
+            .flat_map(|disk| disk.overlays().iter().map(PathBuf::as_path).chain([disk.path()]));
         let images = disks.chain(self.pmem.iter().map(Pmem::path));
         self.kernel.iter().chain(&self.initrd).map(PathBuf::as_path).chain(images)
     }

@@ -2,20 +2,18 @@
 //! by its place on the emulated host.
 
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io;
-use std::path::PathBuf;
+use std::fs;
 use std::sync::atomic::Ordering;
 
 use log::LevelFilter;
 use serde::{Deserialize, Serialize};
-use turnstile::{HostResource, Prepared, VmBuilder, VmConfig};
-use turnstile_emulator::{Disk, Emulator};
+use turnstile::{HostResource, Prepared, StandIn, VmBuilder, VmConfig};
+use turnstile_emulator::Emulator;
 use turnstile_fsd::Server;
 use turnstile_sys::Context;
 
 use super::nets::Macvtap;
-use super::shares;
+use super::{disks, shares};
 use crate::args::{RunArgs, VmArgs};
 use crate::failure::Failure;
 use crate::logger;
@@ -30,6 +28,8 @@ const INITRD_FILE: &str = "/emulator/initrd";
 pub struct Job {
     pub run: RunArgs,
     config: VmConfig,
+    /// The devices for the images that `config` names, in their order.
+    stand_ins: Vec<StandIn>,
     /// The virtio-fs tags to mount before the VM can share them again.
     share_tags: Vec<String>,
     macvtaps: Vec<Macvtap>,
@@ -58,6 +58,7 @@ impl Job {
         // The images and the taps have the order of the resources.
         let mut images = vm.images();
         let mut taps = vm.taps();
+        let mut stand_ins = Vec::new();
         let mut servers = Vec::new();
         let mut share_tags = Vec::new();
         let mut macvtaps = Vec::new();
@@ -66,14 +67,12 @@ impl Job {
         for (flag, resource) in config.host_resources() {
             match resource {
                 HostResource::Kernel(_) | HostResource::Initrd(_) => {}
-                HostResource::Image { path, options } => {
+                HostResource::Image { path, .. } => {
                     let image = images.next().expect("every image has been opened");
-                    *path = attach_disk(image, emulator).context("attach a disk")?;
-                    // The emulated host's page cache is bypassed, so that a write that the guest saw
-                    // complete has reached this host, and a failed one is the request that reports it.
-                    options.direct = true;
-                    // The image's format has been checked here.
-                    options.known_raw = true;
+                    stand_ins.push(disks::attach(image, emulator).context("attach a disk")?);
+                    // The path is now only a name for errors and snapshots, and must fit in JSON.
+                    let absolute = std::path::absolute(&*path).context("find an image")?;
+                    *path = absolute.to_string_lossy().into_owned().into();
                 }
                 HostResource::Directory(options) => {
                     let tag = format!("share{}", servers.len());
@@ -99,6 +98,7 @@ impl Job {
         let job = Self {
             run: args.run.clone(),
             config,
+            stand_ins,
             share_tags,
             macvtaps,
             log_level: log::max_level().to_string(),
@@ -128,12 +128,15 @@ impl Job {
         for macvtap in &self.macvtaps {
             macvtap.import().context("make a tap on the emulated host")?;
         }
-        Ok(self.config.clone().into())
+        let mut config = self.config.clone();
+        let mut stand_ins = self.stand_ins.iter().cloned();
+        for (_, resource) in config.host_resources() {
+            if let HostResource::Image { stand_in, .. } = resource {
+                *stand_in = stand_ins.next();
+            }
+        }
+        Ok(config.into())
     }
-}
-
-fn attach_disk(image: &File, emulator: &mut Emulator) -> io::Result<PathBuf> {
-    Ok(emulator.disk(Disk::new(image.try_clone()?)?))
 }
 
 fn refuse(flag: &str, value: impl Display, what: &str) -> Failure {

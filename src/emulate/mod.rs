@@ -5,6 +5,7 @@
 //! which runs the VM.
 
 mod choice;
+mod disks;
 mod job;
 mod nets;
 mod shares;

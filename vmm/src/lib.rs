@@ -60,7 +60,7 @@ pub use snapshot::{Restore, SnapshotDraft, SnapshotOptions, check_snapshot_state
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{
-    Cache as DiskCache, Engine as DiskEngine, allow_mapped_disks,
+    Cache as DiskCache, Engine as DiskEngine, Format as DiskFormat, allow_mapped_disks,
 };
 pub use turnstile_fsd::serve_if_child;
 pub use vm::Vm;

@@ -1,5 +1,6 @@
 //! A descriptor chain, checked once and turned into host addresses that system calls take.
 
+use std::io;
 use std::ops::Range;
 use std::ptr::without_provenance_mut;
 
@@ -175,6 +176,36 @@ impl Buffers {
         bytes.len()
     }
 
+    /// Like [`Self::read_at`], but fails unless `out` is filled. A buffer in a window may have
+    /// nothing behind it.
+    pub(crate) fn read_exact_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {
+        require_whole(self.read_at(offset, out), out)
+    }
+
+    /// Like [`Self::write_at`], but fails unless all of `bytes` is copied.
+    pub(crate) fn write_all_at(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        require_whole(self.write_at(offset, bytes), bytes)
+    }
+
+    pub(crate) fn fill_with_zeroes(&self, range: Range<usize>) -> io::Result<()> {
+        static ZEROES: [u8; 16 << 10] = [0; _];
+        for offset in range.clone().step_by(ZEROES.len()) {
+            self.write_all_at(offset, &ZEROES[..ZEROES.len().min(range.end - offset)])?;
+        }
+        Ok(())
+    }
+
+    /// Calls `visit` with the bytes in `range` as buffers of their own.
+    pub(crate) fn with_range<T>(&self, range: Range<usize>, visit: impl FnOnce(&Self) -> T) -> T {
+        if range == (0..self.len) {
+            return visit(self);
+        }
+        let parts: Vec<_> = self.parts_in(range).collect();
+        let len = parts.iter().map(|part| part.iov_len).sum();
+        let memory = self.memory.clone();
+        visit(&Self { parts, taken: 0, len, may_fault: self.may_fault, memory })
+    }
+
     /// Removes the first `N` bytes and returns a copy, which the guest can no longer change.
     pub fn take_front<const N: usize>(&mut self) -> Option<[u8; N]> {
         let mut bytes = [0; N];
@@ -275,6 +306,10 @@ fn append_joined(out: &mut Vec<iovec>, part: iovec) {
         }
         _ => out.push(part),
     }
+}
+
+fn require_whole(copied: usize, bytes: &[u8]) -> io::Result<()> {
+    if copied == bytes.len() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
 }
 
 fn remote_address(part: iovec) -> Option<GuestAddress> {

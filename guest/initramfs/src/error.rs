@@ -23,9 +23,6 @@ pub enum Error {
         /// What reading it gave.
         cause: io::Error,
     },
-    /// The start of the root image cannot be read.
-    #[error("cannot read the root image: {0}")]
-    Root(io::Error),
     /// The set-up has no encoding.
     #[error("cannot encode the guest's set-up: {0}")]
     Setup(io::Error),

@@ -1,23 +1,15 @@
 //! Chooses the modules that a guest needs.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use turnstile_init::setup::Setup;
 use turnstile_init::{FileSystem, layout};
 
 use crate::{Archive, Error, Modules, index};
 
-/// The start of a disk, aligned as `O_DIRECT` requires for any sector size up to 4 KiB.
-#[repr(align(4096))]
-struct Head([u8; FileSystem::HEAD_LEN]);
-
 /// What a guest has.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Needs<'a> {
-    /// The image with the guest's root, unless the root is a share. The image may be open with
-    /// `O_DIRECT`, and its file offset does not move.
-    pub root_image: Option<&'a File>,
+    /// The first [`FileSystem::HEAD_LEN`] bytes of the guest's root, or none if that is a share.
+    pub root_head: &'a [u8],
     /// The drivers of the guest's devices, in the order of loading. A name may repeat.
     pub modules: &'a [&'a str],
     /// The modalias of each device that is passed through.
@@ -30,13 +22,8 @@ pub fn for_guest(
     needs: Needs<'_>,
     setup: &Setup,
 ) -> Result<Vec<u8>, Error> {
-    let mut head = Head([0; _]);
-    let len = match needs.root_image {
-        Some(root) => root.read_at(&mut head.0, 0).map_err(Error::Root)?,
-        None => 0,
-    };
     let file_systems: Vec<_> =
-        possible_file_systems(&head.0[..len]).into_iter().map(|kind| [kind.name()]).collect();
+        possible_file_systems(needs.root_head).into_iter().map(|kind| [kind.name()]).collect();
     // First, so that a panic in any later module is reported as one.
     let mut boot = vec!["pvpanic_mmio"];
     // The agent is told to shut down, and needs no button.
@@ -78,9 +65,6 @@ fn possible_file_systems(head: &[u8]) -> Vec<FileSystem> {
 #[cfg(test)]
 mod tests {
     use std::fs;
-    use std::os::unix::fs::OpenOptionsExt;
-
-    use tempfile::NamedTempFile;
 
     use super::*;
     use crate::testing::{modules_dir, unpack};
@@ -88,15 +72,10 @@ mod tests {
     /// The modules packed for a root image that starts with `head`.
     fn packed_for(head: &[u8]) -> Vec<String> {
         let dir = modules_dir("ext4.ko:\nerofs.ko:\nsquashfs.ko:\nvirtio_blk.ko:\nunused.ko:\n");
-        // Beside the test, because a tmpfs may refuse O_DIRECT, or ignore its alignment.
-        let image = NamedTempFile::new_in(env!("OUT_DIR")).unwrap();
-        fs::write(&image, head).unwrap();
-        let root = File::options().read(true).custom_flags(libc::O_DIRECT).open(&image).unwrap();
-
         let unpacked = unpack(
             &for_guest(
                 Some(&Modules::at(dir.path())),
-                Needs { root_image: Some(&root), modules: &["virtio_blk"], ..Needs::default() },
+                Needs { root_head: head, modules: &["virtio_blk"], ..Needs::default() },
                 &Setup::default(),
             )
             .unwrap(),

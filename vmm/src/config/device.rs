@@ -11,12 +11,12 @@ use std::{fmt, io};
 use turnstile_devices::GuestRam;
 use turnstile_devices::counters::DeviceCounters;
 use turnstile_devices::virtio::VirtioDevice;
-use turnstile_devices::virtio::block::OpenOptions;
 use turnstile_devices::window::Window;
 use turnstile_init::setup::Setup;
 use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::threads::Threads;
 
+use super::image::{OpenImage, StandIn};
 use super::saved::{SavedDevice, Saver};
 use crate::end::EndLatch;
 use crate::error::Error;
@@ -65,10 +65,11 @@ pub(crate) trait DeviceConfig {
 pub enum HostResource<'a> {
     Kernel(&'a mut PathBuf),
     Initrd(&'a mut PathBuf),
-    /// The image of a disk or of pmem. pmem is mapped, and so ignores `direct`.
+    /// The image of a disk or of pmem. Once it has a stand-in, its path is only a name for errors
+    /// and snapshots.
     Image {
         path: &'a mut PathBuf,
-        options: &'a mut OpenOptions,
+        stand_in: &'a mut Option<StandIn>,
     },
     /// A directory, with what its file server is told apart from the queues and DAX.
     Directory(&'a mut turnstile_fsd::Options),
@@ -170,10 +171,13 @@ impl fmt::Debug for OpenDevice {
 
 #[derive(Debug)]
 pub(crate) enum Descriptor {
-    /// A locked image.
-    Image(File),
+    Image(OpenImage),
     /// The first queue of a tap, with the guest's MAC address and the MTU.
-    Tap { queue: OwnedFd, mac: [u8; 6], mtu: u16 },
+    Tap {
+        queue: OwnedFd,
+        mac: [u8; 6],
+        mtu: u16,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,6 +7,7 @@
 mod balloon;
 pub(crate) mod device;
 mod disk;
+mod image;
 mod ip;
 mod net;
 mod passthrough;
@@ -24,6 +25,7 @@ use balloon::Balloon;
 pub use device::HostResource;
 use device::{DeviceConfig, PlacedDevice};
 pub use disk::Disk;
+pub use image::{Identity, OpenImage, StandIn};
 pub use net::{Net, parse_mac};
 pub use passthrough::{DmaMap, FastStart, PassthroughConfig, PciDevice};
 pub use pmem::Pmem;

@@ -1,14 +1,19 @@
 //! The configuration of one persistent memory device.
 
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use turnstile_devices::virtio::block::{Image, OpenOptions};
+use turnstile_devices::virtio::block::{Format, Image, OpenOptions, copy_image};
 use turnstile_devices::virtio::pmem;
+use turnstile_init::FileSystem;
 use turnstile_sys::sandbox::DevicePolicy;
 
 use super::device::{BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice};
+use super::image::{Identity, OpenImage, SavedImage, StandIn, scratch};
+use super::saved::{SaveContext, SavedDevice, Saver};
 use crate::error::{Context, Error};
 use crate::memory::WindowRequest;
 
@@ -18,12 +23,14 @@ use crate::memory::WindowRequest;
 pub struct Pmem {
     path: PathBuf,
     open: OpenOptions,
+    #[serde(skip)]
+    stand_in: Option<StandIn>,
 }
 
 impl Pmem {
     /// A writable device. The image's size must be a multiple of 2 MiB.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), open: OpenOptions::default() }
+        Self { path: path.into(), open: OpenOptions::default(), stand_in: None }
     }
 
     /// The image.
@@ -41,6 +48,47 @@ impl Pmem {
     pub fn known_raw(mut self, known_raw: bool) -> Self {
         self.open.known_raw = known_raw;
         self
+    }
+
+    /// Returns the image, and its identity unless it is written to.
+    fn open_image(&self, context: &OpenContext<'_>) -> Result<(Image, Option<Identity>), Error> {
+        let refuse = |problem: &dyn Display| Error::file(context.setting, &self.path, problem);
+        let read_only = self.open.read_only || context.is_ephemeral_root();
+        let options = OpenOptions { read_only, direct: false, ..self.open };
+        if let Some(stand_in) = &self.stand_in {
+            let image = stand_in.open_image(options).map_err(|error| refuse(&error))?;
+            return Ok((image, stand_in.identity));
+        }
+        let image = Image::open(&self.path, options).map_err(|error| refuse(&error))?;
+        if !read_only {
+            return Ok((image, None));
+        }
+        let identity = Identity::of(&image).map_err(|error| refuse(&error))?;
+        Ok((image, Some(identity)))
+    }
+
+    /// Each clone of a writable device gets a copy of its own, in an unnamed file.
+    fn restore_image(
+        &self,
+        saved: SavedDevice<'_>,
+        context: &mut OpenContext<'_>,
+    ) -> Result<(Image, Option<Identity>), Error> {
+        let setting = context.setting;
+        let refuse = |problem: &dyn Display| Error::file(setting, &self.path, problem);
+        let name = match saved.state()? {
+            SavedImage::Named(identity) => {
+                let image = identity.reopen(&self.path, false).map_err(|it| refuse(&it))?;
+                return Ok((image, Some(identity)));
+            }
+            SavedImage::Copied(name) => name,
+        };
+        let options = OpenOptions { read_only: true, ..OpenOptions::default() };
+        let original = Image::measure(saved.open(&name)?, options)
+            .map_err(|error| saved.error(format!("`{name}`: {error}")))?;
+        let copy = scratch::create(original.size(), &self.path, context.warnings)
+            .map_err(|error| refuse(&error))?;
+        copy_image(&original, &copy).context("copy pmem out of the snapshot")?;
+        Ok((scratch::as_image(copy, false).map_err(|error| refuse(&error))?, None))
     }
 }
 
@@ -62,13 +110,15 @@ impl DeviceConfig for Pmem {
     }
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
-        Some(HostResource::Image { path: &mut self.path, options: &mut self.open })
+        Some(HostResource::Image { path: &mut self.path, stand_in: &mut self.stand_in })
     }
 
-    fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {
-        let read_only = self.open.read_only || context.is_ephemeral_root();
-        let image = Image::open(&self.path, OpenOptions { read_only, direct: false, ..self.open })
-            .map_err(|error| Error::file(context.setting, &self.path, error))?;
+    fn open(&self, mut context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        // A stand-in shows the image that the process outside has restored.
+        let (image, identity) = match (context.saved, &self.stand_in) {
+            (Some(saved), None) => self.restore_image(saved, &mut context)?,
+            _ => self.open_image(&context)?,
+        };
         let read_only = image.is_read_only();
         // What the guest wrote to the padding would be lost.
         if !read_only && !image.size().is_multiple_of(pmem::Pmem::ALIGNMENT) {
@@ -77,16 +127,46 @@ impl DeviceConfig for Pmem {
             return Err(Error::file(context.setting, &self.path, problem));
         }
         let file = image.file().try_clone().context("open an image")?;
+        let mut files =
+            OpenImage { layers: vec![(file, Format::Raw)], identity, ..OpenImage::default() };
+        if context.is_root {
+            let len = usize::try_from(image.size()).unwrap_or(usize::MAX);
+            files.root_head = vec![0; len.min(FileSystem::HEAD_LEN)];
+            image.read_bytes(0, &mut files.root_head).context("read the root")?;
+        }
         Ok(OpenDevice {
-            descriptor: Some(Descriptor::Image(file)),
+            descriptor: Some(Descriptor::Image(files)),
             window: Some(WindowRequest::Pmem { len: image.size(), read_only }),
             root_parameters: context.root_parameters(&["root=/dev/pmem0"], read_only),
-            ..OpenDevice::new(|vm| {
+            ..OpenDevice::new(move |vm| {
                 let window = vm.window.ok_or(io::ErrorKind::AddrNotAvailable)?;
                 let prefault = vm.spare_vcpu.prefault_for_pmem();
-                pmem::Pmem::new(vm.id, image, &window, prefault, vm.threads.clone())
-                    .map(BuiltDevice::new)
+                let device = pmem::Pmem::new(vm.id, image, &window, prefault, vm.threads.clone())?;
+                let saver = Arc::new(PmemSaver { identity });
+                Ok(BuiltDevice { saver: Some(saver), ..BuiltDevice::new(device) })
             })
         })
+    }
+}
+
+/// Names an image that has an identity, and copies any other.
+struct PmemSaver {
+    identity: Option<Identity>,
+}
+
+impl Saver for PmemSaver {
+    fn needs_file(&self) -> bool {
+        self.identity.is_none()
+    }
+
+    fn save(&self, context: &mut SaveContext<'_>) -> io::Result<serde_json::Value> {
+        if let Some(identity) = self.identity {
+            return Ok(serde_json::to_value(SavedImage::Named(identity))?);
+        }
+        let file = context.file.ok_or(io::ErrorKind::NotFound)?;
+        context
+            .device
+            .update(|device: &mut pmem::Pmem| copy_image(device.model().image(), file))??;
+        Ok(serde_json::to_value(SavedImage::Copied(context.id.into()))?)
     }
 }

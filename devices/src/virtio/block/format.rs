@@ -1,7 +1,7 @@
 //! Recognises files that are not raw images, in order to refuse them.
 //!
-//! No such format is ever parsed: a guest can write any magic number to a raw disk, and a qcow2
-//! header that names a backing file would then read the host's files.
+//! No format is ever chosen this way: a guest can write any magic number to a raw disk, and would
+//! then have its bytes parsed as tables.
 
 /// A kind of file that is easily mistaken for a raw image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

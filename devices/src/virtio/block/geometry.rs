@@ -19,7 +19,7 @@ pub(super) struct DirectAlignment {
 }
 
 /// An image's measures when it was opened, in bytes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Geometry {
     pub(super) size: u64,
     /// The whole sectors of `size`.
@@ -27,6 +27,8 @@ pub(super) struct Geometry {
     pub(super) logical_block: u32,
     pub(super) physical_block: u32,
     pub(super) is_device: bool,
+    /// Whether writes may go past `size`, as in qcow2.
+    pub(super) grows: bool,
     pub(super) direct: Option<DirectAlignment>,
 }
 

@@ -1,8 +1,9 @@
-//! The system calls on a raw image.
+//! The system calls on an image's file.
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::sync::{Mutex, RwLock};
 
 use rustix::fs::{FallocateFlags, SeekFrom};
@@ -35,6 +36,17 @@ impl Image {
         }
     }
 
+    /// An image of a file that is about to be written for the first time.
+    pub(super) fn empty(file: File) -> Self {
+        Self::new(file, Geometry::default(), false).growing()
+    }
+
+    /// Lets writes go past the end of the file.
+    pub(super) fn growing(mut self) -> Self {
+        self.geometry.grows = !self.read_only;
+        self
+    }
+
     /// The open file.
     pub fn file(&self) -> &File {
         &self.file
@@ -43,6 +55,10 @@ impl Image {
     /// The image's size in bytes when it was opened.
     pub fn size(&self) -> u64 {
         self.geometry.size
+    }
+
+    pub(super) fn current_size(&self) -> io::Result<u64> {
+        Ok(rustix::fs::seek(&self.file, SeekFrom::End(0))?)
     }
 
     /// The bytes at the end that do not fill a sector, and that the guest does not see.
@@ -106,8 +122,45 @@ impl Image {
         if self.is_aligned(offset, buffers) {
             self.transfer(libc::SYS_preadv2, offset, buffers)
         } else {
-            sys::write(&self.bounce).read(&self.file, &self.geometry, offset, buffers)
+            let deliver = |done, piece: &[u8]| buffers.write_all_at(done, piece);
+            sys::write(&self.bounce).read(
+                &self.file,
+                &self.geometry,
+                offset,
+                buffers.len(),
+                deliver,
+            )
         }
+    }
+
+    /// Fills `out` from `offset`, whatever their alignment.
+    pub fn read_bytes(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        if self.geometry.direct.is_none() {
+            return match self.file.read_exact_at(out, offset) {
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(shrunk()),
+                outcome => outcome,
+            };
+        }
+        // The bounce buffer takes what lies past the size at the start for zeroes.
+        self.check_not_shrunk(offset + out.len() as u64, &mut 0)?;
+        sys::write(&self.bounce).read(
+            &self.file,
+            &self.geometry,
+            offset,
+            out.len(),
+            |done, piece| {
+                out[done..][..piece.len()].copy_from_slice(piece);
+                Ok(())
+            },
+        )
+    }
+
+    /// Writes `bytes` at `offset`, whatever their alignment.
+    pub(super) fn write_bytes(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        if self.geometry.direct.is_none() {
+            return self.file.write_all_at(bytes, offset);
+        }
+        sys::write(&self.bounce).write(&self.file, &self.geometry, offset, &Source::Bytes(bytes))
     }
 
     /// Writes `buffers` at `offset`.
@@ -135,14 +188,14 @@ impl Image {
         failure.map_or(Ok(()), |error| Err(error.into()))
     }
 
-    /// Gives the range's space back where the host can. A discard promises no more (5.2.6.2).
-    pub(super) fn discard(&self, offset: u64, len: u64) -> io::Result<()> {
-        self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len).map(drop)
+    /// Gives the range's space back, and returns whether the host could.
+    pub(super) fn punch_hole(&self, offset: u64, len: u64) -> io::Result<bool> {
+        self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)
     }
 
     /// Makes the range read as zeroes, by the cheapest means that the host has.
     pub(super) fn write_zeroes(&self, offset: u64, len: u64, may_unmap: bool) -> io::Result<()> {
-        if may_unmap && self.fallocate(FallocateFlags::PUNCH_HOLE, offset, len)?
+        if may_unmap && self.punch_hole(offset, len)?
             || self.fallocate(FallocateFlags::ZERO_RANGE, offset, len)?
         {
             return Ok(());
@@ -156,7 +209,7 @@ impl Image {
     /// look at the size.
     pub(super) fn check_not_shrunk(&self, end: u64, known_size: &mut u64) -> io::Result<()> {
         if end > *known_size && !self.geometry.is_device {
-            *known_size = rustix::fs::seek(&self.file, SeekFrom::End(0))?;
+            *known_size = self.current_size()?;
         }
         if end <= *known_size || self.geometry.is_device { Ok(()) } else { Err(shrunk()) }
     }

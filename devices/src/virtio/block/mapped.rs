@@ -119,11 +119,13 @@ impl Mapped {
         };
         if self.streak < self.needed_streak
             || buffers.len() > self.eagerness.max_read
-            || !view.suits(offset, buffers)
+            || !buffers.is_ram()
         {
             return false;
         }
-        if !view.admit(offset) || !view.admit(offset + buffers.len()) {
+        // A qcow2 image may have grown past its mapping.
+        let end = offset.saturating_add(buffers.len());
+        if end > view.sentinel() || !view.admit(offset) || !view.admit(end) {
             self.refusals += 1;
             if self.refusals == REFUSALS_BEFORE_RENEWAL {
                 *self = Self::new(self.eagerness, self.last_use);
@@ -179,7 +181,8 @@ impl Mapped {
 
 impl View {
     fn of(image: &Image) -> Option<Self> {
-        let len = usize::try_from(image.size()).ok()?;
+        let size = if image.geometry().grows { image.current_size().ok()? } else { image.size() };
+        let len = usize::try_from(size).ok()?;
         // SAFETY: the mapping is new, and no reference to it is ever made.
         let start = unsafe {
             let start = mmap(null_mut(), len, ProtFlags::READ, MapFlags::SHARED, image.file(), 0);
@@ -198,11 +201,6 @@ impl View {
         (self.len - 1) / PAGE_BYTES * PAGE_BYTES
     }
 
-    fn suits(&self, offset: usize, buffers: &Buffers) -> bool {
-        let end = offset.saturating_add(buffers.len());
-        buffers.is_ram() && end <= self.sentinel()
-    }
-
     /// Returns whether the page table for `offset` exists, or may be made.
     fn admit(&mut self, offset: usize) -> bool {
         let span = (self.start.addr() % SPAN_BYTES + offset) / SPAN_BYTES;
@@ -215,9 +213,9 @@ impl View {
         *word & bit != 0
     }
 
-    /// Copies a read that [`Self::suits`], and returns whether it succeeded.
+    /// Copies a read into RAM that ends before the sentinel, and returns whether it succeeded.
     fn copy(&self, mut offset: usize, buffers: &Buffers) -> bool {
-        // SAFETY: `suits` has put each source within the mapping, and each part of `buffers` in RAM.
+        // SAFETY: the caller has put each source within the mapping, and each part of `buffers` in RAM.
         let copy = |to, offset, len| unsafe { sigbus::copy(to, self.start.add(offset), len) };
         let is_whole = buffers.iovecs().iter().all(|part| {
             offset += part.iov_len;

@@ -1,7 +1,8 @@
 //! virtio-blk (5.2).
 //!
 //! `worker.rs` takes the doorbell, on the queue's thread or on a vCPU. `queue.rs` follows a request
-//! from there to the used ring. It calls on `request.rs` to parse it, and on `image.rs` to carry it out.
+//! from there to the used ring. It calls on `request.rs` to parse it, on `layers/` to find
+//! its data, and on `image.rs` to move that.
 
 mod batching;
 mod config;
@@ -9,6 +10,7 @@ mod disk;
 mod format;
 mod geometry;
 mod image;
+mod layers;
 mod mapped;
 mod mix;
 mod open;
@@ -37,6 +39,7 @@ use disk::Disk;
 pub use format::{ForeignFormat, sniff_foreign_format};
 pub use geometry::SECTOR_SIZE;
 pub use image::Image;
+pub use layers::{Format, Layer, Shape, Stack, copy_image, create_overlay};
 pub use open::{OpenError, OpenOptions};
 pub use options::{BlockOptions, Cache, Engine, SERIAL_LEN};
 pub use sigbus::install_handler as allow_mapped_disks;
@@ -54,7 +57,16 @@ const SERVE_CACHED: Rule = Rule::All(&[
     Rule::Calls(&[Sysno::rt_sigreturn]),
 ]);
 
-/// The system calls of a disk, and of pmem.
+/// Copies images into a snapshot.
+pub(super) const COPY_IMAGES: Rule = Rule::Calls(&[
+    Sysno::copy_file_range,
+    Sysno::pread64,
+    Sysno::pwrite64,
+    Sysno::lseek,
+    Sysno::ftruncate,
+]);
+
+/// The system calls of a disk, whatever its layers.
 pub const POLICY: DevicePolicy = DevicePolicy {
     worker: &[
         SERVE_QUEUES,
@@ -69,6 +81,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
     open: &[Rule::Calls(&[Sysno::fstatfs])],
     // IORING_UNREGISTER_FILES
     close: &[Rule::ArgumentIn(Sysno::io_uring_register, 1, &[3])],
+    save: &[COPY_IMAGES],
     ..DevicePolicy::NONE
 };
 
@@ -81,20 +94,32 @@ pub struct Block {
     disk: Arc<Disk>,
     /// Whether each write is flushed.
     write_through: bool,
+    is_image_replaced: bool,
     counters: Vec<Arc<QueueCounters>>,
 }
 
 impl Block {
-    /// Makes a disk of `image`. No thread runs until the driver is ready.
-    pub fn new(image: Image, options: BlockOptions, threads: Threads) -> Self {
+    /// Makes a disk of an [`Image`] or a [`Stack`]. No thread runs until the driver is ready.
+    pub fn new(stack: impl Into<Stack>, options: BlockOptions, threads: Threads) -> Self {
         let limiter = Arc::new(Limiter::new(options.limits, Instant::now()));
         Self {
             workers: Vec::new(),
             urings: UringSlot::for_queues(&options),
             counters: (0..options.queues).map(|_| Arc::default()).collect(),
-            disk: Disk::new(image, options, limiter, threads),
+            disk: Disk::new(stack.into(), options, limiter, threads),
             write_through: false,
+            is_image_replaced: false,
         }
+    }
+
+    /// The disk's layers.
+    pub fn stack(&self) -> &Stack {
+        &self.disk.stack
+    }
+
+    /// Whether [`Self::replace_image`] has taken away the image that the disk was made with.
+    pub fn is_image_replaced(&self) -> bool {
+        self.is_image_replaced
     }
 
     /// Has the disk behind `handle` serve the image at `path`, which may be the same file with
@@ -102,7 +127,9 @@ impl Block {
     pub fn replace_image(handle: &VirtioHandle, path: &Path) -> Result<(), OpenError> {
         // A vCPU that touches a register waits during an update, so the slow steps come first.
         let old = handle.update(|block: &mut Self| Arc::clone(&block.disk))?;
-        let image = old.image.open_successor(path)?;
+        let not_plain = || io::Error::other("only a raw image without layers can be replaced");
+        let stack =
+            Stack::from(old.stack.plain_image().ok_or_else(not_plain)?.open_successor(path)?);
         old.flush()?;
         let mut flushed = Ok(());
         let restarted = handle.update(|block: &mut Self| {
@@ -111,7 +138,8 @@ impl Block {
             if flushed.is_ok() {
                 let limiter = Arc::clone(&old.limiter);
                 block.urings = UringSlot::for_queues(&old.options);
-                block.disk = Disk::new(image, old.options.clone(), limiter, old.threads.clone());
+                block.disk = Disk::new(stack, old.options.clone(), limiter, old.threads.clone());
+                block.is_image_replaced = true;
             }
             block.start_workers(rings)
         })?;
@@ -138,7 +166,7 @@ impl VirtioDevice for Block {
     }
 
     fn features(&self) -> Features {
-        let writable = !self.disk.image.is_read_only();
+        let writable = !self.stack().shape().read_only;
         Features::default()
             .with(VIRTIO_BLK_F_SIZE_MAX)
             .with(VIRTIO_BLK_F_SEG_MAX)
@@ -160,7 +188,7 @@ impl VirtioDevice for Block {
     }
 
     fn config(&self) -> Cow<'_, [u8]> {
-        config::layout(&self.disk.image, self.disk.options.queues).into()
+        config::layout(self.stack().shape(), self.disk.options.queues).into()
     }
 
     fn activate(&mut self, accepted: Features, rings: Vec<Ring>) -> io::Result<()> {

@@ -47,7 +47,7 @@ pub enum OpenError {
     Empty(u64),
     /// The image is not raw.
     #[error(
-        "is {}, and only raw images are read; convert it with `{command}`, or add `,format=raw` \
+        "is {}, which is not read; convert it with `{command}`, or add `,format=raw` \
          if it really is raw", format.description()
     )]
     Foreign {
@@ -56,8 +56,19 @@ pub enum OpenError {
         /// The command that converts it.
         command: String,
     },
+    /// The image is qcow2, and was taken for raw.
+    #[error(
+        "is a qcow2 image; give a disk `,format=qcow2`, convert it with `{command}`, or add \
+         `,format=raw` if it really is raw"
+    )]
+    Qcow2 {
+        /// The command that converts it.
+        command: String,
+    },
     /// Somebody else has the image, and one of the two would write.
-    #[error("is in use by another VM, disk or mount; it can be shared only if all use `,ro`")]
+    #[error(
+        "is in use by another VM, disk or mount; it can be shared only if all use `,ro` or `,ephemeral`"
+    )]
     InUse,
     /// The image's file system has no `O_DIRECT`.
     #[error("is on a file system without direct I/O; drop `,direct`")]
@@ -82,16 +93,22 @@ impl Image {
 
     /// Makes an image of a file that is open as `options` say. Errors call it `path`.
     pub fn lock_and_measure(
-        mut file: File,
+        file: File,
         path: &Path,
         options: OpenOptions,
     ) -> Result<Self, OpenError> {
-        let is_device = check_kind(&file.metadata()?)?;
+        check_kind(&file.metadata()?)?;
         lock_with_retries(&file, options.read_only)?;
-        let size = file.seek(SeekFrom::End(0))?;
         if !options.known_raw {
             refuse_foreign_format(&file, path)?;
         }
+        Self::measure(file, options)
+    }
+
+    /// Makes an image of a file that needs no lock, because it has no name or never changes.
+    pub fn measure(mut file: File, options: OpenOptions) -> Result<Self, OpenError> {
+        let is_device = check_kind(&file.metadata()?)?;
+        let size = file.seek(SeekFrom::End(0))?;
         if size < SECTOR_SIZE {
             return Err(OpenError::Empty(size));
         }
@@ -116,6 +133,7 @@ impl Image {
             physical_block: physical_block
                 .max(direct.map_or(logical_block, |direct| direct.offset)),
             is_device,
+            grows: false,
             direct,
         };
         Ok(Self::new(file, geometry, options.read_only))
@@ -186,6 +204,9 @@ fn refuse_foreign_format(file: &File, path: &Path) -> Result<(), OpenError> {
     let len = file.read_at(&mut start, 0)?;
     sniff_foreign_format(&start[..len]).map_or(Ok(()), |format| {
         let command = format.conversion(&path.to_string_lossy(), "raw.img");
-        Err(OpenError::Foreign { format, command })
+        Err(match format {
+            ForeignFormat::Container("qcow2") => OpenError::Qcow2 { command },
+            _ => OpenError::Foreign { format, command },
+        })
     })
 }

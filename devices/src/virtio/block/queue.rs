@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use turnstile_sys as sys;
 
 use super::disk::Disk;
+use super::layers::Location;
 use super::mapped::Mapped;
 use super::request::{Operation, Outcome, Request};
 use super::sigbus::Unblocked;
@@ -52,9 +53,8 @@ pub(super) struct Queue {
     is_on_vcpu: bool,
     /// Whether the current caller has SIGBUS unblocked, and so may copy from the mapping.
     accepts_sigbus: bool,
-    /// False once the file system has refused `RWF_NOWAIT`.
-    can_ask_for_cached: bool,
-    mapped: Option<Mapped>,
+    /// One for each of the disk's layers.
+    readers: Vec<Reader>,
     reads: StallGuard,
     writes: StallGuard,
     pub(super) thread_sleeps: SleepDetector,
@@ -66,6 +66,13 @@ pub(super) struct Queue {
     pub(super) disk: Arc<Disk>,
     /// The latest reading of the clock. One reading for each request serves every purpose.
     pub(super) now: Instant,
+}
+
+/// How a queue reads what the host has cached of one image.
+struct Reader {
+    /// False once the file system has refused `RWF_NOWAIT`.
+    can_ask_for_cached: bool,
+    mapped: Option<Mapped>,
 }
 
 /// A request that the pool has carried out.
@@ -85,6 +92,10 @@ impl Queue {
         write_through: bool,
     ) -> Self {
         let now = Instant::now();
+        let readers = disk.mappings.iter().map(|mapping| Reader {
+            can_ask_for_cached: true,
+            mapped: mapping.map(|when| Mapped::new(when, now)),
+        });
         Self {
             ring,
             pool,
@@ -94,8 +105,7 @@ impl Queue {
             spare: Vec::new(),
             is_on_vcpu: false,
             accepts_sigbus: false,
-            can_ask_for_cached: true,
-            mapped: disk.mapping.map(|when| Mapped::new(when, now)),
+            readers: readers.collect(),
             reads: StallGuard::new(now),
             writes: StallGuard::new(now),
             thread_sleeps: SleepDetector::default(),
@@ -124,7 +134,7 @@ impl Queue {
 
     /// Answers what cannot block. Returns whether that has left work for the queue's thread.
     pub(super) fn serve_on_vcpu(&mut self) -> Result<bool, Fault> {
-        let may_copy = self.mapped.as_ref().is_some_and(Mapped::is_in_use);
+        let may_copy = self.mappings().any(Mapped::is_in_use);
         let sigbus = may_copy.then(Unblocked::new);
         self.is_on_vcpu = true;
         self.accepts_sigbus = sigbus.is_some();
@@ -151,13 +161,17 @@ impl Queue {
     /// When the queue has to be looked at again, even if nothing happens.
     pub(super) fn deadline(&self) -> Option<Instant> {
         let next_start = self.throttled.front().map(|(start, _)| *start);
-        next_start.or_else(|| self.mapped.as_ref()?.expiry())
+        next_start.or_else(|| self.mappings().filter_map(Mapped::expiry).min())
+    }
+
+    fn mappings(&self) -> impl Iterator<Item = &Mapped> {
+        self.readers.iter().filter_map(|reader| reader.mapped.as_ref())
     }
 
     /// Reads the clock after the queue's thread has slept.
     pub(super) fn woke(&mut self) {
         self.now = Instant::now();
-        if let Some(mapped) = &mut self.mapped {
+        for mapped in self.readers.iter_mut().filter_map(|reader| reader.mapped.as_mut()) {
             mapped.unmap_if_expired(self.now);
         }
     }
@@ -175,7 +189,7 @@ impl Queue {
             }
             request.arrived = self.now;
             request.chain.reserve_status()?;
-            match Operation::parse(&mut request.chain, &self.disk.image) {
+            match Operation::parse(&mut request.chain, self.disk.stack.shape()) {
                 Ok(operation) => {
                     request.operation = operation;
                     self.admit(request)?;
@@ -212,54 +226,79 @@ impl Queue {
 
     /// Carries the request out on this thread, unless it may block.
     fn start(&mut self, request: Box<Request>) -> Result<(), Fault> {
-        if self.is_on_vcpu && request.data_len() > MAX_VCPU_BYTES {
-            return self.defer(request);
+        let len = request.data_len();
+        if self.is_on_vcpu && len > MAX_VCPU_BYTES {
+            return self.defer(request, None);
         }
-        if let (Operation::Read { offset }, Some(mapped)) = (request.operation, &mut self.mapped)
+        let stack = &self.disk.stack;
+        let (location, inline) = match request.operation {
+            Operation::Read { offset } => match stack.locate_read(offset, len) {
+                Some(location) => return self.start_read(request, location),
+                None if stack.read_cached(offset, &request.chain.writable) => {
+                    return self.complete(request, &Ok(()));
+                }
+                None => (None, false),
+            },
+            Operation::Write { offset } => {
+                let location = stack.locate_write(offset, len);
+                let may_block = self.write_through
+                    || Arc::strong_count(&self.disk.write_blockers) > 1
+                    || stack.top().image().geometry().direct.is_some()
+                    || location.is_none() && !stack.allocates_freely(offset, len);
+                (location, !may_block && self.writes.allows_inline(self.now))
+            }
+            Operation::Flush => (None, self.disk.ignores_flush()),
+            Operation::Identify => (None, true),
+            Operation::Discard { .. } | Operation::WriteZeroes { .. } => (None, false),
+        };
+        if inline { self.execute_inline(request) } else { self.defer(request, location) }
+    }
+
+    /// Starts a read whose data is in one image, in one piece.
+    fn start_read(&mut self, request: Box<Request>, at: Location) -> Result<(), Fault> {
+        let buffers = &request.chain.writable;
+        let reader = &mut self.readers[at.layer];
+        if let Some(mapped) = &mut reader.mapped
             && self.accepts_sigbus
             // SAFETY: each way in here sets `accepts_sigbus` from what its thread holds.
-            && unsafe { mapped.read(offset, &request.chain.writable) }
+            && unsafe { mapped.read(at.offset, buffers) }
         {
             let started = self.now;
             self.complete(request, &Ok(()))?;
-            if let Some(mapped) = &mut self.mapped {
+            if let Some(mapped) = &mut self.readers[at.layer].mapped {
                 mapped.note_copy(started, self.now);
             }
             return Ok(());
         }
-        let buffered = self.disk.image.geometry().direct.is_none();
-        let inline = match request.operation {
-            Operation::Read { offset } if buffered && self.can_ask_for_cached => {
-                match self.disk.image.read_cached(offset, &request.chain.writable) {
-                    Ok(true) => {
-                        self.note_read(&request, true);
-                        return self.complete(request, &Ok(()));
-                    }
-                    // tmpfs, overlayfs and FUSE cannot say, so reads there go the way of writes.
-                    Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
-                        self.can_ask_for_cached = false;
-                        self.ring.signals().log(format_args!(
-                            "reads avoid io_uring, as the file system lacks RWF_NOWAIT"
-                        ));
-                    }
-                    Ok(false) | Err(_) => {}
+        let image = self.disk.image(at.layer);
+        let buffered = image.geometry().direct.is_none();
+        let mut was_cached = false;
+        if buffered && reader.can_ask_for_cached {
+            match image.read_cached(at.offset, buffers) {
+                // tmpfs, overlayfs and FUSE cannot say, so reads there go the way of writes.
+                Err(Errno::OPNOTSUPP | Errno::NOSYS) => {
+                    reader.can_ask_for_cached = false;
+                    self.ring.signals().log(format_args!(
+                        "reads avoid io_uring, as the file system lacks RWF_NOWAIT"
+                    ));
                 }
-                !self.can_ask_for_cached
+                outcome => was_cached = outcome == Ok(true),
             }
-            Operation::Read { .. } => buffered && self.reads.allows_inline(self.now),
-            Operation::Write { .. } => {
-                let may_block =
-                    self.write_through || Arc::strong_count(&self.disk.write_blockers) > 1;
-                buffered && !may_block && self.writes.allows_inline(self.now)
-            }
-            Operation::Flush => self.disk.ignores_flush(),
-            Operation::Identify => true,
-            Operation::Discard { .. } | Operation::WriteZeroes { .. } => false,
-        };
-        self.note_read(&request, false);
-        if !inline {
-            return self.defer(request);
         }
+        if let Some(mapped) = &mut reader.mapped {
+            mapped.note_read(buffers.len(), was_cached, image, self.now);
+        }
+        if was_cached {
+            self.complete(request, &Ok(()))
+        } else if buffered && !reader.can_ask_for_cached && self.reads.allows_inline(self.now) {
+            self.execute_inline(request)
+        } else {
+            self.defer(request, Some(at))
+        }
+    }
+
+    /// Carries the request out on this thread, and learns whether that stalled it.
+    fn execute_inline(&mut self, request: Box<Request>) -> Result<(), Fault> {
         if self.now >= self.size_expires {
             self.known_size = 0;
             self.size_expires = self.now + BATCH;
@@ -284,26 +323,28 @@ impl Queue {
         Ok(())
     }
 
-    fn note_read(&mut self, request: &Request, was_cached: bool) {
-        if let (Operation::Read { .. }, Some(mapped)) = (request.operation, &mut self.mapped) {
-            mapped.note_read(request.data_len(), was_cached, &self.disk.image, self.now);
-        }
-    }
-
     /// Hands a request that may block to io_uring, or else to the pool.
-    fn defer(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
+    fn defer(
+        &mut self,
+        mut request: Box<Request>,
+        location: Option<Location>,
+    ) -> Result<(), Fault> {
         if self.is_on_vcpu {
             self.left_by_vcpu.push_back(request);
             return Ok(());
         }
         self.ring.counters().deferred.add(1);
         self.now = Instant::now();
-        if self.suits_uring(&request) {
+        if let Some(at) = location
+            && self.suits_uring(&request, at)
+        {
             if self.uring.taken.is_none() {
-                self.uring.take(&self.disk.image);
+                self.uring.take(&self.disk.stack);
             }
             if let Some(uring) = &mut self.uring.taken {
-                let Err(refused) = uring.push(request) else { return Ok(uring.submit_if_many()?) };
+                let Err(refused) = uring.push(request, at) else {
+                    return Ok(uring.submit_if_many()?);
+                };
                 request = refused;
             }
         }
@@ -315,14 +356,16 @@ impl Queue {
 
     /// Whether io_uring needs no thread for this. For a buffered write it would start one of its
     /// own, which is slower than ours and does not tell how long the call took.
-    fn suits_uring(&self, request: &Request) -> bool {
-        let image = &self.disk.image;
+    fn suits_uring(&self, request: &Request, at: Location) -> bool {
+        let image = self.disk.image(at.layer);
+        let offset = at.offset;
         match request.operation {
             _ if request.data_len() > MAX_URING_BYTES => false,
-            Operation::Read { offset } => {
-                self.can_ask_for_cached && image.is_aligned(offset, &request.chain.writable)
+            Operation::Read { .. } => {
+                self.readers[at.layer].can_ask_for_cached
+                    && image.is_aligned(offset, &request.chain.writable)
             }
-            Operation::Write { offset } => {
+            Operation::Write { .. } => {
                 image.geometry().direct.is_some()
                     && !self.write_through
                     && !image.expects_partial_blocks()

@@ -9,7 +9,7 @@ use virtio_bindings::virtio_blk::*;
 use super::config::{MAX_RANGE_SECTORS, MAX_REQUEST_BYTES};
 use super::disk::Disk;
 use super::geometry::SECTOR_SIZE;
-use super::image::Image;
+use super::layers::Shape;
 use super::options::SERIAL_LEN;
 use crate::counters::QueueCounters;
 use crate::virtio::{Buffers, Chain};
@@ -17,7 +17,7 @@ use crate::virtio::{Buffers, Chain};
 const HEADER_LEN: usize = 16;
 const RANGE_LEN: usize = 16;
 
-/// A request that has passed every check. Offsets and lengths are in bytes, within the image.
+/// A request that has passed every check. Offsets and lengths are in bytes, within the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Operation {
     Read { offset: u64 },
@@ -62,7 +62,7 @@ impl Operation {
     }
 
     /// Takes the header off `chain`, whose status byte is already set aside.
-    pub(super) fn parse(chain: &mut Chain, image: &Image) -> Result<Self, Failure> {
+    pub(super) fn parse(chain: &mut Chain, shape: &Shape) -> Result<Self, Failure> {
         if chain.has_stray_buffer() {
             return Err(Failure::Malformed);
         }
@@ -74,18 +74,18 @@ impl Operation {
             if !len.is_multiple_of(SECTOR_SIZE) || len > MAX_REQUEST_BYTES || !opposite.is_empty() {
                 return Err(Failure::Malformed);
             }
-            locate(sector, len, image)
+            locate(sector, len, shape)
         };
         let operation = match u32::from_le_bytes([t0, t1, t2, t3]) {
             VIRTIO_BLK_T_IN => Self::Read { offset: data(&chain.writable, &chain.readable)? },
             VIRTIO_BLK_T_OUT => Self::Write { offset: data(&chain.readable, &chain.writable)? },
             VIRTIO_BLK_T_FLUSH => Self::Flush,
             VIRTIO_BLK_T_GET_ID => Self::Identify,
-            VIRTIO_BLK_T_DISCARD => match parse_range(&mut chain.readable, image)? {
+            VIRTIO_BLK_T_DISCARD => match parse_range(&mut chain.readable, shape)? {
                 (offset, len, 0) => Self::Discard { offset, len },
                 _ => return Err(Failure::Unsupported),
             },
-            VIRTIO_BLK_T_WRITE_ZEROES => match parse_range(&mut chain.readable, image)? {
+            VIRTIO_BLK_T_WRITE_ZEROES => match parse_range(&mut chain.readable, shape)? {
                 (offset, len, flags @ (0 | VIRTIO_BLK_WRITE_ZEROES_FLAG_UNMAP)) => {
                     Self::WriteZeroes { offset, len, may_unmap: flags != 0 }
                 }
@@ -93,7 +93,7 @@ impl Operation {
             },
             _ => return Err(Failure::Unsupported),
         };
-        if operation.changes_disk() && image.is_read_only() {
+        if operation.changes_disk() && shape.read_only {
             return Err(Failure::ReadOnly);
         }
         Ok(operation)
@@ -101,14 +101,13 @@ impl Operation {
 }
 
 /// The byte offset of `sector`, if `len` bytes from there are on the disk.
-fn locate(sector: u64, len: u64, image: &Image) -> Result<u64, Failure> {
-    let fits =
-        |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= image.geometry().capacity);
+fn locate(sector: u64, len: u64, shape: &Shape) -> Result<u64, Failure> {
+    let fits = |offset: &u64| offset.checked_add(len).is_some_and(|end| end <= shape.capacity);
     sector.checked_mul(SECTOR_SIZE).filter(fits).ok_or(Failure::OutOfRange)
 }
 
 /// The offset, length and flags of the one range that a discard or write-zeroes may have.
-fn parse_range(data: &mut Buffers, image: &Image) -> Result<(u64, u64, u32), Failure> {
+fn parse_range(data: &mut Buffers, shape: &Shape) -> Result<(u64, u64, u32), Failure> {
     let range = data.take_front::<RANGE_LEN>();
     let [sector @ .., n0, n1, n2, n3, f0, f1, f2, f3] = range.ok_or(Failure::Malformed)?;
     let sectors = u32::from_le_bytes([n0, n1, n2, n3]);
@@ -116,7 +115,7 @@ fn parse_range(data: &mut Buffers, image: &Image) -> Result<(u64, u64, u32), Fai
         return Err(Failure::Malformed);
     }
     let len = u64::from(sectors) * SECTOR_SIZE;
-    Ok((locate(u64::from_le_bytes(sector), len, image)?, len, u32::from_le_bytes([f0, f1, f2, f3])))
+    Ok((locate(u64::from_le_bytes(sector), len, shape)?, len, u32::from_le_bytes([f0, f1, f2, f3])))
 }
 
 impl Request {
@@ -148,44 +147,30 @@ impl Request {
         }
     }
 
-    fn end_of_change(&self) -> Option<u64> {
-        match self.operation {
-            Operation::Write { offset } => Some(offset + self.data_len() as u64),
-            Operation::Discard { offset, len } | Operation::WriteZeroes { offset, len, .. } => {
-                Some(offset + len)
-            }
-            _ => None,
-        }
-    }
-
-    /// Carries the request out, however long that blocks. See [`Image::check_not_shrunk`].
+    /// Carries the request out, however long that blocks. See `Image::check_not_shrunk`.
     pub(super) fn execute(
         &self,
         disk: &Disk,
         write_through: bool,
         known_size: &mut u64,
     ) -> Outcome {
-        let image = &disk.image;
-        if let Some(end) = self.end_of_change() {
-            image.check_not_shrunk(end, known_size)?;
-        }
+        let stack = &disk.stack;
         match self.operation {
-            Operation::Read { offset } => image.read(offset, &self.chain.writable)?,
-            Operation::Write { offset } => image.write(offset, &self.chain.readable)?,
-            Operation::Flush if disk.ignores_flush() => {}
-            Operation::Flush => image.flush()?,
+            Operation::Read { offset } => stack.read(offset, &self.chain.writable)?,
+            Operation::Write { offset } => stack.write(offset, &self.chain.readable, known_size)?,
+            Operation::Flush => disk.flush()?,
             Operation::Identify => {
                 let mut serial = [0; SERIAL_LEN];
                 crate::bus::read_from(&disk.options.serial, 0, &mut serial);
                 self.chain.writable.write_at(0, &serial);
             }
-            Operation::Discard { offset, len } => image.discard(offset, len)?,
+            Operation::Discard { offset, len } => stack.discard(offset..offset + len)?,
             Operation::WriteZeroes { offset, len, may_unmap } => {
-                image.write_zeroes(offset, len, may_unmap)?;
+                stack.write_zeroes(offset..offset + len, may_unmap)?;
             }
         }
         if write_through && self.operation.changes_disk() {
-            image.flush()?;
+            stack.flush()?;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// What to write.
 pub(super) enum Source<'a> {
     Guest(&'a Buffers),
+    Bytes(&'a [u8]),
     Zeroes(usize),
 }
 
@@ -45,30 +46,26 @@ impl Chunk<'_> {
     fn store(&self, file: &File, geometry: &Geometry) -> io::Result<()> {
         file.write_all_at(self.blocks, self.offset)?;
         let size = geometry.size;
-        if self.offset + self.blocks.len() as u64 > size {
+        if !geometry.grows && self.offset + self.blocks.len() as u64 > size {
             file.set_len(size)?;
         }
         Ok(())
     }
 }
 
-/// A buffer in a window may have nothing behind it.
-fn require_whole(copied: usize, piece: &[u8]) -> io::Result<()> {
-    if copied == piece.len() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
-}
-
 impl Bounce {
+    /// Reads `len` bytes, and gives `deliver` each piece with the number of bytes before it.
     pub(super) fn read(
         &mut self,
         file: &File,
         geometry: &Geometry,
         offset: u64,
-        buffers: &Buffers,
+        len: usize,
+        mut deliver: impl FnMut(usize, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.for_each_chunk(geometry, offset, buffers.len(), |mut chunk, done| {
+        self.for_each_chunk(geometry, offset, len, |mut chunk, done| {
             chunk.load(file, geometry)?;
-            let piece = &chunk.blocks[chunk.piece];
-            require_whole(buffers.write_at(done, piece), piece)
+            deliver(done, &chunk.blocks[chunk.piece])
         })
     }
 
@@ -81,6 +78,7 @@ impl Bounce {
     ) -> io::Result<()> {
         let len = match source {
             Source::Guest(buffers) => buffers.len(),
+            Source::Bytes(bytes) => bytes.len(),
             Source::Zeroes(len) => *len,
         };
         self.for_each_chunk(geometry, offset, len, |mut chunk, done| {
@@ -89,7 +87,8 @@ impl Bounce {
             }
             let piece = &mut chunk.blocks[chunk.piece.clone()];
             match source {
-                Source::Guest(buffers) => require_whole(buffers.read_at(done, piece), piece)?,
+                Source::Guest(buffers) => buffers.read_exact_at(done, piece)?,
+                Source::Bytes(bytes) => piece.copy_from_slice(&bytes[done..][..piece.len()]),
                 Source::Zeroes(_) => piece.fill(0),
             }
             chunk.store(file, geometry)

@@ -9,13 +9,10 @@ use io_uring::squeue::Flags;
 use io_uring::{IoUring, opcode, types};
 use turnstile_sys as sys;
 
-use super::image::Image;
+use super::layers::{Location, Stack};
 use super::options::{BlockOptions, Engine};
 use super::request::{Operation, Request};
 use crate::virtio::MAX_QUEUE_SIZE;
-
-/// The image's place among a ring's files.
-const IMAGE: types::Fixed = types::Fixed(0);
 
 /// IORING_UNREGISTER_FILES
 const UNREGISTER_FILES: u8 = 3;
@@ -58,9 +55,9 @@ impl UringSlot {
     }
 
     /// Takes the io_uring, if there is one. One that cannot be enabled is closed.
-    pub(super) fn take(&mut self, image: &Image) {
+    pub(super) fn take(&mut self, stack: &Stack) {
         let Some(mut uring) = sys::lock(&self.idle).take() else { return };
-        match uring.enable(image) {
+        match uring.enable(stack) {
             Ok(()) => self.taken = Some(uring),
             Err(error) => {
                 log::debug!("a disk's queue uses threads, as io_uring refuses its image: {error}");
@@ -86,7 +83,7 @@ impl Drop for UringSlot {
 }
 
 impl Uring {
-    /// Makes a ring that can only ever read and write one file, since seccomp does not see its
+    /// Makes a ring that can only ever read and write one disk's files, since seccomp does not see its
     /// requests. Fails where the host forbids io_uring, as containers do by default.
     fn new() -> io::Result<Self> {
         // A virtqueue never has more in flight, so neither of the kernel's queues can overflow.
@@ -100,11 +97,13 @@ impl Uring {
         Ok(Self { ring, has_image: false, slots: Vec::new(), free_slots: Vec::new() })
     }
 
-    /// Registers the image. That is left until it is needed, because the kernel is slow to release
+    /// Registers each layer's image under its index. That is left until they are needed, because the kernel is slow to release
     /// the registered file of a process that is killed.
-    fn enable(&mut self, image: &Image) -> io::Result<()> {
+    fn enable(&mut self, stack: &Stack) -> io::Result<()> {
         if !self.has_image {
-            self.ring.submitter().register_files(&[image.file().as_raw_fd()])?;
+            let files: Vec<_> =
+                stack.layers().iter().map(|it| it.image().file().as_raw_fd()).collect();
+            self.ring.submitter().register_files(&files)?;
             self.ring.submitter().register_enable_rings()?;
             self.has_image = true;
         }
@@ -112,16 +111,17 @@ impl Uring {
     }
 
     /// Queues a read or write for the next [`Self::submit`], or gives the request back.
-    pub(super) fn push(&mut self, request: Box<Request>) -> Result<(), Box<Request>> {
+    pub(super) fn push(&mut self, request: Box<Request>, at: Location) -> Result<(), Box<Request>> {
         let count = |parts: &[libc::iovec]| u32::try_from(parts.len()).unwrap_or(u32::MAX);
+        let file = types::Fixed(u32::try_from(at.layer).unwrap_or(u32::MAX));
         let entry = match request.operation {
-            Operation::Read { offset } => {
+            Operation::Read { .. } => {
                 let parts = request.chain.writable.iovecs();
-                opcode::Readv::new(IMAGE, parts.as_ptr(), count(parts)).offset(offset).build()
+                opcode::Readv::new(file, parts.as_ptr(), count(parts)).offset(at.offset).build()
             }
-            Operation::Write { offset } => {
+            Operation::Write { .. } => {
                 let parts = request.chain.readable.iovecs();
-                opcode::Writev::new(IMAGE, parts.as_ptr(), count(parts)).offset(offset).build()
+                opcode::Writev::new(file, parts.as_ptr(), count(parts)).offset(at.offset).build()
             }
             _ => return Err(request),
         };
@@ -212,14 +212,16 @@ impl Drop for Uring {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::virtio::block::OpenOptions;
+    use crate::virtio::block::{Image, OpenOptions};
+
+    const IMAGE: types::Fixed = types::Fixed(0);
 
     #[test]
     fn a_ring_serves_no_other_operation_and_no_other_file() {
         let file = tempfile::NamedTempFile::new().unwrap();
         file.as_file().set_len(512).unwrap();
         let mut uring = Uring::new().unwrap();
-        uring.enable(&Image::open(file.path(), OpenOptions::default()).unwrap()).unwrap();
+        uring.enable(&Image::open(file.path(), OpenOptions::default()).unwrap().into()).unwrap();
         let other = types::Fd(file.as_raw_fd());
         let entries = [
             opcode::Readv::new(IMAGE, std::ptr::null(), 0).build(),

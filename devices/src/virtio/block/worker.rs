@@ -68,7 +68,7 @@ pub(super) fn spawn(
         let pool = IoPool::new(pool_spawner, Arc::clone(stop.waker()));
         let worker = Arc::new(Mutex::new(Worker {
             mix: RequestMix::new(ring.counters()),
-            queue: Queue::new(ring, disk, pool, uring, write_through),
+            queue: Queue::new(ring, Arc::clone(&disk), pool, uring, write_through),
             poller: Poller::default(),
             batching: None,
             watches_uring: false,
@@ -79,6 +79,10 @@ pub(super) fn spawn(
         notifier.set_handler(None);
         let worker = Arc::into_inner(worker)?.into_inner().unwrap_or_else(PoisonError::into_inner);
         let ring = worker.queue.into_ring();
+        // The thread that drops the disk may not write to it.
+        if let Err(error) = sys::catch_panic(|| disk.stack.settle()) {
+            ring.counters().record_write_error(&error);
+        }
         if let Err(fault) = outcome {
             ring.fail(&fault);
             return None;
@@ -96,7 +100,7 @@ fn run(
     waiter.watch(stop.waker().fd(), WAKER)?;
     waiter.watch(notifier.event().fd(), DOORBELL)?;
     let mut worker = sys::lock(shared);
-    let sigbus = worker.queue.disk.mapping.map(|_| Unblocked::new());
+    let sigbus = worker.queue.disk.may_be_mapped().then(Unblocked::new);
     loop {
         worker.serve_until_idle(stop, sigbus.as_ref())?;
         if stop.is_requested() {

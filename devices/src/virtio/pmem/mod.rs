@@ -8,7 +8,8 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use read_ahead::ReadAhead;
-use turnstile_sys::sandbox::{DevicePolicy, Rule};
+use turnstile_sys::sandbox::rules::SERVE_QUEUES;
+use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
 
@@ -21,11 +22,17 @@ const FLUSH: u32 = 0;
 const SUCCEEDED: u32 = 0;
 const FAILED: u32 = u32::MAX;
 
+/// The system calls of the thread that answers flushes.
+const FLUSH_POLICY: DevicePolicy = DevicePolicy {
+    worker: &[SERVE_QUEUES, Rule::Calls(&[Sysno::fdatasync])],
+    ..DevicePolicy::NONE
+};
+
 /// The system calls of both of the device's threads.
 pub const POLICY: DevicePolicy = DevicePolicy {
-    worker: &[Rule::All(block::POLICY.worker), Rule::All(read_ahead::POLICY.worker)],
-    vcpu: &[],
-    ..block::POLICY
+    worker: &[Rule::All(FLUSH_POLICY.worker), Rule::All(read_ahead::POLICY.worker)],
+    save: &[block::COPY_IMAGES],
+    ..DevicePolicy::NONE
 };
 
 /// A persistent memory device.
@@ -81,9 +88,16 @@ impl Pmem {
     }
 }
 
+impl PmemFile {
+    /// The image, which has all that the guest has stored.
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+}
+
 impl SimpleDevice for PmemFile {
     const ID: u32 = VIRTIO_ID_PMEM;
-    const POLICY: &'static DevicePolicy = &block::POLICY;
+    const POLICY: &'static DevicePolicy = &FLUSH_POLICY;
     const HAS_LIMITER: bool = true;
 
     fn config(&self) -> Vec<u8> {

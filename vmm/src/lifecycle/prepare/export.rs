@@ -9,6 +9,7 @@ use turnstile_initramfs::Modules;
 
 use super::initrd::Initrd;
 use super::{BootSource, Prepared, Source};
+use crate::config::OpenImage;
 use crate::config::device::Descriptor;
 
 #[doc(hidden)]
@@ -50,9 +51,9 @@ impl Prepared {
     }
 
     /// The locked images of the disks in the guest's order, and then those of pmem.
-    pub fn images(&self) -> impl Iterator<Item = &File> {
+    pub fn images(&self) -> impl Iterator<Item = &OpenImage> {
         self.resources.virtio.iter().filter_map(|device| match &device.opened.descriptor {
-            Some(Descriptor::Image(file)) => Some(file),
+            Some(Descriptor::Image(image)) => Some(image),
             _ => None,
         })
     }

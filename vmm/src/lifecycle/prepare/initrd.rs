@@ -38,15 +38,15 @@ impl Initrd {
         passthrough: &VfioResources,
         setup: &Setup,
     ) -> Result<Self, turnstile_initramfs::Error> {
-        let root_image = match &root.opened.descriptor {
-            Some(Descriptor::Image(file)) => Some(file),
-            _ => None,
+        let root_head = match &root.opened.descriptor {
+            Some(Descriptor::Image(image)) => image.root_head.as_slice(),
+            _ => &[],
         };
         let mut drivers = Vec::new();
         for (_, device) in config.virtio.list() {
             drivers.extend(device.guest_modules());
         }
-        let needs = Needs { root_image, modules: &drivers, passthrough: &passthrough.modaliases() };
+        let needs = Needs { root_head, modules: &drivers, passthrough: &passthrough.modaliases() };
         let bytes = turnstile_initramfs::for_guest(modules, needs, setup)?;
         debug!(
             "the initrd is Turnstile's, of {} bytes, and mounts {} as the root",

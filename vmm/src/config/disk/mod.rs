@@ -1,28 +1,42 @@
 //! The configuration of one disk.
 
+mod layers;
+mod saver;
+
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use turnstile_devices::rate_limit::{Limits, Rate};
 use turnstile_devices::virtio::block::{
-    self, Block, BlockOptions, Cache as DiskCache, Engine as DiskEngine, Image, OpenOptions,
-    SERIAL_LEN,
+    self, Block, BlockOptions, Cache as DiskCache, Engine as DiskEngine, Format as DiskFormat,
+    OpenOptions, SERIAL_LEN,
 };
 use turnstile_sys::sandbox::DevicePolicy;
 
 use super::device::{
     BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice, check_queues,
 };
-use crate::arch;
-use crate::error::{Context, Error};
+use super::image::StandIn;
+use crate::error::Error;
+use layers::Layers;
 
-/// A virtio-blk disk on a raw image or a block device.
+/// A virtio-blk disk on an image or a block device, with or without copy-on-write layers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Disk {
     path: PathBuf,
     open: OpenOptions,
+    #[serde(default)]
+    format: DiskFormat,
+    #[serde(default)]
+    overlays: Vec<PathBuf>,
+    #[serde(default)]
+    ephemeral: bool,
+    #[serde(skip)]
+    stand_in: Option<StandIn>,
     queues: Option<u16>,
     cache: DiskCache,
     engine: DiskEngine,
@@ -38,6 +52,10 @@ impl Disk {
         Self {
             path: path.into(),
             open: OpenOptions::default(),
+            format: DiskFormat::Raw,
+            overlays: Vec::new(),
+            ephemeral: false,
+            stand_in: None,
             queues: None,
             cache: DiskCache::default(),
             engine: DiskEngine::default(),
@@ -53,7 +71,32 @@ impl Disk {
         &self.path
     }
 
-    /// Refuses the guest's writes. Only such images can be shared between VMs.
+    /// The overlays on the image, from the lowest up.
+    pub fn overlays(&self) -> &[PathBuf] {
+        &self.overlays
+    }
+
+    /// The image's format, which is never guessed. Without this call an image is raw, and is refused
+    /// if it starts like another format.
+    pub fn format(self, format: DiskFormat) -> Self {
+        Self { format, ..self }.known_raw(format == DiskFormat::Raw)
+    }
+
+    /// Leaves the image as it is, and keeps the guest's writes in the qcow2 file at `path`. A missing
+    /// file is created, and one that was made for another image is refused. A further call puts
+    /// another overlay on this one, and only the last is written.
+    pub fn overlay(mut self, path: impl Into<PathBuf>) -> Self {
+        self.overlays.push(path.into());
+        self
+    }
+
+    /// Leaves the image and its overlays as they are, and keeps the guest's writes in an unnamed file
+    /// on the host's disk until the VM ends. Any number of VMs can then share the image.
+    pub fn ephemeral(self, ephemeral: bool) -> Self {
+        Self { ephemeral, ..self }
+    }
+
+    /// Refuses the guest's writes. Other VMs may then read the image too.
     pub fn read_only(mut self, read_only: bool) -> Self {
         self.open.read_only = read_only;
         self
@@ -120,6 +163,10 @@ impl Disk {
         self.write_limits.operations = Some(requests);
         self
     }
+
+    fn error(&self, setting: &'static str, problem: impl Display) -> Error {
+        Error::file(setting, &self.path, problem)
+    }
 }
 
 impl DeviceConfig for Disk {
@@ -140,7 +187,7 @@ impl DeviceConfig for Disk {
     }
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
-        Some(HostResource::Image { path: &mut self.path, options: &mut self.open })
+        Some(HostResource::Image { path: &mut self.path, stand_in: &mut self.stand_in })
     }
 
     fn check(&self, setting: &'static str, _taken: &mut BTreeSet<String>) -> Result<(), Error> {
@@ -154,30 +201,17 @@ impl DeviceConfig for Disk {
         if self.open.direct && self.engine == DiskEngine::Mmap {
             return Err(refuse("engine=mmap reads the page cache, which direct bypasses".into()));
         }
+        if self.open.read_only && self.ephemeral {
+            return Err(refuse("ro refuses the writes that ephemeral would take; drop one".into()));
+        }
         check_queues(self.queues).map_err(refuse)
     }
 
     fn open(&self, mut context: OpenContext<'_>) -> Result<OpenDevice, Error> {
-        let setting = context.setting;
-        let mut open = self.open;
-        open.read_only |= context.is_ephemeral_root();
-        let image = match context.file.take() {
-            Some(file) => Image::lock_and_measure(file, &self.path, open),
-            None => Image::open(&self.path, open),
+        let Layers { stack, files, saver } = match context.saved {
+            Some(saved) => self.restore_layers(saved, &mut context)?,
+            None => self.open_layers(&mut context)?,
         };
-        let image = image.map_err(|error| Error::file(setting, &self.path, error))?;
-        if context.is_root && !open.known_raw && arch::is_kernel(image.file()) {
-            let problem =
-                "is a kernel or a program, not a disk image; add `,format=raw` if it is one";
-            return Err(Error::file(setting, &self.path, problem));
-        }
-        if let tail @ 1.. = image.unused_tail() {
-            context.warnings.push(format!(
-                "{setting} {}: its size is not a multiple of 512, so the guest does not see the \
-                 last {tail} bytes",
-                self.path.display()
-            ));
-        }
         let options = BlockOptions {
             name: context.id.into(),
             serial: self.serial.as_deref().unwrap_or(context.id).into(),
@@ -188,12 +222,12 @@ impl DeviceConfig for Disk {
             limits: self.limits,
             write_limits: self.write_limits,
         };
-        let file = image.file().try_clone().context("open an image")?;
         Ok(OpenDevice {
-            descriptor: Some(Descriptor::Image(file)),
-            root_parameters: context.root_parameters(&["root=/dev/vda"], image.is_read_only()),
+            descriptor: Some(Descriptor::Image(files)),
+            root_parameters: context.root_parameters(&["root=/dev/vda"], stack.shape().read_only),
             ..OpenDevice::new(|vm| {
-                Ok(BuiltDevice::new(Block::new(image, options, vm.threads.clone())))
+                let block = Block::new(stack, options, vm.threads.clone());
+                Ok(BuiltDevice { saver: Some(Arc::new(saver)), ..BuiltDevice::new(block) })
             })
         })
     }
