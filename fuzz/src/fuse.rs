@@ -35,6 +35,14 @@ const LARGEST_FILE: Option<u64> = Some(16 << 20);
 
 /// A series of FUSE requests, which must leave all outside the directory as it is.
 pub fn fuse(bytes: &[u8]) {
+    with_server(bytes, |mut server, input| {
+        open_files(&mut server);
+        talk(&mut server, input);
+    });
+}
+
+/// Gives `work` a confined server, and checks that all outside the directory stays as it is.
+pub(crate) fn with_server(bytes: &[u8], work: impl FnOnce(Direct, Input<'_>) + Send) {
     setrlimit(Resource::Fsize, Rlimit { current: LARGEST_FILE, maximum: LARGEST_FILE }).unwrap();
     // SAFETY: no handler is installed.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
@@ -54,18 +62,21 @@ pub fn fuse(bytes: &[u8]) {
     (options.read_only, options.writeback) = (input.below(8) == 1, input.any());
     thread::scope(|scope| {
         // The scope alone would not wait for the thread's last frees, which then look like leaks.
-        scope.spawn(|| talk(Direct::confine_thread(&options).unwrap(), input)).join().unwrap();
+        scope.spawn(|| work(Direct::confine_thread(&options).unwrap(), input)).join().unwrap();
     });
     assert_eq!((state(), site.path().read_dir().unwrap().count()), (before, 2));
 }
 
-fn talk(mut server: Direct, mut input: Input<'_>) {
-    // These requests make small numbers name nodes and open files.
+/// Makes small numbers name nodes and open files.
+pub(crate) fn open_files(server: &mut Direct) {
     let lookups = NAMES[..3].iter().map(|name| message(LOOKUP, 1, format!("{name}\0").as_bytes()));
     let opens = [message(OPEN, 2, &READ_WRITE.to_le_bytes()), message(OPENDIR, 1, &[0; 8])];
     for request in lookups.chain(opens) {
         server.ask(&request, u16::MAX).unwrap();
     }
+}
+
+pub(crate) fn talk(server: &mut Direct, mut input: Input<'_>) {
     while !input.is_spent() {
         let mut body = input.record(24);
         for _ in 0..input.below(3) {
@@ -86,7 +97,7 @@ fn talk(mut server: Direct, mut input: Input<'_>) {
     }
 }
 
-fn message(opcode: u32, node: u64, body: &[u8]) -> Vec<u8> {
+pub(crate) fn message(opcode: u32, node: u64, body: &[u8]) -> Vec<u8> {
     let len_and_opcode = (HEADER_BYTES + body.len()) as u64 | u64::from(opcode) << 32;
     [[len_and_opcode, 1, node, 0, 0].map(u64::to_le_bytes).as_flattened(), body].concat()
 }

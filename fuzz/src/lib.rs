@@ -6,12 +6,14 @@ mod driver;
 mod fuse;
 mod machine;
 mod replies;
+mod session;
 mod text;
 
 use arbitrary::{Arbitrary, Unstructured};
 pub use fuse::fuse;
 pub use machine::{devices, network};
 pub use replies::replies;
+pub use session::session;
 pub use text::text;
 
 /// The fuzzer's bytes. After their end it gives zeroes.

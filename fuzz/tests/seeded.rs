@@ -21,6 +21,11 @@ proptest! {
     }
 
     #[test]
+    fn the_file_server_stands_any_saved_session(input in vec(any::<u8>(), 0..500)) {
+        turnstile_fuzz::session(&input);
+    }
+
+    #[test]
     fn the_vmm_stands_any_replies(input in vec(any::<u8>(), 0..200)) {
         turnstile_fuzz::replies(&input);
     }

@@ -5,6 +5,7 @@ mod discard;
 use std::any::Any;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
@@ -26,6 +27,7 @@ struct Mapped {
     windows: Vec<Arc<Window>>,
     remote: Option<Arc<dyn RemoteMemory>>,
     dirty_log: OnceLock<PageSet>,
+    has_unlogged_writer: AtomicBool,
     snapshot_pages: OnceLock<SnapshotPages>,
     _mappings: Box<dyn Any + Send + Sync>,
 }
@@ -93,6 +95,7 @@ impl GuestRam {
             windows,
             remote,
             dirty_log: OnceLock::new(),
+            has_unlogged_writer: AtomicBool::new(false),
             snapshot_pages: OnceLock::new(),
             _mappings: mappings,
         }))
@@ -128,6 +131,20 @@ impl GuestRam {
     /// only what the guest writes. The first call must come while the devices are suspended.
     pub fn dirty_log(&self) -> &PageSet {
         self.0.dirty_log.get_or_init(|| PageSet::new(self.page_count()))
+    }
+
+    /// Whether [`Self::dirty_log`] has been called.
+    pub(crate) fn has_dirty_log(&self) -> bool {
+        self.0.dirty_log.get().is_some()
+    }
+
+    /// Whether another process writes to the RAM, and [`Self::dirty_log`] does not learn where.
+    pub fn has_unlogged_writer(&self) -> bool {
+        self.0.has_unlogged_writer.load(Relaxed)
+    }
+
+    pub(crate) fn add_unlogged_writer(&self) {
+        self.0.has_unlogged_writer.store(true, Relaxed);
     }
 
     /// Notes that the host writes to `len` bytes at `address`, as far as they are RAM.

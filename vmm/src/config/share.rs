@@ -1,6 +1,7 @@
 //! The configuration of one shared directory.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::{io, thread};
 use serde::{Deserialize, Serialize};
 use turnstile_devices::GuestRam;
 use turnstile_devices::virtio::fs::{self, Connection, Fs, FsOptions, TAG_LEN};
-use turnstile_fsd::{DeviceMemory, Options, Server};
+use turnstile_fsd::{DeviceMemory, Options, Report, ReportFile, Server};
 use turnstile_init::setup::{Mount, Setup};
 use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::socket;
@@ -20,6 +21,7 @@ use super::device::{
     BuildContext, BuiltDevice, DeviceConfig, HostResource, OpenContext, OpenDevice, ServerKind,
     check_queues,
 };
+use super::saved::{SaveContext, Saver};
 use crate::MIB;
 use crate::end::End;
 use crate::error::{Context, Error};
@@ -221,10 +223,12 @@ impl Share {
         Ok(Server::spawn(&options).map_err(io::Error::other).context("start the file server")?)
     }
 
+    /// `session` is what a snapshot has of the server.
     fn build(
         self,
         connection: Connection,
         mut server: Option<Server>,
+        session: Option<File>,
         vm: BuildContext<'_>,
     ) -> io::Result<BuiltDevice> {
         if let Some(server) = &mut server {
@@ -241,15 +245,36 @@ impl Share {
             name: vm.id,
             tag: self.tag.clone(),
             dax: vm.window.map(|window| fs::Dax::new(window, prefault)),
+            trusts_dirty_log: server.is_some(),
             on_failure: Box::new(move |what| {
                 ending.declare(End::failed(format!("{subject} {what}")))
             }),
         };
-        let device = Fs::new(connection, vm.ram.clone(), options, vm.threads)?;
+        let saver = ShareSaver {
+            tag: self.tag.clone(),
+            obstacle: self.obstacle_to_snapshots(&connection),
+            report_file: server.as_ref().map(Server::report_file),
+        };
+        let mut device = Fs::new(connection, vm.ram.clone(), options, vm.threads)?;
+        if let Some(session) = session {
+            saver.restore(&mut device, &session)?;
+        }
         Ok(BuiltDevice {
             probe: Box::new(|counters| Box::new(ShareProbe { tag: self.tag, counters, server })),
+            saver: Some(Arc::new(saver)),
             ..BuiltDevice::new(device)
         })
+    }
+
+    /// What keeps the share's server from being saved or restored, if anything does.
+    fn obstacle_to_snapshots(&self, connection: &Connection) -> Option<&'static str> {
+        if !connection.transfers_state() {
+            Some("cannot hand its state over (vhost-user's DEVICE_STATE); --share can")
+        } else if self.socket.is_some() && self.has_dax() {
+            Some("may not map its files again after a restore; drop `,dax`, or use --share")
+        } else {
+            None
+        }
     }
 }
 
@@ -319,6 +344,10 @@ impl DeviceConfig for Share {
         if context.is_root {
             share = share.for_root(context.setup.ephemeral);
         }
+        let session = match &context.saved {
+            Some(saved) => Some(saved.open(context.id)?),
+            None => None,
+        };
         let (kind, server, stream) = match &share.socket {
             Some(_) if share.options != Options::new("") => {
                 let problem =
@@ -337,6 +366,11 @@ impl DeviceConfig for Share {
         let queues = share.queues.map_or(1..=context.default_queues(), |queues| queues..=queues);
         let connection = Connection::new(stream, queues, share.has_dax())
             .map_err(|error| refuse(error.to_string()))?;
+        if session.is_some()
+            && let Some(obstacle) = share.obstacle_to_snapshots(&connection)
+        {
+            return Err(refuse(format!("the server {obstacle}")));
+        }
         if let Some(len) = connection.window_len()
             && (len > fs::Dax::LARGEST_WINDOW || !len.is_multiple_of(2 * MIB))
         {
@@ -353,8 +387,57 @@ impl DeviceConfig for Share {
             window: connection.window_len().map(|len| WindowRequest::Dax { len }),
             server: Some(kind),
             root_parameters: context.root_parameters(&parameters, share.options.read_only),
-            ..OpenDevice::new(|vm| share.build(connection, server, vm))
+            ..OpenDevice::new(|vm| share.build(connection, server, session, vm))
         })
+    }
+}
+
+/// Carries the session of a share's server into a snapshot's file, and out of it again.
+struct ShareSaver {
+    tag: String,
+    obstacle: Option<&'static str>,
+    /// Only the bundled server says more than whether it has failed.
+    report_file: Option<ReportFile>,
+}
+
+impl ShareSaver {
+    fn restore(&self, device: &mut Fs, session: &File) -> io::Result<()> {
+        let restored = device.restore_server(session);
+        let report = self.report();
+        for warning in report.warnings {
+            log::warn!("the share `{}`: {warning}", self.tag);
+        }
+        restored.map_err(|error| {
+            let cause = report.error.unwrap_or_else(|| format!("its server has failed: {error}"));
+            io::Error::other(format!("the share `{}` cannot be restored: {cause}", self.tag))
+        })
+    }
+
+    fn report(&self) -> Report {
+        self.report_file.as_ref().map(ReportFile::read).unwrap_or_default()
+    }
+}
+
+impl Saver for ShareSaver {
+    fn refusal(&self) -> Option<String> {
+        Some(format!("the server of the share `{}` (--fs) {}", self.tag, self.obstacle?))
+    }
+
+    fn needs_file(&self) -> bool {
+        true
+    }
+
+    fn save(&self, context: &mut SaveContext<'_>) -> io::Result<serde_json::Value> {
+        let file = context.file.ok_or(io::ErrorKind::NotFound)?;
+        match context.device.update(|device: &mut Fs| device.save_server(file))? {
+            Ok(()) => Ok(serde_json::Value::Null),
+            // The snapshot's file has failed, and the server knows only that nobody listened.
+            Err(error) if error.raw_os_error().is_some() => Err(error),
+            Err(error) => {
+                let cause = self.report().error.unwrap_or_else(|| error.to_string());
+                Err(io::Error::other(format!("the server of the share `{}`: {cause}", self.tag)))
+            }
+        }
     }
 }
 

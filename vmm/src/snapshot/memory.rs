@@ -60,8 +60,7 @@ impl History {
         // SAFETY: the caller vouches for the RAM.
         let ram = unsafe { PausedRam::new(&vm.memory) };
         self.collect_logs(vm)?;
-        // A share's server writes to the RAM from another process, and keeps no log.
-        if wants_diff && !self.is_logging && !vm.memory.is_shared() {
+        if wants_diff && !self.is_logging && !vm.memory.has_unlogged_writer() {
             vm.start_dirty_log()?;
             vm.memory.dirty_log();
             self.is_logging = true;

@@ -24,6 +24,7 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_EVENT_IDX;
 use virtio_queue::QueueState;
 
+use super::dirty_log::DirtyLog;
 use super::forgets::ForgetBatcher;
 use super::memory::Memory;
 use super::transfer::Transfer;
@@ -36,7 +37,8 @@ use crate::report::{Report, ReportFile};
 use crate::window::Window;
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-const FEATURES: u64 = Features::RINGS.with(VIRTIO_F_VERSION_1).0 | PROTOCOL_FEATURES;
+const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
+const FEATURES: u64 = Features::RINGS.with(VIRTIO_F_VERSION_1).0 | PROTOCOL_FEATURES | LOG_ALL;
 
 /// This queue carries only what needs no quick answer, such as `FUSE_FORGET` (5.11.6.2).
 const HIGH_PRIORITY_QUEUE: u16 = 0;
@@ -51,6 +53,7 @@ pub(crate) struct Device {
     features: u64,
     protocol: Protocol,
     memory: Option<Memory>,
+    dirty_log: Option<DirtyLog>,
     queues: Vec<Slot>,
     /// The save or restore whose outcome the frontend has yet to ask for.
     transfer: Option<Transfer>,
@@ -87,6 +90,7 @@ impl Device {
             features: 0,
             protocol: Protocol::empty(),
             memory: None,
+            dirty_log: None,
             queues: (0..=options.queues).map(|_| Slot::default()).collect(),
             transfer: None,
             report_file,
@@ -103,6 +107,9 @@ impl Device {
             let stopped = thread.suspend().ok_or(Error::BackendInternalError)?;
             slot.state.next_avail = stopped.next_available;
             slot.waiting = stopped.waiting;
+            if let Some((log, memory)) = self.dirty_log.as_ref().zip(self.memory.as_ref()) {
+                log.collect(&memory.ram);
+            }
         }
         let result = edit(slot);
         self.start_if_ready(index)?;
@@ -114,6 +121,15 @@ impl Device {
             self.change(index, &edit)?;
         }
         Ok(())
+    }
+
+    /// Restarts every queue after the memory or the log has changed, so that all that they write from
+    /// now on is marked.
+    fn restart_logging(&mut self) -> Result<()> {
+        if let Some((log, memory)) = self.dirty_log.as_ref().zip(self.memory.as_ref()) {
+            log.collect(&memory.ram);
+        }
+        self.change_all(|_| ())
     }
 
     fn start_if_ready(&mut self, index: u16) -> Result<()> {
@@ -144,6 +160,7 @@ impl Device {
         if waiting.len() != usize::from(ring.in_flight()) {
             waiting = Waiting::default();
         }
+        waiting.mark_dirty(&ring);
         log::debug!("queue {index} starts at {}, with {} entries", state.next_avail, state.size);
         let idle = match index {
             HIGH_PRIORITY_QUEUE => Idle::Gather(ForgetBatcher::new(self.dispatcher.removal())),
@@ -245,8 +262,11 @@ impl VhostUserBackendReqHandlerMut for Device {
     }
 
     fn get_protocol_features(&mut self) -> Result<Protocol> {
-        let mut offered =
-            Protocol::MQ | Protocol::REPLY_ACK | Protocol::RESET_DEVICE | Protocol::DEVICE_STATE;
+        let mut offered = Protocol::MQ
+            | Protocol::REPLY_ACK
+            | Protocol::RESET_DEVICE
+            | Protocol::DEVICE_STATE
+            | Protocol::LOG_SHMFD;
         let dax = Protocol::BACKEND_REQ | Protocol::BACKEND_SEND_FD | Protocol::SHMEM;
         offered.set(dax, self.window.is_some());
         Ok(offered)
@@ -268,9 +288,13 @@ impl VhostUserBackendReqHandlerMut for Device {
         _postcopy: Option<bool>,
     ) -> Result<Option<Vec<VhostUserMemoryRegionBase>>> {
         let memory = Memory::map(table, files, self.remote.clone());
-        self.memory = Some(memory.map_err(Error::ReqHandlerError)?);
+        let old = self.memory.replace(memory.map_err(Error::ReqHandlerError)?);
         log::debug!("mapped {} regions of the guest's memory", table.len());
-        self.change_all(|_| ()).map(|()| None)
+        self.restart_logging()?;
+        if let Some((log, old)) = self.dirty_log.as_ref().zip(old) {
+            log.collect(&old.ram);
+        }
+        Ok(None)
     }
 
     fn set_vring_num(&mut self, index: u32, size: u32) -> Result<()> {
@@ -405,7 +429,8 @@ impl VhostUserBackendReqHandlerMut for Device {
         self.report(outcome)
     }
 
-    fn set_log_base(&mut self, _: &VhostUserLog, _: File) -> Result<()> {
-        not_offered()
+    fn set_log_base(&mut self, log: &VhostUserLog, file: File) -> Result<()> {
+        self.dirty_log = Some(DirtyLog::map(log, file).map_err(Error::ReqHandlerError)?);
+        self.restart_logging()
     }
 }

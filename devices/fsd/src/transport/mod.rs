@@ -1,6 +1,7 @@
 //! vhost-user and virtqueues: how requests arrive and replies leave.
 
 mod device;
+mod dirty_log;
 mod forgets;
 mod memory;
 mod transfer;

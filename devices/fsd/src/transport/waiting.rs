@@ -42,6 +42,15 @@ impl Waiting {
         waits.chain(self.restored.iter().copied())
     }
 
+    /// Marks the room for the replies in the dirty log again, since they are still to be written.
+    pub fn mark_dirty(&self, ring: &Ring) {
+        let mut copy = ring.new_chain();
+        for (chain, _) in &self.requests {
+            // A driver that has broken the chain meanwhile harms only its own snapshot.
+            let _ = ring.take_again(chain.head(), &mut copy);
+        }
+    }
+
     /// Interrupts the request that starts at the descriptor `head`, if it has just been added.
     pub fn interrupt_latest(&self, head: u16) {
         if let Some((chain, request)) = self.requests.back()

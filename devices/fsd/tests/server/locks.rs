@@ -14,7 +14,7 @@ use crate::site::Site;
 const END: u64 = i64::MAX.cast_unsigned();
 
 /// Where the requests that wait lie, each with its reply, out of the way of all others.
-const WAITING: u64 = 8 << 20;
+pub const WAITING: u64 = 8 << 20;
 
 /// A process in the guest, whose ID is also its lock owner, with an open file.
 #[derive(Clone, Copy)]

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 
 use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
@@ -9,6 +10,7 @@ use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, fcntl_lock, flock};
 use rustix::io::Errno;
 use turnstile_fsd::{Options, Server};
 use vhost::vhost_user::VhostUserFrontend;
+use vhost::{VhostBackend, VhostUserDirtyLogRegion};
 
 use crate::guest::*;
 use crate::host::{Host, end};
@@ -389,6 +391,43 @@ fn the_window_gets_the_mappings_that_it_had() {
     assert_eq!(files[2].metadata().unwrap().ino(), fs::metadata(site.path("file")).unwrap().ino());
     files[1].write_all_at(b"D", 0).unwrap();
     assert_eq!(guest.read(fh, 0, 64).unwrap(), b"Deleted!");
+}
+
+#[test]
+fn the_log_has_the_pages_of_replies_also_of_one_that_comes_after_a_pause() {
+    let site = Site::new();
+    let (_server, mut guest) = site.serve();
+    let process = Process::open(&mut guest, 1, READ_ONLY);
+    let host = host_file(&site);
+    flock(&host, FlockOperation::LockExclusive).unwrap();
+    start_waiting(&mut guest, 2, process.flock(F_RDLCK));
+    assert_all_wait(&mut guest);
+    let log = tempfile::tempfile().unwrap();
+    let mmap_size = RAM / PAGE / 8;
+    log.set_len(mmap_size).unwrap();
+    let region =
+        VhostUserDirtyLogRegion { mmap_size, mmap_offset: 0, mmap_handle: log.as_raw_fd() };
+    guest.frontend.set_log_base(0, Some(region)).unwrap();
+    // The rings lie below the requests.
+    let take_marks = |guest: &mut Guest| {
+        let positions = guest.pause();
+        let mut bitmap = vec![0; mmap_size as usize];
+        log.read_exact_at(&mut bitmap, 0).unwrap();
+        log.write_all_at(&vec![0; bitmap.len()], 0).unwrap();
+        guest.resume(&positions);
+        let is_marked = |page: &u64| bitmap[*page as usize / 8] >> (page % 8) & 1 == 1;
+        (REQUEST / PAGE..RAM / PAGE).filter(is_marked).map(|page| page * PAGE).collect::<Vec<_>>()
+    };
+
+    let read = ReadIn { fh: process.fh, size: 8, ..Default::default() };
+    let message = guest.message(Opcode::Read as u32, 0, &[read.as_slice()]);
+    guest.store(REQUEST, &message);
+    guest.exchange(&[Buffer::Readable(REQUEST, message.len()), Buffer::Writable(SEAM - 20, 24)]);
+    assert_eq!(take_marks(&mut guest), [locks::WAITING, SEAM - PAGE, SEAM]);
+    flock(&host, FlockOperation::Unlock).unwrap();
+    assert_eq!(next_answer(&mut guest), (2, 0));
+    assert_eq!(take_marks(&mut guest), [locks::WAITING]);
+    assert!(take_marks(&mut guest).is_empty());
 }
 
 #[test]

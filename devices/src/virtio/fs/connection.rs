@@ -22,6 +22,7 @@ use vm_memory::{GuestAddress, GuestMemoryBackend};
 
 use super::POLICY;
 use super::dax::Dax;
+use super::dirty_log::DirtyLog;
 use super::state::{self, Channel};
 use crate::GuestRam;
 use crate::virtio::{Features, Ring};
@@ -36,6 +37,7 @@ pub(super) const SUSPEND_TIMEOUT: Duration = Duration::from_secs(600);
 const NEGOTIATION_TIMEOUT: Duration = Duration::from_secs(10);
 
 const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
 
 /// Why a server cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -59,6 +61,8 @@ pub struct Connection {
     protocol: Protocol,
     request_queues: u16,
     window_len: Option<u64>,
+    /// Whether the server is to log the pages that it writes.
+    is_logging: bool,
     /// Takes the interrupts of a queue to which the driver has given no vector.
     no_interrupt: sys::Event,
     /// The VM's threads, once there is a VM.
@@ -79,6 +83,7 @@ impl Connection {
             protocol: Protocol::empty(),
             request_queues: 0,
             window_len: None,
+            is_logging: false,
             no_interrupt: sys::Event::new()?,
             threads: Threads::default(),
         };
@@ -126,7 +131,8 @@ impl Connection {
         frontend.set_owner()?;
         self.features = Features(frontend.get_features()?);
         if self.features.0 & PROTOCOL_FEATURES != 0 {
-            let mut wanted = Protocol::MQ | Protocol::REPLY_ACK | Protocol::DEVICE_STATE;
+            let mut wanted =
+                Protocol::MQ | Protocol::REPLY_ACK | Protocol::DEVICE_STATE | Protocol::LOG_SHMFD;
             wanted.set(Protocol::BACKEND_REQ | Protocol::SHMEM, dax);
             self.protocol = frontend.get_protocol_features()? & wanted;
             frontend.set_protocol_features(self.protocol)?;
@@ -158,6 +164,16 @@ impl Connection {
         })
     }
 
+    pub(super) fn can_log(&self) -> bool {
+        self.features.0 & LOG_ALL != 0 && self.protocol.contains(Protocol::LOG_SHMFD)
+    }
+
+    /// Has the server mark the pages that it writes in `log`, from the next [`Self::start`] on.
+    pub(super) fn start_logging(&mut self, log: &DirtyLog) -> io::Result<()> {
+        self.is_logging = true;
+        self.exchange(EXCHANGE_TIMEOUT, |this| this.frontend.set_log_base(0, Some(log.region())))
+    }
+
     /// Hands `rings` over. The server raises `broken` if it cannot go on with one.
     pub(super) fn start(
         &mut self,
@@ -167,12 +183,13 @@ impl Connection {
         broken: &sys::Event,
     ) -> io::Result<()> {
         let has_protocol = self.features.0 & PROTOCOL_FEATURES;
+        let log_all = if self.is_logging { LOG_ALL } else { 0 };
         // The protocol names a ring by our address for it. The transport has checked that it is RAM.
         let host = |address: GuestAddress| {
             memory.get_host_address(address).map_or(0, |it| it.addr() as u64)
         };
         self.exchange(EXCHANGE_TIMEOUT, |Self { frontend, no_interrupt, .. }| {
-            frontend.set_features(accepted.0 | has_protocol)?;
+            frontend.set_features(accepted.0 | has_protocol | log_all)?;
             for ring in rings {
                 let index = ring.index().into();
                 let [desc_table_addr, avail_ring_addr, used_ring_addr] = ring.areas().map(host);

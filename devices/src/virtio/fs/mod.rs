@@ -5,6 +5,7 @@
 
 mod connection;
 mod dax;
+mod dirty_log;
 mod state;
 mod watch;
 mod write_ahead;
@@ -19,6 +20,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use connection::QUEUE_SIZE;
 pub use connection::{ConnectError, Connection};
 pub use dax::Dax;
+use dirty_log::DirtyLog;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 use watch::Watch;
 
@@ -44,6 +46,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
     ],
     activate: &[USE_SOCKETS, Rule::Calls(&[Sysno::epoll_ctl])],
     close: &[Rule::Calls(&[Sysno::pidfd_send_signal, Sysno::wait4])],
+    save: &[USE_SOCKETS, Rule::Calls(&[Sysno::pipe2, Sysno::read, Sysno::ppoll, Sysno::pread64])],
     ..DevicePolicy::NONE
 };
 
@@ -56,6 +59,8 @@ pub struct Fs {
     memory: GuestRam,
     config: Vec<u8>,
     dax: Option<Arc<Dax>>,
+    /// `None` if the server keeps no log of the pages that it writes.
+    dirty_log: Option<DirtyLog>,
     counters: Vec<Arc<QueueCounters>>,
     /// The rings that the server holds.
     rings: Vec<Ring>,
@@ -69,6 +74,9 @@ pub struct FsOptions {
     pub tag: String,
     /// The DAX window, if the connection has agreed on one.
     pub dax: Option<Dax>,
+    /// Whether the server is trusted to log every page that it writes, if it offers to. Otherwise
+    /// a diff snapshot has to compare pages.
+    pub trusts_dirty_log: bool,
     /// Called once if the server goes away or breaks the protocol. The guest would wait for ever.
     pub on_failure: Box<dyn FnOnce(&str) + Send>,
 }
@@ -95,9 +103,25 @@ impl Fs {
         let watch = Watch::spawn(&spawner, connection.socket(), requests, options.on_failure)?;
         connection.share_memory(&memory)?;
         connection.threads = threads.clone();
+        let mut dirty_log = None;
+        if options.trusts_dirty_log && connection.can_log() {
+            dirty_log = Some(DirtyLog::new(&memory)?);
+        } else {
+            memory.add_unlogged_writer();
+        }
         // The first queue is for requests that must not wait.
         let counters = (0..=connection.request_queues()).map(|_| Arc::default()).collect();
-        Ok(Self { name, watch, connection, memory, config, dax, counters, rings: Vec::new() })
+        Ok(Self {
+            name,
+            watch,
+            connection,
+            memory,
+            config,
+            dax,
+            dirty_log,
+            counters,
+            rings: Vec::new(),
+        })
     }
 
     /// Writes the server's state to `file`. The device must be suspended, and can be resumed
@@ -112,6 +136,12 @@ impl Fs {
         let loaded = self.connection.load_state(file);
         self.set_restoring(false);
         loaded
+    }
+
+    fn collect_dirty_log(&self) {
+        if let Some(log) = &self.dirty_log {
+            log.drain_into(&self.memory);
+        }
     }
 
     fn set_restoring(&self, is_restoring: bool) {
@@ -160,6 +190,13 @@ impl VirtioDevice for Fs {
 
     fn activate(&mut self, accepted: Features, rings: Vec<Ring>) -> io::Result<()> {
         self.rings = rings;
+        if let Some(log) = &mut self.dirty_log
+            && !log.is_in_use
+            && self.memory.has_dirty_log()
+        {
+            log.is_in_use = true;
+            self.connection.start_logging(log)?;
+        }
         self.watch.report_to(self.rings.first().map(|ring| Arc::clone(ring.signals())));
         self.connection.start(accepted, &self.rings, &self.memory, self.watch.error_event())
     }
@@ -168,12 +205,14 @@ impl VirtioDevice for Fs {
     fn suspend(&mut self) -> io::Result<Vec<Ring>> {
         let mut rings = std::mem::take(&mut self.rings);
         self.connection.stop(&mut rings, connection::SUSPEND_TIMEOUT)?;
+        self.collect_dirty_log();
         Ok(rings)
     }
 
     fn reset(&mut self) {
         // A server that does not stop is cut off, which `watch` reports.
         let _ = self.connection.stop(&mut self.rings, connection::EXCHANGE_TIMEOUT);
+        self.collect_dirty_log();
         self.rings.clear();
         self.watch.report_to(None);
     }

@@ -8,22 +8,22 @@ use turnstile_lab::{Output, Process};
 
 use super::*;
 
-const RANGE: u64 = 2 << 20;
+pub const RANGE: u64 = 2 << 20;
 const PAGE: usize = 4096;
 
-fn map(offset: u64, window_offset: u64, writable: bool) -> Step {
+pub fn map(offset: u64, window_offset: u64, writable: bool) -> Step {
     Step::Map(Map { offset, bytes: RANGE, window_offset, writable })
 }
 
-fn peek(offset: u64) -> Step {
+pub fn peek(offset: u64) -> Step {
     Step::Window(Access::read(offset, 4096))
 }
 
-fn poke(offset: u64, fill: u8) -> Step {
+pub fn poke(offset: u64, fill: u8) -> Step {
     Step::Window(Access::write(offset, 4096, fill))
 }
 
-fn page(contents: &[u8], offset: u64) -> Accessed {
+pub fn page(contents: &[u8], offset: u64) -> Accessed {
     Accessed { checksum: checksum(&contents[usize::try_from(offset).unwrap()..][..PAGE]) }
 }
 

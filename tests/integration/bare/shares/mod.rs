@@ -3,6 +3,7 @@
 mod bundled;
 mod dax;
 mod frontend;
+mod snapshots;
 mod stock;
 
 use std::collections::BTreeMap;

@@ -67,7 +67,7 @@ fn a_chain_has_what_the_guest_and_its_devices_wrote_and_little_else() {
         let guest = Guest::boot(reader(&scratch, 4).shared_memory(is_shared));
         guest.advance();
         guest.vm.snapshot(scratch.path("base")).unwrap();
-        // The first diff compares. Later ones have the logs, unless the memory is shared.
+        // The first diff compares. Later ones have the logs.
         for _ in 0..2 {
             guest.advance();
             diff(&guest, &scratch, "diff");
