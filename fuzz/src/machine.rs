@@ -6,11 +6,10 @@ use std::sync::{Arc, Once};
 
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use tempfile::NamedTempFile;
-use turnstile_devices::GuestRam;
 use turnstile_devices::power::PowerRegister;
 use turnstile_devices::rate_limit::Limits;
 use turnstile_devices::serial::{FlowControl, Serial};
-use turnstile_devices::virtio::balloon::Balloon;
+use turnstile_devices::virtio::balloon::{Balloon, Granule};
 use turnstile_devices::virtio::block::{Block, BlockOptions, Cache, Engine, Image, OpenOptions};
 use turnstile_devices::virtio::net::{Net, NetOptions, Pairs, Tap};
 use turnstile_devices::virtio::pmem::Pmem;
@@ -87,10 +86,9 @@ fn entropy(input: &mut Input<'_>) {
 }
 
 fn balloon(input: &mut Input<'_>) {
-    // The balloon looks at its RAM only to see that it is private, as the fake guest's is.
-    let ram = GuestRam::new(Default::default(), Vec::new(), Vec::new());
-    let balloon = Balloon::new("balloon".into(), &ram, Threads::default());
-    drive::<3>(balloon, input, |input| input.record(2));
+    let granule = input.one_of(&[Granule::Page, Granule::HugePage]);
+    let balloon = Balloon::new("balloon".into(), granule, Threads::default());
+    drive::<4>(balloon, input, |input| input.record(5));
 }
 
 fn vsock(input: &mut Input<'_>) {

@@ -102,7 +102,7 @@ pub struct VmArgs {
     #[arg(long)]
     pub rng: bool,
 
-    /// Give the memory that the guest frees back to the host
+    /// Give the memory that the guest frees back to the host, and show the guest's memory in the statistics
     #[arg(long)]
     pub balloon: bool,
 

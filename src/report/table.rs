@@ -21,6 +21,7 @@ pub fn render(stats: &Stats) -> String {
     if let Some(restore) = &stats.restore {
         table.add_restore(restore);
     }
+    table.add_balloon(stats);
     let mut devices: Vec<_> = stats.devices.iter().collect();
     devices.sort_by_key(|device| Reverse(device.total.requests));
     for device in devices {
@@ -115,6 +116,35 @@ impl Table {
         self.row("  read", &grouped(restore.read_pages), "shared with other clones");
         self.row("  copied on a write", &grouped(restore.copied_pages), "");
         self.row("  fresh", &grouped(restore.fresh_pages), "zeroes in the snapshot");
+    }
+
+    fn add_balloon(&mut self, stats: &Stats) {
+        let Some(balloon) = &stats.balloon else { return };
+        if balloon.target_bytes > 0 || balloon.actual_bytes > 0 {
+            let target = format!("of {} asked for", bytes(balloon.target_bytes));
+            self.row("Balloon", &bytes(balloon.actual_bytes), &target);
+        }
+        let Some(guest) = balloon.guest else { return };
+        self.row(
+            "Guest's memory",
+            &guest.total_bytes.map_or("?".into(), bytes),
+            "by its own account",
+        );
+        for (name, figure) in [
+            ("  available", guest.available_bytes),
+            ("  free", guest.free_bytes),
+            ("  caching files", guest.cache_bytes),
+        ] {
+            if let Some(figure) = figure {
+                self.row(name, &bytes(figure), "");
+            }
+        }
+        if let Some(swapped @ 1..) = guest.swapped_out_bytes {
+            self.row("  swapped out", &bytes(swapped), "");
+        }
+        if let Some(kills @ 1..) = guest.oom_kills {
+            self.row("  OOM kills", &grouped(kills), "");
+        }
     }
 
     fn add_device(&mut self, device: &Device) {

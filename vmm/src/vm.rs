@@ -10,17 +10,18 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use turnstile_devices::rate_limit::{Limits, Rate};
+use turnstile_devices::virtio::balloon;
 use turnstile_devices::virtio::block::Block;
 use turnstile_devices::virtio::vsock::Linger;
 use turnstile_sys::socket::SocketFile;
 use turnstile_sys::{self as sys, Event};
 
 use crate::agent::{Agent, Command, Output, Process};
-use crate::config::{Disk, PciDevice, VmBuilder};
+use crate::config::{Balloon, Disk, PciDevice, VmBuilder};
 use crate::console;
 use crate::device_manager::DeviceManager;
 use crate::end::{End, EndLatch};
-use crate::error::Error;
+use crate::error::{Context, Error};
 use crate::meter::Meter;
 use crate::pause::{PauseClient, RunState};
 use crate::snapshot::{Restore, SnapshotOptions, Snapshotter};
@@ -187,6 +188,26 @@ impl Vm {
     pub fn change_image(&self, id: &str, path: &Path) -> Result<(), Error> {
         let disk = self.devices.virtio_handle(id)?;
         Block::replace_image(&disk, path).map_err(|error| Error::file("--disk", path, error))
+    }
+
+    /// Asks the guest to put `bytes` of its memory in the [balloon](VmBuilder::balloon), rounded down
+    /// to 4 KiB. The call does not wait: [`Stats::balloon`] shows how far the guest has come. A guest
+    /// that runs out of memory takes pages back, and inflates again at the next change of the target.
+    pub fn set_balloon_target(&self, bytes: u64) -> Result<(), Error> {
+        self.ending.check()?;
+        let Ok(handle) = self.devices.virtio_handle(Balloon::ID) else {
+            return Err(Error::setting("--balloon", "the VM was built without `balloon(true)`"));
+        };
+        let memory_bytes = self.meter.memory_bytes();
+        let pages = match u32::try_from(bytes / balloon::PAGE_BYTES) {
+            Ok(pages) if bytes <= memory_bytes => pages,
+            _ => {
+                let problem = format!("{bytes} bytes are more than the guest's {memory_bytes}");
+                return Err(Error::setting("--balloon", problem));
+            }
+        };
+        let set = |device: &mut balloon::Balloon| device.set_target(pages);
+        Ok(handle.update(set).context("resize the balloon")?)
     }
 
     /// A descriptor that turns readable once the guest says that it has booted, in Firecracker's way.

@@ -157,6 +157,11 @@ impl Ring {
         &self.counters
     }
 
+    /// The memory in which the ring lies.
+    pub(super) fn memory(&self) -> &GuestRam {
+        self.queue.memory()
+    }
+
     /// An empty chain, for [`Self::pop`] to fill.
     pub fn new_chain(&self) -> Chain {
         Chain::new(self.queue.memory())

@@ -16,6 +16,9 @@ mod library;
 mod network;
 mod passthrough;
 mod roots;
+#[path = "../bare/support/socket.rs"]
+#[allow(dead_code, reason = "these tests use a part")]
+mod socket;
 mod streams;
 mod terminal;
 mod vsock;

@@ -21,7 +21,7 @@ use super::saved::{SavedDevice, Saver};
 use crate::end::EndLatch;
 use crate::error::Error;
 use crate::kvm::SpareVcpu;
-use crate::memory::WindowRequest;
+use crate::memory::{HugePages, WindowRequest};
 use crate::meter::Probe;
 
 const MAX_QUEUES: u16 = 64;
@@ -192,6 +192,7 @@ pub(crate) enum ServerKind {
 pub(crate) struct BuildContext<'a> {
     pub(crate) id: String,
     pub(crate) ram: &'a GuestRam,
+    pub(crate) huge_pages: HugePages,
     pub(crate) threads: &'a Threads,
     pub(crate) ending: &'a Arc<EndLatch>,
     /// The window that [`OpenDevice::window`] asked for.

@@ -21,7 +21,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use balloon::Balloon;
+pub(crate) use balloon::Balloon;
 pub use device::HostResource;
 use device::{DeviceConfig, PlacedDevice};
 pub use disk::Disk;
@@ -375,8 +375,10 @@ impl VmBuilder {
         self
     }
 
-    /// Gives the memory that the guest frees back to the host, through virtio-balloon. This rules
-    /// out [`HugePages::Hugetlb`], [`prefault`](Self::prefault) and [passthrough](Self::device).
+    /// Gives the memory that the guest frees back to the host, through virtio-balloon, which also
+    /// brings the [guest's statistics](crate::Stats::balloon) and can be
+    /// [inflated](crate::Vm::set_balloon_target). This rules out
+    /// [`HugePages::Hugetlb`], [`prefault`](Self::prefault) and [passthrough](Self::device).
     pub fn balloon(mut self, balloon: bool) -> Self {
         self.config.virtio.balloon = if balloon { Some(Balloon {}) } else { None };
         self

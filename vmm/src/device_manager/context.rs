@@ -7,12 +7,14 @@ use turnstile_sys::threads::Threads;
 
 use crate::end::EndLatch;
 use crate::kvm::KvmVm;
+use crate::memory::HugePages;
 use crate::meter::{Meter, Timeline};
 
 #[derive(Clone)]
 pub(crate) struct VmContext {
     pub(crate) kvm_vm: Arc<KvmVm>,
     pub(crate) ram: GuestRam,
+    pub(crate) huge_pages: HugePages,
     pub(crate) cpus: u8,
     pub(crate) is_linux: bool,
     pub(crate) threads: Threads,

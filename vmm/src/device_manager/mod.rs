@@ -255,7 +255,9 @@ impl Attachments {
         spare_vcpu: &SpareVcpu,
     ) -> Result<BuiltDevice, Error> {
         let VmContext { ram, threads, ending, .. } = &self.vm;
-        let context = BuildContext { id: id.into(), ram, threads, ending, window, spare_vcpu };
+        let huge_pages = self.vm.huge_pages;
+        let context =
+            BuildContext { id: id.into(), ram, huge_pages, threads, ending, window, spare_vcpu };
         Ok((device.build)(context).context("create a device")?)
     }
 }

@@ -93,8 +93,17 @@ pub(super) fn build(
         timeline: Arc::clone(&timeline),
     };
     let meter = Arc::new(Meter::new(meter_config, &kvm_vm, &windows));
-    let vm =
-        VmContext { kvm_vm, ram, cpus: resources.cpus, is_linux, threads, meter, timeline, ending };
+    let vm = VmContext {
+        kvm_vm,
+        ram,
+        cpus: resources.cpus,
+        is_linux,
+        huge_pages: resources.backing.pages,
+        threads,
+        meter,
+        timeline,
+        ending,
+    };
 
     let platform =
         Arc::new(Platform::new(Arc::clone(&vm.kvm_vm) as _).context("create the buses")?);

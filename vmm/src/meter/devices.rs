@@ -1,15 +1,20 @@
 //! Reads the counters of devices.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use turnstile_devices::counters::{DeviceCounters, Histogram, QueueCounters};
 use turnstile_devices::vfio;
+use turnstile_devices::virtio::balloon::{self, GuestStatistics};
 use turnstile_devices::working_set::WorkingSet;
 use turnstile_fsd::{Cache, Server, Transfers};
+use turnstile_sys as sys;
 use turnstile_sys::threads::CpuTime;
 
-use crate::stats::{Bucket, Device, Latency, Operation, Passthrough, Share, ShareData, Traffic};
+use crate::stats::{
+    Balloon, Bucket, Device, GuestMemory, Latency, Operation, Passthrough, Share, ShareData,
+    Traffic,
+};
 
 /// The counters of one device. A virtio device needs no probe of its own: its [`DeviceCounters`] are one.
 pub(crate) trait Probe: Send {
@@ -23,6 +28,7 @@ pub(crate) struct DeviceStats {
     pub(crate) devices: Vec<Device>,
     pub(crate) shares: Vec<Share>,
     pub(crate) passthrough: Vec<Passthrough>,
+    pub(crate) balloon: Option<Balloon>,
     /// The CPU time of each share's server, under the name that it has among the threads.
     pub(crate) servers: Vec<(String, CpuTime)>,
 }
@@ -37,6 +43,11 @@ pub(crate) struct ShareProbe {
 pub(crate) struct PassthroughProbe {
     pub(crate) pooled: bool,
     pub(crate) counters: Arc<vfio::Counters>,
+}
+
+pub(crate) struct BalloonProbe {
+    pub(crate) counters: Arc<DeviceCounters>,
+    pub(crate) status: Arc<Mutex<balloon::Status>>,
 }
 
 impl Probe for Arc<DeviceCounters> {
@@ -84,9 +95,35 @@ impl Probe for PassthroughProbe {
     }
 }
 
+impl Probe for BalloonProbe {
+    fn report(&self, id: String, stats: &mut DeviceStats) {
+        self.counters.report(id, stats);
+        let balloon::Status { size, guest } = *sys::lock(&self.status);
+        stats.balloon = Some(Balloon {
+            target_bytes: u64::from(size.target_pages) * balloon::PAGE_BYTES,
+            actual_bytes: u64::from(size.actual_pages) * balloon::PAGE_BYTES,
+            guest: guest.map(guest_memory),
+        });
+    }
+}
+
 impl Probe for Box<dyn Probe> {
     fn report(&self, id: String, stats: &mut DeviceStats) {
         self.as_ref().report(id, stats);
+    }
+}
+
+fn guest_memory(reported: GuestStatistics) -> GuestMemory {
+    GuestMemory {
+        total_bytes: reported.total_bytes,
+        free_bytes: reported.free_bytes,
+        available_bytes: reported.available_bytes,
+        cache_bytes: reported.cache_bytes,
+        swapped_in_bytes: reported.swapped_in_bytes,
+        swapped_out_bytes: reported.swapped_out_bytes,
+        major_faults: reported.major_faults,
+        minor_faults: reported.minor_faults,
+        oom_kills: reported.oom_kills,
     }
 }
 

@@ -10,7 +10,7 @@ mod trace;
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub(crate) use devices::{DeviceStats, PassthroughProbe, Probe, ShareProbe};
+pub(crate) use devices::{BalloonProbe, DeviceStats, PassthroughProbe, Probe, ShareProbe};
 use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use phases::Phases;
 pub(crate) use regions::RegionMap;
@@ -52,6 +52,10 @@ impl Meter {
             restore: Mutex::default(),
         };
         Self { sources: Arc::new(sources), phases: Phases::default(), last: OnceLock::new() }
+    }
+
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        self.sources.config.memory_bytes
     }
 
     pub(crate) fn add_device(&self, id: &str, probe: impl Probe + 'static) {

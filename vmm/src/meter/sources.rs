@@ -80,7 +80,7 @@ impl Sources {
                 explain(&[key], "it needs KVM's statistics descriptor, of Linux 5.15 or later");
             }
         }
-        let DeviceStats { devices, shares, passthrough, servers } = self.device_stats();
+        let DeviceStats { devices, shares, passthrough, balloon, servers } = self.device_stats();
         let threads = match self.config.threads.times() {
             Ok(times) => Some(times.into_iter().chain(servers).map(thread).collect()),
             Err(error) => {
@@ -115,6 +115,7 @@ impl Sources {
             devices,
             shares,
             passthrough,
+            balloon,
             threads,
             timeline: self.config.timeline.stages(),
             phases: Vec::new(),

@@ -8,6 +8,7 @@
 // older VMs can still be read.
 
 mod arithmetic;
+mod balloon;
 mod device;
 mod exits;
 pub(crate) mod host;
@@ -17,6 +18,7 @@ mod summary;
 use std::collections::BTreeMap;
 
 pub(crate) use arithmetic::sum;
+pub use balloon::{Balloon, GuestMemory};
 pub use device::{Bucket, Device, Latency, Operation, Passthrough, Share, ShareData, Traffic};
 pub use exits::{EptViolations, Exits, Region, Samples, Vcpu};
 use host::Host;
@@ -74,12 +76,15 @@ pub struct Stats {
     pub kvm: Option<Counts>,
     /// Each vCPU.
     pub vcpus: Vec<Vcpu>,
-    /// The disks, pmem, network interfaces, vsock and the entropy device.
+    /// The disks, pmem, network interfaces, vsock, the entropy device and the balloon.
     pub devices: Vec<Device>,
     /// The shared directories.
     pub shares: Vec<Share>,
     /// The devices that are passed through.
     pub passthrough: Vec<Passthrough>,
+    /// The balloon's size and the guest's own figures, if the VM has a balloon.
+    #[serde(default)]
+    pub balloon: Option<Balloon>,
     /// CPU time by thread. Threads of one name are added up, as are those of a share's server.
     pub threads: Option<Vec<Thread>>,
     /// The stages of the start, in order.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use turnstile_vmm::Stats;
-use turnstile_vmm::stats::{Counts, Device, Latency, Passthrough, Share, Vcpu};
+use turnstile_vmm::stats::{Balloon, Counts, Device, Latency, Passthrough, Share, Vcpu};
 
 /// Every scrape has these buckets: from a microsecond to a minute.
 const BUCKET_BITS: std::ops::RangeInclusive<u32> = 10..=36;
@@ -42,6 +42,9 @@ pub fn render(id: &str, stats: &Stats) -> String {
     }
     for device in &stats.passthrough {
         page.add_passthrough(device);
+    }
+    if let Some(balloon) = &stats.balloon {
+        page.add_balloon(balloon);
     }
     if let Some(pages) = stats.pages {
         let metric = ("pages", "Pages that KVM has mapped for the guest");
@@ -148,6 +151,31 @@ impl Page<'_> {
         for (kind, count) in device.interrupts.iter().flatten() {
             let metric = ("passthrough_interrupts_total", "Interrupts that the host has relayed");
             self.add(metric, &(labels.clone() + &label("kind", kind)), count);
+        }
+    }
+
+    fn add_balloon(&mut self, balloon: &Balloon) {
+        self.add(
+            ("balloon_target_bytes", "The size asked of the balloon"),
+            "",
+            balloon.target_bytes,
+        );
+        self.add(("balloon_actual_bytes", "The size of the balloon"), "", balloon.actual_bytes);
+        let Some(guest) = balloon.guest else { return };
+        for (name, figure) in [
+            ("guest_memory_total_bytes", guest.total_bytes),
+            ("guest_memory_free_bytes", guest.free_bytes),
+            ("guest_memory_available_bytes", guest.available_bytes),
+            ("guest_memory_cache_bytes", guest.cache_bytes),
+            ("guest_swapped_in_bytes_total", guest.swapped_in_bytes),
+            ("guest_swapped_out_bytes_total", guest.swapped_out_bytes),
+            ("guest_major_faults_total", guest.major_faults),
+            ("guest_minor_faults_total", guest.minor_faults),
+            ("guest_oom_kills_total", guest.oom_kills),
+        ] {
+            if let Some(figure) = figure {
+                self.add((name, "The guest's own figure, from its balloon"), "", figure);
+            }
         }
     }
 
