@@ -18,6 +18,9 @@ use crate::profile::Profiler;
 /// The files of [`Bench::directory`]. VMMs run there, so that no comma in its name matters.
 pub const BARE_GUEST: &str = "guest.elf";
 pub const IMAGE: &str = "disk.img";
+/// The image as qcow2, and an overlay on the raw one.
+pub const QCOW2_IMAGE: &str = "disk.qcow2";
+pub const OVERLAY: &str = "overlay.qcow2";
 /// A directory with nothing but a hard link to the image, which is called [`SHARED_FILE`].
 pub const SHARE: &str = "share";
 pub const SHARED_FILE: &str = "image";

@@ -68,6 +68,25 @@ pub enum Attachment {
     RootDirectory,
     /// A network or vsock device.
     Stream,
+    /// The image as a disk, in the format that the load names.
+    Formatted,
+    /// The raw image, in a load that names another format.
+    Raw,
+    /// A VM that is saved and restored.
+    Saved(Memory),
+    /// A command to run in a sandbox that starts from nothing.
+    Cold,
+}
+
+/// What is behind the memory of a VM that is saved and restored.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Memory {
+    /// The VMM's default.
+    Private,
+    /// A shared mapping, as a VM with a share has. Cloud Hypervisor saves only that sparsely.
+    Shared,
+    /// Private memory that Cloud Hypervisor restores through userfaultfd.
+    OnDemand,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -95,6 +114,8 @@ pub enum Group {
     Linux,
     Command,
     Stream,
+    Format,
+    Snapshot,
 }
 
 impl Contender {
@@ -109,11 +130,21 @@ impl Contender {
             Attachment::RootDisk(_) => Group::Linux,
             Attachment::RootDirectory => Group::Command,
             Attachment::Stream => Group::Stream,
+            Attachment::Formatted | Attachment::Raw => Group::Format,
+            Attachment::Saved(_) | Attachment::Cold => Group::Snapshot,
         }
     }
 
     pub fn is_host(&self) -> bool {
         self.runtime == Runtime::Host
+    }
+
+    pub fn is_turnstile(&self) -> bool {
+        matches!(self.runtime, Runtime::Vm(Vmm::Turnstile { .. }))
+    }
+
+    pub fn is_saved(&self) -> bool {
+        matches!(self.attachment, Attachment::Saved(_))
     }
 
     pub fn has_dax(&self) -> bool {

@@ -10,7 +10,7 @@ use turnstile_harness::vmm::{QemuMode, Vmm};
 use crate::bench::own_directory;
 use crate::contender::Parameters::{Common, Stock};
 use crate::contender::Role::{ExitReasons, Peer, Reference, Subject, Without};
-use crate::contender::{Attachment, Contender, Remedy, Runtime, ShareMode};
+use crate::contender::{Attachment, Contender, Memory, Remedy, Runtime, ShareMode};
 use crate::experiment::Experiment;
 use crate::options::{Options, choose};
 use crate::server::Server::{C, Fsd, Rust, RustUncached};
@@ -42,6 +42,8 @@ pub fn all() -> Vec<Contender> {
     let linux = |name, role, vmm, parameters| vm(name, role, vmm, Attachment::RootDisk(parameters));
     let command = |name, role, it| Contender::new(name, role, it, Attachment::RootDirectory);
     let stream = |name, role, vmm| vm(name, role, vmm, Attachment::Stream);
+    let formatted = |name, role, vmm| vm(name, role, vmm, Attachment::Formatted);
+    let saved = |name, role, vmm, memory| vm(name, role, vmm, Attachment::Saved(memory));
     let share_without = |remedy| Without { remedy, tuned: SHARE };
     let fsd_without = |name, remedy, switch| {
         served(name, Without { remedy, tuned: FSD }, TURNSTILE, Fsd(Some(switch)))
@@ -106,6 +108,21 @@ pub fn all() -> Vec<Contender> {
         command(BASELINE, Reference, Runtime::Vm(TURNSTILE)),
         command("runc", Peer, Runtime::Runc),
         command("gvisor", Peer, Runtime::Gvisor),
+        formatted("turnstile", Subject, TURNSTILE),
+        vm("turnstile-raw", Reference, TURNSTILE, Attachment::Raw),
+        formatted(BASELINE, Reference, TURNSTILE),
+        formatted("qemu", Peer, QEMU),
+        formatted("qemu-no-poll", Peer, Vmm::Qemu(QemuMode::Sleeping)),
+        saved("turnstile", Subject, TURNSTILE, Memory::Private),
+        saved("turnstile-shared", Reference, TURNSTILE, Memory::Shared),
+        saved(BASELINE, Reference, TURNSTILE, Memory::Private),
+        saved("firecracker-mmio", Peer, FIRECRACKER_MMIO, Memory::Private),
+        saved("firecracker-pci", Peer, FIRECRACKER_PCI, Memory::Private),
+        saved("cloud-hypervisor", Peer, CLOUD_HYPERVISOR, Memory::Private),
+        saved("cloud-hypervisor-shared", Peer, CLOUD_HYPERVISOR, Memory::Shared),
+        saved("cloud-hypervisor-ondemand", Peer, CLOUD_HYPERVISOR, Memory::OnDemand),
+        vm("turnstile-cold", Reference, TURNSTILE, Attachment::Cold),
+        Contender::new("runc", Reference, Runtime::Runc, Attachment::Cold),
     ]
 }
 

@@ -28,8 +28,8 @@ const NEW_ROOT: &str = "/run/turnstile-compare";
 /// Where the ext4 file system is, within the new root.
 const WORK: &str = "work";
 
-const MEMORY_BYTES: u64 = 3 << 30;
-const WORK_MIB: u64 = 1024;
+const MEMORY_BYTES: u64 = 8 << 30;
+const WORK_MIB: u64 = 2048;
 const QEMU_FIRMWARE: [&str; 4] = ["qboot.rom", "pvh.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
 
 /// Adds the programs and the kernel to `root`, which has the guests' files, and runs there.
@@ -43,7 +43,7 @@ pub fn run(root: &Path, linux: &Linux, contenders: &Contenders) -> Result<ExitCo
     }
     copy_into(&linux.kernel, root, &linux.kernel)?;
     if let Some(modules) = &linux.modules
-        && contenders.present.iter().any(|it| it.group() == Group::Linux)
+        && contenders.present.iter().any(|it| matches!(it.group(), Group::Linux | Group::Snapshot))
     {
         // Turnstile packs its own initramfs as part of a boot.
         add_directory(modules.dir(), root)?;
@@ -92,6 +92,7 @@ pub fn enter(staged: &Path, contenders: &Contenders) -> Result<TempDir> {
     // After a bare `chroot` the kernel would refuse the namespaces that sandboxes need.
     mount_move(".", "/")?;
     chroot(".")?;
+    fs::create_dir_all("/run")?;
     fs::create_dir_all("/tmp")?;
     fs::create_dir_all(env::temp_dir())?;
 

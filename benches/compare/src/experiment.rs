@@ -37,7 +37,7 @@ pub enum Method {
 }
 
 /// What an experiment cannot run without.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
     Kernel,
     Rootfs,

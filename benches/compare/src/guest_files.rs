@@ -12,7 +12,7 @@ use turnstile_harness::program::{Program, install, make_ext4, output_of};
 use turnstile_initramfs::Archive;
 
 use crate::contender::Group;
-use crate::experiment::Experiment;
+use crate::experiment::{Experiment, Need};
 use crate::linux::Linux;
 use crate::marks::MARK_LEAF;
 use crate::task::{ARCHIVE, Kind, Task};
@@ -26,8 +26,19 @@ pub const BOOT_ROOT: &str = "guest/boot.ext4";
 pub const TASK_ROOT: &str = "guest/tasks.ext4";
 pub const TASK_INIT: &str = "/bin/turnstile-compare";
 
+/// A root with BusyBox, on which a command runs, as a directory and as an image. This program is on
+/// it too, as the peers' agent.
+pub const AGENT_TREE: &str = "guest/agent";
+pub const AGENT_ROOT: &str = "guest/agent.ext4";
+pub const AGENT_INITRD: &str = "guest/agent.cpio";
+/// A file of that root, and its one line.
+pub const GREETING_FILE: &str = "/greeting";
+pub const GREETING: &str = "hello";
+
 /// What an ext4 image needs beyond its files.
 const SPARE_MIB: u64 = 8;
+
+const ROOT_DRIVERS: [&str; 4] = ["virtio_pci", "virtio_mmio", "virtio_blk", "ext4"];
 
 /// The initramfs that a peer is lent for [`BOOT_ROOT`]. Like Turnstile's guest, it loads the driver
 /// of one transport alone.
@@ -57,15 +68,22 @@ pub fn make(
             fs::write(directory.join(boot_initrd(driver)), archive.finish())?;
         }
     }
+    if experiments.iter().any(|it| it.group == Group::Snapshot && it.needs.contains(&Need::Kernel))
+    {
+        make_agent_root(directory).context("cannot make a root image")?;
+        let drivers =
+            [&ROOT_DRIVERS[..], &["vmw_vsock_virtio_transport", "virtio_balloon"]].concat();
+        let archive = Archive::with_init(linux.modules.as_ref(), &drivers)?;
+        fs::write(directory.join(AGENT_INITRD), archive.finish())?;
+    }
     let tasks: Vec<_> = experiments.iter().filter_map(Experiment::task).collect();
     if !tasks.is_empty() {
         make_task_root(&directory.join(TASK_ROOT), &tasks, files)
             .context("cannot make a root image")?;
     }
     for kind in tasks.iter().map(|task| task.kind()).dedup() {
-        let for_root = ["virtio_pci", "virtio_mmio", "virtio_blk", "ext4"];
         let archive =
-            Archive::with_init(linux.modules.as_ref(), &[&for_root, drivers(kind)].concat())?;
+            Archive::with_init(linux.modules.as_ref(), &[&ROOT_DRIVERS, drivers(kind)].concat())?;
         fs::write(directory.join(task_initrd(kind)), archive.finish())?;
     }
     Ok(())
@@ -99,6 +117,21 @@ fn make_task_root(image: &Path, tasks: &[Task], files: usize) -> Result<()> {
     }
     let mib = (bytes_below(root)? >> 20) + SPARE_MIB;
     make_ext4(root, image, mib, &["-O", "^has_journal", "-N", "1024"])
+}
+
+fn make_agent_root(directory: &Path) -> Result<()> {
+    let root = &directory.join(AGENT_TREE);
+    for name in ["dev", "proc", "run", "sys", "tmp"] {
+        fs::create_dir_all(root.join(name))?;
+    }
+    install(&env::current_exe()?, root, TASK_INIT.as_ref())?;
+    install(&Program::BUSYBOX.path()?, root, "/bin/busybox".as_ref())?;
+    for applet in ["cat", "dd", "head", "sh"] {
+        symlink("busybox", root.join("bin").join(applet))?;
+    }
+    fs::write(root.join(GREETING_FILE.trim_start_matches('/')), format!("{GREETING}\n"))?;
+    let mib = (bytes_below(root)? >> 20) + SPARE_MIB;
+    make_ext4(root, &directory.join(AGENT_ROOT), mib, &["-O", "^has_journal", "-N", "1024"])
 }
 
 fn bytes_below(path: &Path) -> Result<u64> {

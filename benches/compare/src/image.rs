@@ -29,7 +29,7 @@ pub struct Image {
     pub file: File,
     /// A file system sizes a folio by the write that creates it, and a small write costs several
     /// times more in a large folio.
-    folio_bytes: u32,
+    pub folio_bytes: u32,
 }
 
 impl Image {

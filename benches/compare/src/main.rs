@@ -10,6 +10,7 @@ mod experiment;
 mod guest;
 mod guest_files;
 mod image;
+mod instance;
 mod kvm_statistics;
 mod linux;
 mod marks;
@@ -52,6 +53,10 @@ fn run(mut options: Options) -> Result<ExitCode> {
     if options.list {
         list(&options);
         return Ok(ExitCode::SUCCESS);
+    }
+    if options.agent {
+        let Err(error) = guest::agent::serve();
+        return Err(error);
     }
     if options.guest {
         let experiments = choose(suite::all(options.clock()), |it| it.name, &options.loads)?;

@@ -37,7 +37,8 @@ pub struct Span {
     samples: Vec<Sample>,
 }
 
-struct Snapshot {
+/// The counters at one moment.
+pub struct Snapshot {
     at: Instant,
     /// Only the instruction clock needs this.
     busy: Option<Duration>,
@@ -56,12 +57,18 @@ impl<'a> Meter<'a> {
 
     /// Starts a VM, and measures from there to its first mark.
     pub fn boot(&mut self, trial: Trial<'_>, machine: &Machine) -> Result<(Vm, Span)> {
-        thread::sleep(SETTLE);
-        let before = self.snapshot(None)?;
-        self.start_sampling()?;
+        let before = self.start()?;
         let mut vm = Vm::boot(trial, machine)?;
         let span = self.until_mark(&mut vm, &before)?;
         Ok((vm, span))
+    }
+
+    /// Begins a span in which a VM or a container is started.
+    pub fn start(&mut self) -> Result<Snapshot> {
+        thread::sleep(SETTLE);
+        let before = self.snapshot(None)?;
+        self.start_sampling()?;
+        Ok(before)
     }
 
     /// Measures between the guest's next two marks.
@@ -78,11 +85,16 @@ impl<'a> Meter<'a> {
 
     fn until_mark(&mut self, vm: &mut Vm, before: &Snapshot) -> Result<Span> {
         self.marks.wait(vm)?;
-        let after = self.snapshot(Some(vm))?;
+        self.stop(before, Some(vm))
+    }
+
+    /// Ends the span that began `before`. It has counts of exits if it has a `vm`.
+    pub fn stop(&mut self, before: &Snapshot, vm: Option<&Vm>) -> Result<Span> {
+        let after = self.snapshot(vm)?;
         Ok(Span {
             time: after.at - before.at,
             busy: after.busy.zip(before.busy).map(|(after, before)| after - before),
-            counts: if self.bench.kvm.is_ok() {
+            counts: if self.bench.kvm.is_ok() && vm.is_some() {
                 Some(after.counts.since(before.counts))
             } else {
                 None

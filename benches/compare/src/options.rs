@@ -98,6 +98,9 @@ pub struct Options {
     /// This process is the init of a Linux guest
     #[arg(long, hide = true)]
     pub guest: bool,
+    /// This process is the init of a peer's Linux guest, and runs the commands that it is sent
+    #[arg(long, hide = true)]
+    pub agent: bool,
 }
 
 impl Options {

@@ -29,6 +29,8 @@ pub enum Rival {
     Host,
     /// Turnstile with default flags.
     Default,
+    /// The contender with this name.
+    Named(&'static str),
 }
 
 #[derive(Clone, Copy)]
@@ -78,6 +80,7 @@ impl fmt::Display for Target {
             Some(Rival::Firecracker) => format!("{times}× Firecracker's best"),
             Some(Rival::Host) => format!("{times}× the host"),
             Some(Rival::Default) => format!("{times}× the default"),
+            Some(Rival::Named(name)) => format!("{times}× `{name}`"),
             None => figure(self.bound),
         };
         let mode = if self.subject == Role::ExitReasons { ", counting reasons" } else { "" };
@@ -90,6 +93,7 @@ impl Rival {
         match self {
             Self::AnyPeer => contender.role == Role::Peer,
             Self::Default => contender.role == Role::Subject,
+            Self::Named(name) => contender.name == name,
             Self::Host => contender.is_host(),
             Self::Firecracker => matches!(contender.runtime, Runtime::Vm(Vmm::Firecracker { .. })),
         }

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 use std::os::fd::BorrowedFd;
-use std::process::{self, Stdio};
+use std::process::{self, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, path};
 
@@ -17,7 +17,7 @@ use turnstile_harness::process::{Limits, Process};
 use turnstile_harness::vmm::{Device, DiskMode, Machine};
 use turnstile_sys::ChildGuard;
 
-use crate::bench::{BARE_GUEST, Bench, IMAGE, SHARE};
+use crate::bench::{BARE_GUEST, Bench, IMAGE, QCOW2_IMAGE, SHARE};
 use crate::contender::{Attachment, Contender, ShareMode};
 use crate::experiment::Trial;
 
@@ -65,17 +65,16 @@ impl Vm {
         let contender = trial.contender;
         let Setup { disk, dax, connect } = setup;
         let (device, open) = match contender.attachment {
-            Attachment::Disk => {
+            Attachment::Disk | Attachment::Formatted | Attachment::Raw => {
+                let image = if disk == DiskMode::Qcow2 { QCOW2_IMAGE } else { IMAGE };
                 let open = Open { spare_bar: FREE_PCI_ADDRESS, ..Open::default() };
-                (Device::disk(IMAGE, disk), Step::Open(open))
+                (Device::disk(image, disk), Step::Open(open))
             }
             Attachment::Share(_) | Attachment::Served(_) => {
                 (share_device(contender, dax), Step::Mount(Mount::default()))
             }
             Attachment::Stream => (stream_device(connect.over), Step::Connect(connect)),
-            Attachment::RootDisk(_) | Attachment::RootDirectory => {
-                bail!("the bare guest has no root")
-            }
+            _ => bail!("the contender has no device for the bare guest"),
         };
         let machine = Machine {
             kernel: BARE_GUEST.into(),
@@ -84,6 +83,7 @@ impl Vm {
             cpus: 1,
             memory_mib: MEMORY_MIB,
             devices: vec![device],
+            ..Machine::default()
         };
         Self::boot(trial, &machine)
     }
@@ -105,7 +105,20 @@ impl Vm {
                 server = Some(ServerProcess(child.context("cannot start its server")?.into()));
             }
         }
-        let mut command = contender.command(bench.directory(), machine)?;
+        Self::spawn_beside(bench, contender.command(bench.directory(), machine)?, server, stderr)
+    }
+
+    /// Starts a VMM, or a container, by a command line of the caller's.
+    pub fn spawn(bench: &Bench, command: Command) -> Result<Self> {
+        Self::spawn_beside(bench, command, None, NamedTempFile::new()?)
+    }
+
+    fn spawn_beside(
+        bench: &Bench,
+        mut command: Command,
+        server: Option<ServerProcess>,
+        stderr: NamedTempFile,
+    ) -> Result<Self> {
         command.stderr(stderr.as_file().try_clone()?);
         let timeout = SILENCE_TIMEOUT + 2 * Duration::from_millis(bench.millis);
         let started = Instant::now();
@@ -126,6 +139,24 @@ impl Vm {
     pub fn time_to_first_byte(&mut self) -> Result<Duration> {
         self.read_until(str::from_utf8(&[FIRST_BYTE])?)?;
         Ok(self.started.elapsed())
+    }
+
+    /// Waits for output of any kind, and returns the time since the VMM was started.
+    pub fn time_to_output(&mut self) -> Result<Duration> {
+        self.vmm.wait_for_output().map_err(|error| self.with_stderr(&format!("{error:#}")))?;
+        Ok(self.started.elapsed())
+    }
+
+    /// Sends `line` and a newline to the VMM's standard input.
+    pub fn send(&mut self, line: &str) {
+        self.vmm.send(line);
+    }
+
+    /// Ends the input of a command that copies it, and waits for the process to succeed.
+    pub fn finish(mut self) -> Result<()> {
+        self.vmm.close_input()?;
+        let outcome = self.vmm.finish();
+        outcome.map(drop).with_context(|| fs::read_to_string(&self.stderr).unwrap_or_default())
     }
 
     pub fn wait_for(&mut self, wanted: Line<'_>) -> Result<()> {

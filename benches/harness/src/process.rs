@@ -122,6 +122,20 @@ impl<'a> Process<'a> {
         let _ = self.input.write_all(format!("{line}\n").as_bytes());
     }
 
+    /// Ends the process's input.
+    pub fn close_input(&mut self) -> Result<()> {
+        self.input = File::options().write(true).open("/dev/null")?;
+        Ok(())
+    }
+
+    /// Returns once there is output that no wait has taken.
+    pub fn wait_for_output(&mut self) -> Result<()> {
+        if self.unread.is_empty() && !self.read_more(Instant::now() + self.limits.timeout)? {
+            bail!(self.explain("the process ended early"));
+        }
+        Ok(())
+    }
+
     /// Returns what comes before `text`.
     pub fn wait_for(&mut self, text: &str) -> Result<String> {
         self.wait_for_unless(text, None)

@@ -24,6 +24,7 @@ impl Program {
     pub const MARIADB: Self = Self { name: "mariadbd", package: "mariadb-server-core" };
     pub const MEMCACHED: Self = Self { name: "memcached", package: "memcached" };
     pub const MKE2FS: Self = Self { name: "mke2fs", package: "e2fsprogs" };
+    pub const QEMU_IMG: Self = Self { name: "qemu-img", package: "qemu-utils" };
     pub const SYSBENCH: Self = Self { name: "sysbench", package: "sysbench" };
 
     pub fn path(self) -> Result<PathBuf> {

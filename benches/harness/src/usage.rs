@@ -71,6 +71,25 @@ fn with_descendants(mut family: Vec<u32>) -> Result<Vec<u32>> {
     Ok(family)
 }
 
+/// The resident memory of `pid`, with its guest's.
+pub fn resident_mib(pid: u32) -> Result<f64> {
+    let bytes = Process::new(pid.cast_signed())?.statm()?.resident * procfs::page_size();
+    Ok(bytes as f64 / f64::from(1 << 20))
+}
+
+/// The summed proportional set sizes of all processes below this one, with their guests' memory.
+pub fn proportional_mib_of_descendants() -> Result<f64> {
+    let mut bytes = 0;
+    for pid in with_descendants(vec![std::process::id()])?.into_iter().skip(1) {
+        let process = Process::new(pid.cast_signed())?;
+        if process.stat()?.state != 'Z' {
+            let totals = process.smaps_rollup()?.memory_map_rollup;
+            bytes += totals.iter().filter_map(|it| it.extension.map.get("Pss")).sum::<u64>();
+        }
+    }
+    Ok(bytes as f64 / f64::from(1 << 20))
+}
+
 /// A VMM's resident memory, apart from the guest's.
 #[derive(Debug, PartialEq)]
 pub struct Resident {

@@ -1,5 +1,6 @@
 //! This program as the init of a Linux guest. It does the tasks, and prints what it has measured.
 
+pub mod agent;
 mod files;
 mod fio;
 mod sockets;

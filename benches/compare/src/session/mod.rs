@@ -76,6 +76,7 @@ fn machine(trial: Trial<'_>, loads: &[(&str, Task)], mut devices: Vec<Device>) -
         cpus: 1,
         memory_mib: MEMORY_MIB,
         devices,
+        ..Machine::default()
     })
 }
 

@@ -53,6 +53,7 @@ fn measure(trial: Trial<'_>) -> Result<Readings> {
             mode: DiskMode::Cached,
             is_root: true,
         }],
+        ..Machine::default()
     };
     // Turnstile packs its own initramfs, within the measured time.
     if !matches!(contender.runtime, Runtime::Vm(Vmm::Turnstile { .. }))

@@ -1,15 +1,19 @@
 //! The experiments. A new suite is a module here, and a line in [`all`].
 
+mod balloon;
+mod clones;
 mod command;
 mod crowd;
 mod first_read;
 mod footprint;
+mod formats;
 mod interference;
 mod linux;
 mod linux_tasks;
 mod load;
 mod native;
 mod requests;
+mod snapshots;
 mod storage;
 mod stream;
 
@@ -17,7 +21,6 @@ use anyhow::{Result, bail};
 use turnstile_harness::host;
 
 use crate::clock::Clock;
-use crate::contender::Group;
 use crate::experiment::{Experiment, Need};
 use crate::options::{Options, choose};
 
@@ -26,7 +29,9 @@ pub fn all(clock: Clock) -> Vec<Experiment> {
         requests::on_disk(),
         storage::suite(),
         interference::suite(),
+        formats::suite(),
         footprint::suite(),
+        snapshots::suite(),
         crowd::suite(),
         requests::on_share(),
         first_read::suite(),
@@ -36,6 +41,8 @@ pub fn all(clock: Clock) -> Vec<Experiment> {
         linux_tasks::on_mappings(clock),
         linux_tasks::on_sockets(clock),
         linux::suite(clock),
+        clones::suite(clock),
+        balloon::suite(),
         command::suite(),
     ];
     suites.into_iter().flatten().collect()
@@ -52,8 +59,7 @@ pub fn select(options: &Options) -> Result<Vec<Experiment>> {
     let mut chosen = Vec::new();
     for experiment in choose(all(options.clock()), |experiment| experiment.name, &options.loads)? {
         let mut lack = experiment.needs.iter().find_map(missing);
-        let counts_instructions = experiment.task().is_some() || experiment.group == Group::Linux;
-        if options.instruction_clock && !counts_instructions {
+        if options.instruction_clock && !experiment.needs.contains(&Need::Kernel) {
             lack = Some("real time");
         }
         match lack {

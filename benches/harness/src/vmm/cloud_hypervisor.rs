@@ -13,7 +13,10 @@ pub fn configure(command: &mut Command, machine: &Machine, io_uring: bool) -> Re
     if let Some(initrd) = &machine.initrd {
         command.arg("--initramfs").arg(initrd);
     }
-    let mut memory = format!("size={}M", machine.memory_mib);
+    if let Some(socket) = machine.api_socket {
+        command.args(["--api-socket", socket]);
+    }
+    let mut is_shared = machine.shared_memory;
     let engine = if io_uring { "" } else { ",_disable_io_uring=on,_disable_aio=on" };
     let mut disks = Vec::new();
     for device in &machine.devices {
@@ -22,7 +25,7 @@ pub fn configure(command: &mut Command, machine: &Machine, io_uring: bool) -> Re
                 let fields = match mode {
                     DiskMode::ReadOnly => ",readonly=on",
                     DiskMode::Direct => ",direct=on",
-                    DiskMode::Cached | DiskMode::WriteIops(_) => "",
+                    _ => "",
                 };
                 // Writes to sector 0 are refused if the image's type had to be guessed.
                 disks.push(format!("path={},image_type=raw{fields}{engine}", image.display()));
@@ -32,11 +35,12 @@ pub fn configure(command: &mut Command, machine: &Machine, io_uring: bool) -> Re
                 ("--pmem", format!("file={},discard_writes=on", image.display()))
             }
             Device::Fs { socket, dax: false } => {
-                memory += ",shared=on";
+                is_shared = true;
                 ("--fs", format!("tag=share,socket={socket}"))
             }
             Device::Net { tap, mac, .. } => ("--net", format!("tap={tap},mac={}", mac_text(mac))),
             Device::Vsock(socket) => ("--vsock", format!("cid={GUEST_CID},socket={socket}")),
+            Device::Balloon => ("--balloon", "size=0,free_page_reporting=on".into()),
             Device::Vfio { address, .. } => {
                 // As on Turnstile, BARs are not mapped for DMA. They may lie beyond the IOMMU.
                 command.args(["--platform", "vfio_p2p_dma=off"]);
@@ -46,7 +50,8 @@ pub fn configure(command: &mut Command, machine: &Machine, io_uring: bool) -> Re
         };
         command.args([flag, &value]);
     }
-    command.args(["--memory", &memory]);
+    let sharing = if is_shared { ",shared=on" } else { "" };
+    command.args(["--memory", &format!("size={}M{sharing}", machine.memory_mib)]);
     if !disks.is_empty() {
         command.arg("--disk").args(disks);
     }

@@ -24,6 +24,12 @@ pub fn configure(
     if !machine.cmdline.is_empty() {
         config["boot-source"]["boot_args"] = json!(machine.cmdline);
     }
+    if let Some(socket) = machine.api_socket {
+        config["machine-config"]["track_dirty_pages"] = json!(true);
+        command.args(["--api-sock", socket]);
+    } else {
+        command.arg("--no-api");
+    }
     let mut drives = Vec::new();
     for device in &machine.devices {
         match device {
@@ -42,6 +48,10 @@ pub fn configure(
             Device::Vsock(socket) => {
                 config["vsock"] = json!({ "guest_cid": GUEST_CID, "uds_path": socket });
             }
+            Device::Balloon => {
+                config["balloon"] =
+                    json!({ "amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true });
+            }
             _ => bail!("Firecracker cannot be given {device:?}"),
         }
     }
@@ -58,6 +68,6 @@ pub fn configure(
         command.arg("--enable-pci");
     }
     // The log shares standard output with the console.
-    command.args(["--no-api", "--level", "Error", "--config-file", &file]);
+    command.args(["--level", "Error", "--config-file", &file]);
     Ok(())
 }

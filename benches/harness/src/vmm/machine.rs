@@ -12,12 +12,16 @@ pub struct Machine {
     pub cmdline: String,
     pub cpus: usize,
     pub memory_mib: u64,
+    /// Whether the memory is a shared mapping even if no device needs that. Firecracker has none.
+    pub shared_memory: bool,
+    /// Where a peer serves its API, for snapshots. Firecracker then tracks dirty pages.
+    pub api_socket: Option<&'static str>,
     pub devices: Vec<Device>,
 }
 
 #[derive(Debug)]
 pub enum Device {
-    /// A raw image, whose disk honours flushes. Linux mounts the one that `is_root`.
+    /// An image, raw unless `mode` says otherwise, whose disk honours flushes. Linux mounts the one that `is_root`.
     Disk {
         image: PathBuf,
         mode: DiskMode,
@@ -42,6 +46,8 @@ pub enum Device {
     },
     /// vsock, by the socket at the host's end.
     Vsock(&'static str),
+    /// An empty balloon with free page reporting.
+    Balloon,
     /// A PCI function that is bound to vfio-pci.
     Vfio {
         address: String,
@@ -59,6 +65,10 @@ pub enum DiskMode {
     Direct,
     /// Cached, with a limit on writes a second.
     WriteIops(u32),
+    /// Cached, and the image is qcow2.
+    Qcow2,
+    /// Cached, under the qcow2 file of this name, whose backing file the image is.
+    Overlay(&'static str),
 }
 
 impl Device {

@@ -55,6 +55,10 @@ impl Vmm {
         match (self, mode) {
             (Self::Firecracker { .. }, DiskMode::Direct | DiskMode::WriteIops(_)) => false,
             (Self::CloudHypervisor { .. }, DiskMode::WriteIops(_)) => false,
+            (
+                Self::Firecracker { .. } | Self::CloudHypervisor { .. },
+                DiskMode::Qcow2 | DiskMode::Overlay(_),
+            ) => false,
             (Self::Turnstile { disk_fields, .. }, DiskMode::Direct) => {
                 !disk_fields.contains("mmap")
             }

@@ -35,12 +35,16 @@ pub fn configure(command: &mut Command, machine: &Machine, mode: QemuMode) -> Re
         match device {
             Device::Disk { image, mode, .. } => {
                 let fields = match mode {
-                    DiskMode::Cached => String::new(),
+                    DiskMode::Cached | DiskMode::Qcow2 | DiskMode::Overlay(_) => String::new(),
                     DiskMode::ReadOnly => ",readonly=on".into(),
                     DiskMode::Direct => ",cache.direct=on".into(),
                     DiskMode::WriteIops(iops) => format!(",throttling.iops-write={iops}"),
                 };
-                let drive = format!("file={},format=raw{fields}", image.display());
+                let drive = match mode {
+                    DiskMode::Qcow2 => format!("file={},format=qcow2", image.display()),
+                    DiskMode::Overlay(file) => format!("file={file},format=qcow2"),
+                    _ => format!("file={},format=raw{fields}", image.display()),
+                };
                 if tuned {
                     command.args(["-drive", &format!("{drive},if=none,id=d{index},aio=io_uring")]);
                     let disk =

@@ -11,6 +11,9 @@ pub fn configure(command: &mut Command, machine: &Machine, disk_fields: &str) {
     if let Some(initrd) = &machine.initrd {
         command.arg("--initrd").arg(initrd);
     }
+    if machine.shared_memory {
+        command.arg("--shared-memory");
+    }
     let ip_field =
         |ip: &Option<String>| ip.as_ref().map_or(String::new(), |ip| format!(",ip={ip}"));
     for device in &machine.devices {
@@ -21,6 +24,8 @@ pub fn configure(command: &mut Command, machine: &Machine, disk_fields: &str) {
                     DiskMode::ReadOnly => format!("{},ro", image.display()),
                     DiskMode::Direct => format!("{},direct", image.display()),
                     DiskMode::WriteIops(iops) => format!("{},write-iops={iops}", image.display()),
+                    DiskMode::Qcow2 => format!("{},format=qcow2", image.display()),
+                    DiskMode::Overlay(file) => format!("{},overlay={file}", image.display()),
                 };
                 if *is_root { ("--rootfs", image) } else { ("--disk", image + disk_fields) }
             }
@@ -35,6 +40,10 @@ pub fn configure(command: &mut Command, machine: &Machine, disk_fields: &str) {
                 ("--net", format!("tap={tap},mac={}{}", mac_text(mac), ip_field(ip)))
             }
             Device::Vsock(socket) => ("--vsock", socket.to_string()),
+            Device::Balloon => {
+                command.arg("--balloon");
+                continue;
+            }
             // The timeout is long because many guests may share one processor.
             Device::Vfio { address, ip } => {
                 ("--device", format!("{address},timeout=10m{}", ip_field(ip)))

@@ -170,6 +170,11 @@ messages! {
             /// Every block with a lower number is on the disk.
             blocks: u64 = 0,
         }
+        /// The longest time for which the guest did not run, while it watched its clock.
+        Stalled = "stalled" {
+            /// In cycles of the time-stamp counter.
+            cycles: u64 = 0,
+        }
         /// Output for its own sake.
         Flood = "flood" {
             /// Counts from 0, so that a gap shows.

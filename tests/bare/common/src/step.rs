@@ -159,6 +159,13 @@ messages! {
             /// Chooses the values.
             seed: u64 = 1,
         }
+        /// Writes a word, which is never 0, to each of some pages that were never touched.
+        Dirty = "dirty" {
+            /// How many pages are written.
+            pages: u64 = 1,
+            /// The distance from each to the next, in pages.
+            stride: u64 = 1,
+        }
         /// Ends the run.
         /// Where the VMM takes no notice, the guest halts.
         End = "end" {
@@ -209,6 +216,8 @@ messages! {
         Wait = "wait",
         /// Prints `waiting`, and copies console input to the output up to [`crate::END_OF_ECHO`].
         Echo = "echo",
+        /// Prints `waiting`, reads the time-stamp counter until a console byte comes, and prints `stalled`.
+        WatchClock = "watch-clock",
         /// Prints `flood` for ever.
         Flood = "flood",
         /// Prints `idle`, and halts for ever with interrupts off.

@@ -45,6 +45,10 @@ fn receive() -> u8 {
     DATA.read8()
 }
 
+pub fn try_receive() -> Option<u8> {
+    if LINE_STATUS.read8() & DATA_READY == 0 { None } else { Some(DATA.read8()) }
+}
+
 pub fn print(line: impl Display) {
     Console { already_sent: 0 }.print(line);
 }

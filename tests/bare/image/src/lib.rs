@@ -19,6 +19,7 @@ mod pmem;
 mod provoke;
 mod region;
 mod register;
+mod snapshot;
 mod stream;
 mod survey;
 mod virtio;
@@ -124,6 +125,8 @@ impl Guest<'_> {
             Step::StreamLoad(load) => self.stream().load(load),
             Step::Provoke(provoke) => provoke::run(provoke, &mut self.heap),
             Step::Havoc(havoc) => havoc::run(havoc, self.boot, &mut self.heap),
+            Step::Dirty(dirty) => snapshot::dirty(dirty, &mut self.heap),
+            Step::WatchClock => snapshot::watch_clock(),
             Step::Wait => console::wait(),
             Step::Echo => console::echo(),
             Step::Flood => console::flood(),
