@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use turnstile_devices::testing::{Buffer, Via, eventually};
-use turnstile_devices::virtio::net::{Pairs, Tap};
+use turnstile_devices::virtio::VirtioDevice;
+use turnstile_devices::virtio::net::{Net, Pairs, Tap};
 use vm_memory::{Address, Bytes};
 
 use super::rig::*;
@@ -95,4 +96,33 @@ fn a_driver_that_knows_of_one_pair_finds_the_control_queue_after_it() {
     rig.assert_works();
     rig.start::<1>(&[]);
     assert!(rig.guest.needs_reset());
+}
+
+#[test]
+fn a_restored_device_sets_up_its_tap_as_the_driver_left_it() {
+    let mut rig = three_pairs();
+    rig.start::<7>(&[]);
+    assert_eq!(control(&mut rig, &[4, 0, 2, 0]), OK);
+    rig.guest.handle.suspend().unwrap();
+    let restored = rig.guest.handle.update(|net: &mut Net| {
+        let state = net.save().unwrap();
+        net.reset();
+        let mut damaged = state.clone();
+        damaged["pairs_in_use"] = 4.into();
+        assert!(net.restore(damaged).is_err());
+        net.restore(state)
+    });
+    restored.unwrap().unwrap();
+    rig.guest.handle.resume().unwrap();
+
+    for queue in [0, 2, 4] {
+        rig.post(queue, 1, 2048);
+    }
+    assert_eq!(queues_reached(&mut rig), [0, 2]);
+    // Only a tap with offloads passes this on in one piece.
+    assert_eq!(control(&mut rig, &[4, 0, 1, 0]), OK);
+    let frame = Frame::new(1, 3054).unsegmented();
+    rig.post(RECEIVE, 1, 2048);
+    rig.wire.send(&frame);
+    assert_eq!(rig.receive().0.bytes, frame.bytes);
 }

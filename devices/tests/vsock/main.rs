@@ -6,6 +6,7 @@ mod calls;
 mod ends;
 mod hostile;
 mod process;
+mod restore;
 mod rig;
 mod streams;
 mod suspend;

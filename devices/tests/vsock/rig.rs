@@ -199,8 +199,9 @@ impl Machine {
 
     /// Starts it with each receive buffer cut into descriptors of the lengths in `framing`.
     pub fn start_with(self, framing: &[u32]) -> Rig {
-        let [rx, tx, _events] = self.guest.start();
-        let mut rig = Rig { machine: self, rx, tx, framing: framing.into(), posted: [].into() };
+        let [rx, tx, events] = self.guest.start();
+        let mut rig =
+            Rig { machine: self, rx, tx, events, framing: framing.into(), posted: [].into() };
         if !framing.is_empty() {
             for slot in 0..RX_BUFFERS {
                 rig.post(RX_AREA.unchecked_add(slot << 16));
@@ -214,6 +215,7 @@ pub struct Rig {
     pub machine: Machine,
     pub rx: DriverQueue,
     pub tx: DriverQueue,
+    pub events: DriverQueue,
     pub framing: Vec<u32>,
     posted: VecDeque<(u16, GuestAddress)>,
 }

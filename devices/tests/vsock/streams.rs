@@ -34,7 +34,7 @@ fn packets_that_come_together_reach_their_own_sockets_in_order() {
     let mut rig = Rig::new();
     let mut ends = [rig.pair(), rig.pair()];
     let data = pattern(60 * 100);
-    let mut expected = [Vec::new(), Vec::new()];
+    let mut expected: [Vec<u8>; 2] = [Vec::new(), Vec::new()];
     for (index, piece) in (0..).zip(data.chunks(100)) {
         let end = usize::from(index % 5 == 0);
         expected[end].extend(piece);

@@ -12,7 +12,8 @@ use rustix::time::{
     timerfd_settime,
 };
 
-const INTERVAL: Duration = Duration::from_secs(1);
+/// The time between two corrections.
+pub const INTERVAL: Duration = Duration::from_secs(1);
 
 /// A clock that is further behind is stepped, since `make` would find files from the future.
 const MAX_LAG_NS: i64 = 1_000_000;
@@ -60,15 +61,20 @@ impl<F: FnMut() -> io::Result<i64>> ClockSync<F> {
         Ok(follower)
     }
 
-    /// Returns once another program has set the clock, or disciplines it as an NTP client does.
+    /// Corrects the clock until another program takes it over.
     pub fn run(mut self) -> io::Result<()> {
         loop {
             thread::sleep(INTERVAL);
-            if self.was_set() || adjtimex(|_| {})?.status & libc::STA_UNSYNC == 0 {
+            if self.is_taken_over()? {
                 return Ok(());
             }
             self.correct()?;
         }
+    }
+
+    /// Whether another program has set the clock, or disciplines it as an NTP client does.
+    pub fn is_taken_over(&self) -> io::Result<bool> {
+        Ok(self.was_set() || adjtimex(|_| {})?.status & libc::STA_UNSYNC == 0)
     }
 
     /// Whether the clock has been set since the last call.
@@ -76,7 +82,8 @@ impl<F: FnMut() -> io::Result<i64>> ClockSync<F> {
         rustix::io::read(&self.set_detector, &mut [0; 8]) == Err(Errno::CANCELED)
     }
 
-    fn correct(&mut self) -> io::Result<()> {
+    /// Steps or slews the clock to the reference.
+    pub fn correct(&mut self) -> io::Result<()> {
         for _ in 0..MAX_STEPS {
             let before = now_ns();
             let reference = (self.read_reference)()?;

@@ -9,6 +9,7 @@ mod console;
 mod host_clock;
 mod hosts;
 mod image_init;
+mod kernel_log;
 mod last_sync;
 mod lock_waits;
 mod modules;
@@ -39,6 +40,7 @@ use button::Button;
 use cmdline::Cmdline;
 use console::{best_effort, warn};
 use hosts::Hosts;
+use network::Interfaces;
 use power::{End, RootChanges};
 
 fn main() -> ExitCode {
@@ -68,11 +70,13 @@ fn boot() -> Result<Infallible> {
     };
     let mut changes = RootChanges::default();
     if setup.agent {
-        best_effort(host_clock::follow(&cmdline, Place::Thread));
+        let clock = best_effort(host_clock::follow(&cmdline, Place::Thread)).flatten();
         let entered = enter_root(&cmdline, &setup, &mut changes);
         best_effort(lock_waits::watch(Place::Thread));
         // An error must not end PID 1: the kernel's panic would bury the reason under its trace.
-        best_effort(entered.and_then(|()| agent::serve(setup.kill_timeout())));
+        best_effort(
+            entered.and_then(|interfaces| agent::serve(setup.kill_timeout(), clock, interfaces)),
+        );
         return power::shut_down(End::PowerOff, &cmdline, changes);
     }
 
@@ -90,15 +94,16 @@ fn boot() -> Result<Infallible> {
 }
 
 /// Mounts the root and the shares, and moves into the root.
-fn enter_root(cmdline: &Cmdline, setup: &Setup, changes: &mut RootChanges) -> Result<()> {
+fn enter_root(cmdline: &Cmdline, setup: &Setup, changes: &mut RootChanges) -> Result<Interfaces> {
     let RootChanges { points, hosts } = changes;
-    beside_passthrough(setup, || {
+    let interfaces = beside_passthrough(setup, || {
         root::mount(cmdline, mount_points::NEW_ROOT)?;
-        network::configure(&setup.interfaces)?;
+        let interfaces = network::configure(&setup.interfaces)?;
         if setup.ephemeral {
             mounts::cover_root()?;
         }
-        points.provide_at_top(&setup.mount_points())
+        points.provide_at_top(&setup.mount_points())?;
+        Ok(interfaces)
     })?;
     mounts::switch_root()?;
     if setup.ephemeral {
@@ -113,23 +118,25 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, changes: &mut RootChanges) -> Re
     if stays_pid_1 || setup.ephemeral {
         *hosts = best_effort(Hosts::provide(points)).flatten();
     }
-    points.make_mirrors_read_only().context("cannot make mount points")
+    points.make_mirrors_read_only().context("cannot make mount points")?;
+    Ok(interfaces)
 }
 
 /// Does `work`, and brings up the passed-through devices. Both must be done before the switch to the
 /// root, which puts the drivers' modules and /sys out of reach.
-fn beside_passthrough(setup: &Setup, work: impl FnOnce() -> Result<()>) -> Result<()> {
+fn beside_passthrough<T>(setup: &Setup, work: impl FnOnce() -> Result<T>) -> Result<T> {
     if setup.passthrough.devices.is_empty() {
         return work();
     }
+    let done;
     let outcome = if setup.passthrough.is_hidden {
         // The host may still be opening the devices, so the wait for it runs beside `work`.
         let passthrough = setup.passthrough.clone();
         let thread = thread::spawn(move || passthrough::bring_up(&passthrough));
-        work()?;
+        done = work()?;
         thread.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
     } else {
-        work()?;
+        done = work()?;
         passthrough::bring_up(&setup.passthrough)
     };
     match outcome {
@@ -137,5 +144,5 @@ fn beside_passthrough(setup: &Setup, work: impl FnOnce() -> Result<()>) -> Resul
         Err(error) if !setup.agent => warn(&error),
         outcome => outcome?,
     }
-    Ok(())
+    Ok(done)
 }

@@ -5,6 +5,9 @@
 //! of its own, on which the host sends a [`Launch`] and [`Request`]s and the agent [`Report`]s, and
 //! one for each standard stream. The host picks those ports at random, and accepts each once.
 //!
+//! A restore breaks every connection. The agent then connects anew, and the host's first order is
+//! [`Order::Restored`].
+//!
 //! Each message is one frame of `turnstile-frame`.
 
 use std::ffi::OsString;
@@ -12,12 +15,21 @@ use std::ffi::OsString;
 use serde::{Deserialize, Serialize};
 pub use turnstile_frame::{encode, receive, send};
 
-use crate::setup::Device;
+use crate::setup::{Device, Interface};
 
-/// The protocol's version, which changes whenever a message does.
-pub const VERSION: u32 = 2;
+/// The protocol's version.
+///
+/// A snapshot holds its agent, so every later host must go on speaking each version from
+/// [`OLDEST_VERSION`]. No message may change, nor any type within one: the encoding has no names,
+/// and numbers an enum's variants in order. To extend the protocol, add a variant at the end of an
+/// enum, raise the version, and send the variant only to an agent that has named such a version.
+pub const VERSION: u32 = 3;
 
-/// The host's port for orders.
+/// The first version that is in snapshots.
+pub const OLDEST_VERSION: u32 = 3;
+
+/// The host's port for orders. It takes only a call from a privileged port, since after a restore
+/// any process could try to be quicker than the agent.
 pub const CONTROL_PORT: u32 = 0xffff_0000;
 
 /// The longest message from the guest.
@@ -30,7 +42,7 @@ pub const HOST_LIMIT: usize = 8 << 20;
 pub const DEVICE_REQUEST_LIMIT: usize = 128 << 20;
 
 /// A message from the host on the control connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Order {
     /// Connect to this port for a [`Launch`].
     Run(u32),
@@ -38,6 +50,21 @@ pub enum Order {
     ShutDown,
     /// Connect to this port for a [`DeviceRequest`], and give the [`DeviceReply`] there.
     Device(u32),
+    /// The guest has been restored from a snapshot. If the agent cannot do what that takes, it
+    /// refuses every [`Launch`] with the reason.
+    Restored(Restored),
+}
+
+/// Random bytes for the guest's kernel.
+pub type Seed = [u8; 32];
+
+/// What sets a restored guest apart from its snapshot. The agent reads the time for itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restored {
+    /// Bytes that no other guest gets.
+    pub seed: Seed,
+    /// What each interface is to be from now on, in the order of the boot.
+    pub interfaces: Vec<Interface>,
 }
 
 /// What the host needs of the guest's kernel, for the device in a slot of the PCI bus.
@@ -161,6 +188,27 @@ mod tests {
         assert_eq!(receive::<Launch>(&mut wire, HOST_LIMIT).unwrap(), launch);
         assert_eq!(receive::<Request>(&mut wire, HOST_LIMIT).unwrap(), Request::Signal(9));
         assert!(wire.is_empty());
+    }
+
+    #[test]
+    fn the_agents_in_stored_snapshots_are_still_understood() {
+        fn body(message: &impl Serialize) -> Vec<u8> {
+            encode(message).unwrap().split_off(4)
+        }
+        let interface = Interface {
+            mac: [2; 6],
+            addresses: vec![([10, 0, 0, 2].into(), 24)],
+            gateways: vec![[10, 0, 0, 1].into()],
+        };
+        let restored = Order::Restored(Restored { seed: [7; 32], interfaces: vec![interface] });
+        let ip = [1, 0, 10, 0, 0, 2, 24, 1, 0, 10, 0, 0, 1];
+        assert_eq!(body(&restored), [&[3][..], &[7; 32], &[1], &[2; 6], &ip].concat());
+        assert_eq!([body(&Order::Run(5)), body(&Order::ShutDown)].concat(), [0, 5, 1]);
+        let ports = Ports { stdin: None, stdout: 8, stderr: Some(9) };
+        let launch = Launch { program: "x".into(), is_main: true, ports, ..Launch::default() };
+        assert_eq!(body(&launch), [0, 1, b'x', 0, 0, 0, 0, 0, 1, 0, 8, 1, 9]);
+        let reports = [Report::Started, Report::Used(Usage::default()), Report::Exited(6)];
+        assert_eq!(body(&reports), [0, 5, 0, 0, 0, 3, 6]);
     }
 
     #[test]

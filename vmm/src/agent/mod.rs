@@ -16,9 +16,11 @@ use rustix::net::SendFlags;
 use serde::Serialize;
 use turnstile_devices::virtio::vsock::LocalListeners;
 use turnstile_init::protocol::{
-    self, CONTROL_PORT, DeviceReply, DeviceRequest, GUEST_LIMIT, Order, VERSION,
+    self, CONTROL_PORT, DeviceReply, DeviceRequest, GUEST_LIMIT, OLDEST_VERSION, Order, Restored,
+    VERSION,
 };
-use turnstile_sys::{Event, frame};
+use turnstile_init::setup::Interface;
+use turnstile_sys::{Event, frame, random_bytes};
 
 use crate::Error;
 use crate::end::EndLatch;
@@ -40,7 +42,7 @@ impl Agent {
         ending: Arc<EndLatch>,
         timeline: Arc<Timeline>,
     ) -> io::Result<Self> {
-        let control = listeners.expect_on(CONTROL_PORT)?;
+        let control = listeners.expect_privileged_on(CONTROL_PORT)?;
         Ok(Self {
             listeners,
             control,
@@ -55,6 +57,13 @@ impl Agent {
     pub(crate) fn watch_commands(&self) -> io::Result<Arc<Event>> {
         let event = Arc::new(Event::new()?);
         Ok(Arc::clone(self.commands.get_or_init(|| event)))
+    }
+
+    /// The first order to a restored guest. Before it runs a command, the agent reseeds the kernel,
+    /// sets the clock, and makes the guest's interfaces into `interfaces`.
+    pub(crate) fn announce_restore(&self, interfaces: &[Interface]) -> io::Result<()> {
+        let restored = Restored { seed: random_bytes()?, interfaces: interfaces.into() };
+        frame::send(&self.control, &Order::Restored(restored))
     }
 
     /// Asks the guest to shut down. An agent that has yet to connect finds the order waiting.
@@ -123,7 +132,7 @@ impl Agent {
             Ok(version)
         };
         match self.version.get_or_init(receive_version) {
-            Ok(VERSION) => Ok(()),
+            Ok(OLDEST_VERSION..=VERSION) => Ok(()),
             Ok(other) => Err(Error::agent(format!("it speaks version {other}, not {VERSION}"))),
             Err(cause) => Err(failed(io::Error::new(cause.kind(), cause.to_string()))),
         }

@@ -12,6 +12,16 @@ pub(crate) struct IpConfig {
 }
 
 impl IpConfig {
+    /// These settings in place of `saved`, whose addresses stay unless there are new ones. Its
+    /// gateways stay only if nothing is new.
+    pub(super) fn or(&self, saved: &Self) -> Self {
+        match (&self.addresses[..], &self.gateways[..]) {
+            ([], []) => saved.clone(),
+            ([], _) => Self { gateways: self.gateways.clone(), ..saved.clone() },
+            _ => self.clone(),
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         for (address, prefix) in &self.addresses {
             let bits = if address.is_ipv4() { 32 } else { 128 };

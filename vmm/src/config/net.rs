@@ -1,19 +1,22 @@
 //! The configuration of one network interface.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::net::IpAddr;
+use std::sync::Arc;
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use turnstile_devices::rate_limit::{Limits, Rate};
-use turnstile_devices::virtio::net::{self, NetOptions, Pairs, Tap};
+use turnstile_devices::virtio::net::{self, NetOptions, Offloads, Pairs, Tap, TapError};
 use turnstile_init::setup::{Interface, Setup};
+use turnstile_netlink::format_mac;
 use turnstile_sys::sandbox::DevicePolicy;
 
 use super::device::{
     BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice, check_queues,
 };
 use super::ip::IpConfig;
+use super::saved::{SaveContext, Saver};
 use crate::error::{Context, Error};
 
 /// A virtio-net device on a tap device of the host's.
@@ -28,6 +31,24 @@ pub struct Net {
     mtu: Option<u16>,
     receive_limits: Limits,
     transmit_limits: Limits,
+}
+
+/// What the guest knows of an interface. It is what a snapshot holds of the host's side.
+#[derive(Serialize, Deserialize)]
+struct GuestView {
+    /// The tap's name, for errors.
+    tap: String,
+    mac: [u8; 6],
+    ip: IpConfig,
+    queues: u16,
+    mtu: u16,
+    offloads: Offloads,
+}
+
+impl Saver for GuestView {
+    fn save(&self, _context: &mut SaveContext<'_>) -> io::Result<serde_json::Value> {
+        Ok(serde_json::to_value(self)?)
+    }
 }
 
 impl Net {
@@ -104,6 +125,96 @@ impl Net {
         self.mac.unwrap_or_else(|| mac_for(&host_identity(), &self.tap))
     }
 
+    /// The guest's address on `tap`, which is `default` unless the tap or the user has a say.
+    fn mac_on(&self, tap: &Tap, default: [u8; 6]) -> Result<[u8; 6], Error> {
+        match (tap.required_mac(), self.mac) {
+            (Some(required), Some(chosen)) if required != chosen => {
+                Err(self.refuse("a macvtap has its own MAC address; leave out mac="))
+            }
+            (required, chosen) => Ok(required.or(chosen).unwrap_or(default)),
+        }
+    }
+
+    fn open_for_boot(&self, default_queues: u16) -> Result<(Tap, GuestView), Error> {
+        let pairs = self.queues.map_or(Pairs::UpTo(default_queues), Pairs::Exactly);
+        let mut tap = Tap::open(&self.tap, pairs).map_err(|error| self.refuse(error))?;
+        if let Some(mtu) = self.mtu {
+            tap.announce_mtu(mtu);
+        }
+        let view = GuestView {
+            tap: self.tap.clone(),
+            mac: self.mac_on(&tap, self.guest_mac())?,
+            ip: self.ip.clone(),
+            queues: tap.pairs(),
+            mtu: tap.mtu(),
+            offloads: tap.offloads(),
+        };
+        Ok((tap, view))
+    }
+
+    /// Only the agent can change the addresses of a guest that is past its boot.
+    fn open_for_restore(
+        &self,
+        saved: GuestView,
+        has_agent: bool,
+    ) -> Result<(Tap, GuestView), Error> {
+        let tap = self.open_like(&saved)?;
+        let mac = self.mac_on(&tap, if has_agent { self.guest_mac() } else { saved.mac })?;
+        let ip = self.ip.or(&saved.ip);
+        if !has_agent && mac != saved.mac {
+            return Err(self.refuse(format!(
+                "the saved guest has no agent, so its MAC address must stay {}",
+                format_mac(saved.mac)
+            )));
+        }
+        if !has_agent && ip != saved.ip {
+            return Err(self.refuse(
+                "the saved guest has no agent to change its addresses; leave out ip= and gateway=",
+            ));
+        }
+        Ok((tap, GuestView { tap: self.tap.clone(), mac, ip, ..saved }))
+    }
+
+    /// Opens the tap with all that the saved guest's driver relies on.
+    fn open_like(&self, saved: &GuestView) -> Result<Tap, Error> {
+        let GuestView { queues, mtu, .. } = *saved;
+        if self.queues.is_some_and(|chosen| chosen != queues) {
+            return Err(
+                self.refuse(format!("the saved guest has queues={queues}, which cannot change"))
+            );
+        }
+        if self.mtu.is_some_and(|chosen| chosen != mtu) {
+            return Err(
+                self.refuse(format!("the saved guest has an MTU of {mtu}, which cannot change"))
+            );
+        }
+        let mut tap =
+            Tap::open(&self.tap, Pairs::Exactly(queues)).map_err(|error| match error {
+                TapError::Busy | TapError::NotFound(_) | TapError::NotOwner(_)
+                    if self.tap == saved.tap =>
+                {
+                    self.refuse(format!("{error}. To restore on another tap, give --net tap=NAME"))
+                }
+                TapError::SingleQueue(_) => {
+                    self.refuse(format!("the saved guest has queues={queues}, but {error}"))
+                }
+                _ => self.refuse(error),
+            })?;
+        if self.mtu.is_none() && tap.mtu() < mtu {
+            return Err(self.refuse(format!(
+                "the saved guest has an MTU of {mtu}; give the tap that by `sudo ip link set {} mtu {mtu}`",
+                self.tap
+            )));
+        }
+        tap.announce_mtu(mtu);
+        if !tap.offer(saved.offloads) {
+            return Err(self.refuse(
+                "the saved guest has offloads that this host's taps lack; it needs a newer kernel",
+            ));
+        }
+        Ok(tap)
+    }
+
     fn refuse(&self, problem: impl std::fmt::Display) -> Error {
         Error::setting(self.setting(), format!("tap={}: {problem}", self.tap))
     }
@@ -153,21 +264,18 @@ impl DeviceConfig for Net {
     }
 
     fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {
-        let pairs = self.queues.map_or(Pairs::UpTo(context.default_queues()), Pairs::Exactly);
-        let mut tap = Tap::open(&self.tap, pairs).map_err(|error| self.refuse(error))?;
-        if let Some(mtu) = self.mtu {
-            tap.announce_mtu(mtu);
-        }
+        let (tap, view) = match &context.saved {
+            Some(saved) => self.open_for_restore(saved.state()?, context.setup.agent)?,
+            None => self.open_for_boot(context.default_queues())?,
+        };
+        let mac = view.mac;
+        // A macvtap has only now revealed its address, and a snapshot those that stay.
         let planned_mac = self.guest_mac();
-        let mac = tap.required_mac().unwrap_or(planned_mac);
-        if self.mac.is_some_and(|chosen| chosen != mac) {
-            return Err(self.refuse("a macvtap has its own MAC address; leave out mac="));
-        }
-        // PID 1 finds the interface by its address, which a macvtap has only now revealed.
         if let Some(interface) =
             context.setup.interfaces.iter_mut().find(|it| it.mac == planned_mac)
         {
-            interface.mac = mac;
+            let IpConfig { addresses, gateways } = view.ip.clone();
+            *interface = Interface { mac, addresses, gateways };
         }
         let options = NetOptions {
             name: context.id.into(),
@@ -179,7 +287,8 @@ impl DeviceConfig for Net {
         Ok(OpenDevice {
             descriptor: Some(Descriptor::Tap { queue, mac, mtu: tap.mtu() }),
             ..OpenDevice::new(|vm| {
-                Ok(BuiltDevice::new(net::Net::new(tap, options, vm.threads.clone())))
+                let device = net::Net::new(tap, options, vm.threads.clone());
+                Ok(BuiltDevice { saver: Some(Arc::new(view)), ..BuiltDevice::new(device) })
             })
         })
     }

@@ -46,6 +46,11 @@ impl Vsock {
         Self { path: None, cid: DEFAULT_CID }
     }
 
+    /// This socket for a restored guest, which has `saved`.
+    pub(crate) fn in_place_of(self, saved: &Self) -> Self {
+        if self.cid == DEFAULT_CID { self.cid(saved.cid) } else { self }
+    }
+
     /// The socket.
     pub fn path(&self) -> &Path {
         self.path.as_deref().unwrap_or(Path::new(""))
@@ -91,8 +96,12 @@ impl DeviceConfig for Vsock {
             VsockOptions { name: context.id.into(), guest_cid: self.cid, socket: None };
         let mut socket_file = None;
         if let Some(path) = &self.path {
-            let (listener, file) =
-                bind(path).map_err(|problem| Error::file(context.setting, path, problem))?;
+            let (listener, file) = bind(path).map_err(|mut problem| {
+                if context.saved.is_some() {
+                    problem += "; each clone needs a socket of its own, which --vsock names";
+                }
+                Error::file(context.setting, path, problem)
+            })?;
             options.socket = Some((listener, path.clone()));
             socket_file = Some(file);
         }

@@ -24,6 +24,7 @@ pub(super) fn restore(machine: &mut Machine, source: &RestoreSource) -> Result<N
     vcpus.registers.restore(&state.kvm).map_err(|error| snapshot.error(error))?;
     machine.platform.restore(&state.platform).map_err(|error| snapshot.error(error))?;
     machine.devices.restore(&state.devices).map_err(|error| snapshot.error(error))?;
+    machine.platform.renew_generation_id(&machine.vm.ram).context("renew the generation ID")?;
     machine.vm.timeline.mark("state");
 
     let ram = &machine.vm.ram;

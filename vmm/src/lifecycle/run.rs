@@ -30,8 +30,12 @@ pub(super) fn run(
     if let Some(vsock) = machine.vsock {
         if machine.has_agent {
             let listening =
-                Agent::new(vsock.listeners, Arc::clone(&vm.ending), Arc::clone(&vm.timeline));
-            agent = Some(listening.context("create the agent's socket")?);
+                Agent::new(vsock.listeners, Arc::clone(&vm.ending), Arc::clone(&vm.timeline))
+                    .context("create the agent's socket")?;
+            if let Some(source) = &restored {
+                listening.announce_restore(&source.interfaces).context("reseed the guest")?;
+            }
+            agent = Some(listening);
         }
         vsock_linger = Some(vsock.linger);
         vsock_file = vsock.socket_file;

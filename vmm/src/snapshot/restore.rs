@@ -55,8 +55,12 @@ impl Restore {
         self
     }
 
-    /// Replaces the socket of the guest's vsock device.
-    pub fn vsock(self, vsock: Vsock) -> Self {
+    /// Replaces the socket of the guest's vsock device. The guest keeps its address, unless `vsock`
+    /// has one other than the default.
+    pub fn vsock(self, mut vsock: Vsock) -> Self {
+        if let Some(saved) = &self.builder.config.virtio.vsock {
+            vsock = vsock.in_place_of(saved);
+        }
         Self { builder: self.builder.vsock(vsock), ..self }
     }
 

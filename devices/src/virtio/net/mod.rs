@@ -22,12 +22,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_ids::VIRTIO_ID_NET;
 use virtio_bindings::virtio_net::*;
 
 use control::Control;
 use lane::Lane;
-use offload::Offloads;
+pub use offload::Offloads;
 pub use open::{Pairs, TapError};
 use receive::Receiver;
 pub use tap::Tap;
@@ -77,6 +78,17 @@ pub struct NetOptions {
     pub receive_limits: Limits,
     /// Limits on frames from the guest, over all queues.
     pub transmit_limits: Limits,
+}
+
+/// What a snapshot holds of the device. Activation sets the offloads on the new tap, and a frame
+/// that waits for a buffer is lost, as on any network.
+#[derive(Serialize, Deserialize)]
+struct SavedNet {
+    /// The address in the configuration space. A driver reads it once, and PID 1 knows the
+    /// interface by it, so it stays when a clone takes another.
+    mac: [u8; 6],
+    /// How many pairs of queues the driver has asked for on the control queue.
+    pairs_in_use: u16,
 }
 
 /// A virtio network device. Its queues are receive and transmit in turn, and with several pairs a
@@ -217,6 +229,22 @@ impl VirtioDevice for Net {
             self.suspended.push_back(pair.receive.direction);
         }
         Ok(rings)
+    }
+
+    fn save(&self) -> io::Result<serde_json::Value> {
+        let mac = std::array::from_fn(|index| self.config[index]);
+        Ok(serde_json::to_value(SavedNet { mac, pairs_in_use: self.tap.pairs_in_use() })?)
+    }
+
+    fn restore(&mut self, state: serde_json::Value) -> io::Result<()> {
+        let SavedNet { mac, pairs_in_use } = serde_json::from_value(state)?;
+        let pairs = self.tap.pairs();
+        if !(1..=pairs).contains(&pairs_in_use) {
+            let message = format!("the guest uses {pairs_in_use} pairs of queues, of {pairs}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+        }
+        self.config[..mac.len()].copy_from_slice(&mac);
+        self.tap.steer_to(pairs_in_use)
     }
 
     fn reset(&mut self) {

@@ -3,6 +3,7 @@
 use libc::{
     TUN_F_CSUM, TUN_F_TSO_ECN, TUN_F_TSO4, TUN_F_TSO6, TUN_F_UFO, TUN_F_USO4, TUN_F_USO6, c_uint,
 };
+use serde::{Deserialize, Serialize};
 use virtio_bindings::virtio_net::*;
 
 use crate::virtio::Features;
@@ -23,8 +24,8 @@ const KINDS: [(c_uint, u32, u32); 7] = [
 ];
 
 /// The work that a tap may leave undone in a frame, as `TUNSETOFFLOAD` takes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Offloads(pub(super) c_uint);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offloads(pub(super) c_uint);
 
 impl Offloads {
     pub(super) const NONE: Self = Self(0);

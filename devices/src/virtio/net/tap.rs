@@ -66,9 +66,24 @@ impl Tap {
         self.queues[0].as_fd()
     }
 
-    /// The offloads that the host supports.
-    pub(super) fn offloads(&self) -> Offloads {
+    /// The offloads that the guest is offered, which at first are all that the host supports.
+    pub fn offloads(&self) -> Offloads {
         self.offloads
+    }
+
+    /// Has the guest offered exactly `offloads`, as it was before a snapshot. Returns whether the
+    /// host has them all.
+    #[must_use]
+    pub fn offer(&mut self, offloads: Offloads) -> bool {
+        let has_all = offloads.0 & !self.offloads.0 == 0;
+        if has_all {
+            self.offloads = offloads;
+        }
+        has_all
+    }
+
+    pub(super) fn pairs_in_use(&self) -> u16 {
+        (*sys::lock(&self.attached)).try_into().unwrap_or(Self::MAX_PAIRS)
     }
 
     pub(super) fn queue(&self, pair: u16) -> Arc<TapQueue> {

@@ -11,6 +11,8 @@ pub(super) enum Fault {
     Rx(BrokenRing),
     #[error(transparent)]
     Tx(BrokenRing),
+    #[error(transparent)]
+    Event(BrokenRing),
     #[error("the guest offered a receive buffer that cannot hold a packet")]
     UselessBuffer,
     #[error("the host failed to serve a queue: {0}")]

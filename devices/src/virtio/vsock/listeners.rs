@@ -9,16 +9,28 @@ use std::sync::{Arc, Mutex};
 
 use turnstile_sys as sys;
 
+use super::packet::Ports;
 use super::socket::{self, Socket};
 
 const SECRET_PORTS: Range<u32> = 0xc000_0000..0xffff_0000;
+
+/// Linux lets only a process with `CAP_NET_BIND_SERVICE` bind a port up to this one.
+const LAST_PRIVILEGED_PORT: u32 = 1023;
+
+#[derive(Debug)]
+struct Expected {
+    /// The device's end.
+    socket: Socket,
+    /// The highest port of the guest's from which the connection may come.
+    last_guest_port: u32,
+}
 
 /// Joins connections from the guest to sockets of this process. Clones share one device, and do not
 /// keep it alive.
 #[derive(Clone, Debug)]
 pub struct LocalListeners {
-    /// The device's ends by host port, or `None` once the device is gone.
-    expected: Arc<Mutex<Option<HashMap<u32, Socket>>>>,
+    /// The connections by host port, or `None` once the device is gone.
+    expected: Arc<Mutex<Option<HashMap<u32, Expected>>>>,
 }
 
 impl LocalListeners {
@@ -46,6 +58,16 @@ impl LocalListeners {
     ///
     /// `AddrInUse` if the port is expected already, and `BrokenPipe` once the device is gone.
     pub fn expect_on(&self, port: u32) -> io::Result<UnixStream> {
+        self.add(port, u32::MAX)
+    }
+
+    /// Does what [`Self::expect_on`] does, for a connection from a privileged port of the guest's.
+    /// An ordinary user in the guest can then not take a port that is well known.
+    pub fn expect_privileged_on(&self, port: u32) -> io::Result<UnixStream> {
+        self.add(port, LAST_PRIVILEGED_PORT)
+    }
+
+    fn add(&self, port: u32, last_guest_port: u32) -> io::Result<UnixStream> {
         let mut expected = sys::lock(&self.expected);
         let Some(expected) = expected.as_mut() else {
             return Err(io::Error::new(io::ErrorKind::BrokenPipe, "the vsock device is gone"));
@@ -56,17 +78,24 @@ impl LocalListeners {
         };
         let (callers, devices) = UnixStream::pair()?;
         socket::enlarge_send_buffer(&callers);
-        place.insert(Socket::new(devices));
+        place.insert(Expected { socket: Socket::new(devices), last_guest_port });
         Ok(callers)
     }
 
     /// Stops expecting a connection to `port`, if none has come.
     pub fn withdraw(&self, port: u32) {
-        self.claim(port);
+        if let Some(expected) = sys::lock(&self.expected).as_mut() {
+            expected.remove(&port);
+        }
     }
 
-    pub(super) fn claim(&self, port: u32) -> Option<Socket> {
-        sys::lock(&self.expected).as_mut()?.remove(&port)
+    pub(super) fn claim(&self, ports: Ports) -> Option<Socket> {
+        match sys::lock(&self.expected).as_mut()?.entry(ports.host) {
+            Entry::Occupied(entry) if ports.guest <= entry.get().last_guest_port => {
+                Some(entry.remove().socket)
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn close(&self) {
@@ -75,15 +104,10 @@ impl LocalListeners {
 }
 
 fn secret_port() -> io::Result<u32> {
-    let mut port = 0_u32;
-    while !SECRET_PORTS.contains(&port) {
-        // SAFETY: the call writes at most the bytes of `port`, any values of which are valid.
-        if unsafe { libc::getrandom((&raw mut port).cast(), size_of::<u32>(), 0) } < 0 {
-            let error = io::Error::last_os_error();
-            if error.kind() != io::ErrorKind::Interrupted {
-                return Err(error);
-            }
+    loop {
+        let port = u32::from_ne_bytes(sys::random_bytes()?);
+        if SECRET_PORTS.contains(&port) {
+            return Ok(port);
         }
     }
-    Ok(port)
 }

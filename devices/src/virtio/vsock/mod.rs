@@ -14,6 +14,7 @@ mod packet;
 mod router;
 mod rx;
 mod socket;
+mod transport_reset;
 mod tx;
 mod worker;
 
@@ -28,7 +29,7 @@ use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 pub use linger::Linger;
 pub use listeners::LocalListeners;
 use packet::HOST_CID;
-use router::{Host, Router};
+use router::{Host, Router, SavedRouter};
 use turnstile_sys::sandbox::rules::{CONNECT_UNIX, SERVE_QUEUES, USE_SOCKETS};
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::Threads;
@@ -74,6 +75,8 @@ pub struct Vsock {
     worker: Option<QueueThread<Option<Suspended>>>,
     /// The connections of a suspended device.
     suspended: Option<Router>,
+    /// What a restored device goes on from, once it is activated.
+    restored: Option<SavedRouter>,
 }
 
 impl Vsock {
@@ -101,6 +104,7 @@ impl Vsock {
             threads: threads.clone(),
             worker: None,
             suspended: None,
+            restored: None,
         })
     }
 
@@ -137,17 +141,19 @@ impl VirtioDevice for Vsock {
         Cow::Borrowed(&self.config)
     }
 
-    fn activate(&mut self, _accepted: Features, rings: Vec<Ring>) -> io::Result<()> {
-        // The event queue stays unused: its one event follows a migration (5.10.6.7).
-        let mut rings = rings.into_iter().filter(|ring| ring.index() < 2);
-        let (Some(rx), Some(tx)) = (rings.next(), rings.next()) else {
+    fn activate(&mut self, _accepted: Features, mut rings: Vec<Ring>) -> io::Result<()> {
+        let mut take = |index| rings.extract_if(.., |ring| ring.index() == index).next();
+        let (Some(rx), Some(tx)) = (take(0), take(1)) else {
             return Err(io::Error::other("the driver left out the receive or transmit queue"));
         };
-        let router = match self.suspended.take() {
-            Some(router) => router,
-            None => Router::new(Arc::clone(&self.host))?,
+        let host = Arc::clone(&self.host);
+        let router = match (self.suspended.take(), self.restored.take()) {
+            (Some(router), _) => router,
+            (None, Some(saved)) => Router::restored(host, saved)?,
+            (None, None) => Router::new(host)?,
         };
-        self.worker = Some(worker::spawn(self.name.clone(), &self.threads, router, rx, tx)?);
+        let name = self.name.clone();
+        self.worker = Some(worker::spawn(name, &self.threads, router, rx, tx, take(2))?);
         Ok(())
     }
 
@@ -159,8 +165,19 @@ impl VirtioDevice for Vsock {
         Ok(suspended.rings)
     }
 
+    fn save(&self) -> io::Result<serde_json::Value> {
+        let router = self.suspended.as_ref().map(Router::save).or_else(|| self.restored.clone());
+        Ok(serde_json::to_value(router)?)
+    }
+
+    fn restore(&mut self, state: serde_json::Value) -> io::Result<()> {
+        self.restored = serde_json::from_value(state)?;
+        Ok(())
+    }
+
     fn reset(&mut self) {
         self.worker = None;
+        self.restored = None;
         if let Some(router) = self.suspended.take() {
             router.close(&self.threads);
         }

@@ -1,5 +1,7 @@
 //! The header that starts every packet (5.10.6).
 
+use serde::{Deserialize, Serialize};
+
 /// The host's address (5.10.4).
 pub(super) const HOST_CID: u32 = 2;
 
@@ -35,7 +37,7 @@ impl From<u16> for Op {
 }
 
 /// What tells one connection from another (5.10.6.2).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Ports {
     pub host: u32,
     pub guest: u32,

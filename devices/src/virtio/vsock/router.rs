@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
+use serde::{Deserialize, Serialize};
 use turnstile_sys::threads::Threads;
 
 use super::connection::{Connection, Violation};
@@ -20,6 +21,7 @@ use super::listeners::LocalListeners;
 use super::packet::{Header, Op, Ports, Space};
 use super::rx::Rx;
 use super::socket::Socket;
+use super::transport_reset::TransportReset;
 use super::tx::Packet;
 use crate::counters::QueueCounters;
 
@@ -44,6 +46,17 @@ pub(super) struct Host {
     pub linger: Arc<Linger>,
 }
 
+/// What a snapshot holds of a router. No connection outlives a restore.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct SavedRouter {
+    /// The connections that the guest may believe in, each of which gets a reset packet. The event
+    /// alone would miss those that the guest was still making.
+    connections: Vec<Ports>,
+    /// Linux knows a socket by its ports until it is closed, so a new call must not repeat them.
+    next_port: u32,
+    transport_reset: TransportReset,
+}
+
 struct Slot {
     connection: Connection,
     awaits_turn: bool,
@@ -53,6 +66,7 @@ struct Slot {
 pub(super) struct Router {
     pub events: Events,
     pub host: Arc<Host>,
+    pub transport_reset: TransportReset,
     listener: Option<Token>,
     handshakes: PendingHandshakes,
     slots: HashMap<Token, Slot>,
@@ -79,6 +93,7 @@ impl Router {
             listener,
             events,
             host,
+            transport_reset: TransportReset::Done,
             handshakes: PendingHandshakes::default(),
             slots: HashMap::new(),
             routes: HashMap::new(),
@@ -90,12 +105,34 @@ impl Router {
         })
     }
 
+    pub(super) fn restored(host: Arc<Host>, saved: SavedRouter) -> io::Result<Self> {
+        Ok(Self {
+            transport_reset: saved.transport_reset.after_restore(),
+            resets: saved.connections.into(),
+            next_port: saved.next_port.clamp(CALLER_PORTS.start, CALLER_PORTS.end - 1),
+            ..Self::new(host)?
+        })
+    }
+
+    pub(super) fn save(&self) -> SavedRouter {
+        SavedRouter {
+            connections: self.resets.iter().chain(self.routes.keys()).copied().collect(),
+            next_port: self.next_port,
+            transport_reset: self.transport_reset,
+        }
+    }
+
+    /// Whether the guest has yet to learn of a restore, before which it gets no packet.
+    pub(super) fn holds_output(&self) -> bool {
+        self.transport_reset != TransportReset::Done
+    }
+
     pub(super) fn takes_packets(&self) -> bool {
         self.resets.len() < MAX_RESETS
     }
 
     pub(super) fn has_output(&self) -> bool {
-        !self.resets.is_empty() || !self.turns.is_empty()
+        !self.holds_output() && (!self.resets.is_empty() || !self.turns.is_empty())
     }
 
     /// When [`Self::expire_and_accept`] must run, if nothing happens before.
@@ -152,6 +189,9 @@ impl Router {
 
     /// Gives each connection that has something for the guest one turn, while there are buffers.
     pub(super) fn send_round(&mut self, rx: &mut Rx) -> Result<(), Fault> {
+        if self.holds_output() {
+            return Ok(());
+        }
         // Resets go first, because a new connection may have the ports of an old one.
         while let Some(&ports) = self.resets.front() {
             if !rx.reserve()? {
@@ -230,7 +270,7 @@ impl Router {
 
     fn call_host(&mut self, request: &Header) -> io::Result<()> {
         let port = request.ports.host;
-        let socket = self.host.local_listeners.claim(port).or_else(|| {
+        let socket = self.host.local_listeners.claim(request.ports).or_else(|| {
             let (_, path) = self.host.socket.as_ref()?;
             if !self.has_room() {
                 return None;

@@ -26,21 +26,25 @@ pub(super) fn spawn(
     router: Router,
     rx: Ring,
     tx: Ring,
+    event_ring: Option<Ring>,
 ) -> io::Result<QueueThread<Option<Suspended>>> {
     let guest_cid = router.host.guest_cid;
-    let mut worker = Worker { rx: Rx::new(rx, guest_cid), tx: Tx::new(tx, guest_cid), router };
+    let mut worker =
+        Worker { rx: Rx::new(rx, guest_cid), tx: Tx::new(tx, guest_cid), event_ring, router };
     let spawner = Spawner::new(threads, name, Role::Device(&POLICY_WITH_CONNECT));
     let threads = threads.clone();
     QueueThread::spawn(&spawner, move |stop| {
         let outcome = sys::catch_panic(|| worker.run(stop));
-        let Worker { rx, tx, router } = worker;
+        let Worker { rx, tx, event_ring, router } = worker;
         match outcome {
             Ok(()) if stop.should_drain() => {
-                return Some(Suspended { router, rings: vec![rx.ring, tx.ring] });
+                let rings = [rx.ring, tx.ring].into_iter().chain(event_ring).collect();
+                return Some(Suspended { router, rings });
             }
             Ok(()) => {}
             Err(fault @ (Fault::Rx(_) | Fault::UselessBuffer)) => rx.ring.fail(&fault),
             Err(fault @ (Fault::Tx(_) | Fault::Host(_))) => tx.ring.fail(&fault),
+            Err(fault @ Fault::Event(_)) => event_ring.unwrap_or(rx.ring).fail(&fault),
         }
         router.close(&threads);
         None
@@ -50,6 +54,7 @@ pub(super) fn spawn(
 struct Worker {
     rx: Rx,
     tx: Tx,
+    event_ring: Option<Ring>,
     router: Router,
 }
 
@@ -59,6 +64,10 @@ impl Worker {
         self.router.events.watch(stop.waker().fd())?;
         let rx_doorbell = self.router.events.watch(self.rx.ring.doorbell())?;
         let tx_doorbell = self.router.events.watch(self.tx.ring.doorbell())?;
+        if let Some(ring) = &self.event_ring {
+            self.router.events.watch(ring.doorbell())?;
+        }
+        self.advance_transport_reset()?;
         let mut poller = Poller::default();
         self.router.restart_deadlines(Instant::now());
         // A suspension may have come between a caller's arrival and its acceptance.
@@ -84,11 +93,19 @@ impl Worker {
             if stop.is_requested() {
                 return self.finish(stop);
             }
+            self.advance_transport_reset()?;
             self.take_packets(now)?;
             self.router.send_round(&mut self.rx)?;
             self.rx.ring.announce();
             self.router.expire_and_accept(now)?;
         }
+    }
+
+    fn advance_transport_reset(&mut self) -> Result<(), Fault> {
+        if !self.router.holds_output() {
+            return Ok(());
+        }
+        self.router.transport_reset.advance(self.event_ring.as_mut()).map_err(Fault::Event)
     }
 
     fn has_event(&mut self) -> bool {
@@ -144,6 +161,9 @@ impl Worker {
             // The next thread watches these anew.
             for fd in [stop.waker().fd(), self.rx.ring.doorbell(), self.tx.ring.doorbell()] {
                 self.router.events.unwatch(fd)?;
+            }
+            if let Some(ring) = &self.event_ring {
+                self.router.events.unwatch(ring.doorbell())?;
             }
         }
         Ok(())

@@ -15,10 +15,11 @@ use turnstile_init::account::Account;
 use turnstile_init::protocol::{self, HOST_LIMIT, Launch, Report, Request, Usage};
 use turnstile_init::signals;
 
-use super::oom::OomLog;
+use super::oom;
 use super::streams::Streams;
 use super::vsock::{self, error_text};
 use crate::children::{self, Exit};
+use crate::kernel_log::KernelLog;
 use crate::sys::{self, PATH};
 
 /// The hard limit that systemd sets. Each command costs the agent up to nine descriptors.
@@ -31,7 +32,7 @@ pub struct HostCommand {
     host: File,
     streams: Streams,
     /// `None` if the kernel keeps no log.
-    oom_log: Option<OomLog>,
+    oom_log: Option<KernelLog>,
 }
 
 impl HostCommand {
@@ -39,7 +40,7 @@ impl HostCommand {
     pub fn start(port: u32) -> Result<Option<Self>> {
         let host = vsock::connect(port).context("cannot fetch a command")?;
         let launch: Launch = protocol::receive(&host, HOST_LIMIT)?;
-        let oom_log = OomLog::open().ok();
+        let oom_log = KernelLog::open().ok();
         let (mut command, streams) = match prepare(&launch) {
             Ok(prepared) => prepared,
             Err(error) => {
@@ -74,6 +75,13 @@ impl HostCommand {
         }
     }
 
+    /// Answers the launch at the host's `port` with `error`.
+    pub fn refuse(port: u32, error: &anyhow::Error) -> Result<()> {
+        let host = vsock::connect(port).context("cannot fetch a command")?;
+        let _: Launch = protocol::receive(&host, HOST_LIMIT)?;
+        Ok(protocol::send(&host, &Report::Refused(error_text(error)))?)
+    }
+
     /// The source that turns ready when [`serve_request`](Self::serve_request) has work.
     pub fn requests(&self) -> PollFd<'_> {
         PollFd::new(&self.host, PollFlags::IN)
@@ -91,7 +99,7 @@ impl HostCommand {
     }
 
     pub fn report_end(&self, exit: &Exit) {
-        let victims = self.oom_log.as_ref().map(OomLog::victims).unwrap_or_default();
+        let victims = self.oom_log.as_ref().map(oom::victims).unwrap_or_default();
         let usage = Usage {
             peak_memory_bytes: exit.peak_memory_bytes,
             oom_kills: victims.len().try_into().unwrap_or(u32::MAX),

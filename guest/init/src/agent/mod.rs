@@ -1,45 +1,63 @@
 //! Runs the host's commands. This thread starts and reaps them all, and others carry their streams.
 
 mod command;
+mod control;
 mod devices;
 mod oom;
+mod restore;
 mod streams;
 mod vsock;
 
-use std::fs::File;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
-use rustix::process::{Resource, Rlimit, setrlimit};
-use turnstile_init::protocol::{self, CONTROL_PORT, HOST_LIMIT, Order, VERSION};
+use rustix::process::{Pid, Resource, Rlimit, setrlimit};
+use turnstile_init::protocol::Order;
 use turnstile_init::signals::SignalFd;
 
 use crate::children::{self, Exit};
 use crate::console::best_effort;
+use crate::host_clock::HostClock;
+use crate::network::Interfaces;
 use command::{HostCommand, MAX_OPEN_FILES};
+use control::Control;
+use restore::Identity;
 
 struct Agent {
-    control: File,
+    control: Control,
     child_signals: SignalFd,
     commands: Vec<HostCommand>,
+    /// The commands on terminals that the host has let go of.
+    orphans_on_terminals: Vec<Pid>,
     kill_timeout: Duration,
+    identity: Identity,
+    /// Why the guest is unfit to run commands since its last restore.
+    restore_error: Option<anyhow::Error>,
 }
 
 /// Returns once the host has asked for the end, and every other process has gone.
-pub fn serve(kill_timeout: Duration) -> Result<()> {
+pub fn serve(
+    kill_timeout: Duration,
+    clock: Option<HostClock>,
+    interfaces: Interfaces,
+) -> Result<()> {
     // Unlike the kernel's `(none)`, this name resolves in any root.
     rustix::system::sethostname(b"localhost")?;
     setrlimit(
         Resource::Nofile,
         Rlimit { current: Some(MAX_OPEN_FILES), maximum: Some(MAX_OPEN_FILES) },
     )?;
-    let control = vsock::connect(CONTROL_PORT)
-        .context("cannot reach the host; the kernel needs CONFIG_VIRTIO_VSOCKETS")?;
-    protocol::send(&control, &VERSION)?;
-    let child_signals = SignalFd::catch(&[libc::SIGCHLD])?;
-    let mut agent = Agent { control, child_signals, commands: Vec::new(), kill_timeout };
+    let mut agent = Agent {
+        identity: Identity::new(clock, interfaces)?,
+        control: Control::connect()?,
+        child_signals: SignalFd::catch(&[libc::SIGCHLD])?,
+        commands: Vec::new(),
+        orphans_on_terminals: Vec::new(),
+        kill_timeout,
+        restore_error: None,
+    };
     let outcome = agent.run();
     agent.end_all();
     outcome
@@ -56,9 +74,8 @@ impl Agent {
             let [ref have_requests @ .., has_order, has_ended] = ready[..] else { continue };
 
             for index in (0..self.commands.len()).rev() {
-                // A command whose connection the host has closed runs on, as an orphan does.
                 if have_requests[index] && self.commands[index].serve_request().is_err() {
-                    self.commands.remove(index);
+                    self.orphan(index);
                 }
             }
             if has_ended {
@@ -66,18 +83,39 @@ impl Agent {
                 self.reap();
             }
             if has_order {
-                match protocol::receive(&self.control, HOST_LIMIT).context("lost the host")? {
-                    Order::Run(port) => {
-                        if let Some(Some(command)) = best_effort(HostCommand::start(port)) {
-                            self.commands.push(command);
-                        }
-                    }
-                    Order::Device(port) => {
+                match self.control.next_order()? {
+                    Some(Order::Run(port)) => self.start_command(port),
+                    Some(Order::Device(port)) => {
                         best_effort(devices::start(port));
                     }
-                    Order::ShutDown => return Ok(()),
+                    Some(Order::Restored(restored)) => {
+                        self.restore_error = self.identity.renew(&restored).err();
+                    }
+                    Some(Order::ShutDown) => return Ok(()),
+                    // The new host knows none of the commands.
+                    None => {
+                        while !self.commands.is_empty() {
+                            self.orphan(0);
+                        }
+                    }
                 }
             }
+        }
+    }
+
+    fn start_command(&mut self, port: u32) {
+        if let Some(error) = &self.restore_error {
+            best_effort(HostCommand::refuse(port, error));
+        } else if let Some(Some(command)) = best_effort(HostCommand::start(port)) {
+            self.commands.push(command);
+        }
+    }
+
+    /// Lets a command run on without the host. It is then no main process any more.
+    fn orphan(&mut self, index: usize) {
+        let command = self.commands.remove(index);
+        if command.has_terminal {
+            self.orphans_on_terminals.push(command.pid);
         }
     }
 
@@ -93,12 +131,14 @@ impl Agent {
 
     fn end_all(&mut self) {
         let on_terminals = self.commands.iter().filter(|command| command.has_terminal);
-        let on_terminals: Vec<_> = on_terminals.map(|command| command.pid).collect();
+        let mut on_terminals: Vec<_> = on_terminals.map(|command| command.pid).collect();
+        on_terminals.append(&mut self.orphans_on_terminals);
         children::end_all(self.kill_timeout, &on_terminals, |exit| _ = self.report(&exit));
     }
 
     /// Tells the host of a command's end. Returns whether it was a main process.
     fn report(&mut self, exit: &Exit) -> bool {
+        self.orphans_on_terminals.retain(|pid| *pid != exit.pid);
         let Some(index) = self.commands.iter().position(|command| command.pid == exit.pid) else {
             return false;
         };

@@ -2,37 +2,13 @@
 //!
 //! `/proc/vmstat` counts the kills too, but does not name the victims.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
-use std::os::unix::fs::OpenOptionsExt;
+use std::iter;
 
-/// A read of `/dev/kmsg` fails unless a whole record fits.
-const MAX_RECORD_BYTES: usize = 8192;
+use crate::kernel_log::KernelLog;
 
-/// The kernel's log, from the moment at which this was opened.
-pub struct OomLog(File);
-
-impl OomLog {
-    pub fn open() -> io::Result<Self> {
-        let mut log =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
-        log.seek(SeekFrom::End(0))?;
-        Ok(Self(log))
-    }
-
-    /// The IDs of the processes that have been killed since the last call.
-    pub fn victims(&self) -> Vec<i32> {
-        let mut record = [0; MAX_RECORD_BYTES];
-        let mut victims = Vec::new();
-        loop {
-            match (&self.0).read(&mut record) {
-                Ok(len @ 1..) => victims.extend(victim(&String::from_utf8_lossy(&record[..len]))),
-                // Older records have been overwritten, and the next read goes on after them.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
-                _ => return victims,
-            }
-        }
-    }
+/// The IDs of the processes whose killing is among the new records of `log`.
+pub fn victims(log: &KernelLog) -> Vec<i32> {
+    iter::from_fn(|| log.next_record()).filter_map(|record| victim(&record)).collect()
 }
 
 /// Parses the line of `__oom_kill_process`. No program can write one with the kernel's priority of

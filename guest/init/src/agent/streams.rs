@@ -1,11 +1,16 @@
 //! Joins a process's pipes, or its terminal, to the host.
 //!
 //! The process does not get the sockets themselves, because `/dev/stdout` cannot open one.
+//!
+//! A restore cuts the sockets off, and the process must not notice: its input stays open and silent,
+//! and its output is discarded.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Signal, kill_process_group};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -67,11 +72,11 @@ impl Streams {
             Some(input) => {
                 let input = input.try_clone()?;
                 let (stdin, sink) = io::pipe()?;
-                spawn_thread(move || {
+                spawn_thread(move || match copy(&input, &sink) {
+                    Ok(_) => {}
+                    Err(error) if vsock::is_cut_off(&error) => wait_for_last_reader(&sink),
                     // The host then learns that nobody reads.
-                    if copy(&input, sink).is_err() {
-                        hang_up(&input);
-                    }
+                    Err(_) => hang_up(&input),
                 })?;
                 stdin.into()
             }
@@ -80,7 +85,7 @@ impl Streams {
         let pipe_to = |socket: File| {
             let (source, end) = io::pipe()?;
             // If the host stops reading, the pipe closes and the process gets SIGPIPE.
-            spawn_thread(move || drop(copy(source, socket)))?;
+            spawn_thread(move || drop(copy_output(source, socket)))?;
             io::Result::Ok(OwnedFd::from(end))
         };
         let stdout = pipe_to(output)?;
@@ -100,8 +105,11 @@ impl Streams {
             let input = input.try_clone()?;
             let mut keyboard = terminal.try_clone()?;
             spawn_thread(move || {
-                let presses =
-                    if let Ok(None | Some(b'\n')) = copy(input, &keyboard) { 1 } else { 2 };
+                let presses = match copy(input, &keyboard) {
+                    Err(error) if vsock::is_cut_off(&error) => return,
+                    Ok(None | Some(b'\n')) => 1,
+                    _ => 2,
+                };
                 // This fails only if the terminal has hung up.
                 let _ = keyboard.write_all(&[END_OF_INPUT; 2][..presses]);
             })?;
@@ -110,7 +118,9 @@ impl Streams {
         spawn_thread(move || {
             // EIO is the terminal's normal end. Any other error means that the host has stopped
             // reading, and a process that waited for it would wait for ever.
-            if copy(&screen, output).is_err_and(|error| error.raw_os_error() != Some(libc::EIO)) {
+            if copy_output(&screen, output)
+                .is_err_and(|error| error.raw_os_error() != Some(libc::EIO))
+            {
                 // Both fail only once the terminal's processes have gone.
                 let _ = tcgetpgrp(&screen).and_then(|group| kill_process_group(group, Signal::HUP));
                 let _ = copy(&screen, io::sink());
@@ -125,6 +135,19 @@ impl Streams {
 fn hang_up(socket: &File) {
     // This fails only if the host has hung up already.
     let _ = shutdown(socket, Shutdown::Both);
+}
+
+fn wait_for_last_reader(pipe: &io::PipeWriter) {
+    // A pipe without readers reports an error, whatever is asked. A failure only ends the input.
+    let _ = retry_on_intr(|| poll(&mut [PollFd::new(pipe, PollFlags::empty())], None));
+}
+
+fn copy_output(mut source: impl Read, socket: File) -> io::Result<()> {
+    match copy(&mut source, socket) {
+        Err(error) if vsock::is_cut_off(&error) => copy(source, io::sink())?,
+        outcome => outcome?,
+    };
+    Ok(())
 }
 
 /// Returns the last byte. Unlike `io::copy` it moves as much at once as a pipe or a packet holds.

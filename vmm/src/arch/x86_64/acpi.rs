@@ -30,7 +30,8 @@ const NO_CMOS_CLOCK: u16 = 1 << 5;
 /// (`raw_pci_read` in arch/x86/pci/common.c).
 const PCI_SEGMENT: u16 = 1;
 
-const BUTTON_PRESSED: u8 = 0x80;
+/// The notification that the button has been pressed, or that the generation ID has changed (5.6.6).
+const DEVICE_EVENT: u8 = 0x80;
 
 /// All the tables, for [`layout::ACPI_TABLES`]. The root pointer comes first.
 pub(super) fn tables(board: &Board) -> Vec<u8> {
@@ -88,6 +89,8 @@ fn dsdt(board: &Board) -> Sdt {
     let mut devices = device("COM1", &aml::EISAName::new("PNP0501"), 0, &serial, &[]);
     devices.extend(device("PANC", &"QEMU0001", 0, &[&ports(layout::PVPANIC_PORT, 1)], &[]));
     devices.extend(power_button());
+    devices.extend(generation_id());
+    devices.extend(event_device());
     if board.has_pci {
         devices.extend(pci_root(&board.high_pci_window, &board.intx_slots));
     }
@@ -106,16 +109,33 @@ fn dsdt(board: &Board) -> Sdt {
     dsdt
 }
 
-/// The button, and the generic event device whose one interrupt presses it (5.6.9).
 fn power_button() -> Vec<u8> {
     let id = aml::Name::new("_HID".into(), &aml::EISAName::new("PNP0C0C"));
-    let button = encode(&aml::Device::new("PWRB".into(), vec![&id]));
-    let path = aml::Path::new("\\_SB_.PWRB");
-    let press = aml::Notify::new(&path, &BUTTON_PRESSED);
-    let on_event = aml::Method::new("_EVT".into(), 1, true, vec![&press]);
-    let events =
-        device("GED0", &"ACPI0013", 0, &[&interrupt(layout::POWER_BUTTON_GSI)], &[&on_event]);
-    [button, events].concat()
+    encode(&aml::Device::new("PWRB".into(), vec![&id]))
+}
+
+/// The device of Microsoft's "Virtual Machine Generation ID" specification.
+fn generation_id() -> Vec<u8> {
+    let id = aml::Name::new("_HID".into(), &"VMGENCTR");
+    let compatible = aml::Name::new("_CID".into(), &"VM_Gen_Counter");
+    // The low and the high half.
+    let address = aml::Package::new(vec![&layout::GENERATION_ID.0, &aml::ZERO]);
+    let address = aml::Name::new("ADDR".into(), &address);
+    encode(&aml::Device::new("VGEN".into(), vec![&id, &compatible, &address]))
+}
+
+/// The generic event device, each of whose interrupts notifies one of those two devices (5.6.9).
+fn event_device() -> Vec<u8> {
+    let lines = [layout::POWER_BUTTON_GSI, layout::GENERATION_ID_GSI];
+    let [button, generation] = ["\\_SB_.PWRB", "\\_SB_.VGEN"].map(aml::Path::new);
+    let press = aml::Notify::new(&button, &DEVICE_EVENT);
+    let renew = aml::Notify::new(&generation, &DEVICE_EVENT);
+    let is_button = aml::Equal::new(&aml::Arg(0), &layout::POWER_BUTTON_GSI.0);
+    let if_button = aml::If::new(&is_button, vec![&press]);
+    let otherwise = aml::Else::new(vec![&renew]);
+    let on_event = aml::Method::new("_EVT".into(), 1, true, vec![&if_button, &otherwise]);
+    let [first, second] = lines.map(interrupt);
+    device("GED0", &"ACPI0013", 0, &[&first, &second], &[&on_event])
 }
 
 fn pci_root(high: &Range<u64>, intx_slots: &[usize]) -> Vec<u8> {

@@ -7,6 +7,7 @@ use linux_loader::bootparam::{boot_e820_entry, boot_params, setup_header};
 use linux_loader::loader::elf::start_info::{
     hvm_memmap_table_entry, hvm_modlist_entry, hvm_start_info,
 };
+use turnstile_sys::random_bytes;
 use vm_memory::{Address, ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::kernel::{Entry, Kernel};
@@ -67,6 +68,7 @@ pub(crate) fn load_boot_image(image: &BootImage, memory: &GuestMemoryMmap) -> io
         // Fresh memory supplies the NUL.
         (layout::CMDLINE, cmdline.into()),
         (layout::ACPI_TABLES, acpi::tables(board)),
+        (layout::GENERATION_ID, random_bytes::<16>()?.into()),
         (GuestAddress(layout::MP_TABLE.into()), mptable::table(board.cpus)),
     ];
     let entry = kernel.headers.entry;

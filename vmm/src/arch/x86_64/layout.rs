@@ -22,6 +22,8 @@ pub(super) const CMDLINE: GuestAddress = GuestAddress(0x2_0000);
 pub(crate) const CMDLINE_CAPACITY: usize = 0xffff;
 pub(super) const BASE_MEMORY_END: u64 = 0x9_fc00;
 pub(super) const ACPI_TABLES: GuestAddress = GuestAddress(0xe_0000);
+/// The 16 bytes of the VM generation ID, in a page of their own.
+pub(super) const GENERATION_ID: GuestAddress = GuestAddress(0xe_f000);
 pub(super) const MP_TABLE: u32 = 0xf_0000;
 pub(super) const HIGH_MEMORY: u64 = 0x10_0000;
 
@@ -60,6 +62,8 @@ pub(super) const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
 /// Where I/O BARs go. Linux uses a quarter of it for those that it places, to avoid ISA's aliases.
 pub(crate) const PCI_PORT_WINDOW: Range<u16> = 0x1000..0xf000;
 
+/// The line of a PC's second serial port, which is not there.
+pub(super) const GENERATION_ID_GSI: Gsi = Gsi(3);
 pub(super) const SERIAL_GSI: Gsi = Gsi(4);
 pub(super) const POWER_BUTTON_GSI: Gsi = Gsi(5);
 const FIRST_MMIO_GSI: u32 = 6;

@@ -15,7 +15,7 @@ use turnstile_devices::power::{PowerEvent, PowerListener, PowerRegister};
 use turnstile_devices::serial::{FlowControl, SavedSerial, Serial};
 use turnstile_init::ports;
 use turnstile_init::setup::PASSTHROUGH_PORT;
-use turnstile_sys::Event;
+use turnstile_sys::{Event, random_bytes};
 use vm_memory::Bytes;
 
 use super::clock::HostClock;
@@ -31,6 +31,8 @@ const WARM_REBOOT: u16 = 0x1234;
 pub(crate) struct Platform {
     /// Raised when the guest says, in Firecracker's way, that it has booted.
     pub(crate) boot_timer: Arc<Event>,
+    /// Kept open, since KVM delivers its interrupt in the background.
+    generation_line: OnceLock<Event>,
     ports: Bus,
     mmio: Bus,
     hypervisor: Arc<dyn Hypervisor>,
@@ -73,6 +75,7 @@ impl Platform {
     pub(crate) fn new(hypervisor: Arc<dyn Hypervisor>) -> io::Result<Self> {
         Ok(Self {
             boot_timer: Arc::new(Event::new()?),
+            generation_line: OnceLock::new(),
             ports: Bus::default(),
             mmio: Bus::default(),
             hypervisor,
@@ -191,6 +194,15 @@ impl Platform {
         device: Arc<dyn BusDevice>,
     ) -> io::Result<()> {
         self.map_mmio(widen(slot.base..slot.base + MmioSlot::SIZE), device)
+    }
+
+    /// Gives a restored guest a new VM generation ID, on which Linux reseeds its random numbers.
+    /// The interrupt controllers must have their saved state by now, or the interrupt is lost.
+    pub(crate) fn renew_generation_id(&self, ram: &GuestRam) -> io::Result<()> {
+        ram.write_slice(&random_bytes::<16>()?, layout::GENERATION_ID).map_err(io::Error::other)?;
+        let line = self.line(layout::GENERATION_ID_GSI)?;
+        self.generation_line.get_or_init(|| line).raise();
+        Ok(())
     }
 
     /// An event that raises the interrupt line `gsi`.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use turnstile_init::setup::Interface;
 use turnstile_initramfs::Modules;
 
 use super::{GuestKernel, Prepared, Resources, Source, checks, devices, sandbox, window_requests};
@@ -19,6 +20,8 @@ pub(crate) struct RestoreSource {
     /// The pages to map before the guest runs, if an earlier restore has recorded them.
     pub(crate) working_set: Option<WorkingSet>,
     pub(crate) recorder: Option<Recorder>,
+    /// What the agent makes of the guest's network interfaces.
+    pub(crate) interfaces: Vec<Interface>,
 }
 
 pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
@@ -67,7 +70,13 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
             guest: GuestKernel { saved, modules },
             timeline,
         },
-        source: Source::Restore(RestoreSource { snapshot, maps_snapshot, working_set, recorder }),
+        source: Source::Restore(RestoreSource {
+            snapshot,
+            maps_snapshot,
+            working_set,
+            recorder,
+            interfaces: setup.interfaces,
+        }),
         warnings,
     })
 }

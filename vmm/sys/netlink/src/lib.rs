@@ -64,6 +64,22 @@ impl Netlink {
         self.request(libc::RTM_SETLINK, link.as_flattened(), &[])
     }
 
+    /// The interface's MAC address.
+    pub fn mac(&self, index: u32) -> io::Result<[u8; 6]> {
+        let payload = [0, index, 0, 0].map(u32::to_ne_bytes).concat();
+        let mut replies =
+            self.0.exchange(&Message { kind: libc::RTM_GETLINK, payload }, NLM_F_ACK)?;
+        let link = replies.pop().ok_or(io::ErrorKind::InvalidData)?.payload;
+        let attributes = link.get(size_of::<libc::ifinfomsg>()..).unwrap_or_default();
+        field(attribute(attributes, libc::IFLA_ADDRESS).unwrap_or_default(), 0)
+    }
+
+    /// Does what `ip link set address` does.
+    pub fn set_mac(&self, index: u32, mac: [u8; 6]) -> io::Result<()> {
+        let link = [0, index, 0, 0].map(u32::to_ne_bytes);
+        self.request(libc::RTM_SETLINK, link.as_flattened(), &[(libc::IFLA_ADDRESS, &mac)])
+    }
+
     /// Makes a macvtap called `name` that takes all the traffic of `lower`, and has its address.
     pub fn add_macvtap(&self, name: &str, lower: u32) -> io::Result<()> {
         let mode = encode(&[(IFLA_MACVLAN_MODE, &MACVLAN_MODE_PASSTHRU.to_ne_bytes())])?;
@@ -79,14 +95,38 @@ impl Netlink {
 
     /// Does what `ip address add` does.
     pub fn add_address(&self, index: u32, address: IpAddr, prefix: u8) -> io::Result<()> {
-        let (family, octets) = split(address);
-        // struct ifaddrmsg
-        let head = [[family, prefix, IFA_F_NODAD, libc::RT_SCOPE_UNIVERSE], index.to_ne_bytes()];
-        self.request(libc::RTM_NEWADDR, head.as_flattened(), &[(libc::IFA_LOCAL, &octets)])
+        self.change_address(libc::RTM_NEWADDR, index, address, prefix)
+    }
+
+    /// Undoes [`Self::add_address`].
+    pub fn remove_address(&self, index: u32, address: IpAddr, prefix: u8) -> io::Result<()> {
+        self.change_address(libc::RTM_DELADDR, index, address, prefix)
     }
 
     /// Adds a default route. The one with the lowest `rank` is preferred.
     pub fn add_default_route(&self, index: u32, gateway: IpAddr, rank: u32) -> io::Result<()> {
+        self.change_default_route(libc::RTM_NEWROUTE, index, gateway, rank)
+    }
+
+    /// Undoes [`Self::add_default_route`].
+    pub fn remove_default_route(&self, index: u32, gateway: IpAddr, rank: u32) -> io::Result<()> {
+        self.change_default_route(libc::RTM_DELROUTE, index, gateway, rank)
+    }
+
+    fn change_address(&self, kind: u16, index: u32, address: IpAddr, prefix: u8) -> io::Result<()> {
+        let (family, octets) = split(address);
+        // struct ifaddrmsg
+        let head = [[family, prefix, IFA_F_NODAD, libc::RT_SCOPE_UNIVERSE], index.to_ne_bytes()];
+        self.request(kind, head.as_flattened(), &[(libc::IFA_LOCAL, &octets)])
+    }
+
+    fn change_default_route(
+        &self,
+        kind: u16,
+        index: u32,
+        gateway: IpAddr,
+        rank: u32,
+    ) -> io::Result<()> {
         let (family, octets) = split(gateway);
         // struct rtmsg
         let head = [
@@ -99,12 +139,14 @@ impl Netlink {
             (libc::RTA_OIF, &index.to_ne_bytes()),
             (libc::RTA_PRIORITY, &(100 + rank).to_ne_bytes()),
         ];
-        self.request(libc::RTM_NEWROUTE, head.as_flattened(), &attributes)
+        self.request(kind, head.as_flattened(), &attributes)
     }
 
     fn request(&self, kind: u16, head: &[u8], attributes: &[(u16, &[u8])]) -> io::Result<()> {
         let payload = [head, &encode(attributes)?].concat();
-        self.0.request(&Message { kind, payload }, NLM_F_CREATE)
+        // In a removal, the bit of `NLM_F_CREATE` has other meanings.
+        let is_removal = matches!(kind, libc::RTM_DELADDR | libc::RTM_DELROUTE);
+        self.0.request(&Message { kind, payload }, if is_removal { 0 } else { NLM_F_CREATE })
     }
 }
 

@@ -129,12 +129,7 @@ fn place(word: [u8; 4]) -> u32 {
 }
 
 fn random_number() -> io::Result<u64> {
-    let mut number = 0_u64;
-    // SAFETY: the call writes to `number` alone. It fills so small a buffer whole, or fails.
-    match unsafe { libc::getrandom((&raw mut number).cast(), size_of_val(&number), 0) } {
-        ..0 => Err(io::Error::last_os_error()),
-        _ => Ok(number),
-    }
+    turnstile_sys::random_bytes().map(u64::from_ne_bytes)
 }
 
 #[cfg(test)]
