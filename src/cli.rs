@@ -76,6 +76,16 @@ pub struct Cli {
 
 #[derive(Clone, Debug, Subcommand)]
 pub enum Command {
+    /// List your VMs
+    Ps(crate::manage::ps::Options),
+    /// Run a command in a running VM
+    Exec(crate::run::exec::Options),
+    /// Print the output of a detached VM
+    Logs(crate::manage::logs::Options),
+    /// Shut VMs down, and wait until they have ended
+    Stop(crate::manage::stop::Options),
+    /// Save a running VM in a folder, from which --restore starts clones
+    Snapshot(crate::manage::snapshot::Options),
     /// Report what this host offers, and how to get what is missing
     Doctor,
     /// Fetch the distribution's kernel, which is then the default, and print its path

@@ -1,17 +1,21 @@
 //! Exit statuses, and the errors that lead to them.
 
 use std::fmt::Display;
+use std::io;
 
+use serde::{Deserialize, Serialize};
 use turnstile_sys::ActionError;
 
 pub const GUEST_CRASHED: u8 = 1;
+/// The status of `logs`, `stop` and `snapshot` for an unknown ID, as in Docker.
+pub const NO_SUCH_VM: u8 = 1;
 pub const BAD_CONFIGURATION: u8 = 2;
 pub const HOST_FAILED: u8 = 125;
 pub const CANNOT_RUN: u8 = 126;
 pub const NOT_FOUND: u8 = 127;
 
 /// Why the command gives up.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub status: u8,
     pub message: String,
@@ -24,6 +28,18 @@ impl Failure {
 
     pub fn host(action: &str, cause: impl Display) -> Self {
         Self { status: HOST_FAILED, message: format!("cannot {action}: {cause}") }
+    }
+
+    /// Why a command has not run in the guest, with a shell's status where there is one.
+    pub fn of_command(error: turnstile::Error) -> Self {
+        let status = match &error {
+            turnstile::Error::Exec { cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
+                NOT_FOUND
+            }
+            turnstile::Error::Exec { .. } => CANNOT_RUN,
+            _ => HOST_FAILED,
+        };
+        Self { status, message: error.to_string() }
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod args;
 mod cli;
+mod control;
+mod detach;
 mod doctor;
 mod emulate;
 mod failure;
@@ -10,6 +12,7 @@ mod heap;
 mod helper;
 mod kernel;
 mod logger;
+mod manage;
 mod manual;
 mod output;
 mod pool;
@@ -17,6 +20,7 @@ mod report;
 mod run;
 mod sandbox;
 mod signals;
+mod source;
 #[cfg(feature = "study")]
 mod study;
 mod terminal;
@@ -53,8 +57,15 @@ fn main() -> ExitCode {
         Err(error) => return refuse(&error, &words),
     };
     logger::log_to_stderr(cli.log_level);
-    exit_code(cli.vm.run.command.is_given(), || match cli.command {
+    let has_command =
+        cli.vm.run.command.is_given() || matches!(cli.command, Some(Command::Exec(_)));
+    exit_code(has_command, || match cli.command {
         None => run::run(cli.vm),
+        Some(Command::Ps(options)) => manage::ps::run(options),
+        Some(Command::Exec(options)) => run::exec::run(options),
+        Some(Command::Logs(options)) => manage::logs::run(&options),
+        Some(Command::Stop(options)) => manage::stop::run(&options),
+        Some(Command::Snapshot(options)) => manage::snapshot::run(&options),
         Some(Command::Doctor) => doctor::run(),
         Some(Command::Kernel(options)) => kernel::run(options),
         Some(Command::Manual) => manual::print_page(),
@@ -75,7 +86,8 @@ fn refuse(error: &clap::Error, words: &[OsString]) -> ExitCode {
     let _ = error.print();
     if !error.use_stderr() {
         ExitCode::SUCCESS
-    } else if args::seems_to_have_command(words) {
+    } else if args::seems_to_have_command(words) || words.get(1).is_some_and(|word| word == "exec")
+    {
         failure::HOST_FAILED.into()
     } else {
         failure::BAD_CONFIGURATION.into()

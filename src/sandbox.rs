@@ -18,7 +18,7 @@ const ENTER: &str = "enter the sandbox (--no-sandbox does without it)";
 /// The sandbox of the command's own threads, once it is made.
 static FRONTEND: OnceLock<Sandbox> = OnceLock::new();
 
-#[derive(Clone, Copy, Debug, Args, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Args, Serialize, Deserialize)]
 pub struct SandboxArgs {
     /// Filter no system calls. The rest of the sandbox stays
     #[arg(long)]
@@ -57,6 +57,26 @@ impl SandboxArgs {
         }
         let policy = Policy { devices: vec![&block::POLICY], has_windows: false };
         self.make(policy, dirs).context(ENTER)?.enter(Role::Plug).context(ENTER)
+    }
+
+    /// Confines this thread for good, but lets it save a VM that has the devices of `policy`.
+    pub fn enter_to_save(self, policy: Policy) -> io::Result<()> {
+        if self.no_sandbox {
+            return Ok(());
+        }
+        // The page map there says which of the guest's pages are in use.
+        let paths = [("/proc/self/task".into(), Access::Read)];
+        Sandbox::new(if self.no_seccomp { None } else { Some(policy) }, &paths)?
+            .enter(Role::Snapshot)
+    }
+
+    /// Confines the keeper of a detached VM's log for good.
+    pub fn enter_to_keep_log(self) -> io::Result<()> {
+        if self.no_sandbox {
+            return Ok(());
+        }
+        let policy = if self.no_seccomp { None } else { Some(Policy::default()) };
+        Sandbox::new(policy, &[])?.enter(Role::LogKeeper)
     }
 
     fn make(self, policy: Policy, dirs: &[PathBuf]) -> io::Result<Sandbox> {

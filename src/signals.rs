@@ -36,6 +36,7 @@ type Cleanups = Mutex<Vec<Box<dyn FnOnce() + Send>>>;
 
 pub struct Signals {
     numbers: Arc<PipeReader>,
+    sink: Arc<PipeWriter>,
     listening: Arc<AtomicBool>,
     cleanups: Arc<Cleanups>,
 }
@@ -43,6 +44,9 @@ pub struct Signals {
 /// Readable while a signal waits. A clone is for another thread.
 #[derive(Clone)]
 pub struct Listener(Arc<PipeReader>);
+
+/// Gives the listener a SIGKILL, which the process could not receive and live.
+pub struct Injector(Arc<PipeWriter>);
 
 /// Tells a user who wants the run to end from one whose signals are meant for the command.
 #[derive(Default)]
@@ -74,14 +78,16 @@ impl Signals {
     pub fn take_over() -> Result<Self, ActionError> {
         let source = block().context("take signals")?;
         let (numbers, sink) = io::pipe().context("take signals")?;
+        let sink = Arc::new(sink);
         let signals = Self {
             numbers: Arc::new(numbers),
+            sink: Arc::clone(&sink),
             listening: Arc::default(),
             cleanups: Arc::default(),
         };
         let listening = Arc::clone(&signals.listening);
         let cleanups = Arc::clone(&signals.cleanups);
-        let receive = move || match forward(&source, sink, &listening) {
+        let receive = move || match forward(&source, &sink, &listening) {
             Ok(first) => force_exit(&cleanups, 128 + first),
             Err(error) => log::warn!("cannot receive signals: {error}"),
         };
@@ -102,6 +108,10 @@ impl Signals {
         result
     }
 
+    pub fn injector(&self) -> Injector {
+        Injector(Arc::clone(&self.sink))
+    }
+
     /// Ends the process with `status`, unless it has ended by itself in a few seconds.
     pub fn exit_if_stuck(&self, status: u8) {
         let cleanups = Arc::clone(&self.cleanups);
@@ -115,6 +125,14 @@ impl Signals {
     /// Has `cleanup` done if the process must be ended without its destructors.
     pub fn before_forced_exit(&self, cleanup: impl FnOnce() + Send + 'static) {
         lock(&self.cleanups).push(Box::new(cleanup));
+    }
+}
+
+impl Injector {
+    pub fn kill(&self) {
+        const SIGKILL: u8 = 9;
+        // If every listener has gone, the process is ending already.
+        let _ = (&*self.0).write_all(&[SIGKILL]);
     }
 }
 
@@ -169,7 +187,7 @@ fn block() -> io::Result<SignalFd> {
 /// Passes signals on. Returns the first once it is plain that nobody will act on it.
 ///
 /// Nothing is logged here, since a full stderr must not hold this thread up.
-fn forward(source: &SignalFd, mut sink: PipeWriter, listening: &AtomicBool) -> io::Result<u8> {
+fn forward(source: &SignalFd, mut sink: &PipeWriter, listening: &AtomicBool) -> io::Result<u8> {
     let mut first = None;
     let mut stuck_seconds = 0;
     loop {

@@ -51,6 +51,8 @@ pub use host::{
 };
 pub use installation::{Installation, find_kernel, find_program, find_qemu};
 pub use kvm::{kvm_module, open_kvm};
+pub use message::Stream;
+pub use mux::Mux;
 pub use probe::QemuInfo;
 pub use session::{RunHandle, SignalKind};
 pub use stdio::{Blocking, is_full, is_same_file};

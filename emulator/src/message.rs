@@ -11,16 +11,23 @@ pub(crate) const MAX_MESSAGE: usize = MAX_PAYLOAD + 8;
 
 /// A one-way flow of bytes to or from the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) enum Stream {
+pub enum Stream {
+    /// The program's standard input.
     Stdin,
+    /// The program's standard output.
     Stdout,
+    /// The program's standard error.
     Stderr,
+    /// The side channel towards the program.
     SideIn,
+    /// The side channel from the program.
     SideOut,
+    /// A stream of a [`Mux`](crate::Mux) that the program and its caller run on the side channel.
+    Numbered(u64),
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Message {
+pub(crate) enum Message<C> {
     /// The next bytes of a stream.
     Data(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     /// A stream's source has no more.
@@ -29,7 +36,7 @@ pub(crate) enum Message {
     Taken(Stream),
     /// A stream's sink takes no more.
     Refused(Stream),
-    Control(Control),
+    Control(C),
 }
 
 /// A message about the run, not about one of its streams.
@@ -74,7 +81,10 @@ mod tests {
         ];
         for message in messages {
             let wire = frame::encode(&message).unwrap();
-            assert_eq!(frame::receive::<Message>(&wire[..], MAX_MESSAGE).unwrap(), message);
+            assert_eq!(
+                frame::receive::<Message<Control>>(&wire[..], MAX_MESSAGE).unwrap(),
+                message
+            );
         }
     }
 }

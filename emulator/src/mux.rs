@@ -6,22 +6,35 @@
 
 use std::collections::HashMap;
 use std::io::{self, BufReader, Read, Write};
+use std::marker::PhantomData;
 use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use turnstile_sys::frame::{self, malformed};
 use turnstile_sys::lock;
 
-use crate::message::{Control, MAX_MESSAGE, MAX_PAYLOAD, Message, Stream};
+use crate::message::{MAX_PAYLOAD, Message, Stream};
 
 const WINDOW: usize = 4;
 
-/// One end of the port, shared by its clones.
-#[derive(Clone)]
-pub(crate) struct Mux {
+/// One end of a port that carries many streams, and control messages of the type `C`. Its clones share it.
+pub struct Mux<C> {
     port: Arc<Mutex<Box<dyn Write + Send>>>,
     routes: Arc<Mutex<Routes>>,
+    control: PhantomData<fn(C)>,
+}
+
+impl<C> Clone for Mux<C> {
+    fn clone(&self) -> Self {
+        Self {
+            port: Arc::clone(&self.port),
+            routes: Arc::clone(&self.routes),
+            control: PhantomData,
+        }
+    }
 }
 
 /// Where incoming messages go. Dropping a route ends the thread behind it.
@@ -33,12 +46,18 @@ struct Routes {
     frames: HashMap<Stream, SyncSender<Vec<u8>>>,
 }
 
-impl Mux {
+impl<C: Serialize + DeserializeOwned + 'static> Mux<C> {
+    /// An end that writes to `port`. What arrives is for [`receive`](Self::receive).
     pub fn new(port: impl Write + Send + 'static) -> Self {
-        Self { port: Arc::new(Mutex::new(Box::new(port))), routes: Arc::default() }
+        Self {
+            port: Arc::new(Mutex::new(Box::new(port))),
+            routes: Arc::default(),
+            control: PhantomData,
+        }
     }
 
-    pub fn control(&self, control: Control) -> io::Result<()> {
+    /// Sends a control message.
+    pub fn control(&self, control: C) -> io::Result<()> {
         self.send(&Message::Control(control))
     }
 
@@ -50,7 +69,11 @@ impl Mux {
         lock(&self.routes).credits.insert(stream, grant);
         let mux = self.clone();
         // An error means that the port is gone, which `receive` reports.
-        thread::spawn(move || mux.pump(stream, source, &credits));
+        thread::spawn(move || {
+            let pumped = mux.pump(stream, source, &credits);
+            lock(&mux.routes).credits.remove(&stream);
+            pumped
+        });
     }
 
     /// Writes a stream to `sink` in the background, then drops it and calls `finished`.
@@ -66,11 +89,17 @@ impl Mux {
         thread::spawn(move || finished(mux.drain(stream, sink, &frames)));
     }
 
-    /// Routes what arrives until the port fails or closes, and returns the cause.
-    pub fn receive(&self, port: impl Read, mut on_control: impl FnMut(Control)) -> io::Error {
+    /// Routes what arrives until the port fails or closes, and returns the cause. No message may
+    /// have over `limit` bytes.
+    pub fn receive(
+        &self,
+        port: impl Read,
+        limit: usize,
+        mut on_control: impl FnMut(C),
+    ) -> io::Error {
         let mut port = BufReader::with_capacity(2 * MAX_PAYLOAD, port);
         loop {
-            match frame::receive(&mut port, MAX_MESSAGE).and_then(|message| self.route(message)) {
+            match frame::receive(&mut port, limit).and_then(|message| self.route(message)) {
                 Ok(Some(control)) => on_control(control),
                 Ok(None) => {}
                 Err(error) => return error,
@@ -83,7 +112,7 @@ impl Mux {
         *lock(&self.routes) = Routes::default();
     }
 
-    fn route(&self, message: Message) -> io::Result<Option<Control>> {
+    fn route(&self, message: Message<C>) -> io::Result<Option<C>> {
         let mut routes = lock(&self.routes);
         match message {
             Message::Data(stream, bytes) => {
@@ -146,7 +175,7 @@ impl Mux {
         Ok(())
     }
 
-    fn send(&self, message: &Message) -> io::Result<()> {
+    fn send(&self, message: &Message<C>) -> io::Result<()> {
         frame::send(&mut *lock(&self.port), message)
     }
 }

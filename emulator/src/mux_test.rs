@@ -4,6 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::*;
+use crate::message::{Control, MAX_MESSAGE};
+
+type Mux = super::Mux<Control>;
+type Message = super::Message<Control>;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -12,7 +16,9 @@ fn end(socket: UnixStream) -> (Mux, Receiver<Control>) {
     let mux = Mux::new(socket.try_clone().unwrap());
     let (arrived, controls) = mpsc::channel();
     let receiver = mux.clone();
-    thread::spawn(move || receiver.receive(socket, |control| drop(arrived.send(control))));
+    thread::spawn(move || {
+        receiver.receive(socket, MAX_MESSAGE, |control| drop(arrived.send(control)))
+    });
     (mux, controls)
 }
 
@@ -92,7 +98,7 @@ fn a_peer_that_ignores_the_window_is_cut_off() {
     let _unread = piped_sink(&mux, Stream::Stdout);
     let flood =
         frame::encode(&Message::Data(Stream::Stdout, vec![0; MAX_PAYLOAD])).unwrap().repeat(200);
-    assert_eq!(mux.receive(&flood[..], drop).kind(), io::ErrorKind::InvalidData);
+    assert_eq!(mux.receive(&flood[..], MAX_MESSAGE, drop).kind(), io::ErrorKind::InvalidData);
 }
 
 #[test]
@@ -115,6 +121,9 @@ fn malformed_frames_are_errors() {
     let huge_payload = &[0xff; 4];
     let signal_without_number = &[2, 0, 0, 0, 4, 1];
     for wire in [unknown_kind, huge_payload, signal_without_number] {
-        assert_eq!(Mux::new(io::sink()).receive(wire, drop).kind(), io::ErrorKind::InvalidData);
+        assert_eq!(
+            Mux::new(io::sink()).receive(wire, MAX_MESSAGE, drop).kind(),
+            io::ErrorKind::InvalidData
+        );
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::stdio::{stderr, stdout};
 use turnstile_init::clock::now_ns;
 
-use crate::message::{Control, Stream};
+use crate::message::{Control, MAX_MESSAGE, Stream};
 use crate::mux::Mux;
 use crate::stdio::{Blocking, is_full};
 
@@ -127,8 +127,8 @@ impl Session {
 }
 
 /// Turns what arrives on the port into events, until the port closes.
-fn receive(mux: &Mux, port: UnixStream, handle: &RunHandle) {
-    let cause = mux.receive(port, |control| match control {
+fn receive(mux: &Mux<Control>, port: UnixStream, handle: &RunHandle) {
+    let cause = mux.receive(port, MAX_MESSAGE, |control| match control {
         // If the port has gone, that is the next event.
         Control::AskTime => drop(mux.control(Control::Time(now_ns()))),
         _ => handle.send(Event::Supervisor(control)),
@@ -139,7 +139,7 @@ fn receive(mux: &Mux, port: UnixStream, handle: &RunHandle) {
 }
 
 fn wait_for_end(
-    mux: &Mux,
+    mux: &Mux<Control>,
     events: &Receiver<Event>,
     mut open_sinks: HashSet<Stream>,
     stop_timeout: Duration,

@@ -17,7 +17,7 @@ use turnstile_init::signals;
 use turnstile_sys::Context;
 
 use crate::job::{JOB, Job, PROGRAM, SIDE_IN, SIDE_OUT, disk_name, disk_path};
-use crate::message::{Control, Stream};
+use crate::message::{Control, MAX_MESSAGE, Stream};
 use crate::mux::Mux;
 
 /// The target with which kill(2) reaches every process of the emulated host but its PID 1.
@@ -55,13 +55,13 @@ pub fn open_side_channel() -> io::Result<(File, File)> {
     Ok((File::open(SIDE_IN)?, File::options().write(true).open(SIDE_OUT)?))
 }
 
-fn connect() -> io::Result<(Mux, File)> {
+fn connect() -> io::Result<(Mux<Control>, File)> {
     let path = wait_for_device("virtio-ports", |_| true).context("find the serial port")?;
     let port = File::options().read(true).write(true).open(path).context("open the serial port")?;
     Ok((Mux::new(port.try_clone().context("duplicate the serial port")?), port))
 }
 
-fn supervise(mux: &Mux, port: File) -> io::Result<()> {
+fn supervise(mux: &Mux<Control>, port: File) -> io::Result<()> {
     let job = fs::read(JOB).context("read the job")?;
     let job: Job = serde_json::from_slice(&job).context("parse the job")?;
     for index in 0..job.disks {
@@ -83,7 +83,7 @@ fn supervise(mux: &Mux, port: File) -> io::Result<()> {
     let receiver = mux.clone();
     let (time_sender, times) = mpsc::channel();
     thread::spawn(move || {
-        receiver.receive(port, |control| match control {
+        receiver.receive(port, MAX_MESSAGE, |control| match control {
             Control::Signal(number) => deliver(program, number),
             // The clock's thread has reported why, if it has gone.
             Control::Time(nanoseconds) => drop(time_sender.send(nanoseconds)),
@@ -108,13 +108,13 @@ fn supervise(mux: &Mux, port: File) -> io::Result<()> {
     Ok(mux.control(Control::Exited(status)).context("report the exit status")?)
 }
 
-fn report_failure(mux: &Mux, error: &io::Error) {
+fn report_failure(mux: &Mux<Control>, error: &io::Error) {
     // Sending fails only if the port has gone, which ends the run too.
     let _ = mux.control(Control::Failed(error.to_string()));
 }
 
 /// The emulated real-time clock has whole seconds, and the emulated processor's clock drifts.
-fn follow_real_clock(mux: &Mux, times: &Receiver<i64>) -> io::Result<()> {
+fn follow_real_clock(mux: &Mux<Control>, times: &Receiver<i64>) -> io::Result<()> {
     let ask = || {
         mux.control(Control::AskTime)?;
         times.recv().map_err(io::Error::other)
@@ -132,7 +132,7 @@ fn attach_disk(index: usize) -> io::Result<()> {
 }
 
 /// Starts the program with its standard streams on `mux`.
-fn start(job: &Job, mux: &Mux) -> io::Result<Pid> {
+fn start(job: &Job, mux: &Mux<Control>) -> io::Result<Pid> {
     let pipe = || io::pipe().context("create a pipe");
     let (stdin, to_stdin) = pipe()?;
     let (from_stdout, stdout) = pipe()?;

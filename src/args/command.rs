@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use turnstile::Command;
 
 use super::size::parse_interval;
-use crate::terminal::Purpose;
+use crate::terminal::{Purpose, Size};
 
 #[derive(Clone, Debug, Args, Serialize, Deserialize)]
 #[command(next_help_heading = "With a COMMAND")]
@@ -21,9 +21,9 @@ pub struct CommandArgs {
     #[arg(short, long, requires = "words")]
     pub tty: bool,
 
-    /// Does nothing, for fingers that know `docker run -it`: the input is always connected
+    /// With --detach, keep its input open. Otherwise the input is always connected
     #[arg(short = 'i', long = "interactive", hide = true)]
-    _interactive: bool,
+    pub interactive: bool,
 
     /// Set a variable; a bare NAME takes its value from here. May be repeated
     #[arg(short, long, value_name = "NAME[=VALUE]", requires = "words")]
@@ -52,6 +52,16 @@ impl CommandArgs {
         !self.words.is_empty()
     }
 
+    /// The words, for display.
+    pub fn words(&self) -> Vec<String> {
+        self.words.iter().map(|word| word.to_string_lossy().into_owned()).collect()
+    }
+
+    /// Whether the input should stay open where there is none, as with `docker run -di`.
+    pub fn wants_input(&self) -> bool {
+        self.interactive || self.tty
+    }
+
     /// What a terminal on stdin is used for.
     pub fn terminal_purpose(&self) -> Purpose {
         match (self.is_given(), self.tty) {
@@ -62,7 +72,7 @@ impl CommandArgs {
     }
 
     /// Fills in what depends on this process's environment and directory.
-    pub(super) fn fill_in_defaults(&mut self, root: Option<&Path>) {
+    pub fn fill_in_defaults(&mut self, root: Option<&Path>) {
         let with_value = |variable: OsString| match split(&variable) {
             Some(_) => Some(variable),
             None => env::var_os(&variable).map(|value| [variable, value].join("=".as_ref())),
@@ -73,7 +83,15 @@ impl CommandArgs {
         }
     }
 
-    pub fn command(&self) -> Command {
+    /// Takes the variables, directory and user of the VM's own COMMAND as defaults, as `docker exec` does.
+    pub fn inherit(&mut self, main: &Self) {
+        self.env.splice(..0, main.env.iter().cloned());
+        self.workdir = self.workdir.take().or_else(|| main.workdir.clone());
+        self.user = self.user.take().or_else(|| main.user.clone());
+    }
+
+    /// The command, on a terminal if there is a `size` for one.
+    pub fn command(&self, size: Option<Size>) -> Command {
         let mut words = self.words.iter();
         let mut command = Command::new(words.next().cloned().unwrap_or_default()).args(words);
         for (name, value) in self.env.iter().filter_map(|variable| split(variable)) {
@@ -85,7 +103,10 @@ impl CommandArgs {
         if let Some(user) = &self.user {
             command = command.user(user);
         }
-        command.stdin(true).main_process(true)
+        if let Some(Size { rows, columns }) = size {
+            command = command.terminal(rows, columns);
+        }
+        command
     }
 }
 

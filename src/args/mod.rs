@@ -21,9 +21,33 @@ pub use command::{CommandArgs, seems_given as seems_to_have_command};
 use serde::{Deserialize, Serialize};
 pub use share::Root;
 pub use size::{parse_interval, parse_mib};
-use turnstile::{Counting, Disk, Net, Pmem, Share, Vm, VmBuilder, Vsock};
+use turnstile::{Counting, Disk, HostResource, Net, Pmem, Share, Vm, VmBuilder, VmConfig, Vsock};
 
 use crate::sandbox::SandboxArgs;
+
+/// The flags for what a snapshot has settled.
+const FIXED_BY_SNAPSHOT: [&str; 20] = [
+    "kernel",
+    "rootfs",
+    "ephemeral",
+    "initrd",
+    "cmdline",
+    "cpus",
+    "memory_mib",
+    "huge_pages",
+    "shared_memory",
+    "transport",
+    "disks",
+    "pmem",
+    "shares",
+    "servers",
+    "rng",
+    "balloon",
+    "devices",
+    "pool",
+    "dma_map",
+    "fast_start",
+];
 
 #[derive(Clone, Debug, Args)]
 pub struct VmArgs {
@@ -34,6 +58,10 @@ pub struct VmArgs {
     /// The root: an image, with the disk options, or a directory, with the share options
     #[arg(long, value_name = "IMAGE|DIR", value_parser = OsStringValueParser::new().try_map(share::parse_rootfs))]
     pub rootfs: Option<Root>,
+
+    /// Start a clone of the VM that `turnstile snapshot` saved in DIR. --net and --vsock replace the saved ones
+    #[arg(long, value_name = "DIR", conflicts_with_all = FIXED_BY_SNAPSHOT)]
+    pub restore: Option<PathBuf>,
 
     /// Leave the root as it is, and keep the guest's changes to it in the guest's memory
     #[arg(long)]
@@ -126,7 +154,7 @@ pub struct VmArgs {
     #[arg(long, value_name = "LEVEL")]
     pub counters: Option<Counters>,
 
-    /// The VM's name in `turnstile top`, and that of its control socket [default: the process ID]
+    /// The VM's name in `ps`, `exec` and the like, and that of its control socket [default: the process ID]
     #[arg(long, value_parser = turnstile_api::control::parse_id)]
     pub id: Option<String>,
 
@@ -139,11 +167,19 @@ pub struct VmArgs {
 
     #[command(flatten)]
     pub passthrough: device::PassthroughArgs,
+
+    /// The files of the snapshot of `--restore`, and the images that it names.
+    #[arg(skip)]
+    snapshot_inputs: Vec<PathBuf>,
 }
 
 /// The flags for the process that runs the VM, which may be the one on the emulated host.
 #[derive(Clone, Debug, Args, Serialize, Deserialize)]
 pub struct RunArgs {
+    /// Run in the background, and print the VM's ID once it is up. Without a COMMAND, Linux waits for `exec`
+    #[arg(short, long)]
+    pub detach: bool,
+
     /// How long the guest has to shut down after a signal or a --timeout, before its power is cut
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = parse_interval)]
     pub stop_timeout: Duration,
@@ -207,8 +243,34 @@ impl VmArgs {
         }
     }
 
+    /// Takes on what the snapshot of `--restore` has settled, as far as the reports depend on it.
+    pub fn take_from_snapshot(&mut self, config: &VmConfig) {
+        self.memory_mib = config.memory_mib;
+        self.prefault = config.prefault;
+        self.balloon = config.virtio.balloon.is_some();
+        self.pmem.clone_from(&config.virtio.pmem);
+        self.huge_pages = match config.huge_pages {
+            turnstile::HugePages::Hugetlb => HugePages::Hugetlb,
+            turnstile::HugePages::Off => HugePages::Off,
+            _ => HugePages::Thp,
+        };
+        if config.transport == turnstile::Transport::Mmio {
+            self.transport = Transport::Mmio;
+        }
+        if self.stats_json.is_none() && self.stats_lines.is_none() {
+            return;
+        }
+        let entries = self.restore.iter().flat_map(|dir| dir.read_dir()).flatten().flatten();
+        self.snapshot_inputs = entries.map(|entry| entry.path()).collect();
+        for (_, resource) in config.clone().host_resources() {
+            if let HostResource::Image { path, .. } | HostResource::Kernel(path) = resource {
+                self.snapshot_inputs.push(path.clone());
+            }
+        }
+    }
+
     /// Exits are counted by reason only if a report will show them, since that slows each exit.
-    fn counting(&self) -> Counting {
+    pub fn counting(&self) -> Counting {
         let has_report = self.stats || self.stats_json.is_some() || self.stats_lines.is_some();
         match self.counters {
             Some(level) => level.into(),
@@ -217,11 +279,26 @@ impl VmArgs {
         }
     }
 
+    /// A detached guest has nobody at its console, so it gets the agent wherever that can be had.
+    fn wants_agent(&self) -> bool {
+        if self.run.command.is_given() {
+            return true;
+        }
+        let mut parameters = self.cmdline.iter().flat_map(|text| text.split_whitespace());
+        let names_init = parameters.any(|word| word.starts_with("init=") && word != "init=");
+        let has_root = self.rootfs.is_some() || !self.pmem.is_empty();
+        self.run.detach
+            && has_root
+            && self.initrd.is_none()
+            && !names_init
+            && self.kernel.as_deref().is_none_or(turnstile::is_linux_kernel)
+    }
+
     /// The VM that the flags describe, without a console.
     pub fn builder(&self) -> VmBuilder {
         let mut builder = Vm::builder()
             .cmdline(self.cmdline.clone().unwrap_or_default())
-            .agent(self.run.command.is_given())
+            .agent(self.wants_agent())
             .ephemeral(self.ephemeral)
             .stop_timeout(self.run.stop_timeout)
             .rng(self.rng)
@@ -278,6 +355,11 @@ impl VmArgs {
             .chain(&self.disks)
             .flat_map(|disk| disk.overlays().iter().map(PathBuf::as_path).chain([disk.path()]));
         let images = disks.chain(self.pmem.iter().map(Pmem::path));
-        self.kernel.iter().chain(&self.initrd).map(PathBuf::as_path).chain(images)
+        self.kernel
+            .iter()
+            .chain(&self.initrd)
+            .chain(&self.snapshot_inputs)
+            .map(PathBuf::as_path)
+            .chain(images)
     }
 }

@@ -7,22 +7,26 @@ use std::sync::atomic::Ordering;
 
 use log::LevelFilter;
 use serde::{Deserialize, Serialize};
-use turnstile::{HostResource, Prepared, StandIn, VmBuilder, VmConfig};
+use turnstile::{HostResource, Prepared, StandIn, Vm, VmConfig};
 use turnstile_emulator::Emulator;
-use turnstile_fsd::Server;
+use turnstile_fsd::{Cache, Options, Server};
 use turnstile_sys::Context;
 
 use super::nets::Macvtap;
-use super::{disks, shares};
+use super::{disks, shares, staging};
 use crate::args::{RunArgs, VmArgs};
 use crate::failure::Failure;
 use crate::logger;
 use crate::output::STDERR_IS_RAW;
+use crate::source::Source;
 
 /// Where the [`Job`] is on the emulated host, as JSON.
 const JOB_FILE: &str = "/emulator/vm";
 const KERNEL_FILE: &str = "/emulator/kernel";
 const INITRD_FILE: &str = "/emulator/initrd";
+
+/// The virtio-fs tag of the snapshot that is restored.
+const SNAPSHOT_TAG: &str = "snapshot";
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
@@ -30,6 +34,7 @@ pub struct Job {
     config: VmConfig,
     /// The devices for the images that `config` names, in their order.
     stand_ins: Vec<StandIn>,
+    is_restore: bool,
     /// The virtio-fs tags to mount before the VM can share them again.
     share_tags: Vec<String>,
     macvtaps: Vec<Macvtap>,
@@ -42,25 +47,30 @@ impl Job {
     /// servers of the shares, which must be kept while it runs.
     pub(super) fn send(
         args: &VmArgs,
+        mut config: VmConfig,
         vm: &Prepared,
+        has_staging: bool,
         emulator: &mut Emulator,
     ) -> Result<Vec<Server>, Failure> {
-        let mut config = args.builder().config().clone();
-        emulator.input_file(KERNEL_FILE, vm.read_kernel().context("read the kernel")?);
-        config.kernel = Some(KERNEL_FILE.into());
-        // The initrd may be the one that Turnstile supplies, whose modules only this host has.
-        if let Some(initrd) = vm.read_initrd().context("read the initrd")? {
-            config.initrd_is_ours = config.initrd.is_none();
-            config.initrd = Some(INITRD_FILE.into());
-            emulator.input_file(INITRD_FILE, initrd);
+        let mut servers = Vec::new();
+        let mut share_tags = Vec::new();
+        if has_staging {
+            share_tags.push(staging::TAG.into());
+        }
+        if let Some(dir) = &args.restore {
+            let mut options = Options::new(dir);
+            options.read_only = true;
+            options.cache = Cache::Always;
+            servers.push(shares::export(SNAPSHOT_TAG, &mut options, emulator)?);
+            share_tags.push(SNAPSHOT_TAG.into());
+        } else {
+            send_kernel(vm, &mut config, emulator)?;
         }
 
         // The images and the taps have the order of the resources.
         let mut images = vm.images();
         let mut taps = vm.taps();
         let mut stand_ins = Vec::new();
-        let mut servers = Vec::new();
-        let mut share_tags = Vec::new();
         let mut macvtaps = Vec::new();
         // A pool only matters to devices, which are refused.
         config.passthrough.pool = None;
@@ -99,6 +109,7 @@ impl Job {
             run: args.run.clone(),
             config,
             stand_ins,
+            is_restore: args.restore.is_some(),
             share_tags,
             macvtaps,
             log_level: log::max_level().to_string(),
@@ -118,7 +129,7 @@ impl Job {
     }
 
     /// On the emulated host, starts the log and makes what the configuration names.
-    pub fn set_up(&self) -> Result<VmBuilder, Failure> {
+    pub fn set_up(&self) -> Result<Source, Failure> {
         STDERR_IS_RAW.store(self.stderr_is_raw, Ordering::Relaxed);
         logger::log_to_stderr(self.log_level.parse().unwrap_or(LevelFilter::Warn));
         log::debug!("Turnstile has started on the emulated host, where times count from 0 again");
@@ -135,8 +146,29 @@ impl Job {
                 *stand_in = stand_ins.next();
             }
         }
-        Ok(config.into())
+        if !self.is_restore {
+            return Ok(Source::Boot(Box::new(config.into())));
+        }
+        let mut restore = Vm::restore(shares::mount_point(SNAPSHOT_TAG))?.working_set_dir(None);
+        *restore.config_mut() = config;
+        Ok(Source::Snapshot(restore.into()))
     }
+}
+
+fn send_kernel(
+    vm: &Prepared,
+    config: &mut VmConfig,
+    emulator: &mut Emulator,
+) -> Result<(), Failure> {
+    emulator.input_file(KERNEL_FILE, vm.read_kernel().context("read the kernel")?);
+    config.kernel = Some(KERNEL_FILE.into());
+    // The initrd may be the one that Turnstile supplies, whose modules only this host has.
+    if let Some(initrd) = vm.read_initrd().context("read the initrd")? {
+        config.initrd_is_ours = config.initrd.is_none();
+        config.initrd = Some(INITRD_FILE.into());
+        emulator.input_file(INITRD_FILE, initrd);
+    }
+    Ok(())
 }
 
 fn refuse(flag: &str, value: impl Display, what: &str) -> Failure {

@@ -10,19 +10,22 @@ mod job;
 mod nets;
 mod shares;
 mod side_channel;
+mod stager;
+mod staging;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
-use turnstile::{Prepared, Sandbox};
+use turnstile::{Prepared, Sandbox, VmConfig};
 use turnstile_api::control::StatsSource;
 use turnstile_emulator::{Confinement, Emulator, Installation, RunHandle, SignalKind};
-use turnstile_fsd::Server;
+use turnstile_fsd::{Options, Server};
 use turnstile_sys::Context;
 
 use crate::args::{HugePages, VmArgs};
+use crate::control::Backend;
 use crate::failure::{self, Failure};
 use crate::output::say;
 use crate::signals::{Listener, RepeatedSignals, Signals};
@@ -31,24 +34,36 @@ use crate::threads;
 
 pub use choice::{Choice, choose_host, kvm_access_fix, refuse_servers_early};
 pub use job::Job;
+use side_channel::Inner;
 pub use side_channel::Outer;
+pub use stager::Stager;
+use staging::Staging;
+
+/// What the outer process passes to the inner one, and hears from it, while the VM runs.
+pub struct Relays {
+    pub input: OwnedFd,
+    pub sizes: Option<Sizes>,
+    /// Called once a detached VM is up.
+    pub on_up: Box<dyn FnOnce() + Send>,
+}
 
 /// An emulated host that has been given a VM, and is ready to boot.
 pub struct EmulatedVm {
     emulator: Emulator,
     /// The servers of the VM's shares, which must outlive the run.
     servers: Vec<Server>,
-    stats: StatsSource,
+    staging: Option<Arc<Staging>>,
+    inner: Arc<Inner>,
     has_command: bool,
 }
 
 impl EmulatedVm {
     pub fn new(
         args: &VmArgs,
+        config: &VmConfig,
         vm: &Prepared,
         fallback_reason: Option<String>,
-        input: OwnedFd,
-        sizes: Option<Sizes>,
+        relays: Relays,
     ) -> Result<Self, Failure> {
         let installation = Installation::find().map_err(|error| match &fallback_reason {
             Some(why) => Failure::host(&format!("emulate a host instead ({why})"), error),
@@ -61,12 +76,22 @@ impl EmulatedVm {
             _ => Confinement::Full,
         };
         let mut emulator = Emulator::new(installation, confinement, 1, args.memory_mib << 20);
-        emulator.stdin(input).stop_timeout(args.run.stop_timeout);
+        emulator.stdin(relays.input).stop_timeout(args.run.stop_timeout);
         if let HugePages::Hugetlb = args.huge_pages {
             emulator.kernel_parameter(format!("hugepages={}", args.memory_mib / 2));
         }
-        let servers = Job::send(args, vm, &mut emulator)?;
-        let stats = side_channel::connect(&mut emulator, sizes).context("relay the statistics")?;
+        let mut servers = Vec::new();
+        // A VM that is never saved can do without the directory.
+        let staging = match export_staging(vm, &mut emulator) {
+            Ok((staging, server)) => {
+                servers.push(server);
+                Ok(Arc::new(staging))
+            }
+            Err(failure) => Err(failure.message),
+        };
+        servers.extend(Job::send(args, config.clone(), vm, staging.is_ok(), &mut emulator)?);
+        let inner = Inner::connect(&mut emulator, staging.clone(), relays.sizes, relays.on_up)
+            .context("reach the emulated host")?;
 
         if let Some(why) = fallback_reason {
             say!("using a slow, emulated host: {why}");
@@ -74,19 +99,25 @@ impl EmulatedVm {
         if !loads_plugin {
             log::warn!("this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
         }
-        Ok(Self { emulator, servers, stats, has_command: args.run.command.is_given() })
+        let has_command = args.run.command.is_given();
+        Ok(Self { emulator, servers, staging: staging.ok(), inner, has_command })
     }
 
     /// A source that asks the inner process, and waits for it to have started the VM.
     pub fn stats_source(&self) -> StatsSource {
-        Arc::clone(&self.stats)
+        let inner = Arc::clone(&self.inner);
+        Arc::new(move || inner.stats())
+    }
+
+    pub fn backend(&self) -> Arc<dyn Backend> {
+        Arc::clone(&self.inner) as _
     }
 
     /// Boots the emulated host, waits for the inner process to end, and returns the exit status.
     pub fn run(self, signals: &Signals) -> Result<u8, Failure> {
         let handle = self.emulator.handle();
         shares::watch(&self.servers, &handle)?;
-        signals.listen(|signals| {
+        let status = signals.listen(|signals| {
             let signals = signals.clone();
             threads::spawn("relay", move || relay_signals(&signals, &handle, self.has_command))?;
             match self.emulator.run() {
@@ -95,8 +126,18 @@ impl EmulatedVm {
                     Err(Failure { status: failure::HOST_FAILED, message: error.to_string() })
                 }
             }
-        })
+        });
+        if let Some(staging) = &self.staging {
+            staging.remove();
+        }
+        status
     }
+}
+
+fn export_staging(vm: &Prepared, emulator: &mut Emulator) -> Result<(Staging, Server), Failure> {
+    let staging = Staging::create(vm.snapshot_origin()).context("make a staging directory")?;
+    let server = shares::export(staging::TAG, &mut Options::new(staging.path()), emulator)?;
+    Ok((staging, server))
 }
 
 fn relay_signals(signals: &Listener, run: &RunHandle, has_command: bool) {

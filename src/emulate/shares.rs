@@ -12,7 +12,7 @@ use turnstile_sys::threads::Threads;
 use crate::failure::Failure;
 
 /// Where the emulated host mounts the share `tag`.
-fn mount_point(tag: &str) -> PathBuf {
+pub(super) fn mount_point(tag: &str) -> PathBuf {
     Path::new("/").join(tag)
 }
 

@@ -225,7 +225,8 @@ impl Environment for Frontend<'_> {
             Some(stdin) => stdin,
             None => Stdin::open(Purpose::Console, self.signals)?,
         };
-        Ok(self.stdin.insert(stdin).connect_console(vm)?)
+        let (input, output) = self.stdin.insert(stdin).console()?;
+        Ok(vm.console_input(input).console_output(output))
     }
 
     fn started(&mut self, vm: &Arc<Vm>) -> anyhow::Result<()> {

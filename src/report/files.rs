@@ -203,7 +203,9 @@ fn open_checked<T>(
     open: fn(&Path) -> io::Result<T>,
 ) -> Result<T, Failure> {
     let opened = if args.inputs().any(|input| is_same_file(input, path)) {
-        Err(io::Error::other("is also the kernel, the initrd or a disk, and would be overwritten"))
+        Err(io::Error::other(
+            "is also the kernel, the initrd, a disk or a part of the snapshot, and would be overwritten",
+        ))
     } else {
         open(path)
     };

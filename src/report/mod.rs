@@ -12,7 +12,7 @@ use files::JsonFile;
 pub use files::{ReportFiles, remove_stale_json};
 use lines::Lines;
 use turnstile::Stats;
-use turnstile_api::control::{self, ControlSocket, StatsSource};
+use turnstile_api::control::{self, ControlSocket, SessionHandler, StatsSource};
 use turnstile_sys::Context;
 
 use crate::args::VmArgs;
@@ -44,13 +44,18 @@ impl<'a> Reports<'a> {
         Ok(Self { args, socket, files, lines: None, source: None })
     }
 
+    /// The VM's ID, unless it has no control socket.
+    pub fn id(&self) -> Option<&str> {
+        self.socket.as_ref().map(ControlSocket::id)
+    }
+
     /// Starts the reports that last as long as the VM.
-    pub fn start(&mut self, source: StatsSource) -> Result<(), Failure> {
+    pub fn start(&mut self, source: StatsSource, sessions: SessionHandler) -> Result<(), Failure> {
         if let Some(file) = self.files.lines.take() {
             self.lines = Some(Lines::start(file, self.args.stats_interval, Arc::clone(&source))?);
         }
         if let Some(socket) = &self.socket {
-            socket.serve(Arc::clone(&source)).context("start a thread")?;
+            socket.serve_with(Arc::clone(&source), Some(sessions)).context("start a thread")?;
         }
         self.source = Some(source);
         Ok(())

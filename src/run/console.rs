@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use turnstile::{End, Vm};
 use turnstile_sys::{Context, wait_readable};
 
+use super::running::RunningVm;
 use crate::failure::{self, Failure};
 use crate::output::say;
 use crate::signals::{Listener, Signals};
@@ -27,7 +28,8 @@ pub struct Shutdown<'a> {
 }
 
 /// Returns the exit status.
-pub fn run(vm: &Vm, stop_timeout: Duration, signals: &Signals) -> Result<u8, Failure> {
+pub fn run(running: &RunningVm, stop_timeout: Duration, signals: &Signals) -> Result<u8, Failure> {
+    let vm = &running.vm;
     let outcome = signals.listen(|signals| {
         let mut shutdown = Shutdown::new(signals, stop_timeout);
         shutdown.wait_for_end(vm)?;
@@ -40,6 +42,7 @@ pub fn run(vm: &Vm, stop_timeout: Duration, signals: &Signals) -> Result<u8, Fai
     let undelivered = vm.flush_vsock(Duration::ZERO);
     let status = match (&end, signal) {
         (End::PowerOff | End::Reboot, _) => 0,
+        (End::Stopped, _) if running.is_saved() => 0,
         (End::Stopped, Some(signal)) => {
             let why = if has_second_signal { "" } else { "; --stop-timeout allows more time" };
             say!("{end} before the guest had shut down{why}");

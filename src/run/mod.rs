@@ -2,7 +2,12 @@
 
 mod command;
 mod console;
+pub mod exec;
+mod idle;
 mod outcome;
+mod process;
+mod running;
+mod snapshot_thread;
 mod socket_cleaner;
 mod streams;
 mod watch;
@@ -11,38 +16,51 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use console::Shutdown;
-use outcome::CommandRecord;
+use running::RunningVm;
 use socket_cleaner::SocketCleaner;
-use turnstile::{Prepared, Vm, VmBuilder};
-use turnstile_api::control::StatsSource;
+use turnstile::{Prepared, VmConfig};
 use turnstile_sys::Context;
 
 use crate::args::{RunArgs, VmArgs};
-use crate::emulate::{self, Choice, EmulatedVm, Job};
+use crate::control::Server;
+use crate::detach::{self, Launcher, Side};
+use crate::emulate::{self, Choice, EmulatedVm, Job, Relays, Stager};
 use crate::failure::{self, Failure};
 use crate::heap;
 use crate::report::{ReportFiles, Reports};
-use crate::sandbox::{self, SandboxArgs};
+use crate::sandbox::SandboxArgs;
 use crate::signals::{self, Signals};
+use crate::source::Source;
 use crate::terminal::{self, Sizes, Stdin};
 
 const SET_UP_CONSOLE: &str = "set up the console";
 
 /// Runs the VM that the flags describe, and returns the exit status.
 pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
+    // Detaching, the report files and the cleaner fork, so they come before any thread.
+    let mut launcher = None;
+    if args.run.detach {
+        match detach::detach(&args.run)? {
+            Side::Launcher(status) => return Ok(status),
+            Side::Vm(to_launcher) => launcher = Some(to_launcher),
+        }
+    }
     args.fill_in_defaults();
-    // The report files and the cleaner fork, so they come before any thread.
+    // A snapshot that cannot be read leaves no report of an earlier run either.
+    let source = Source::new(&args);
+    if let Ok(Source::Snapshot(restore)) = &source {
+        args.take_from_snapshot(restore.config());
+    }
     let report_files = ReportFiles::open(&args)?;
-    let cleaner = match &args.vsock {
-        Some(vsock) => Some(SocketCleaner::start(vsock.path())?),
-        None => None,
-    };
+    let source = source?;
+    let config = source.config().clone();
+    let cleaner = start_cleaner(&config)?;
     let signals = set_up_process(args.run.sandbox, failure::HOST_FAILED)?;
     let stdin =
         Stdin::open(args.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
 
     emulate::refuse_servers_early(&args)?;
-    let mut prepared = prepare(args.builder(), &args.run, &stdin)?;
+    let mut prepared = prepare(source, &args.run, &stdin)?;
     if let Some(cleaner) = &cleaner {
         cleaner.adopt_socket()?;
     }
@@ -50,17 +68,21 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
     let sizes =
         if args.run.command.tty { Some(terminal::sizes().context(SET_UP_CONSOLE)?) } else { None };
     let mut reports = Reports::open(&args, report_files, &signals)?;
+    let on_up = report_up(launcher, reports.id())?;
 
     let status = match emulate::choose_host(args.emulate, prepared.is_linux())? {
         Choice::Kvm => {
-            let vm = RunningVm::start(prepared)?;
-            reports.start(vm.stats_source())?;
-            vm.wait(&args.run, input, sizes, &signals)?
+            let vm = RunningVm::start(prepared, &args.run, &signals)?;
+            let sessions = Server::handler(Arc::clone(&vm) as _, &args.run, &config, false);
+            reports.start(vm.stats_source(), sessions)?;
+            wait(&vm, &args.run, input, sizes, &signals, on_up)?
         }
         Choice::Emulated { fallback_reason } => {
             prepared.close_shares();
-            let vm = EmulatedVm::new(&args, &prepared, fallback_reason, input, sizes)?;
-            reports.start(vm.stats_source())?;
+            let relays = Relays { input, sizes, on_up: Box::new(on_up) };
+            let vm = EmulatedVm::new(&args, &config, &prepared, fallback_reason, relays)?;
+            let sessions = Server::handler(vm.backend(), &args.run, &config, true);
+            reports.start(vm.stats_source(), sessions)?;
             vm.run(&signals)?
         }
     };
@@ -72,18 +94,19 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
 
 /// On the emulated host, runs the VM that the outer process has sent, and returns the exit status.
 pub fn run_inner(job: Job) -> Result<u8, Failure> {
-    let builder = job.set_up()?;
+    let source = job.set_up()?;
+    let stager = Stager::start()?;
     let signals = set_up_process(job.run.sandbox, failure::HOST_FAILED)?;
     let stdin =
         Stdin::open(job.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
-    let prepared = prepare(builder, &job.run, &stdin)?;
+    let prepared = prepare(source, &job.run, &stdin)?;
     let input = stdin.reader().context(SET_UP_CONSOLE)?;
     let (outer, sizes) = emulate::Outer::connect().context("reach the outer process")?;
     let sizes = if job.run.command.tty { Some(sizes) } else { None };
 
-    let vm = RunningVm::start(prepared)?;
-    let _final_stats = outer.serve(vm.stats_source())?;
-    vm.wait(&job.run, input, sizes, &signals)
+    let vm = RunningVm::start(prepared, &job.run, &signals)?;
+    let outer = outer.serve(Arc::clone(&vm) as _, vm.stats_source(), stager)?;
+    wait(&vm, &job.run, input, sizes, &signals, || outer.report_up())
 }
 
 /// Readies this process to run a VM. A forbidden system call will end it with `violation_status`.
@@ -98,53 +121,69 @@ pub fn set_up_process(sandbox: SandboxArgs, violation_status: u8) -> Result<Sign
     Ok(Signals::take_over()?)
 }
 
-/// Gives a guest without a COMMAND the console, and has the library open the VM's files.
-fn prepare(mut builder: VmBuilder, args: &RunArgs, stdin: &Stdin) -> Result<Prepared, Failure> {
-    if !args.command.is_given() {
-        builder = stdin.connect_console(builder).context(SET_UP_CONSOLE)?;
+fn start_cleaner(config: &VmConfig) -> Result<Option<SocketCleaner>, Failure> {
+    match &config.virtio.vsock {
+        // A device that serves only the agent has no socket.
+        Some(vsock) if !vsock.path().as_os_str().is_empty() => {
+            Ok(Some(SocketCleaner::start(vsock.path())?))
+        }
+        _ => Ok(None),
     }
-    let prepared = builder.prepare()?;
+}
+
+/// Gives a guest without a COMMAND the console, and has the library open the VM's files.
+fn prepare(mut source: Source, args: &RunArgs, stdin: &Stdin) -> Result<Prepared, Failure> {
+    if !args.command.is_given() {
+        let (input, output) = stdin.console().context(SET_UP_CONSOLE)?;
+        source = source.with_console(input, output);
+    }
+    let prepared = source.prepare()?;
     for warning in prepared.warnings() {
         log::warn!("{warning}");
     }
     Ok(prepared)
 }
 
-/// A VM on this host's KVM.
-struct RunningVm {
-    vm: Arc<Vm>,
-    record: Arc<CommandRecord>,
+/// Returns the function that tells the launcher, if there is one, that the VM is up.
+fn report_up(
+    launcher: Option<Launcher>,
+    id: Option<&str>,
+) -> Result<impl FnOnce() + Send + use<>, Failure> {
+    if launcher.is_some() && id.is_none() {
+        return Err(Failure::host("detach", "the VM has no control socket; --id says why"));
+    }
+    let id = id.unwrap_or_default().to_owned();
+    Ok(move || {
+        if let Some(launcher) = launcher {
+            launcher.report_up(&id);
+        }
+    })
 }
 
-impl RunningVm {
-    /// The guest runs its first instruction only once this thread is confined.
-    fn start(prepared: Prepared) -> Result<Self, Failure> {
-        let vm = Arc::new(prepared.start_paused()?);
-        sandbox::enter()?;
-        // Resuming fails only if the VM has ended, and then `wait` says why.
-        let _ = vm.resume();
-        heap::release_free_pages();
-        Ok(Self { vm, record: Arc::default() })
-    }
-
-    fn stats_source(&self) -> StatsSource {
-        let vm = Arc::clone(&self.vm);
-        let record = Arc::clone(&self.record);
-        Arc::new(move || Some(record.add_to(vm.stats())))
-    }
-
-    /// Runs the COMMAND if there is one, waits for the VM to end, and returns the exit status.
-    fn wait(
-        &self,
-        args: &RunArgs,
-        input: OwnedFd,
-        sizes: Option<Sizes>,
-        signals: &Signals,
-    ) -> Result<u8, Failure> {
-        if args.command.is_given() {
-            command::run(&self.vm, args, input, sizes, signals, &self.record)
-        } else {
-            console::run(&self.vm, args.stop_timeout, signals)
+/// Runs the COMMAND if there is one, waits for the VM to end, and returns the exit status.
+///
+/// `on_up` is called for a detached VM, once its COMMAND has started or its agent has answered.
+fn wait(
+    vm: &RunningVm,
+    args: &RunArgs,
+    input: OwnedFd,
+    sizes: Option<Sizes>,
+    signals: &Signals,
+    on_up: impl FnOnce(),
+) -> Result<u8, Failure> {
+    let on_up = || {
+        if args.detach {
+            on_up();
         }
+    };
+    if args.command.is_given() {
+        return command::run(vm, args, input, sizes, signals, on_up);
     }
+    if args.detach
+        && let Err(status) = idle::wait_for_agent(&vm.vm, signals)
+    {
+        return Ok(if vm.is_saved() { 0 } else { status });
+    }
+    on_up();
+    console::run(vm, args.stop_timeout, signals)
 }

@@ -122,12 +122,14 @@ impl CommandRecord {
         self.0.get_or_init(|| (end, message));
     }
 
-    pub fn add_to(&self, mut stats: Stats) -> Stats {
+    /// A VM that `is_disposable` is stopped, not shut down, at the end of its command.
+    pub fn add_to(&self, mut stats: Stats, is_disposable: bool) -> Stats {
         if let Some(end) = &mut stats.end
             && let Some((command, message)) = self.0.get()
         {
             end.command = Some(command.clone());
-            if end.reason == "poweroff" {
+            let has_ended = command.code.or(command.signal).is_some();
+            if end.reason == "poweroff" || is_disposable && end.reason == "signal" && has_ended {
                 end.reason = "command".into();
                 end.message.clone_from(message);
             }

@@ -183,6 +183,11 @@ impl Watch {
     fn on_signal(&mut self, signal: u8) -> Result<(), AbortReason> {
         match &self.stage {
             Stage::Booting => Err(AbortReason::Signal(signal)),
+            // `turnstile stop` sends this to a command that takes too long. A guest whose command
+            // has ended has a deadline of its own.
+            Stage::Draining { .. } | Stage::ShuttingDown if i32::from(signal) == libc::SIGKILL => {
+                Ok(())
+            }
             Stage::Running(process) if !self.repeated_signals.count(signal) => {
                 self.forwarded.insert(signal.into());
                 // If the VM has ended, the wait says so.

@@ -12,7 +12,6 @@ use raw_mode::{RawMode, SharedMode};
 use rustix::process::{Signal, getpgrp, getpid, kill_process};
 use rustix::termios::tcgetpgrp;
 pub use size::{Size, Sizes, sizes};
-use turnstile::VmBuilder;
 use turnstile_sys::wait_readable;
 
 use crate::signals::Signals;
@@ -60,10 +59,9 @@ impl Stdin {
         self.bytes.try_clone()
     }
 
-    /// Makes this and stdout the serial console of `vm`.
-    pub fn connect_console(&self, vm: VmBuilder) -> io::Result<VmBuilder> {
-        let stdout = io::stdout().as_fd().try_clone_to_owned()?;
-        Ok(vm.console_input(self.reader()?).console_output(stdout))
+    /// The input and the output of a serial console on this and stdout.
+    pub fn console(&self) -> io::Result<(OwnedFd, OwnedFd)> {
+        Ok((self.reader()?, io::stdout().as_fd().try_clone_to_owned()?))
     }
 }
 

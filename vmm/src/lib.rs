@@ -44,7 +44,7 @@ mod vm;
 
 pub use agent::{Command, Output, Process, Usage};
 #[doc(hidden)]
-pub use arch::kaslr_of;
+pub use arch::{is_linux_kernel, kaslr_of};
 pub use config::*;
 #[doc(hidden)]
 pub use device_manager::vfio::pool;
@@ -56,7 +56,7 @@ pub use memory::HugePages;
 pub use meter::Counting;
 #[doc(hidden)]
 pub use meter::ExitWatch;
-pub use snapshot::{Restore, SnapshotDraft, SnapshotOptions, check_snapshot_state};
+pub use snapshot::{Restore, SnapshotDraft, SnapshotOptions, SnapshotOrigin, check_snapshot_state};
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{

@@ -124,6 +124,12 @@ impl Vm {
         self.agent.as_ref().ok_or_else(missing)?.spawn(command)
     }
 
+    /// Waits as [`spawn`](Self::spawn) does until the agent has connected, if the guest has one.
+    #[doc(hidden)]
+    pub fn wait_for_agent(&self) -> Result<(), Error> {
+        self.agent.as_ref().map_or(Ok(()), Agent::wait_until_connected)
+    }
+
     /// Adds a disk to a guest that has the [agent](VmBuilder::agent) and a PCI bus, and returns once
     /// the guest can use it. The result is its ID, as in [`stats`](Self::stats). A
     /// sandboxed VM also needs [`hot_plug`](VmBuilder::hot_plug).

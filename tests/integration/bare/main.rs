@@ -6,6 +6,7 @@ mod boot;
 mod console;
 mod control;
 mod counters;
+mod detach;
 mod durability;
 mod ends;
 mod faults;
@@ -19,6 +20,7 @@ mod pmem;
 mod requests;
 mod sandbox;
 mod shares;
+mod snapshot_command;
 mod snapshots;
 mod support;
 

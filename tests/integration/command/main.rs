@@ -8,6 +8,7 @@
 mod balloon;
 mod clock;
 mod ends;
+mod exec;
 #[path = "../linux/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "these tests use a part")]
 mod guests;

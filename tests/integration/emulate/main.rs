@@ -15,5 +15,6 @@ mod ends;
 mod linux;
 mod log;
 mod shares;
+mod snapshots;
 mod support;
 mod user;

@@ -18,6 +18,9 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The wait after a failed `accept`, which keeps a process that is out of descriptors from spinning.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// The status after which a connection is no longer HTTP's.
+pub(crate) const SWITCHING_PROTOCOLS: &str = "101 Switching Protocols";
+
 /// What a client has asked.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Request {
@@ -77,6 +80,18 @@ pub enum Parsed {
 impl Server {
     /// Never returns. Each client has a thread, so that one that stalls holds up no other.
     pub fn serve(self, listener: &UnixListener, answer: impl Fn(Request) -> Response + Sync) {
+        self.serve_with_upgrades(listener, answer, drop);
+    }
+
+    /// Like [`serve`](Self::serve), but a client that is answered [`SWITCHING_PROTOCOLS`] then goes
+    /// to `upgraded`. It has no timeout there, and no longer counts against the limit on clients.
+    pub(crate) fn serve_with_upgrades(
+        self,
+        listener: &UnixListener,
+        answer: impl Fn(Request) -> Response + Sync,
+        upgraded: impl Fn(UnixStream) + Sync,
+    ) {
+        let upgraded = &upgraded;
         // Each client's thread holds a clone, so that the count of references counts the clients.
         let clients = Arc::new(());
         let answer = &answer;
@@ -89,10 +104,13 @@ impl Server {
                 }
                 let counted = Arc::clone(&clients);
                 let serve = move || {
-                    if let Err(error) = self.serve_client(client, answer) {
-                        log::trace!("an HTTP connection has ended: {error}");
-                    }
+                    let served = self.serve_client(client, answer);
                     drop(counted);
+                    match served {
+                        Ok(Some(client)) => upgraded(client),
+                        Ok(None) => {}
+                        Err(error) => log::trace!("an HTTP connection has ended: {error}"),
+                    }
                 };
                 thread::Builder::new().spawn_scoped(scope, serve).map(drop)
             };
@@ -141,11 +159,12 @@ impl Server {
         Ok(Parsed::Whole { request, is_last })
     }
 
+    /// Returns the connection if it has been upgraded.
     fn serve_client(
         self,
         mut client: UnixStream,
         answer: impl Fn(Request) -> Response,
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<UnixStream>> {
         let mut bytes = Vec::new();
         loop {
             let (response, is_last) = match self.receive(&mut client, &mut bytes)? {
@@ -156,11 +175,17 @@ impl Server {
                 Err(reason) => ((self.refusal)("400 Bad Request", &reason), true),
             };
             send(&mut client, &response, is_last)?;
+            if response.status == SWITCHING_PROTOCOLS {
+                client.set_read_timeout(None)?;
+                client.set_write_timeout(None)?;
+                return Ok(Some(client));
+            }
             if is_last {
                 // A socket that is closed with data unread could lose the answer.
                 client.shutdown(std::net::Shutdown::Write)?;
                 client.set_read_timeout(Some(ACCEPT_RETRY))?;
-                return io::copy(&mut client.take(1 << 20), &mut io::sink()).map(drop);
+                io::copy(&mut client.take(1 << 20), &mut io::sink())?;
+                return Ok(None);
             }
         }
     }
@@ -206,7 +231,11 @@ fn path_of(target: &str) -> &str {
 
 fn send(client: &mut UnixStream, response: &Response, is_last: bool) -> io::Result<()> {
     let Response { status, content_type, body } = response;
-    let connection = if is_last { "close" } else { "keep-alive" };
+    let connection = match *status {
+        SWITCHING_PROTOCOLS => "upgrade\r\nUpgrade: turnstile",
+        _ if is_last => "close",
+        _ => "keep-alive",
+    };
     let body_headers = match body.len() {
         0 => String::new(),
         len => format!("Content-Type: {content_type}\r\nContent-Length: {len}\r\n"),

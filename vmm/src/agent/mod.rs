@@ -125,6 +125,11 @@ impl Agent {
         // An order is one small write, so those of several threads do not mix.
         frame::send(&self.control, order).map_err(failed)?;
         frame::send(session, details).map_err(failed)?;
+        self.wait_until_connected()
+    }
+
+    pub(crate) fn wait_until_connected(&self) -> Result<(), Error> {
+        let failed = |cause| exchange_error(&self.ending, cause);
         let receive_version = || {
             let version = frame::receive(&self.control, GUEST_LIMIT)?;
             log::debug!("the agent has connected, with version {version} of the protocol");

@@ -51,12 +51,15 @@ pub struct Usage {
 }
 
 impl Process {
-    pub(super) fn await_start(
-        session: UnixStream,
-        launch: &Launch,
-        ending: Arc<EndLatch>,
-    ) -> Result<Self, Error> {
-        let process = Self {
+    /// A process that has started in another process's VM. `session` is a copy of the descriptor of
+    /// its `Process` there, which must not be waited for.
+    #[doc(hidden)]
+    pub fn from_session(session: UnixStream) -> io::Result<Self> {
+        Ok(Self::new(session, Arc::new(EndLatch::new()?)))
+    }
+
+    fn new(session: UnixStream, ending: Arc<EndLatch>) -> Self {
+        Self {
             stdin: None,
             stdout: None,
             stderr: None,
@@ -65,7 +68,15 @@ impl Process {
             usage: OnceLock::new(),
             ending,
             on_end: None,
-        };
+        }
+    }
+
+    pub(super) fn await_start(
+        session: UnixStream,
+        launch: &Launch,
+        ending: Arc<EndLatch>,
+    ) -> Result<Self, Error> {
+        let process = Self::new(session, ending);
         match process.next_report()? {
             Report::Started => Ok(process),
             Report::ExecFailed(number) => Err(Error::Exec {

@@ -7,8 +7,8 @@ pub(crate) use x86_64::boot::{BootImage, DEFAULT_CMDLINE, load_boot_image};
 pub(crate) use x86_64::cpu::{CpuModel, PageTableReset, instruction_pointer, notify_resume};
 pub(crate) use x86_64::exit_reasons;
 pub(crate) use x86_64::host::{marks_mmio_pages, uses_shadow_paging, virtualization};
-pub use x86_64::kernel::kaslr_of;
 pub(crate) use x86_64::kernel::{Kernel, is_kernel};
+pub use x86_64::kernel::{is_linux_kernel, kaslr_of};
 pub(crate) use x86_64::layout::{
     Board, CMDLINE_CAPACITY, MAX_BOOT_RAM, MAX_MEMORY, MmioSlot, PAGE_SIZE, PCI_BAR_WINDOW,
     PCI_PORT_WINDOW, above_ram, address_limit, boot_ram_end, intx_line, past_reserved, ram_ranges,

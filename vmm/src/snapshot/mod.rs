@@ -9,6 +9,7 @@
 mod draft;
 mod folder;
 mod memory;
+mod origin;
 mod restore;
 mod save;
 mod state;
@@ -16,6 +17,7 @@ mod working_set;
 
 pub use draft::SnapshotDraft;
 pub(crate) use folder::Snapshot;
+pub use origin::SnapshotOrigin;
 pub use restore::Restore;
 pub use save::SnapshotOptions;
 pub(crate) use save::{SnapshotSource, Snapshotter};

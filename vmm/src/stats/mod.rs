@@ -103,7 +103,8 @@ pub struct Stats {
 #[non_exhaustive]
 pub struct Ending {
     /// `poweroff`, `reboot`, `panic`, `triple_fault`, `signal` for a VM that was stopped, or `error`.
-    /// The command gives `command` for a run that its COMMAND ended.
+    /// The command gives `command` for a run that its COMMAND ended, and `snapshot` for one that
+    /// `turnstile snapshot --stop` did.
     pub reason: String,
     /// The reason in words.
     pub message: String,

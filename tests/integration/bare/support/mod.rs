@@ -5,6 +5,7 @@
 mod outcome;
 mod process;
 mod socket;
+mod user;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -19,8 +20,11 @@ use turnstile_bare::{Step, command_line};
 use turnstile_lab::{Process, is_emulated_host};
 
 pub use outcome::{Console, assert_refused, read_of};
-pub use process::{fail_system_calls, memory_kib, threads_named, wait_until_at_rest};
+pub use process::{
+    fail_system_calls, kill_at_system_call, memory_kib, threads_named, wait_until_at_rest,
+};
 pub use socket::{Socket, socket_path};
+pub use user::User;
 
 pub const TRANSPORTS: [&str; 2] = ["pci", "mmio"];
 pub const ENGINES: [&str; 2] = ["auto", "threads"];

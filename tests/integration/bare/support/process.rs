@@ -14,8 +14,20 @@ pub fn fail_system_calls<'a>(
     calls: &[libc::c_long],
     errno: libc::c_int,
 ) -> &'a mut Command {
+    filter_system_calls(command, calls, SeccompAction::Errno(errno.cast_unsigned()))
+}
+
+/// Has the kernel kill the command, with SIGSYS, as it is about to make this system call.
+pub fn kill_at_system_call(command: &mut Command, call: libc::c_long) -> &mut Command {
+    filter_system_calls(command, &[call], SeccompAction::KillProcess)
+}
+
+fn filter_system_calls<'a>(
+    command: &'a mut Command,
+    calls: &[libc::c_long],
+    failure: SeccompAction,
+) -> &'a mut Command {
     let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
-    let failure = SeccompAction::Errno(errno.cast_unsigned());
     let program = SeccompFilter::new(rules, SeccompAction::Allow, failure, TargetArch::x86_64)
         .and_then(BpfProgram::try_from)
         .expect("compile the filter");

@@ -1,4 +1,4 @@
-//! Finds this user's running VMs, and asks them for their statistics.
+//! Finds this user's running VMs, asks them for their statistics, and opens sessions with them.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -9,12 +9,13 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::process::Pid;
-use turnstile_sys::socket::{connect_now, remove_if_abandoned};
+use turnstile_sys::socket::{connect_now, is_socket, remove_if_abandoned};
 use turnstile_vmm::Stats;
 
-use super::directory;
+use super::{SESSION_PATH, directory};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_HEAD_LEN: usize = 4 << 10;
 
 /// What a VM has answered.
 pub struct Answer {
@@ -26,8 +27,15 @@ pub struct Answer {
 
 /// The answer of each VM by its ID, or `None` for one that gives none.
 pub fn fetch_all_stats() -> BTreeMap<String, Option<Answer>> {
-    let ask = |(id, path): (String, PathBuf)| {
-        let answer = fetch(&path);
+    ask_all(fetch_stats)
+}
+
+/// What `question` makes of each VM's socket, by the VM's ID, or `None` where it fails.
+pub fn ask_all<T: Send + 'static>(
+    question: fn(&Path) -> io::Result<T>,
+) -> BTreeMap<String, Option<T>> {
+    let ask = move |(id, path): (String, PathBuf)| {
+        let answer = question(&path);
         if let Err(error) = &answer {
             log::debug!("the VM {id} does not answer: {error}");
             // A socket that stays is listed as one that does not answer.
@@ -49,7 +57,51 @@ pub fn remove_stale_sockets() {
     }
 }
 
-fn fetch(path: &Path) -> io::Result<Answer> {
+/// The socket of the running VM with this ID, which [`parse_id`](super::parse_id) has passed.
+pub fn find_socket(id: &str) -> Option<PathBuf> {
+    for directory in directory::existing() {
+        let path = directory::socket_path(&directory, id);
+        // If this fails, connecting says what is wrong with the socket.
+        let _ = remove_if_abandoned(&path);
+        if is_socket(&path) {
+            return Some(path);
+        }
+    }
+    None
+}
+
+/// Opens a session with the VM at this socket. `timeout` applies to each read, also in the session.
+///
+/// The error's kind is `Unsupported` for a VM that serves no sessions, or another version of them.
+pub fn open_session(path: &Path, timeout: Option<Duration>) -> io::Result<UnixStream> {
+    let mut server = connect_now(path)?;
+    server.set_nonblocking(false)?;
+    server.set_read_timeout(timeout)?;
+    let headers = "Host: localhost\r\nConnection: upgrade\r\nUpgrade: turnstile";
+    server.write_all(format!("POST {SESSION_PATH} HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes())?;
+    // The client speaks first in a session, so nothing of it can follow the head.
+    let mut head = Vec::new();
+    while !head.windows(4).any(|bytes| bytes == b"\r\n\r\n") && head.len() < MAX_HEAD_LEN {
+        let mut more = [0; 256];
+        match server.read(&mut more)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            len => head.extend(&more[..len]),
+        }
+    }
+    let head = String::from_utf8_lossy(&head);
+    let status = head.lines().next().unwrap_or_default().trim_start_matches("HTTP/1.1 ");
+    match status.split(' ').next() {
+        Some("101") => Ok(server),
+        Some("404") => Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "it belongs to containerd, to Firecracker's API or to another version of Turnstile",
+        )),
+        _ => Err(io::Error::other(format!("it answers {status}"))),
+    }
+}
+
+/// Asks the VM at this socket for its statistics.
+pub fn fetch_stats(path: &Path) -> io::Result<Answer> {
     let mut server = connect_now(path)?;
     server.set_nonblocking(false)?;
     server.set_read_timeout(Some(TIMEOUT))?;

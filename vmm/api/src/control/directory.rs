@@ -75,10 +75,14 @@ pub fn socket_path(directory: &Path, id: &str) -> PathBuf {
     directory.join(id).with_added_extension(EXTENSION)
 }
 
+/// Every directory in which this user's VMs may have their sockets now.
+pub fn existing() -> Vec<PathBuf> {
+    candidates().into_iter().filter(|path| is_private(path)).collect()
+}
+
 /// The ID and the path of each socket.
 pub fn sockets() -> Vec<(String, PathBuf)> {
-    let entries =
-        candidates().into_iter().filter(|path| is_private(path)).flat_map(|path| path.read_dir());
+    let entries = existing().into_iter().flat_map(|path| path.read_dir());
     let paths = entries.flatten().flatten().map(|entry| entry.path());
     let sockets =
         paths.filter(|path| path.extension() == Some(EXTENSION.as_ref()) && is_socket(path));

@@ -1,21 +1,33 @@
 //! The control socket, on which a running VM serves its statistics by HTTP to its owner.
+//!
+//! A VM of the command also upgrades connections to sessions, whose messages are the command's own.
 
 mod client;
 mod directory;
 mod prometheus;
 mod routes;
 
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::{io, process, thread};
 
-pub use client::{Answer, fetch_all_stats, remove_stale_sockets};
-pub use directory::{create as directory, warning as directory_warning};
+pub use client::{
+    Answer, ask_all, fetch_all_stats, fetch_stats, find_socket, open_session, remove_stale_sockets,
+};
+pub use directory::{
+    create as directory, existing as existing_directories, warning as directory_warning,
+};
 use turnstile_sys::socket::SocketFile;
 use turnstile_vmm::Stats;
 
 /// An ID is kept short, as it becomes a file's name and a Prometheus label.
 const MAX_ID_LEN: usize = 64;
+
+/// The number changes with the messages of a session, since a VM may outlive an upgrade of Turnstile.
+const SESSION_PATH: &str = "/session/1";
+
+/// Serves one session to its end, on a thread of its own.
+pub type SessionHandler = Box<dyn Fn(UnixStream) + Send + Sync>;
 
 /// Gives a VM's statistics as they stand, wherever it runs, or `None` if it is out of reach.
 pub type StatsSource = Arc<dyn Fn() -> Option<Stats> + Send + Sync>;
@@ -56,13 +68,27 @@ impl ControlSocket {
         None
     }
 
+    /// The ID under which the socket is bound.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
     /// Answers in the background from now on.
     pub fn serve(&self, source: StatsSource) -> io::Result<()> {
+        self.serve_with(source, None)
+    }
+
+    /// Like [`serve`](Self::serve), and gives `sessions` the connections of [`open_session`].
+    pub fn serve_with(
+        &self,
+        source: StatsSource,
+        sessions: Option<SessionHandler>,
+    ) -> io::Result<()> {
         let listener = self.listener.try_clone()?;
         let id = self.id.clone();
         thread::Builder::new()
             .name("http".into())
-            .spawn(move || routes::serve(&listener, &id, &source))
+            .spawn(move || routes::serve(&listener, &id, &source, sessions))
             .map(drop)
     }
 

@@ -2,12 +2,27 @@
 
 use std::os::unix::net::UnixListener;
 
-use super::{StatsSource, prometheus};
-use crate::http::{Request, Response, Server};
+use super::{SESSION_PATH, SessionHandler, StatsSource, prometheus};
+use crate::http::{Request, Response, SWITCHING_PROTOCOLS, Server};
 
-pub fn serve(listener: &UnixListener, id: &str, source: &StatsSource) {
+pub fn serve(
+    listener: &UnixListener,
+    id: &str,
+    source: &StatsSource,
+    sessions: Option<SessionHandler>,
+) {
     let server = Server { max_body_len: 0, keeps_alive: false, refusal: text };
-    server.serve(listener, |request| route(&request, id, source));
+    let Some(sessions) = sessions else {
+        return server.serve(listener, |request| route(&request, id, source));
+    };
+    let answer = |request: Request| {
+        if request.method == "POST" && request.path == SESSION_PATH {
+            Response { status: SWITCHING_PROTOCOLS, content_type: "", body: String::new() }
+        } else {
+            route(&request, id, source)
+        }
+    };
+    server.serve_with_upgrades(listener, answer, sessions);
 }
 
 fn route(request: &Request, id: &str, source: &StatsSource) -> Response {

@@ -1,4 +1,4 @@
-//! What the command takes to its emulated host, and the shim to its sandbox.
+//! What the command takes to its emulated host and to its own threads, and the shim to its sandbox.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -6,11 +6,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use turnstile_initramfs::Modules;
+use turnstile_sys::sandbox::Policy;
 
 use super::initrd::Initrd;
-use super::{BootSource, Prepared, Source};
-use crate::config::OpenImage;
+use super::{BootSource, Prepared, Source, sandbox};
 use crate::config::device::Descriptor;
+use crate::config::{HostResource, OpenImage};
+use crate::snapshot::SnapshotOrigin;
 
 #[doc(hidden)]
 impl Prepared {
@@ -30,6 +32,31 @@ impl Prepared {
         match &self.source {
             Source::Boot(source) => Ok(source),
             Source::Restore(_) => Err(io::Error::other("a restored guest boots no kernel")),
+        }
+    }
+
+    /// The policy for a thread of the caller's that is to save the VM.
+    pub fn policy(&mut self) -> Policy {
+        sandbox::policy(&mut self.config, &self.resources.virtio)
+    }
+
+    /// Whether nothing that the guest holds can outlast it. A clone's images are thrown away.
+    pub fn is_disposable(&mut self) -> bool {
+        let leads_out = |(_, resource): &(_, HostResource<'_>)| match resource {
+            HostResource::Kernel(_) | HostResource::Initrd(_) | HostResource::Image { .. } => false,
+            HostResource::Directory(options) => !options.read_only,
+            HostResource::Tap { .. } | HostResource::Socket(_) | HostResource::PciFunction(_) => {
+                true
+            }
+        };
+        matches!(self.source, Source::Restore(_))
+            && !self.config.host_resources().iter().any(leads_out)
+    }
+
+    pub fn snapshot_origin(&self) -> SnapshotOrigin {
+        SnapshotOrigin {
+            config: self.config.clone(),
+            kernel: self.resources.guest.saved.kernel.clone(),
         }
     }
 

@@ -18,12 +18,7 @@ pub(super) fn make(
     if config.sandbox == Sandbox::Off {
         return Ok(None);
     }
-    let mut policy = Policy {
-        devices: config.virtio.list().iter().map(|(_, device)| device.policy()).collect(),
-        has_windows: devices
-            .iter()
-            .any(|it| it.opened.window.is_some() || it.opened.server.is_some()),
-    };
+    let mut policy = policy(config, devices);
     // The counters read these paths. All else is open by the time that the guest runs.
     let mut paths = vec!["/proc/self/task"];
     if config.hot_plug {
@@ -42,4 +37,14 @@ pub(super) fn make(
         );
     }
     Ok(Some(sandbox))
+}
+
+/// The kinds of the virtio devices that a VM starts with.
+pub(super) fn policy(config: &mut VmConfig, devices: &[PreparedDevice]) -> Policy {
+    Policy {
+        devices: config.virtio.list().iter().map(|(_, device)| device.policy()).collect(),
+        has_windows: devices
+            .iter()
+            .any(|it| it.opened.window.is_some() || it.opened.server.is_some()),
+    }
 }

@@ -29,6 +29,8 @@ pub enum Role {
     Plug,
     /// A frontend that also writes snapshots, to files that are open already.
     Snapshot,
+    /// Copies the output of its child, a detached VM, to a log that is open already.
+    LogKeeper,
     /// Any thread of the file server.
     FileServer,
 }
@@ -121,6 +123,7 @@ impl Policy {
                 rules.extend([FRONTEND, SAVE]);
                 rules.extend(of_devices(|device| device.save));
             }
+            Role::LogKeeper => rules.push(LOG_KEEPER),
             Role::FileServer => rules.push(FILE_SERVER),
         }
     }
@@ -176,6 +179,9 @@ const FRONTEND: Rule = All(&[
     // Not `TIOCSTI`, which would type into the user's shell.
     Ioctls(&[libc::TCGETS, libc::TCGETS2, libc::TCSETS, libc::TCSETS2, libc::TIOCGWINSZ]),
 ]);
+
+const LOG_KEEPER: Rule =
+    Calls(&[read, ppoll, pwrite64, recvfrom, sendto, wait4, pidfd_send_signal]);
 
 const OPEN_IMAGES: Rule = All(&[
     Calls(&[openat, statx, lseek, pread64, fdatasync]),

@@ -152,6 +152,11 @@ pub fn kaslr_of(path: &Path) -> Result<Kaslr, Error> {
     Ok(kernel.kaslr(""))
 }
 
+/// Whether the file at `path` is a Linux kernel.
+pub fn is_linux_kernel(path: &Path) -> bool {
+    Kernel::open(path).is_ok_and(|kernel| kernel.headers.release.is_some())
+}
+
 /// Stands in for the header of a `bzImage`, which an ELF does not have.
 fn minimal_header() -> setup_header {
     setup_header {
