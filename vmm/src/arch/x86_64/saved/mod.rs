@@ -2,6 +2,7 @@
 //!
 //! KVM's structures are stored as their bytes, which are part of Linux's stable interface.
 
+mod clocks;
 mod vcpu;
 
 use std::io;
@@ -46,16 +47,19 @@ impl SavedKvm {
     /// `model` must have created `vcpus`.
     pub(crate) unsafe fn read(vm: &VmFd, model: &CpuModel, vcpus: &[&VcpuFd]) -> io::Result<Self> {
         let mut saved = Vec::new();
-        let mut tsc = 0;
-        let mut tsc_khz = 0;
-        for vcpu in vcpus {
+        let mut latest: Option<(&VcpuFd, u64)> = None;
+        for &vcpu in vcpus {
             // SAFETY: the caller vouches for the model.
             saved.push(unsafe { SavedVcpu::read(vcpu, model) }?);
             // The latest, so that no vCPU sees its counter go back.
-            tsc = tsc.max(msrs::read_tsc(vcpu)?);
-            tsc_khz = vcpu.get_tsc_khz()?;
+            let tsc = msrs::read_tsc(vcpu)?;
+            if latest.is_none_or(|(_, highest)| tsc > highest) {
+                latest = Some((vcpu, tsc));
+            }
         }
-        let kvmclock_ns = vm.get_clock().context("read kvm-clock")?.clock;
+        let (latest, _) = latest.ok_or_else(|| io::Error::other("the VM has no vCPU"))?;
+        let tsc_khz = latest.get_tsc_khz()?;
+        let (tsc, kvmclock_ns) = clocks::read(vm, latest, tsc_khz)?;
         let mut chips = CHIPS.map(|chip_id| Chip(kvm_irqchip { chip_id, ..Default::default() }));
         for Chip(chip) in &mut chips {
             vm.get_irqchip(chip).context("read an interrupt controller")?;
@@ -94,8 +98,9 @@ impl SavedKvm {
         }
         // A timer's deadline is a value of the TSC, so the counters come before it.
         msrs::write_tsc(vcpus, self.tsc)?;
-        let clock = kvm_clock_data { clock: self.kvmclock_ns, ..Default::default() };
-        vm.set_clock(&clock).context("set kvm-clock")?;
+        if let Some(first) = vcpus.first() {
+            clocks::set_kvmclock(vm, first, self.tsc_khz, (self.tsc, self.kvmclock_ns))?;
+        }
         for (vcpu, saved) in vcpus.iter().zip(&self.vcpus) {
             saved.write_timers_and_events(vcpu)?;
         }

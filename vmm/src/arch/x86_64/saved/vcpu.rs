@@ -9,8 +9,13 @@ use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 
 use crate::arch::x86_64::cpu::CpuModel;
+use crate::arch::x86_64::host::virtualization;
 use crate::arch::x86_64::msrs;
 use crate::arch::x86_64::vectors::Vectors;
+use crate::stats::host::Virtualization;
+
+/// The bit in a task state segment's type that says that it is in use.
+const TSS_BUSY: u8 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct SavedVcpu {
@@ -54,10 +59,20 @@ impl SavedVcpu {
     pub(super) fn write_registers(&self, vcpu: &VcpuFd, model: &CpuModel) -> io::Result<()> {
         vcpu.set_mp_state(kvm_mp_state { mp_state: self.mp_state }).context("set the run state")?;
         vcpu.set_regs(&self.registers).context("set the registers")?;
-        vcpu.set_sregs(&self.special_registers).context("set the special registers")?;
+        vcpu.set_sregs(&self.special_registers_for_host()).context("set the special registers")?;
         vcpu.set_xcrs(&self.xcrs).context("set XCR0")?;
         Vectors::load(vcpu, &self.xsave, model.xsave_len).context("set the XSAVE state")?;
         Ok(vcpu.set_debug_regs(&self.debug_registers).context("set the debug registers")?)
+    }
+
+    /// AMD's processors keep the task register without its busy bit, which KVM adds when it is read
+    /// (`svm_get_segment` in Linux). With that bit, QEMU's emulation of one denies programs every port.
+    fn special_registers_for_host(&self) -> kvm_sregs {
+        let mut registers = self.special_registers;
+        if matches!(virtualization(), Virtualization::Svm) {
+            registers.tr.type_ &= !TSS_BUSY;
+        }
+        registers
     }
 
     /// The special registers must have been written, since they have the APIC's mode.
