@@ -15,6 +15,16 @@ fn with_one_disk_no_list_is_longer_than_firecrackers_longest() {
 }
 
 #[test]
+fn pmem_can_flush_its_image_but_has_no_other_right_of_a_disk() {
+    let policy = Policy { devices: vec![&pmem::POLICY], has_windows: true };
+    let allowed = policy.allowed_calls(Role::Launcher);
+    assert!(allowed.contains_key(&fdatasync));
+    for call in [pwrite64, pwritev2, fallocate, ftruncate, timerfd_create, io_uring_enter] {
+        assert!(!allowed.contains_key(&call), "{call}");
+    }
+}
+
+#[test]
 fn no_thread_can_run_a_program_make_a_ring_or_trace() {
     let mut devices = vec![&block::POLICY, &fs::POLICY, &net::POLICY, &pmem::POLICY, &rng::POLICY];
     devices.extend([&vsock::POLICY_WITH_CONNECT, &vfio::POLICY, &vfio::POOL_POLICY]);

@@ -6,6 +6,7 @@ mod balloon;
 mod block;
 mod config;
 mod hostile;
+mod layers;
 mod mapped;
 mod on_vcpu;
 mod rig;

@@ -7,7 +7,7 @@ use tempfile::NamedTempFile;
 use turnstile_devices::counters::QueueCounters;
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via};
 use turnstile_devices::virtio::VirtioDevice;
-use turnstile_devices::virtio::block::{Block, BlockOptions, Image, OpenOptions};
+use turnstile_devices::virtio::block::{Block, BlockOptions, Image, OpenOptions, Stack};
 use turnstile_sys::threads::Threads;
 use vm_memory::{Bytes, GuestAddress};
 
@@ -67,8 +67,16 @@ impl Rig {
         let mut open = OpenOptions::default();
         let mut options = BlockOptions::new("disk");
         configure(&mut open, &mut options);
-        let block =
-            Block::new(Image::open(image.path(), open).unwrap(), options, Threads::default());
+        Self::start(Image::open(image.path(), open).unwrap().into(), image, via, options)
+    }
+
+    /// A disk of layers, whose files the test keeps itself.
+    pub fn of(stack: Stack, options: BlockOptions) -> Self {
+        Self::start(stack, new_image(&[]), Via::Mmio, options)
+    }
+
+    fn start(stack: Stack, image: NamedTempFile, via: Via, options: BlockOptions) -> Self {
+        let block = Block::new(stack, options, Threads::default());
         let counters = block.queue_counters().to_vec();
         let guest = Guest::new(block, via);
         let [queue] = guest.start();
@@ -112,6 +120,10 @@ impl Rig {
         let mut bytes = vec![0; len as usize];
         self.guest.memory.read_slice(&mut bytes, address).unwrap();
         bytes
+    }
+
+    pub fn with_stack(&self, visit: impl FnOnce(&Stack)) {
+        self.guest.handle.update(|block: &mut Block| visit(block.stack())).unwrap();
     }
 
     pub fn contents(&self) -> Vec<u8> {

@@ -125,7 +125,7 @@ fn a_wrong_option_is_refused_with_the_right_form() {
     for (option, hint) in [
         ("readonly", "ro, direct"),
         ("cache=none", "writeback|unsafe"),
-        ("format=qcow2", "format=raw"),
+        ("format=vmdk", "format=raw|qcow2"),
         ("queues=0", "1 to 64"),
         ("serial=twenty-one-bytes-long", "20"),
     ] {

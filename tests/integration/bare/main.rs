@@ -13,6 +13,7 @@ mod faults;
 mod firecracker;
 mod images;
 mod kernels;
+mod layers;
 mod limits;
 mod memory;
 mod pause;

@@ -7,11 +7,12 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
 use turnstile_bare::line::Completed;
+use turnstile_bare::pattern::checksum;
 use turnstile_bare::step::{Journal, Open, Request};
 use turnstile_bare::{Line, Step, disk, lines};
-use turnstile_lab::{Process, Signal, eventually};
+use turnstile_lab::{Process, QemuImg, Signal, eventually};
 
-use crate::support::{Dir, Qemu, linux_kernel};
+use crate::support::{Dir, Qemu, TURNSTILE, linux_kernel};
 
 const MIB: u32 = 1 << 20;
 
@@ -131,4 +132,61 @@ fn an_image_that_is_truncated_ends_the_run_by_name() {
     fs::File::options().write(true).open(dir.path("img")).unwrap().set_len(512).unwrap();
     let stderr = vm.finish().assert_code(125).stderr;
     assert!(stderr.contains("/img was truncated under the guest"), "{stderr}");
+}
+
+#[test]
+fn qcow2_overlays_and_ephemeral_writes_behave_as_on_kvm() {
+    let dir = Dir::new();
+    let base = dir.path("base");
+    let qemu_img = QemuImg(base.parent().unwrap());
+    disk::create(&base, 1).unwrap();
+    let original = fs::read(&base).unwrap();
+    qemu_img.run("convert -c -f raw -O qcow2 base shared.qcow2");
+    qemu_img.run("convert -f raw -O qcow2 base own.qcow2");
+
+    let mut steps = Vec::new();
+    for disk in 0..3 {
+        let requests = [Request::write(1, 512, 9), Request::read(0, 4096)];
+        steps.push(open(disk));
+        steps.extend(requests.map(Step::Request));
+    }
+    let mut command = dir.emulated(&steps);
+    command.args(["--disk", "shared.qcow2,format=qcow2,overlay=top.qcow2"]);
+    command.args(["--disk", "shared.qcow2,format=qcow2,ephemeral"]);
+    command.args(["--disk", "own.qcow2,format=qcow2,direct"]);
+    let output = Process::run(&mut command).assert_code(0);
+
+    let mut expected = original.clone();
+    expected[512..1024].fill(9);
+    assert_eq!(statuses(&output.stdout), [Completed::OK; 6]);
+    let sum = |line| if let Line::Completed(done) = line { Some(done.checksum) } else { None };
+    let reads: Vec<_> = lines(&output.stdout).filter_map(sum).skip(1).step_by(2).collect();
+    assert_eq!(reads, [checksum(&expected[..4096]); 3]);
+    for image in ["top.qcow2", "own.qcow2"] {
+        qemu_img.run(&format!("check {image}"));
+        assert!(qemu_img.contents(image) == expected, "{image}");
+    }
+    assert!(qemu_img.contents("shared.qcow2") == original);
+}
+
+#[test]
+#[ignore = "boots Linux twice; `scripts/test --long` runs it"]
+fn linux_keeps_its_root_in_an_overlay_on_qcow2() {
+    let dir = Dir::new();
+    let place = dir.path("");
+    let qemu_img = QemuImg(&place);
+    fs::copy(turnstile_initramfs::cache_dir().unwrap().join("root/ext4"), dir.path("ext4"))
+        .unwrap();
+    qemu_img.run("convert -c -f raw -O qcow2 ext4 base.qcow2");
+    let shell = |options: &str, script: &str| {
+        let mut command = Command::new(TURNSTILE);
+        command.current_dir(&place).args(["--emulate", "always", "--rootfs"]);
+        command.arg(format!("base.qcow2,format=qcow2,overlay=top.qcow2{options}"));
+        Process::run(command.args(["--", "sh", "-c", script])).assert_code(0).stdout
+    };
+    shell("", "echo kept > /new");
+    let overlay = fs::read(dir.path("top.qcow2")).unwrap();
+    assert_eq!(shell(",ephemeral", "echo lost >> /new; sync; cat /new"), "kept\nlost\n");
+    assert!(fs::read(dir.path("top.qcow2")).unwrap() == overlay);
+    qemu_img.run("check top.qcow2");
 }

@@ -21,11 +21,13 @@ mod capture;
 mod need;
 mod network;
 mod process;
+mod qemu_img;
 mod terminal;
 
 pub use need::Need;
 pub use network::{enter_network_namespace, load_modules, load_pod_network_modules};
 pub use process::{Output, Process, eventually};
+pub use qemu_img::QemuImg;
 pub use rustix::process::Signal;
 pub use terminal::Terminal;
 pub use turnstile_emulator::{

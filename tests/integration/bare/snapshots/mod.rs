@@ -3,6 +3,7 @@
 mod clones;
 mod damage;
 mod diffs;
+mod disks;
 mod folders;
 
 use std::collections::BTreeMap;

@@ -55,6 +55,10 @@ impl Scratch {
         scratch
     }
 
+    pub fn dir(&self) -> &Path {
+        self.0.path()
+    }
+
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.0.path().join(name)
     }
