@@ -49,7 +49,6 @@ pub fn run(options: Options) -> Result<u8, Failure> {
     let stdin = Stdin::open(purpose, &signals).context("set up the input")?;
     let input = stdin.reader().context("set up the input")?;
     let sizes = if args.tty { Some(terminal::sizes().context("follow the window")?) } else { None };
-    sandbox::enter()?;
 
     let size = sizes.as_ref().map(|sizes| sizes.recv().unwrap_or_default());
     let timeout = args.timeout;
@@ -61,6 +60,8 @@ pub fn run(options: Options) -> Result<u8, Failure> {
             session.receive::<()>()?;
             session.receive_process()
         })??;
+        // The threads that read what the guest sends are all started from here on.
+        sandbox::enter().map_err(Failure::from)?;
         attend(&mut watch, process, input, timeout, |_| {})
     });
     drop(stdin);
