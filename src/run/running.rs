@@ -71,7 +71,8 @@ impl RunningVm {
 impl Backend for RunningVm {
     fn spawn(&self, exec: Exec) -> Result<Process, Failure> {
         let command = exec.args.command(exec.size).stdin(exec.args.interactive);
-        self.vm.spawn(&command.merge_output(exec.merges_output)).map_err(Failure::of_command)
+        let command = command.merge_output(exec.merges_output).end_output_with_program(true);
+        self.vm.spawn(&command).map_err(Failure::of_command)
     }
 
     fn kill(&self) {

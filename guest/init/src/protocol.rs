@@ -109,6 +109,8 @@ pub struct Launch {
     pub terminal: Option<WindowSize>,
     /// Whether all other processes are ended when this one ends.
     pub is_main: bool,
+    /// Whether the output ends soon after the process, even if others still hold it open.
+    pub ends_output: bool,
     /// The host's ports for the process's streams.
     pub ports: Ports,
 }
@@ -206,7 +208,7 @@ mod tests {
         assert_eq!([body(&Order::Run(5)), body(&Order::ShutDown)].concat(), [0, 5, 1]);
         let ports = Ports { stdin: None, stdout: 8, stderr: Some(9) };
         let launch = Launch { program: "x".into(), is_main: true, ports, ..Launch::default() };
-        assert_eq!(body(&launch), [0, 1, b'x', 0, 0, 0, 0, 0, 1, 0, 8, 1, 9]);
+        assert_eq!(body(&launch), [0, 1, b'x', 0, 0, 0, 0, 0, 1, 0, 0, 8, 1, 9]);
         let reports = [Report::Started, Report::Used(Usage::default()), Report::Exited(6)];
         assert_eq!(body(&reports), [0, 5, 0, 0, 0, 3, 6]);
     }

@@ -78,6 +78,13 @@ impl Command {
         self
     }
 
+    /// Ends the output a second after the program, as `docker exec` does. What the program has left
+    /// running can go on writing, and that is discarded. By default the output stays open for it.
+    pub fn end_output_with_program(mut self, ends_output: bool) -> Self {
+        self.launch.ends_output = ends_output;
+        self
+    }
+
     pub(super) fn has_own_stderr(&self) -> bool {
         !self.merges_output && self.launch.terminal.is_none()
     }

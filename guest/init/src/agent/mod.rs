@@ -4,6 +4,7 @@ mod command;
 mod control;
 mod devices;
 mod oom;
+mod output;
 mod restore;
 mod streams;
 mod vsock;

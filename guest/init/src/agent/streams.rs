@@ -6,8 +6,9 @@
 //! and its output is discarded.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -18,6 +19,7 @@ use rustix::termios::{Winsize, tcgetpgrp, tcsetwinsize};
 use turnstile_init::account::Account;
 use turnstile_init::protocol::{Launch, WindowSize};
 
+use super::output::Output;
 use super::vsock;
 use crate::background::spawn_thread;
 
@@ -30,6 +32,8 @@ const END_OF_INPUT: u8 = 4;
 pub struct Streams {
     input: Option<File>,
     terminal: Option<File>,
+    /// A pipe that closes with this, if the output is to end with the process.
+    running: Option<(Arc<PipeReader>, PipeWriter)>,
 }
 
 impl Streams {
@@ -40,7 +44,11 @@ impl Streams {
             None => None,
         };
         let output = vsock::connect(launch.ports.stdout)?;
-        let mut streams = Self { input, terminal: None };
+        let mut streams = Self { input, terminal: None, running: None };
+        if launch.ends_output {
+            let (reader, writer) = io::pipe()?;
+            streams.running = Some((Arc::new(reader), writer));
+        }
         let ends = match launch.terminal {
             Some(size) => streams.through_terminal(output, size)?,
             None => streams.through_pipes(output, launch.ports.stderr)?,
@@ -60,11 +68,15 @@ impl Streams {
         }
     }
 
-    /// Refuses further input. Output goes on until its last writer has gone.
+    /// Refuses further input, and leaves the output as it is.
     pub fn end_input(&self) {
         if let Some(input) = &self.input {
             hang_up(input);
         }
+    }
+
+    fn running(&self) -> Option<Arc<PipeReader>> {
+        self.running.as_ref().map(|(reader, _)| Arc::clone(reader))
     }
 
     fn through_pipes(&self, output: File, errors: Option<u32>) -> io::Result<[OwnedFd; 3]> {
@@ -84,8 +96,10 @@ impl Streams {
         };
         let pipe_to = |socket: File| {
             let (source, end) = io::pipe()?;
+            let source = File::from(OwnedFd::from(source));
+            let running = self.running();
             // If the host stops reading, the pipe closes and the process gets SIGPIPE.
-            spawn_thread(move || drop(copy_output(source, socket)))?;
+            spawn_thread(move || drop(copy_output(&source, running, socket)))?;
             io::Result::Ok(OwnedFd::from(end))
         };
         let stdout = pipe_to(output)?;
@@ -115,10 +129,11 @@ impl Streams {
             })?;
         }
         let screen = terminal.try_clone()?;
+        let running = self.running();
         spawn_thread(move || {
             // EIO is the terminal's normal end. Any other error means that the host has stopped
             // reading, and a process that waited for it would wait for ever.
-            if copy_output(&screen, output)
+            if copy_output(&screen, running, output)
                 .is_err_and(|error| error.raw_os_error() != Some(libc::EIO))
             {
                 // Both fail only once the terminal's processes have gone.
@@ -137,17 +152,17 @@ fn hang_up(socket: &File) {
     let _ = shutdown(socket, Shutdown::Both);
 }
 
-fn wait_for_last_reader(pipe: &io::PipeWriter) {
+fn wait_for_last_reader(pipe: &PipeWriter) {
     // A pipe without readers reports an error, whatever is asked. A failure only ends the input.
     let _ = retry_on_intr(|| poll(&mut [PollFd::new(pipe, PollFlags::empty())], None));
 }
 
-fn copy_output(mut source: impl Read, socket: File) -> io::Result<()> {
-    match copy(&mut source, socket) {
-        Err(error) if vsock::is_cut_off(&error) => copy(source, io::sink())?,
-        outcome => outcome?,
-    };
-    Ok(())
+fn copy_output(source: &File, running: Option<Arc<PipeReader>>, socket: File) -> io::Result<()> {
+    match copy(Output::new(source, running), socket) {
+        Err(error) if !vsock::is_cut_off(&error) => Err(error),
+        // Whoever still writes must neither block nor get SIGPIPE.
+        _ => copy(source, io::sink()).map(drop),
+    }
 }
 
 /// Returns the last byte. Unlike `io::copy` it moves as much at once as a pipe or a packet holds.
