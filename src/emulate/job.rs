@@ -149,7 +149,8 @@ impl Job {
         if !self.is_restore {
             return Ok(Source::Boot(Box::new(config.into())));
         }
-        let mut restore = Vm::restore(shares::mount_point(SNAPSHOT_TAG))?.working_set_dir(None);
+        let mut restore = Vm::restore(shares::mount_point(SNAPSHOT_TAG))?
+            .working_set_dir(Some(shares::mount_point(staging::TAG)));
         *restore.config_mut() = config;
         Ok(Source::Snapshot(restore.into()))
     }

@@ -18,7 +18,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
-use turnstile::{Prepared, Sandbox, VmConfig};
+use turnstile::{Prepared, RelayedWorkingSet, Sandbox, VmConfig};
 use turnstile_api::control::StatsSource;
 use turnstile_emulator::{Confinement, Emulator, Installation, RunHandle, SignalKind};
 use turnstile_fsd::{Options, Server};
@@ -53,6 +53,7 @@ pub struct EmulatedVm {
     /// The servers of the VM's shares, which must outlive the run.
     servers: Vec<Server>,
     staging: Option<Arc<Staging>>,
+    working_set: Option<RelayedWorkingSet>,
     inner: Arc<Inner>,
     has_command: bool,
 }
@@ -61,7 +62,7 @@ impl EmulatedVm {
     pub fn new(
         args: &VmArgs,
         config: &VmConfig,
-        vm: &Prepared,
+        vm: &mut Prepared,
         fallback_reason: Option<String>,
         relays: Relays,
     ) -> Result<Self, Failure> {
@@ -81,10 +82,13 @@ impl EmulatedVm {
             emulator.kernel_parameter(format!("hugepages={}", args.memory_mib / 2));
         }
         let mut servers = Vec::new();
+        let mut working_set = None;
         // A VM that is never saved can do without the directory.
         let staging = match export_staging(vm, &mut emulator) {
             Ok((staging, server)) => {
                 servers.push(server);
+                working_set =
+                    vm.relay_working_set(&staging.path()).context("copy the working set")?;
                 Ok(Arc::new(staging))
             }
             Err(failure) => Err(failure.message),
@@ -100,7 +104,7 @@ impl EmulatedVm {
             log::warn!("this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
         }
         let has_command = args.run.command.is_given();
-        Ok(Self { emulator, servers, staging: staging.ok(), inner, has_command })
+        Ok(Self { emulator, servers, staging: staging.ok(), working_set, inner, has_command })
     }
 
     /// A source that asks the inner process, and waits for it to have started the VM.
@@ -127,6 +131,9 @@ impl EmulatedVm {
                 }
             }
         });
+        if let Some(Err(error)) = self.working_set.map(RelayedWorkingSet::collect) {
+            log::debug!("the working set is not recorded: {error}");
+        }
         if let Some(staging) = &self.staging {
             staging.remove();
         }

@@ -1,4 +1,5 @@
-//! The private directory on this host's disk in which the emulated host writes a snapshot.
+//! The private directory on this host's disk in which the emulated host writes a snapshot, and
+//! finds or records the working set of one that it restores.
 //!
 //! Nothing that is found there is trusted. It is copied out, never moved or linked, so the emulated
 //! host keeps no way to a snapshot's folder. The configuration in the state is replaced by the outer
@@ -6,8 +7,8 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, openat};
 use tempfile::TempDir;
@@ -39,7 +40,7 @@ impl Staging {
         let parent = std::env::var_os("TMPDIR").unwrap_or_else(|| PARENT.into());
         remove_abandoned(parent.as_ref());
         let mut builder = tempfile::Builder::new();
-        builder.prefix(PREFIX).permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        builder.prefix(PREFIX).permissions(fs::Permissions::from_mode(0o700));
         let dir = builder.tempdir_in(parent)?;
         let lock = File::open(dir.path())?;
         lock.lock()?;
@@ -49,7 +50,7 @@ impl Staging {
     }
 
     /// The directory to serve to the emulated host.
-    pub fn path(&self) -> std::path::PathBuf {
+    pub fn path(&self) -> PathBuf {
         self.dir.path().join(TAG)
     }
 

@@ -80,7 +80,7 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
         Choice::Emulated { fallback_reason } => {
             prepared.close_shares();
             let relays = Relays { input, sizes, on_up: Box::new(on_up) };
-            let vm = EmulatedVm::new(&args, &config, &prepared, fallback_reason, relays)?;
+            let vm = EmulatedVm::new(&args, &config, &mut prepared, fallback_reason, relays)?;
             let sessions = Server::handler(vm.backend(), &args.run, &config, true);
             reports.start(vm.stats_source(), sessions)?;
             vm.run(&signals)?

@@ -56,7 +56,10 @@ pub use memory::HugePages;
 pub use meter::Counting;
 #[doc(hidden)]
 pub use meter::ExitWatch;
-pub use snapshot::{Restore, SnapshotDraft, SnapshotOptions, SnapshotOrigin, check_snapshot_state};
+pub use snapshot::{
+    RelayedWorkingSet, Restore, SnapshotDraft, SnapshotOptions, SnapshotOrigin,
+    check_snapshot_state,
+};
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{

@@ -4,9 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use serde_json::Value;
+use turnstile_bare::Step;
 use turnstile_lab::{Output, Process, Terminal};
 
-use crate::support::TURNSTILE;
+use crate::support::{Dir, TURNSTILE};
 use crate::user::OrdinaryUser;
 
 /// Dropping this stops the user's VMs.
@@ -47,7 +48,14 @@ fn a_guest_is_warmed_saved_and_cloned() {
     fs::write(shared.join("note"), "one\ntwo\n").unwrap();
     let mut mkfs = Command::new("mkfs.ext4");
     mkfs.env("PATH", "/usr/sbin:/sbin").args(["-q", "-d"]);
-    mkfs.arg(turnstile_initramfs::cache_dir().unwrap().join("root/tree"));
+    let bin = vms.0.make_dir("tree").join("bin");
+    fs::create_dir(&bin).unwrap();
+    let busybox = turnstile_initramfs::cache_dir().unwrap().join("root/tree/bin/busybox");
+    fs::copy(busybox, bin.join("busybox")).unwrap();
+    for applet in ["cat", "mkfifo", "sh", "stty", "sync"] {
+        std::os::unix::fs::symlink("busybox", bin.join(applet)).unwrap();
+    }
+    mkfs.arg(home.join("tree"));
     Process::run(mkfs.arg(home.join("root.img")).arg("32M")).assert_code(0);
     Process::run(Command::new("chmod").arg("666").arg(home.join("root.img"))).assert_code(0);
 
@@ -90,7 +98,7 @@ fn a_guest_is_warmed_saved_and_cloned() {
 
     // The server has read the first line of a shared file, and prints the next when it is asked.
     vms.shell("warm", "echo disk > /file; mkfifo /dev/shm/ask; \
-                       (read first; read next; echo $first $next > /dev/shm/ask) < /mnt/work/note &");
+                       (read first; (read next; echo $first $next) > /dev/shm/ask) < /mnt/work/note &");
     vms.run(&["snapshot", "warm", "saved"]).assert_code(0);
     vms.shell("warm", "echo memory > /dev/shm/file");
     // A client that fails leaves the guest running.
@@ -123,4 +131,28 @@ fn a_guest_is_warmed_saved_and_cloned() {
     assert_eq!(again.assert_code(0).stdout, "clone\none two\n");
     let names = home.read_dir().unwrap().map(|entry| entry.unwrap().file_name());
     assert_eq!(names.filter(|name| name.to_string_lossy().starts_with("turnstile-")).count(), 0);
+}
+
+#[test]
+#[ignore = "it boots the emulated host three times; `scripts/test --long` runs it"]
+fn a_working_set_that_one_emulated_host_records_serves_the_next() {
+    let dir = Dir::new();
+    let id = format!("emulated-{}", std::process::id());
+    let mut vm =
+        Process::spawn(dir.emulated(&[Step::Touch, Step::Wait, Step::Touch]).args(["--id", &id]));
+    vm.wait_for("waiting\n");
+    Process::run(Command::new(TURNSTILE).args(["snapshot", "--stop", &id]).arg(dir.path("saved")))
+        .assert_code(0);
+    assert_eq!(vm.finish().assert_code(0).stderr, "");
+    assert_eq!(dir.stats()["end"]["reason"], "snapshot");
+
+    let working_sets = [(); 2].map(|()| {
+        let mut restore = Command::new(TURNSTILE);
+        restore.current_dir(dir.path("")).args(["--restore", "saved", "--emulate", "always"]);
+        let mut clone = Process::spawn(restore.args(["--stats-json", "stats.json"]));
+        clone.send("\n");
+        assert!(clone.finish().assert_code(0).stdout.contains("touched"));
+        dir.stats()["restore"]["working_set"].clone()
+    });
+    assert_eq!(working_sets, ["recorded", "mapped"]);
 }

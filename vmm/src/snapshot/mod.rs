@@ -23,6 +23,7 @@ pub use save::SnapshotOptions;
 pub(crate) use save::{SnapshotSource, Snapshotter};
 pub(crate) use state::SavedGuest;
 pub use state::check_snapshot_state;
+pub use working_set::RelayedWorkingSet;
 pub(crate) use working_set::{Recorder, WorkingSet};
 
 /// What errors call the making of a snapshot.

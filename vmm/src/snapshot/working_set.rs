@@ -7,7 +7,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
@@ -48,7 +48,33 @@ pub(crate) struct WorkingSet {
 #[derive(Debug)]
 pub(crate) struct Recorder(File);
 
+/// A working set that the emulated host records in a directory of its own, on its way to the cache.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct RelayedWorkingSet {
+    pub(crate) recorder: Recorder,
+    pub(crate) dir: PathBuf,
+    pub(crate) id: u64,
+}
+
+impl RelayedWorkingSet {
+    /// Takes the record, if there is a good one. The emulated host must have ended.
+    pub fn collect(self) -> io::Result<()> {
+        let is_file =
+            self.dir.join(file_name(self.id)).symlink_metadata().is_ok_and(|it| it.is_file());
+        if is_file && let Some(set) = WorkingSet::find(&self.dir, self.id) {
+            io::Write::write_all(&mut &self.recorder.0, &serde_json::to_vec(&set)?)?;
+        }
+        Ok(())
+    }
+}
+
 impl WorkingSet {
+    /// Puts the record where [`find`](Self::find) looks for it.
+    pub(crate) fn copy_to(&self, dir: &Path, id: u64) -> io::Result<()> {
+        fs::write(dir.join(file_name(id)), serde_json::to_vec(self)?)
+    }
+
     /// The record for the snapshot `id`, if there is a good one.
     pub(crate) fn find(dir: &Path, id: u64) -> Option<Self> {
         let mut bytes = Vec::with_capacity(32 << 10);

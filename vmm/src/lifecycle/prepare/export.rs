@@ -12,7 +12,7 @@ use super::initrd::Initrd;
 use super::{BootSource, Prepared, Source, sandbox};
 use crate::config::device::Descriptor;
 use crate::config::{HostResource, OpenImage};
-use crate::snapshot::SnapshotOrigin;
+use crate::snapshot::{RelayedWorkingSet, SnapshotOrigin};
 
 #[doc(hidden)]
 impl Prepared {
@@ -58,6 +58,21 @@ impl Prepared {
             config: self.config.clone(),
             kernel: self.resources.guest.saved.kernel.clone(),
         }
+    }
+
+    /// Lends a restore's working set to an emulated host whose cache for those is `dir`. Returns
+    /// `Some` if the set has yet to be recorded.
+    pub fn relay_working_set(&mut self, dir: &Path) -> io::Result<Option<RelayedWorkingSet>> {
+        let Source::Restore(source) = &mut self.source else { return Ok(None) };
+        let id = source.snapshot.state.id;
+        if let Some(working_set) = &source.working_set {
+            working_set.copy_to(dir, id)?;
+        }
+        Ok(source.recorder.take().map(|recorder| RelayedWorkingSet {
+            recorder,
+            dir: dir.into(),
+            id,
+        }))
     }
 
     pub fn modules_dir(&self) -> Option<&Path> {
