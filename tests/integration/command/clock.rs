@@ -7,13 +7,13 @@ use turnstile_lab::{Process, eventually};
 use crate::guests::Tree;
 use crate::shell;
 
-const HOUR: i64 = 3600;
+pub const HOUR: i64 = 3600;
 
 fn host_seconds() -> i64 {
     clock_gettime(ClockId::Realtime).tv_sec
 }
 
-fn step_host_clock(seconds: i64) {
+pub fn step_host_clock(seconds: i64) {
     let now = clock_gettime(ClockId::Realtime);
     clock_settime(ClockId::Realtime, Timespec { tv_sec: now.tv_sec + seconds, ..now }).unwrap();
 }
@@ -25,7 +25,7 @@ fn output_of(vm: &Vm, script: &str) -> String {
 }
 
 /// Whether a time that the guest reads lies between two that the host reads around it.
-fn clocks_agree(vm: &Vm) -> bool {
+pub fn clocks_agree(vm: &Vm) -> bool {
     let before = host_seconds();
     let guest = output_of(vm, "date +%s").trim().parse().unwrap();
     (before..=host_seconds()).contains(&guest)

@@ -17,6 +17,7 @@ mod library;
 mod network;
 mod passthrough;
 mod roots;
+mod snapshots;
 #[path = "../bare/support/socket.rs"]
 #[allow(dead_code, reason = "these tests use a part")]
 mod socket;

@@ -6,7 +6,7 @@ use turnstile_lab::{Process, enter_network_namespace};
 use crate::guests::{Tree, run, tool};
 use crate::shell;
 
-fn add_tap(name: &str, mode: &str, addresses: &[&str]) {
+pub fn add_tap(name: &str, mode: &str, addresses: &[&str]) {
     let ip = |words: String| run(tool("ip").args(words.split_whitespace()));
     ip(format!("tuntap add {name} mode tap {mode}"));
     for address in addresses {

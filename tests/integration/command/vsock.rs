@@ -10,7 +10,7 @@ use turnstile_lab::{Process, eventually};
 use crate::shell;
 
 /// A connection to the guest's `port`, once something listens there.
-fn connect(socket: &Path, port: u32) -> BufReader<UnixStream> {
+pub fn connect(socket: &Path, port: u32) -> BufReader<UnixStream> {
     eventually("the guest listens", || {
         let mut stream = BufReader::new(UnixStream::connect(socket).ok()?);
         writeln!(stream.get_mut(), "CONNECT {port}").ok()?;
