@@ -37,6 +37,16 @@ fn each_kind_of_load_is_counted_in_instructions_and_profiled() {
 }
 
 #[test]
+#[ignore = "it restores over 100 guests; `scripts/test --long` runs it"]
+fn restores_clones_and_the_balloon_are_measured() {
+    let report = compare("--loads restore-linux,clones,balloon --contenders turnstile");
+    println!("{report}");
+    for column in ["| EPT violations in all |", "| Each of 100 |", "| Seconds to 90% |"] {
+        assert!(report.contains(column), "{report}");
+    }
+}
+
+#[test]
 fn a_load_of_the_bare_guest_is_refused() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_turnstile-compare"));
     command.args(["--instruction-clock", "--kernel", "/dev/null", "--loads", "read-1"]);

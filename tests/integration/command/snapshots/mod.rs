@@ -1,5 +1,6 @@
 //! Linux guests that are saved and restored.
 
+mod balloon;
 mod clones;
 mod network;
 mod soak;
