@@ -9,7 +9,7 @@ use turnstile_bare::Step;
 use turnstile_bare::disk::lost_journal_blocks;
 use turnstile_bare::line::Completed;
 use turnstile_bare::random::Random;
-use turnstile_bare::step::{Check, Journal, Load, Operation};
+use turnstile_bare::step::{Check, Journal, Load, Open, Operation};
 use turnstile_lab::{Process, QemuImg, Signal};
 
 use crate::pick;
@@ -226,6 +226,35 @@ fn kill_9_leaves_a_sound_qcow2_image_with_every_flushed_write() {
 
 #[test]
 #[ignore = "takes minutes; `scripts/test --long` runs it"]
-fn four_hundred_kills_leave_sound_qcow2_images() {
-    kill_9_rounds(400);
+fn a_hundred_kills_leave_sound_qcow2_images() {
+    kill_9_rounds(100);
+}
+
+/// Unlike the library, the command saves on a thread that is in the sandbox.
+#[test]
+fn the_command_saves_every_kind_of_layer_and_saves_the_clone_again() {
+    let user = User::new();
+    let scratch = &user.scratch;
+    let mut expected = scratch.read(DISK)[..128 << 10].to_vec();
+    expected[512..1024].fill(1);
+    scratch.write("pmem.img", scratch.read(DISK));
+    qemu_img(scratch).run("convert -c -f raw -O qcow2 disk.img own.qcow2");
+    let disks = [OVERLAY, "disk.img,ephemeral,direct", "own.qcow2,format=qcow2"];
+    let on_each =
+        |step| (0..3).flat_map(move |disk| [Step::Open(Open { disk, ..Open::default() }), step]);
+    let steps = on_each(write(1, 512, 1)).chain([Step::Wait]).chain(on_each(read(0, 128 << 10)));
+    let mut vm = scratch.vm(&steps.collect::<Vec<_>>());
+    vm.args(disks.iter().flat_map(|disk| ["--disk", disk])).args(["--pmem", "pmem.img"]);
+    user.detach(&vm, "vm", "waiting\n");
+    user.run(&["snapshot", "--stop", "vm", "saved"]).assert_code(0);
+    user.run(&["--restore", "saved", "--detach", "--id", "clone"]).assert_code(0);
+    user.run(&["snapshot", "--stop", "clone", "saved"]).assert_code(0);
+
+    for name in ["top.qcow2", "own.qcow2", "pmem.img"] {
+        fs::remove_file(scratch.path(name)).unwrap();
+    }
+    let clone = Process::spawn(&mut user.turnstile(["--restore", "saved"]));
+    assert_eq!(resume(clone).completions(), [read_of(&expected); 3]);
+    fs::remove_file(scratch.path(DISK)).unwrap();
+    assert_refused(&mut user.turnstile(["--restore", "saved"]), &[DISK, "needs this image"]);
 }

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use turnstile_bare::line::Completed;
 use turnstile_bare::pattern::checksum;
-use turnstile_bare::step::{Journal, Open, Request};
+use turnstile_bare::step::{Access, Journal, Open, Request};
 use turnstile_bare::{Line, Step, disk, lines};
 use turnstile_lab::{Process, QemuImg, Signal, eventually};
 
@@ -189,4 +189,64 @@ fn linux_keeps_its_root_in_an_overlay_on_qcow2() {
     assert_eq!(shell(",ephemeral", "echo lost >> /new; sync; cat /new"), "kept\nlost\n");
     assert!(fs::read(dir.path("top.qcow2")).unwrap() == overlay);
     qemu_img.run("check top.qcow2");
+}
+
+#[test]
+#[ignore = "boots the emulated host three times; `scripts/test --long` runs it"]
+fn every_kind_of_image_is_saved_and_its_clone_is_saved_again() {
+    let dir = Dir::new();
+    let place = dir.path("");
+    for name in ["base", "pmem"] {
+        disk::create(&dir.path(name), 2).unwrap();
+    }
+    let mut expected = fs::read(dir.path("base")).unwrap()[..4096].to_vec();
+    expected[512..1024].fill(9);
+    QemuImg(&place).run("convert -c -f raw -O qcow2 base base.qcow2");
+    let turnstile = |args: &str| {
+        let mut command = Command::new(TURNSTILE);
+        command.current_dir(&place).args(args.split(' '));
+        command
+    };
+    let id = format!("layers-{}", std::process::id());
+    let save = |vm: Process| {
+        let mut snapshot = turnstile(&format!("snapshot --stop {id} saved"));
+        Process::run(&mut snapshot).assert_code(0);
+        vm.finish().assert_code(0);
+    };
+
+    let on_each = |request| (0..2).flat_map(move |disk| [open(disk), Step::Request(request)]);
+    let mut steps: Vec<_> = on_each(Request::write(1, 512, 9)).collect();
+    steps.extend([Step::Pmem(Access::write(512, 512, 9)), Step::Wait, Step::Wait]);
+    steps.extend(on_each(Request::read(0, 4096)).chain([Step::Pmem(Access::read(0, 4096))]));
+    let mut command = dir.emulated(&steps);
+    command.args([
+        "--disk",
+        "base,overlay=top.qcow2",
+        "--disk",
+        "base.qcow2,format=qcow2,ephemeral",
+    ]);
+    command.args(["--pmem", "pmem", "--pmem", "base,ro", "--id", &id]);
+    let mut vm = Process::spawn(&mut command);
+    vm.wait_for("waiting\n");
+    save(vm);
+
+    let restore = format!("--emulate always --restore saved --id {id}");
+    let mut clone = Process::spawn(&mut turnstile(&restore));
+    clone.send("\n");
+    clone.wait_for("waiting\n");
+    save(clone);
+
+    let mut clone = Process::spawn(&mut turnstile(&restore));
+    clone.send("\n");
+    let output = clone.finish().assert_code(0);
+    let sum = |line| match line {
+        Line::Completed(done) => Some(done.checksum),
+        Line::Accessed(done) => Some(done.checksum),
+        _ => None,
+    };
+    assert_eq!(lines(&output.stdout).filter_map(sum).collect::<Vec<_>>(), [checksum(&expected); 3]);
+
+    fs::write(dir.path("base.qcow2"), [0; 512]).unwrap();
+    let refusal = Process::run(&mut turnstile(&restore)).assert_code(2).stderr;
+    assert!(refusal.contains("base.qcow2: has changed"), "{refusal}");
 }

@@ -1,8 +1,11 @@
 //! A block device as the image.
 
+use std::os::unix::fs::MetadataExt;
+
 use turnstile_bare::Step;
 use turnstile_bare::line::Completed;
-use turnstile_bare::step::Request;
+use turnstile_bare::step::{Open, Request};
+use turnstile_lab::Process;
 
 use crate::mounts::{LoopDevice, Mount};
 use crate::support::*;
@@ -83,4 +86,25 @@ fn requests_beyond_a_shrunken_device_fail() {
     scratch.resize(DISK, 1 << 20);
     device.follow_file_size();
     assert_eq!(resume(vm).statuses(), [IOERR, IOERR, OK]);
+}
+
+#[test]
+fn a_clone_has_a_sparse_copy_with_the_same_sectors() {
+    let scratch = Scratch::new();
+    scratch.resize(DISK, 4 * DISK_BYTES as u64);
+    let mut expected = scratch.read(DISK)[..8192].to_vec();
+    expected[4096..].fill(1);
+    let device = LoopDevice::attach(&scratch.path(DISK), 4096);
+    let steps = [write(8, 4096, 1), Step::Wait, Step::Open(Open::default()), read(0, 8192)];
+    let mut command = scratch.vm_with(format!("{},direct", device.path), &steps);
+    let vm = start_until_waiting(command.args(["--id", "device", "--memory", "16M"]));
+    run(scratch.turnstile().args(["snapshot", "device", "saved"]));
+    let original = resume(vm);
+    drop(device);
+
+    let clone = resume(Process::spawn(scratch.turnstile().args(["--restore", "saved"])));
+    assert_eq!(clone.disk(), original.disk());
+    assert_eq!((clone.disk().block_bytes, clone.completions()), (4096, vec![read_of(&expected)]));
+    let copied = scratch.path("saved/disk0").metadata().unwrap().blocks() * 512;
+    assert!(copied < 2 * DISK_BYTES as u64, "{copied}");
 }

@@ -5,6 +5,7 @@ use std::fs;
 use turnstile_bare::Step;
 use turnstile_bare::line::Completed;
 use turnstile_bare::step::Request;
+use turnstile_lab::QemuImg;
 
 use crate::mounts::{LoopDevice, Mount};
 use crate::support::*;
@@ -26,6 +27,30 @@ fn writes_fail_while_the_hosts_disk_is_full_and_work_again_after() {
     assert_eq!(console.statuses(), [Completed::IOERR, OK, OK, OK]);
     assert_eq!(console.completions()[3], read_of(&[7; 4096]));
     assert!(console.stderr.contains("No space left"), "{}", console.stderr);
+}
+
+#[test]
+fn an_overlay_on_a_full_disk_fails_new_clusters_and_stays_sound() {
+    let scratch = Scratch::new();
+    let mut expected = scratch.read(DISK);
+    let _mount = Mount::in_memory("tmpfs", "size=1M", scratch.path("mounted"));
+    let steps = [write(0, 4096, 7), Step::Wait, write(1024, 4096, 8), flush()];
+    let steps = [&steps[..], &steps[1..]].concat();
+    let mut vm =
+        start_until_waiting(&mut scratch.vm_with(format!("{DISK},overlay={IMAGE}"), &steps));
+    assert!(fs::write(scratch.path("mounted/ballast"), vec![1; 1 << 20]).is_err());
+    vm.send("\n");
+    vm.wait_for("waiting\n");
+    fs::remove_file(scratch.path("mounted/ballast")).unwrap();
+    let console = resume(vm);
+
+    assert_eq!(console.statuses(), [OK, Completed::IOERR, OK, OK, OK]);
+    assert!(console.stderr.contains("No space left"), "{}", console.stderr);
+    expected[..4096].fill(7);
+    expected[1024 * 512..][..4096].fill(8);
+    let qemu_img = QemuImg(scratch.dir());
+    qemu_img.run(&format!("check {IMAGE}"));
+    assert!(qemu_img.contents(IMAGE) == expected);
 }
 
 #[test]
