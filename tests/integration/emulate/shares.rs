@@ -8,7 +8,8 @@ use std::process::Command;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, kill_process};
-use turnstile_bare::Step;
+use turnstile_bare::step::{Access, Lookup, OpenFile};
+use turnstile_bare::{Name, Step};
 use turnstile_lab::{Process, eventually};
 
 use crate::support::{Dir, Qemu, TURNSTILE, linux_kernel};
@@ -171,4 +172,38 @@ fn a_server_that_is_killed_ends_the_run() {
     vm.close_stdin();
     let stderr = vm.finish().assert_code(125).stderr;
     assert!(stderr.contains("the file server of . has ended"), "{stderr}");
+}
+
+#[test]
+#[ignore = "it boots the emulated host twice; `scripts/test --long` runs it"]
+fn a_restore_tells_a_changed_file_from_a_replaced_one() {
+    let dir = Dir::new();
+    let runtime_dir = tempfile::tempdir().unwrap();
+    fs::create_dir(dir.path("shared")).unwrap();
+    let mut steps = Vec::new();
+    for name in ["replaced", "changed"] {
+        fs::write(dir.path("shared").join(name), "old").unwrap();
+        steps.push(Step::Lookup(Lookup { name: Name::new(name), descend: false }));
+        steps.push(Step::OpenFile(OpenFile { writable: false }));
+    }
+    steps.extend([Step::Wait, Step::File(Access::read(0, 64))]);
+    let turnstile = |args: &[&str]| {
+        let mut command = Command::new(TURNSTILE);
+        command.current_dir(dir.path("")).env("XDG_RUNTIME_DIR", runtime_dir.path()).args(args);
+        command
+    };
+    let mut command = turnstile(&["--id", "vm", "--share", "tag=shared"]);
+    let mut vm = Process::spawn(command.args(dir.emulated(&steps).get_args()));
+    vm.wait_for("waiting\n");
+    Process::run(&mut turnstile(&["snapshot", "vm", "saved", "--stop"])).assert_code(0);
+    vm.finish().assert_code(0);
+    fs::write(dir.path("shared/changed"), "longer").unwrap();
+    fs::remove_file(dir.path("shared/replaced")).unwrap();
+    fs::write(dir.path("shared/replaced"), "new").unwrap();
+
+    let mut clone = Process::spawn(&mut turnstile(&["--emulate", "always", "--restore", "saved"]));
+    clone.send("\n");
+    let output = clone.finish().assert_code(0);
+    assert!(output.stdout.contains("replied error=0 bytes=6"), "{output:?}");
+    assert!(output.stderr.contains("`replaced` has been replaced"), "{output:?}");
 }

@@ -153,6 +153,9 @@ impl Share {
                 Some(file) if is_same(named, &file.stat) => {
                     return Ok(Some(self.nodes().adopt(held.node, file, &named.path)));
                 }
+                Some(file) if named.identity == identity_of(&file.stat) => {
+                    warnings.add_stale(held, "has been changed or replaced since the save");
+                }
                 Some(_) => warnings.add_stale(held, "has been replaced since the save"),
                 None => warnings.add_stale(held, "has been moved or removed since the save"),
             },

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
 
 use libc::{F_RDLCK, F_UNLCK, F_WRLCK};
 use rustix::fs::{FlockOperation, OFlags, fcntl_getfl, fcntl_lock, flock};
@@ -13,9 +15,9 @@ use vhost::vhost_user::VhostUserFrontend;
 use vhost::{VhostBackend, VhostUserDirtyLogRegion};
 
 use crate::guest::*;
-use crate::host::{Host, end};
+use crate::host::{Host, PROGRAM, end};
 use crate::locks::{self, Process, assert_all_wait, host_file, next_answer, set, start_waiting};
-use crate::site::{Site, descriptors};
+use crate::site::{Site, descriptors, eventually};
 
 const TMPFILE: u32 = 51;
 const STATX: u32 = 52;
@@ -365,6 +367,72 @@ fn requests_that_wait_for_locks_wait_on_in_the_original_and_in_a_clone() {
         answers.sort_unstable();
         assert_eq!(answers, [(2, 0), (4, 0)]);
     }
+}
+
+#[test]
+fn a_wait_that_was_interrupted_just_before_the_save_ends_in_the_clone() {
+    let site = Site::new();
+    let (_server, mut guest) = site.serve();
+    let host = host_file(&site);
+    flock(&host, FlockOperation::LockExclusive).unwrap();
+    let process = Process::open(&mut guest, 1, READ_ONLY);
+    start_waiting(&mut guest, 2, process.flock(F_RDLCK));
+    assert_all_wait(&mut guest);
+    guest.frontend.get_vring_base(1).unwrap();
+    guest.queue = 0;
+    assert_eq!(guest.send(&guest.message(Opcode::Interrupt as u32, 0, &[7u64.as_slice()])), 0);
+    let (_server, mut guest) = clone(&site, &guest.save());
+    assert_eq!(next_answer(&mut guest), (2, libc::EINTR));
+}
+
+/// Starts `N` servers in one mount namespace, in which the share's `mount` is a new file system of
+/// that `kind` with a directory `dir`. The servers end when their connections close.
+fn serve_with_mount<const N: usize>(site: &Site, kind: &str) -> (Child, [UnixStream; N]) {
+    const SCRIPT: &str = r#"mkdir -p mount && mount -t "$1" none mount && mkdir mount/dir || exit
+        shift; for socket; do "$0" --socket "$socket" --dir "$PWD" & done; wait"#;
+    let sockets: [_; N] = std::array::from_fn(|n| site.outside().join(format!("socket{n}")));
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount", "sh", "-c", SCRIPT, PROGRAM, kind]).args(&sockets);
+    let servers = command.current_dir(site.share()).stderr(Stdio::piped()).spawn().unwrap();
+    let streams =
+        sockets.each_ref().map(|it| eventually("it listens", || UnixStream::connect(it).ok()));
+    eventually("they have accepted", || sockets.iter().all(|it| !it.exists()).then_some(()));
+    (servers, streams)
+}
+
+#[test]
+fn a_mount_that_has_got_another_device_number_keeps_its_nodes_and_inode_numbers() {
+    let site = Site::new();
+    // Each tmpfs numbers its inodes from 1, and no two at a time have one device number.
+    let (first, [stream]) = serve_with_mount(&site, "tmpfs");
+    let mut original = Guest::new(stream);
+    let node = original.node("mount/dir");
+    let inode = original.getattr(node).unwrap().ino;
+    let (second, [stream]) = serve_with_mount(&site, "tmpfs");
+    let mut guest = Guest::connect(stream);
+    guest.restore(&original.save());
+    assert_eq!(guest.getattr(node).unwrap().ino, inode);
+    assert_eq!(guest.node("mount/dir"), node);
+    assert_eq!(guest.lookup(ROOT, "mount").unwrap().attr.flags, ATTR_SUBMOUNT);
+    drop((original, guest));
+    assert_eq!([first, second].map(|servers| end(servers).1), ["", ""]);
+}
+
+#[test]
+fn without_times_of_birth_only_an_unchanged_file_stays_open() {
+    let site = Site::new();
+    let (servers, [first, second]) = serve_with_mount(&site, "ramfs");
+    let mut original = Guest::new(first);
+    let dir = original.node("mount/dir");
+    let [unchanged, changed] = ["a", "b"].map(|name| original.create(dir, name).unwrap().1);
+    let snapshot = original.save();
+    original.write(changed, 0, b"x").unwrap();
+    let mut guest = Guest::connect(second);
+    guest.restore(&snapshot);
+    assert_eq!(guest.write(unchanged, 0, b"x"), Ok(1));
+    assert_eq!(guest.write(changed, 0, b"x"), Err(Errno::STALE));
+    drop((original, guest));
+    assert!(end(servers).1.contains("`mount/dir/b` has been"));
 }
 
 #[test]

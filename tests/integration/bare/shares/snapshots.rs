@@ -209,3 +209,31 @@ fn a_server_that_cannot_be_saved_is_refused_by_name_and_the_vm_runs_on() {
     assert!(!scratch.path(SAVED).exists());
     assert_eq!(guest.finish().all(pick!(Found)), [found(&scratch, FILE)]);
 }
+
+#[test]
+fn the_command_saves_a_share_in_its_sandbox_and_warns_of_a_lost_file() {
+    let user = User::new();
+    let scratch = &user.scratch;
+    fs::create_dir(scratch.path(SHARED)).unwrap();
+    scratch.write(FILE, "contents");
+    let steps = [lookup("file"), open(false), Step::Wait, read_file(0, 64)];
+    let mut command = user.turnstile(sharing(scratch, "pci", ",dax", &steps).get_args());
+    let vm = start_until_waiting(command.args(["--id", "vm", "--memory", "32M"]));
+    for _ in 0..2 {
+        user.run(&["snapshot", "vm", SAVED, "--diff"]).assert_code(0);
+    }
+    resume(vm);
+
+    let restore =
+        || resume(turnstile_lab::Process::spawn(&mut user.turnstile(["--restore", SAVED])));
+    let console = restore();
+    assert_eq!((console.all(pick!(Replied)), &*console.stderr), (vec![data(b"contents")], ""));
+    fs::remove_file(scratch.path(FILE)).unwrap();
+    let console = restore();
+    assert_eq!(console.all(pick!(Replied)), [failed(libc::ESTALE)]);
+    assert!(
+        console.stderr.contains("`tag`: `file` has been moved or removed"),
+        "{}",
+        console.stderr
+    );
+}

@@ -3,6 +3,7 @@
 mod balloon;
 mod clones;
 mod network;
+mod shares;
 mod soak;
 mod time;
 mod vsock;
