@@ -18,6 +18,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
 use turnstile::{Prepared, RelayedWorkingSet, Sandbox, VmConfig};
 use turnstile_api::control::StatsSource;
 use turnstile_emulator::{Confinement, Emulator, Installation, RunHandle, SignalKind};
@@ -142,6 +143,10 @@ impl EmulatedVm {
 }
 
 fn export_staging(vm: &Prepared, emulator: &mut Emulator) -> Result<(Staging, Server), Failure> {
+    // A file server needs QEMU's memory in a file, which the limit might refuse.
+    if getrlimit(Resource::Fsize).current.is_some() {
+        return Err(Failure::configuration("it was started under `ulimit -f`"));
+    }
     let staging = Staging::create(vm.snapshot_origin()).context("make a staging directory")?;
     let server = shares::export(staging::TAG, &mut Options::new(staging.path()), emulator)?;
     Ok((staging, server))

@@ -24,6 +24,7 @@ use crate::terminal::{self, Purpose, Stdin};
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, clap::Args)]
+#[command(mut_args(|arg| arg.help_heading(None)))]
 #[command(mut_arg("interactive", |arg| arg.hide(false).help("Give it this input; otherwise it has none")))]
 #[command(mut_arg("workdir", |arg| arg.help("Where it starts [default: where the VM's COMMAND did, else /]")))]
 #[command(mut_arg("user", |arg| arg.help("Whom it runs as [default: as the VM's COMMAND, else root]")))]

@@ -52,8 +52,8 @@ fn the_clock_is_the_real_hosts_and_a_sigterm_to_every_process_loses_nothing() {
     let mut vm = Process::spawn(command.current_dir(dir.path("")));
     let times = vm.wait_for("ready");
     assert!(times.lines().count() == 3 && times.lines().is_sorted(), "{times}");
-    // QEMU and two file servers.
-    assert_eq!(vm.signal_with_children(Signal::TERM), 3);
+    // QEMU, and the file servers of the root, the share and the staging directory.
+    assert_eq!(vm.signal_with_children(Signal::TERM), 4);
     assert_eq!(vm.finish().assert_code(0).stderr, "");
     assert_eq!(fs::read_to_string(dir.path("out/note")).unwrap(), "saved\n");
 }

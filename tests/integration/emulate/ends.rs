@@ -86,3 +86,20 @@ fn the_death_of_qemu_is_a_failure_of_the_host() {
     assert!(stderr.contains("the emulated host failed"), "{stderr}");
     assert_eq!(terminal.settings(), before);
 }
+
+#[test]
+fn a_detached_start_that_is_interrupted_leaves_no_vm() {
+    let dir = Dir::new();
+    let id = format!("interrupted-{}", std::process::id());
+    let flags = ["--detach", "--id", &id, "--log-level", "debug"];
+    let mut launcher = Process::spawn(dir.emulated(&[Step::Idle]).args(flags));
+    launcher.wait_for_stderr("with confinement");
+    let is_listed = || {
+        let mut ps = std::process::Command::new(crate::support::TURNSTILE);
+        Process::run(ps.args(["ps", "--quiet"])).stdout.lines().any(|line| line == id)
+    };
+    assert!(is_listed());
+    launcher.signal(Signal::INT);
+    assert_eq!(launcher.finish().stdout, "");
+    turnstile_lab::eventually("the VM has gone", || (!is_listed()).then_some(()));
+}
