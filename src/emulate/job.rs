@@ -89,13 +89,16 @@ impl Job {
                     servers.push(shares::export(&tag, options, emulator)?);
                     share_tags.push(tag);
                 }
-                HostResource::Tap { name, mac } => {
-                    let tap = taps.next().expect("every tap has been opened");
-                    let macvtap = Macvtap::export(macvtaps.len(), tap, emulator);
+                HostResource::Tap { name, mac, queues } => {
+                    let (tap, guest_mac, mtu, pairs) =
+                        taps.next().expect("every tap has been opened");
+                    let macvtap = Macvtap::export(macvtaps.len(), (tap, guest_mac, mtu), emulator);
                     let macvtap = macvtap.context("attach a tap")?;
                     name.clone_from(&macvtap.name);
                     // The macvtap has the guest's address already.
                     *mac = None;
+                    // A macvtap could give more than the tap, which a restore would then ask of the tap.
+                    *queues = Some(pairs);
                     macvtaps.push(macvtap);
                 }
                 HostResource::Socket(path) => return Err(refuse(flag, path.display(), "a socket")),

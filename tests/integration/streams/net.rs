@@ -80,7 +80,7 @@ fn default_mac(host_name: &str, machine_id: &str) -> [u8; 6] {
         assert_eq!(fs::read_dir("/etc").expect("list /etc").count(), 1);
         let vm = turnstile::Vm::builder().kernel(scratch.path(KERNEL));
         let prepared = vm.net(turnstile::Net::tap(TAP)).prepare().expect("open the tap");
-        prepared.taps().map(|(_, mac, _)| mac).next().expect("the VM has a tap")
+        prepared.taps().map(|(_, mac, ..)| mac).next().expect("the VM has a tap")
     };
     with_tap(on_that_host).expect("make a tap")
 }

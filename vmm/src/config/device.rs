@@ -78,6 +78,7 @@ pub enum HostResource<'a> {
     Tap {
         name: &'a mut String,
         mac: &'a mut Option<[u8; 6]>,
+        queues: &'a mut Option<u16>,
     },
     /// The address of a function to pass through.
     PciFunction(&'a mut String),
@@ -172,11 +173,12 @@ impl fmt::Debug for OpenDevice {
 #[derive(Debug)]
 pub(crate) enum Descriptor {
     Image(OpenImage),
-    /// The first queue of a tap, with the guest's MAC address and the MTU.
+    /// The first queue of a tap, with the guest's MAC address, the MTU and the number of queues.
     Tap {
         queue: OwnedFd,
         mac: [u8; 6],
         mtu: u16,
+        queues: u16,
     },
 }
 

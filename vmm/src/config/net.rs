@@ -36,8 +36,6 @@ pub struct Net {
 /// What the guest knows of an interface. It is what a snapshot holds of the host's side.
 #[derive(Serialize, Deserialize)]
 struct GuestView {
-    /// The tap's name, for errors.
-    tap: String,
     mac: [u8; 6],
     ip: IpConfig,
     queues: u16,
@@ -142,7 +140,6 @@ impl Net {
             tap.announce_mtu(mtu);
         }
         let view = GuestView {
-            tap: self.tap.clone(),
             mac: self.mac_on(&tap, self.guest_mac())?,
             ip: self.ip.clone(),
             queues: tap.pairs(),
@@ -172,7 +169,7 @@ impl Net {
                 "the saved guest has no agent to change its addresses; leave out ip= and gateway=",
             ));
         }
-        Ok((tap, GuestView { tap: self.tap.clone(), mac, ip, ..saved }))
+        Ok((tap, GuestView { mac, ip, ..saved }))
     }
 
     /// Opens the tap with all that the saved guest's driver relies on.
@@ -190,9 +187,7 @@ impl Net {
         }
         let mut tap =
             Tap::open(&self.tap, Pairs::Exactly(queues)).map_err(|error| match error {
-                TapError::Busy | TapError::NotFound(_) | TapError::NotOwner(_)
-                    if self.tap == saved.tap =>
-                {
+                TapError::Busy | TapError::NotFound(_) | TapError::NotOwner(_) => {
                     self.refuse(format!("{error}. To restore on another tap, give --net tap=NAME"))
                 }
                 TapError::SingleQueue(_) => {
@@ -207,11 +202,6 @@ impl Net {
             )));
         }
         tap.announce_mtu(mtu);
-        if !tap.offer(saved.offloads) {
-            return Err(self.refuse(
-                "the saved guest has offloads that this host's taps lack; it needs a newer kernel",
-            ));
-        }
         Ok(tap)
     }
 
@@ -238,7 +228,11 @@ impl DeviceConfig for Net {
     }
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
-        Some(HostResource::Tap { name: &mut self.tap, mac: &mut self.mac })
+        Some(HostResource::Tap {
+            name: &mut self.tap,
+            mac: &mut self.mac,
+            queues: &mut self.queues,
+        })
     }
 
     fn check(&self, _setting: &'static str, taken: &mut BTreeSet<String>) -> Result<(), Error> {
@@ -264,7 +258,7 @@ impl DeviceConfig for Net {
     }
 
     fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {
-        let (tap, view) = match &context.saved {
+        let (mut tap, view) = match &context.saved {
             Some(saved) => self.open_for_restore(saved.state()?, context.setup.agent)?,
             None => self.open_for_boot(context.default_queues())?,
         };
@@ -283,10 +277,17 @@ impl DeviceConfig for Net {
             receive_limits: self.receive_limits,
             transmit_limits: self.transmit_limits,
         };
+        let name = self.tap.clone();
         let queue = tap.first_queue().try_clone_to_owned().context("open a tap")?;
         Ok(OpenDevice {
-            descriptor: Some(Descriptor::Tap { queue, mac, mtu: tap.mtu() }),
-            ..OpenDevice::new(|vm| {
+            descriptor: Some(Descriptor::Tap { queue, mac, mtu: tap.mtu(), queues: view.queues }),
+            ..OpenDevice::new(move |vm| {
+                // Only now is it certain that the guest runs on this host, and not on an emulated one.
+                if !tap.offer(view.offloads) {
+                    return Err(io::Error::other(format!(
+                        "--net: tap={name}: the saved guest has offloads that this host's kernel lacks"
+                    )));
+                }
                 let device = net::Net::new(tap, options, vm.threads.clone());
                 Ok(BuiltDevice { saver: Some(Arc::new(view)), ..BuiltDevice::new(device) })
             })

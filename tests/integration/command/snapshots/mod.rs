@@ -14,6 +14,17 @@ use turnstile::{Command, Disk, Process, Vm, VmBuilder};
 
 use crate::guests::Image;
 
+/// The server of a share is this program again. A test's `main` is not ours to write, so this runs
+/// before it.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static SERVE_IF_CHILD: extern "C" fn() = {
+    extern "C" fn entry() {
+        turnstile::serve_if_child();
+    }
+    entry
+};
+
 /// A small guest with the agent.
 fn builder(root: &Image) -> VmBuilder {
     Vm::builder().rootfs(Disk::new(root.path()).read_only(true)).memory_mib(128).agent(true)

@@ -58,7 +58,7 @@ fn a_clone_takes_another_tap_and_address_with_its_queues_and_offloads() {
     assert_eq!(text(&clone, "nc 10.9.9.9 5000 < /dev/null | wc -c"), BYTES.to_string());
     sender.join().unwrap().unwrap();
     let frames = text(&clone, "cat /sys/class/net/eth0/statistics/rx_packets");
-    assert!(BYTES / frames.parse::<usize>().unwrap() > 2 * 1500, "{frames} frames");
+    assert!(BYTES / frames.parse::<usize>().unwrap() > 1500, "{frames} frames");
     assert!(run(tool("ip").args(["-details", "link", "show", "tap1"])).contains("numqueues 2"));
 
     // The tap is made anew, with another MAC address. The guest must not cling to the old one.

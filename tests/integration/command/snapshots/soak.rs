@@ -80,7 +80,7 @@ fn fio_a_tcp_stream_and_an_open_file_survive_many_rounds_of_save_and_restore() {
         println!("round {round} took {:.1?}", started.elapsed());
     }
 
-    text(&vm, "touch /tmp/stop; while pgrep -x fio; do sleep 1; done; sleep 1");
+    text(&vm, "touch /tmp/stop");
     eventually("both loads have ended well", || {
         (text(&vm, "ls /tmp/*.ok | wc -l") == "2").then_some(())
     });

@@ -84,10 +84,12 @@ impl Prepared {
         self.resources.virtio.retain(|device| device.opened.server.is_none());
     }
 
-    /// Each tap, with the guest's MAC address and the MTU.
-    pub fn taps(&self) -> impl Iterator<Item = (BorrowedFd<'_>, [u8; 6], u16)> {
+    /// Each tap, with the guest's MAC address, the MTU and the number of queues.
+    pub fn taps(&self) -> impl Iterator<Item = (BorrowedFd<'_>, [u8; 6], u16, u16)> {
         self.resources.virtio.iter().filter_map(|device| match &device.opened.descriptor {
-            Some(Descriptor::Tap { queue, mac, mtu }) => Some((queue.as_fd(), *mac, *mtu)),
+            Some(Descriptor::Tap { queue, mac, mtu, queues }) => {
+                Some((queue.as_fd(), *mac, *mtu, *queues))
+            }
             _ => None,
         })
     }
