@@ -8,16 +8,6 @@ use turnstile::{Dax, Share, Vm};
 use super::text;
 use crate::guests::Tree;
 
-/// A test's `main` is not ours to write, so this runs before it.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static SERVE_IF_CHILD: extern "C" fn() = {
-    extern "C" fn entry() {
-        turnstile::serve_if_child();
-    }
-    entry
-};
-
 /// Starts a shell that runs from a deleted program, holds files open, and does what it is asked.
 const WARM_UP: &str = r#"set -e
 mkfifo /dev/shm/ask /dev/shm/answer

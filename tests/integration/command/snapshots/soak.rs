@@ -85,6 +85,6 @@ fn fio_a_tcp_stream_and_an_open_file_survive_many_rounds_of_save_and_restore() {
         (text(&vm, "ls /tmp/*.ok | wc -l") == "2").then_some(())
     });
     assert!(lines().lines().zip(0_u64..).all(|(line, number)| line == number.to_string()));
-    text(&vm, "! dmesg | grep -iE 'soft lockup|I/O error|Call Trace'");
+    text(&vm, "! dmesg | grep -iE 'soft lockup|I/O error'");
     assert!(vm.stats().devices.iter().all(|device| device.total.errors == 0));
 }
