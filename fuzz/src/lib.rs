@@ -7,6 +7,7 @@ mod fuse;
 mod machine;
 mod replies;
 mod session;
+mod snapshot;
 mod text;
 
 use arbitrary::{Arbitrary, Unstructured};
@@ -14,6 +15,7 @@ pub use fuse::fuse;
 pub use machine::{devices, network};
 pub use replies::replies;
 pub use session::session;
+pub use snapshot::snapshot;
 pub use text::text;
 
 /// The fuzzer's bytes. After their end it gives zeroes.

@@ -26,6 +26,11 @@ proptest! {
     }
 
     #[test]
+    fn the_parser_of_snapshots_stands_any_state(input in vec(any::<u8>(), 0..60)) {
+        turnstile_fuzz::snapshot(&input);
+    }
+
+    #[test]
     fn the_vmm_stands_any_replies(input in vec(any::<u8>(), 0..200)) {
         turnstile_fuzz::replies(&input);
     }

@@ -8,6 +8,7 @@ mod havoc;
 mod kvm_access;
 mod memory_failure;
 mod mounts;
+mod stored;
 #[path = "../support/mod.rs"]
 mod support;
 
