@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use turnstile::Process;
+use turnstile::{Process, SnapshotOrigin};
 use turnstile_api::control::{find_socket, open_session};
+use turnstile_sys::descriptors::receive_message;
 use turnstile_sys::frame;
 
 use super::protocol::{self, Description, MAX_MESSAGE_BYTES, NamedFiles, Reply, Request};
@@ -53,6 +54,12 @@ impl Session {
 
     pub fn receive_process(&self) -> Result<Process, Failure> {
         self.check(protocol::receive_process(&self.socket))
+    }
+
+    pub fn receive_origin(&self) -> Result<SnapshotOrigin, Failure> {
+        let ((), mut fds) = self.check(receive_message(&self.socket, 0))?;
+        let file = fds.pop().ok_or_else(|| frame::malformed("a file is missing"));
+        self.check(file.and_then(|file| SnapshotOrigin::unseal(&file.into())))
     }
 
     pub fn send_files(&self, files: &NamedFiles) -> Result<(), Failure> {

@@ -37,7 +37,8 @@ pub enum Request {
         /// How long the guest may take, if not its `--stop-timeout`.
         timeout: Option<Duration>,
     },
-    /// The answer names the files to make, and the client sends them. An empty answer is then
+    /// The answer names the files to make, and is followed by the sealed configuration. The client
+    /// sends the files. An empty answer is then
     /// followed by the files that the snapshot keeps from earlier ones. The client sends an empty
     /// message once the snapshot is in place, and waits for the connection to close.
     Snapshot(SaveOptions),

@@ -1,6 +1,8 @@
 //! The side of a session that the VM's process has.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -10,6 +12,7 @@ use std::time::{Duration, SystemTime};
 use rustix::process::{Signal, getpid, kill_process};
 use turnstile::{Process, VmConfig};
 use turnstile_api::control::SessionHandler;
+use turnstile_sys::descriptors::send_message;
 use turnstile_sys::{frame, lock};
 
 use super::protocol::{
@@ -44,6 +47,8 @@ pub struct Server {
     backend: Arc<dyn Backend>,
     description: Description,
     args: RunArgs,
+    /// The sealed configuration, without which the VM cannot be saved.
+    origin: io::Result<File>,
     is_stopping: AtomicBool,
     /// Held for a whole snapshot, so that one which fails cannot resume the guest under another.
     saving: Mutex<()>,
@@ -54,6 +59,7 @@ impl Server {
         backend: Arc<dyn Backend>,
         args: &RunArgs,
         config: &VmConfig,
+        origin: io::Result<File>,
         is_emulated: bool,
     ) -> SessionHandler {
         let description = Description {
@@ -70,6 +76,7 @@ impl Server {
             backend,
             description,
             args: args.clone(),
+            origin,
             is_stopping: AtomicBool::new(false),
             saving: Mutex::default(),
         };
@@ -139,10 +146,17 @@ impl Server {
 
     /// Returns whether the client has put the snapshot in place.
     fn save(&self, client: &UnixStream, options: SaveOptions) -> io::Result<bool> {
+        let origin = match &self.origin {
+            Ok(origin) => origin,
+            Err(error) => {
+                return refuse(client, Failure::host("save the VM", error)).map(|()| false);
+            }
+        };
         match self.backend.snapshot_file_names() {
             Ok(names) => frame::send(client, &Reply::Ok(names))?,
             Err(failure) => return refuse(client, failure).map(|()| false),
         }
+        send_message(client, &(), &[origin.as_fd()])?;
         let files = protocol::receive_files(client)?;
         let kept = match self.backend.save(files, options) {
             Ok(kept) => kept,

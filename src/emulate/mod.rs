@@ -85,7 +85,7 @@ impl EmulatedVm {
         let mut servers = Vec::new();
         let mut working_set = None;
         // A VM that is never saved can do without the directory.
-        let staging = match export_staging(vm, &mut emulator) {
+        let staging = match export_staging(&mut emulator) {
             Ok((staging, server)) => {
                 servers.push(server);
                 working_set =
@@ -142,12 +142,12 @@ impl EmulatedVm {
     }
 }
 
-fn export_staging(vm: &Prepared, emulator: &mut Emulator) -> Result<(Staging, Server), Failure> {
+fn export_staging(emulator: &mut Emulator) -> Result<(Staging, Server), Failure> {
     // A file server needs QEMU's memory in a file, which the limit might refuse.
     if getrlimit(Resource::Fsize).current.is_some() {
         return Err(Failure::configuration("it was started under `ulimit -f`"));
     }
-    let staging = Staging::create(vm.snapshot_origin()).context("make a staging directory")?;
+    let staging = Staging::create().context("make a staging directory")?;
     let server = shares::export(staging::TAG, &mut Options::new(staging.path()), emulator)?;
     Ok((staging, server))
 }

@@ -2,17 +2,15 @@
 //! finds or records the working set of one that it restores.
 //!
 //! Nothing that is found there is trusted. It is copied out, never moved or linked, so the emulated
-//! host keeps no way to a snapshot's folder. The configuration in the state is replaced by the outer
-//! process's own, since a restore opens the paths in it.
+//! host keeps no way to a snapshot's folder.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags, openat};
 use tempfile::TempDir;
-use turnstile::SnapshotOrigin;
 use turnstile_sys::descriptors::path_of;
 
 use crate::control::NamedFiles;
@@ -27,16 +25,18 @@ const PARENT: &str = "/var/tmp";
 const PREFIX: &str = "turnstile-emulated-";
 const STATE_FILE: &str = "state";
 
+/// No state that can be restored is as long, and the emulated host may offer a file of any size.
+const MAX_STATE_BYTES: u64 = 256 << 20;
+
 /// Dropping this removes the directory.
 pub struct Staging {
     dir: TempDir,
-    origin: SnapshotOrigin,
     /// The directory, whose lock tells it from that of a run which was killed.
     _lock: File,
 }
 
 impl Staging {
-    pub fn create(origin: SnapshotOrigin) -> io::Result<Self> {
+    pub fn create() -> io::Result<Self> {
         let parent = std::env::var_os("TMPDIR").unwrap_or_else(|| PARENT.into());
         remove_abandoned(parent.as_ref());
         let mut builder = tempfile::Builder::new();
@@ -46,7 +46,7 @@ impl Staging {
         lock.lock()?;
         // Only this subdirectory is served, and its presence says that the lock has been taken.
         fs::create_dir(dir.path().join(TAG))?;
-        Ok(Self { dir, origin, _lock: lock })
+        Ok(Self { dir, _lock: lock })
     }
 
     /// The directory to serve to the emulated host.
@@ -76,8 +76,8 @@ impl Staging {
         let is_state = |(name, _): &(String, File)| name == STATE_FILE;
         let (_, from) =
             staged.swap_remove(staged.iter().position(is_state).ok_or(io::ErrorKind::NotFound)?);
-        let (_, to) = files.into_iter().find(is_state).ok_or(io::ErrorKind::NotFound)?;
-        self.origin.copy_state(&from, &to)?;
+        let (_, mut to) = files.into_iter().find(is_state).ok_or(io::ErrorKind::NotFound)?;
+        io::copy(&mut from.take(MAX_STATE_BYTES), &mut to)?;
         for (name, file) in &staged {
             if file.metadata()?.nlink() > 0 {
                 return Err(io::Error::other(format!("{name:?} has another name there")));

@@ -28,9 +28,11 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
     let session = Session::open(&options.id)?;
     session.send(&Request::Snapshot(options.save))?;
     let names: Vec<String> = session.receive()?;
+    let origin = session.receive_origin()?;
     let draft = SnapshotDraft::create(&options.dir)?;
     session.send_files(&draft.create_files(&names)?.into_iter().collect())?;
     session.receive::<()>()?;
+    draft.set_origin(&origin)?;
     draft.publish(session.receive_files()?)?;
     // The snapshot stands, even if the VM has ended by itself meanwhile.
     if session.send(&()).is_ok() {

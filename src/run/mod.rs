@@ -70,10 +70,12 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
     let mut reports = Reports::open(&args, report_files, &signals)?;
     let on_up = report_up(launcher, reports.id())?;
 
+    let origin = prepared.snapshot_origin().seal();
+
     let status = match emulate::choose_host(args.emulate, prepared.is_linux())? {
         Choice::Kvm => {
             let vm = RunningVm::start(prepared, &args.run, &signals)?;
-            let sessions = Server::handler(Arc::clone(&vm) as _, &args.run, &config, false);
+            let sessions = Server::handler(Arc::clone(&vm) as _, &args.run, &config, origin, false);
             reports.start(vm.stats_source(), sessions)?;
             wait(&vm, &args.run, input, sizes, &signals, on_up)?
         }
@@ -81,7 +83,7 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
             prepared.close_shares();
             let relays = Relays { input, sizes, on_up: Box::new(on_up) };
             let vm = EmulatedVm::new(&args, &config, &mut prepared, fallback_reason, relays)?;
-            let sessions = Server::handler(vm.backend(), &args.run, &config, true);
+            let sessions = Server::handler(vm.backend(), &args.run, &config, origin, true);
             reports.start(vm.stats_source(), sessions)?;
             vm.run(&signals)?
         }

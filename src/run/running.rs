@@ -25,7 +25,7 @@ pub struct RunningVm {
 }
 
 impl RunningVm {
-    /// The guest runs its first instruction only once this thread is confined.
+    /// The guest runs its first instruction only once this thread and that for snapshots are confined.
     pub fn start(
         mut prepared: Prepared,
         args: &RunArgs,
@@ -35,6 +35,7 @@ impl RunningVm {
         let is_disposable = prepared.is_disposable();
         let vm = Arc::new(prepared.start_paused()?);
         sandbox::enter()?;
+        snapshot_thread.wait_until_confined();
         // Resuming fails only if the VM has ended, and then `wait` says why.
         let _ = vm.resume();
         heap::release_free_pages();

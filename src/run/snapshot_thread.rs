@@ -28,6 +28,12 @@ impl SnapshotThread {
         Ok(Self(sender))
     }
 
+    /// Returns once the thread is confined, or has ended for want of that.
+    pub fn wait_until_confined(&self) {
+        // The thread has warned of a failure.
+        let _ = self.run(|| Ok(()));
+    }
+
     /// Has the thread do `work`, and waits for the result.
     pub fn run<T: Send + 'static>(
         &self,

@@ -188,6 +188,11 @@ impl Watch {
             Stage::Draining { .. } | Stage::ShuttingDown if i32::from(signal) == libc::SIGKILL => {
                 Ok(())
             }
+            // A guest that is frozen kills nothing, so it gets a deadline too.
+            Stage::Running(_) if i32::from(signal) == libc::SIGKILL => {
+                self.forwarded.insert(libc::SIGKILL);
+                self.begin_stop(AbortReason::Signal(signal))
+            }
             Stage::Running(process) if !self.repeated_signals.count(signal) => {
                 self.forwarded.insert(signal.into());
                 // If the VM has ended, the wait says so.

@@ -56,7 +56,13 @@ impl Client {
             |memory, window| {
                 let dax = if dax { Some(Dax::new(Arc::clone(window), None)) } else { None };
                 let on_failure = Box::new(|what: &str| eprintln!("the server {what}"));
-                let options = FsOptions { name: "fs".into(), tag: "tag".into(), dax, on_failure };
+                let options = FsOptions {
+                    name: "fs".into(),
+                    tag: "tag".into(),
+                    dax,
+                    trusts_dirty_log: true,
+                    on_failure,
+                };
                 Fs::new(connection, memory.clone(), options, &Threads::default()).unwrap()
             },
             Via::Mmio,

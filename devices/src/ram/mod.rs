@@ -143,7 +143,8 @@ impl GuestRam {
         self.0.has_unlogged_writer.load(Relaxed)
     }
 
-    pub(crate) fn add_unlogged_writer(&self) {
+    /// Says that something which keeps no log may write to the RAM from now on.
+    pub fn add_unlogged_writer(&self) {
         self.0.has_unlogged_writer.store(true, Relaxed);
     }
 

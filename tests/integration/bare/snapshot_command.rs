@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 
 use turnstile_bare::Step;
@@ -25,6 +27,29 @@ fn assert_runs(vm: &mut Process, word: &str) {
 fn contents(user: &User, dir: &str) -> BTreeMap<OsString, Vec<u8>> {
     let entries = user.scratch.path(dir).read_dir().unwrap().map(Result::unwrap);
     entries.map(|entry| (entry.file_name(), fs::read(entry.path()).unwrap())).collect()
+}
+
+#[test]
+fn a_client_that_could_be_a_sandboxed_vm_gets_no_session() {
+    let scratch = Scratch::new();
+    let id = format!("unnamed-{}", std::process::id());
+    let mut vm = start_until_waiting(scratch.vm(&[Step::Echo]).args(["--id", &id]));
+    let path = turnstile_api::control::find_socket(&id).unwrap();
+    // This is the frame of a request for a description.
+    let describe = |mut client: UnixStream| {
+        let _ = client.write_all(&[1, 0, 0, 0, 0]);
+        client.read(&mut [0; 64]).unwrap_or(0)
+    };
+    let mut unnamed = UnixStream::connect(&path).unwrap();
+    unnamed.write_all(b"POST /session/1 HTTP/1.1\r\n\r\n").unwrap();
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        head.push(0);
+        unnamed.read_exact(head.last_chunk_mut::<1>().unwrap()).unwrap();
+    }
+    assert_eq!(describe(unnamed), 0);
+    assert!(describe(turnstile_api::control::open_session(&path, None).unwrap()) > 0);
+    assert_runs(&mut vm, "still");
 }
 
 #[test]

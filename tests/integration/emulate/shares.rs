@@ -69,7 +69,8 @@ fn a_root_directory_shares_and_pmem_hold_the_guests_writes_and_no_server_is_left
     let mut vm = Process::spawn(command.args(["--pmem", "pmem"]));
     vm.wait_for(" # ");
     let servers = servers_of(&vm);
-    assert_eq!(servers.len(), 4);
+    // One more serves the directory in which snapshots are staged.
+    assert_eq!(servers.len(), 5);
     vm.send("sh /script; echo status $?.; poweroff\n");
     let console = vm.finish().assert_code(0).stdout;
     assert!(console.contains("status 0."), "{console}");
@@ -167,7 +168,9 @@ fn a_server_that_is_killed_ends_the_run() {
     let dir = Dir::new();
     let mut vm = Process::spawn(dir.emulated(&[Step::Idle]).args(["--share", "data=."]));
     Qemu::of(&vm);
-    let [server] = &servers_of(&vm)[..] else { panic!("there is not one server") };
+    let servers = servers_of(&vm);
+    // The server of the staging directory is started first.
+    let [_, server] = &servers[..] else { panic!("there are not two servers") };
     kill_process(Pid::from_raw(server.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
     vm.close_stdin();
     let stderr = vm.finish().assert_code(125).stderr;

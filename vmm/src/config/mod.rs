@@ -7,7 +7,7 @@
 mod balloon;
 pub(crate) mod device;
 mod disk;
-mod image;
+pub(crate) mod image;
 mod ip;
 mod net;
 mod passthrough;

@@ -85,6 +85,7 @@ impl Pmem {
         let options = OpenOptions { read_only: true, ..OpenOptions::default() };
         let original = Image::measure(saved.open(&name)?, options)
             .map_err(|error| saved.error(format!("`{name}`: {error}")))?;
+        context.warnings.push(scratch::writes_are_not_kept(setting, &self.path));
         let copy = scratch::create(original.size(), &self.path, context.warnings)
             .map_err(|error| refuse(&error))?;
         copy_image(&original, &copy).context("copy pmem out of the snapshot")?;

@@ -82,6 +82,7 @@ impl DeviceManager {
     ) -> Result<String, Error> {
         self.with_attachments(|attachments| {
             let id = self.free_id(super::vfio::device_id);
+            attachments.vm.ram.add_unlogged_writer();
             let opened = attachments.vfio_hotplug.open(config, &attachments.vm)?;
             let slot =
                 attachments.bus.add_function(&id, opened.function).context("add a device")?;

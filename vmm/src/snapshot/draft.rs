@@ -14,7 +14,8 @@ use turnstile_devices::page_set::PAGE_SIZE;
 use turnstile_sys::descriptors::path_of;
 
 use super::SNAPSHOT;
-use super::folder::open_in;
+use super::folder::{is_same_file, open_in};
+use super::origin::SnapshotOrigin;
 use super::state::{STATE_FILE, State, is_file_name};
 use crate::error::Error;
 use crate::memory::pagemap::data_pages;
@@ -68,6 +69,17 @@ impl SnapshotDraft {
     pub fn create_files(&self, names: &[String]) -> Result<BTreeMap<String, File>, Error> {
         let create = |name: &String| Ok((name.clone(), create_file(&self.path(name)?)?));
         names.iter().map(create).collect::<io::Result<_>>().map_err(|error| self.error(error))
+    }
+
+    /// Replaces the state with a copy that has the paths of `origin`, and that the VM cannot reach.
+    pub fn set_origin(&self, origin: &SnapshotOrigin) -> Result<(), Error> {
+        let replace = || {
+            let path = self.path(STATE_FILE)?;
+            let written = File::open(&path)?;
+            fs::remove_file(&path)?;
+            origin.copy_state(&written, &create_file(&path)?)
+        };
+        replace().map_err(|error| self.error(error))
     }
 
     /// Adds the files that [`Vm::save`](crate::Vm::save) has returned, and puts the snapshot in its place.
@@ -156,10 +168,7 @@ fn lock_folder(path: &Path) -> io::Result<File> {
 }
 
 fn is_at(folder: &File, path: &Path) -> bool {
-    match (folder.metadata(), path.symlink_metadata()) {
-        (Ok(open), Ok(named)) => open.dev() == named.dev() && open.ino() == named.ino(),
-        _ => false,
-    }
+    is_same_file(folder.metadata(), path.symlink_metadata())
 }
 
 fn empty(folder: &File) -> io::Result<()> {

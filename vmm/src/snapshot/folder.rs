@@ -1,9 +1,10 @@
 //! Opens a snapshot, and checks that it is whole.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -28,9 +29,16 @@ pub(crate) struct Snapshot {
 impl Snapshot {
     pub(super) fn open(dir: &Path) -> Result<Self, Error> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-        let folder = rustix::fs::open(dir, flags, Mode::empty())
-            .map_err(|error| Error::file(RESTORE, dir, io::Error::from(error)))?;
-        Self::load(dir, |name| open_in(&folder, name))
+        loop {
+            let folder = rustix::fs::open(dir, flags, Mode::empty())
+                .map_err(|error| Error::file(RESTORE, dir, io::Error::from(error)))?;
+            let folder = File::from(folder);
+            let loaded = Self::load(dir, |name| open_in(&folder, name));
+            // A new snapshot may have taken the folder's place, and emptied it meanwhile.
+            if loaded.is_ok() || is_same_file(folder.metadata(), dir.metadata()) {
+                return loaded;
+            }
+        }
     }
 
     /// A snapshot whose files have no folder.
@@ -79,6 +87,13 @@ impl Snapshot {
 
     pub(crate) fn error(&self, problem: impl std::fmt::Display) -> Error {
         Error::file(RESTORE, &self.dir, problem)
+    }
+}
+
+pub(super) fn is_same_file(first: io::Result<Metadata>, second: io::Result<Metadata>) -> bool {
+    match (first, second) {
+        (Ok(first), Ok(second)) => first.dev() == second.dev() && first.ino() == second.ino(),
+        _ => false,
     }
 }
 

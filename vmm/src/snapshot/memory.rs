@@ -60,7 +60,9 @@ impl History {
         // SAFETY: the caller vouches for the RAM.
         let ram = unsafe { PausedRam::new(&vm.memory) };
         self.collect_logs(vm)?;
-        if wants_diff && !self.is_logging && !vm.memory.has_unlogged_writer() {
+        if vm.memory.has_unlogged_writer() {
+            self.dirty = None;
+        } else if wants_diff && !self.is_logging {
             vm.start_dirty_log()?;
             vm.memory.dirty_log();
             self.is_logging = true;

@@ -19,6 +19,7 @@ use super::restore::Restore;
 use super::state::{STATE_FILE, SavedGuest, SavedLayer, State};
 use crate::arch::Platform;
 use crate::config::VmConfig;
+use crate::config::image::scratch;
 use crate::device_manager::DeviceManager;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
@@ -143,8 +144,9 @@ impl Snapshotter {
         let files = self.with_vm(|source, history| {
             let mut files = BTreeMap::new();
             for name in source.file_names()? {
-                let file = tempfile::tempfile_in("/var/tmp").context("create a temporary file")?;
-                files.insert(name, file);
+                // A tmpfs does for these files, so the warning of one is dropped.
+                let file = scratch::create(0, name.as_ref(), &mut Vec::new());
+                files.insert(name, file.context("create a temporary file")?);
             }
             let hold = pause.hold()?;
             let captured = self.capture(source, history, &files, false)?;

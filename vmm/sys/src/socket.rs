@@ -66,8 +66,16 @@ impl Drop for SocketFile {
 
 /// Fails instead of waiting when the listener's backlog is full. The stream does not block either.
 pub fn connect_now(path: &Path) -> io::Result<UnixStream> {
+    connect_from(None, path)
+}
+
+/// Connects as [`connect_now`] does, from the abstract address `name` if there is one.
+pub fn connect_from(name: Option<&[u8]>, path: &Path) -> io::Result<UnixStream> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let socket = socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    if let Some(name) = name {
+        rustix::net::bind(&socket, &SocketAddrUnix::new_abstract_name(name)?)?;
+    }
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
     Ok(socket.into())
 }

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use turnstile::SnapshotDraft;
+use turnstile::{Disk, SnapshotDraft, SnapshotOptions, SnapshotOrigin};
 
 use super::*;
 
@@ -54,4 +54,23 @@ fn a_snapshot_is_its_owners_alone_and_is_swapped_in_whole() {
     early.advance();
     early.finish();
     Guest::start(restore(&scratch, "saved")).finish();
+}
+
+#[test]
+fn the_state_gets_the_sealed_configuration_whatever_the_vm_has_written() {
+    let scratch = Scratch::new();
+    let sealed = builder(&scratch, &[Step::Wait]).prepare().unwrap().snapshot_origin().seal();
+    let origin = SnapshotOrigin::unseal(&sealed.unwrap()).unwrap();
+    let disk = Disk::new(scratch.path(DISK)).read_only(true);
+    let vm = Guest::boot(builder(&scratch, &[Step::Wait]).disk(disk)).vm;
+
+    let draft = SnapshotDraft::create(scratch.path("saved")).unwrap();
+    let files = draft.create_files(&vm.snapshot_file_names().unwrap()).unwrap();
+    let mut vms_own_state = files["state"].try_clone().unwrap();
+    let kept = vm.save(files, SnapshotOptions::default()).unwrap();
+    draft.set_origin(&origin).unwrap();
+    draft.publish(kept).unwrap();
+    vms_own_state.write_all(b"too late").unwrap();
+    assert_eq!(restore(&scratch, "saved").config().virtio.disks, []);
+    assert!(SnapshotOrigin::unseal(&vms_own_state).is_err());
 }

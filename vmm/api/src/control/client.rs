@@ -9,10 +9,10 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::process::Pid;
-use turnstile_sys::socket::{connect_now, is_socket, remove_if_abandoned};
+use turnstile_sys::socket::{connect_from, connect_now, is_socket, remove_if_abandoned};
 use turnstile_vmm::Stats;
 
-use super::{SESSION_PATH, directory};
+use super::{CLIENT_PREFIX, SESSION_PATH, directory};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HEAD_LEN: usize = 4 << 10;
@@ -74,7 +74,8 @@ pub fn find_socket(id: &str) -> Option<PathBuf> {
 ///
 /// The error's kind is `Unsupported` for a VM that serves no sessions, or another version of them.
 pub fn open_session(path: &Path, timeout: Option<Duration>) -> io::Result<UnixStream> {
-    let mut server = connect_now(path)?;
+    let name = format!("{CLIENT_PREFIX}{:x}", u64::from_le_bytes(turnstile_sys::random_bytes()?));
+    let mut server = connect_from(Some(name.as_bytes()), path)?;
     server.set_nonblocking(false)?;
     server.set_read_timeout(timeout)?;
     let headers = "Host: localhost\r\nConnection: upgrade\r\nUpgrade: turnstile";

@@ -26,6 +26,10 @@ const MAX_ID_LEN: usize = 64;
 /// The number changes with the messages of a session, since a VM may outlive an upgrade of Turnstile.
 const SESSION_PATH: &str = "/session/1";
 
+/// A session is only for a client whose own socket has an abstract name that starts like this. A VM
+/// with `--vsock` may connect to any socket, but its sandbox lets it bind none.
+const CLIENT_PREFIX: &str = "turnstile-client-";
+
 /// Serves one session to its end, on a thread of its own.
 pub type SessionHandler = Box<dyn Fn(UnixStream) + Send + Sync>;
 

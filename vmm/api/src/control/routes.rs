@@ -1,8 +1,9 @@
 //! What the control socket answers.
 
-use std::os::unix::net::UnixListener;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 
-use super::{SESSION_PATH, SessionHandler, StatsSource, prometheus};
+use super::{CLIENT_PREFIX, SESSION_PATH, SessionHandler, StatsSource, prometheus};
 use crate::http::{Request, Response, SWITCHING_PROTOCOLS, Server};
 
 pub fn serve(
@@ -22,7 +23,17 @@ pub fn serve(
             route(&request, id, source)
         }
     };
-    server.serve_with_upgrades(listener, answer, sessions);
+    let upgraded = |client: UnixStream| {
+        if has_bound_its_socket(&client) {
+            sessions(client);
+        }
+    };
+    server.serve_with_upgrades(listener, answer, upgraded);
+}
+
+fn has_bound_its_socket(client: &UnixStream) -> bool {
+    let Ok(address) = client.peer_addr() else { return false };
+    address.as_abstract_name().is_some_and(|name| name.starts_with(CLIENT_PREFIX.as_bytes()))
 }
 
 fn route(request: &Request, id: &str, source: &StatsSource) -> Response {

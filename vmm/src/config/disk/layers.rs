@@ -92,6 +92,9 @@ impl Disk {
         }
         stack.restore_geometry(&shape);
         if !shape.read_only {
+            if !self.ephemeral {
+                context.warnings.push(scratch::writes_are_not_kept(setting, &self.path));
+            }
             files.scratch = Some(self.add_ephemeral_layer(&mut stack, context)?);
         }
         let saver = DiskSaver { base, saved_layers: layers.len(), is_only_named: shape.read_only };

@@ -1,7 +1,7 @@
 //! What disks and pmem share: the images that the user names, and the files that take ephemeral writes.
 
 mod identity;
-pub(super) mod scratch;
+pub(crate) mod scratch;
 
 use std::fs::File;
 use std::io;

@@ -39,6 +39,15 @@ pub(crate) fn create(size: u64, image: &Path, warnings: &mut Vec<String>) -> io:
     Ok(file)
 }
 
+/// The warning for a restored device whose writes went to `image` before the snapshot.
+pub(crate) fn writes_are_not_kept(setting: &str, image: &Path) -> String {
+    format!(
+        "{setting} {}: a restored guest's writes do not reach this image, and end with the VM \
+         unless it is saved again",
+        image.display()
+    )
+}
+
 /// Makes an image of a file from [`create`]. Its file system is not the user's choice, and so may
 /// refuse `direct`.
 pub(crate) fn as_image(file: File, direct: bool) -> Result<Image, OpenError> {

@@ -105,10 +105,7 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
     let mut setup = setup_for(&config);
     let virtio = devices::open(&mut config, cpus, None, &mut setup, &mut warnings)?;
     let backing = backing_for(&config, &virtio);
-    let windows = window_requests(&virtio);
-    let discarder = virtio.iter().find(|it| it.opened.discards_ram).map(|it| it.setting);
-    let mut passthrough =
-        VfioResources::claim(&config, backing, &windows, discarder, &mut warnings)?;
+    let mut passthrough = claim_passthrough(&config, backing, &virtio, &mut warnings)?;
     // The host bridge has the first PCI slot.
     setup.passthrough = passthrough.for_pid_1(1 + virtio.len());
 
@@ -179,6 +176,16 @@ fn backing_for(config: &VmConfig, virtio: &[PreparedDevice]) -> Backing {
         shared: config.shared_memory || virtio.iter().any(|it| it.opened.server.is_some()),
         sealed: virtio.iter().any(|it| it.opened.server == Some(ServerKind::Foreign)),
     }
+}
+
+fn claim_passthrough(
+    config: &VmConfig,
+    backing: Backing,
+    virtio: &[PreparedDevice],
+    warnings: &mut Vec<String>,
+) -> Result<VfioResources, Error> {
+    let discarder = virtio.iter().find(|it| it.opened.discards_ram).map(|it| it.setting);
+    VfioResources::claim(config, backing, &window_requests(virtio), discarder, warnings)
 }
 
 /// A snapshot holds the configuration, and may be restored from another working directory.

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use turnstile_init::setup::Interface;
 use turnstile_initramfs::Modules;
 
-use super::{GuestKernel, Prepared, Resources, Source, checks, devices, sandbox, window_requests};
+use super::{GuestKernel, Prepared, Resources, Source, checks, devices, sandbox};
 use crate::config::VmBuilder;
-use crate::device_manager::vfio::VfioResources;
 use crate::error::{Context, Error};
 use crate::meter::Timeline;
 use crate::snapshot::{Recorder, Restore, Snapshot, WorkingSet};
@@ -34,8 +33,7 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
     let mut setup = super::setup_for(&config);
     let virtio = devices::open(&mut config, cpus, Some(&snapshot), &mut setup, &mut warnings)?;
     let backing = super::backing_for(&config, &virtio);
-    let passthrough =
-        VfioResources::claim(&config, backing, &window_requests(&virtio), None, &mut warnings)?;
+    let passthrough = super::claim_passthrough(&config, backing, &virtio, &mut warnings)?;
 
     let saved = snapshot.state.guest.clone();
     let mut modules = None;

@@ -172,7 +172,7 @@ const FRONTEND: Rule = All(&[
     START_THREADS,
     USE_SOCKETS,
     KICK_VCPUS,
-    Calls(&[read, ppoll, fstat, newfstatat, accept4, socketpair, unlink]),
+    Calls(&[read, ppoll, fstat, newfstatat, accept4, getpeername, socketpair, unlink]),
     Calls(&[rt_sigtimedwait, clock_nanosleep, pidfd_send_signal, wait4]),
     // The escape key's commands are signals.
     OnOwnProcess(kill),
@@ -208,6 +208,7 @@ const SAVE: Rule = All(&[
         _IO(KVMIO, 0xa3),                   // KVM_GET_TSC_KHZ
         _IOR::<kvm_xsave>(KVMIO, 0xa4),     // KVM_GET_XSAVE
         _IOR::<kvm_xcrs>(KVMIO, 0xa6),      // KVM_GET_XCRS
+        _IOW::<kvm_one_reg>(KVMIO, 0xab),   // KVM_GET_ONE_REG
         _IOR::<kvm_xsave>(KVMIO, 0xcf),     // KVM_GET_XSAVE2
     ]),
 ]);

@@ -3,18 +3,22 @@
 //! KVM's structures are stored as their bytes, which are part of Linux's stable interface.
 
 mod clocks;
+mod shadow_stack;
 mod vcpu;
 
 use std::io;
 
 use kvm_bindings::*;
-use kvm_ioctls::{VcpuFd, VmFd};
+use kvm_ioctls::{Cap, VcpuFd, VmFd};
 use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 use vcpu::SavedVcpu;
 
 use super::cpu::CpuModel;
 use super::msrs;
+
+/// KVM takes a difference of one part in so many for one of calibration, and does not scale.
+const TSC_TOLERANCE: u32 = 4000;
 
 const CHIPS: [u32; 3] = [KVM_IRQCHIP_PIC_MASTER, KVM_IRQCHIP_PIC_SLAVE, KVM_IRQCHIP_IOAPIC];
 
@@ -93,7 +97,7 @@ impl SavedKvm {
     /// monotonic time does not jump.
     pub(crate) fn write(&self, vm: &VmFd, model: &CpuModel, vcpus: &[&VcpuFd]) -> io::Result<()> {
         for (vcpu, saved) in vcpus.iter().zip(&self.vcpus) {
-            set_tsc_frequency(vcpu, self.tsc_khz)?;
+            set_tsc_frequency(vm, vcpu, self.tsc_khz)?;
             saved.write_registers(vcpu, model)?;
         }
         // A timer's deadline is a value of the TSC, so the counters come before it.
@@ -113,10 +117,15 @@ impl SavedKvm {
     }
 }
 
-/// KVM itself leaves the counter unscaled if the difference is only one of calibration.
-fn set_tsc_frequency(vcpu: &VcpuFd, khz: u32) -> io::Result<()> {
+/// Without scaling, KVM would accept a higher rate and make the counter jump to keep up with it.
+fn set_tsc_frequency(vm: &VmFd, vcpu: &VcpuFd, khz: u32) -> io::Result<()> {
     let own = vcpu.get_tsc_khz()?;
-    if own != khz && (khz == 0 || vcpu.set_tsc_khz(khz).is_err()) {
+    if own == khz {
+        return Ok(());
+    }
+    let is_near = own.abs_diff(khz) <= own / TSC_TOLERANCE;
+    let is_possible = is_near || khz > 0 && vm.check_extension(Cap::TscControl);
+    if !is_possible || vcpu.set_tsc_khz(khz).is_err() {
         return Err(io::Error::other(format!(
             "the guest's TSC counts at {khz} kHz and this host's at {own}, which it cannot scale"
         )));

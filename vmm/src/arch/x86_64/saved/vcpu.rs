@@ -8,6 +8,7 @@ use kvm_ioctls::VcpuFd;
 use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 
+use super::shadow_stack;
 use crate::arch::x86_64::cpu::CpuModel;
 use crate::arch::x86_64::host::virtualization;
 use crate::arch::x86_64::msrs;
@@ -24,6 +25,7 @@ pub(super) struct SavedVcpu {
     special_registers: kvm_sregs,
     debug_registers: kvm_debugregs,
     xcrs: kvm_xcrs,
+    shadow_stack_pointer: Option<u64>,
     /// The XSAVE area in the standard format, without the zeroes at its end.
     xsave: Vec<u8>,
     msrs: BTreeMap<u32, u64>,
@@ -41,10 +43,12 @@ impl SavedVcpu {
         // SAFETY: the model has restricted the vCPU's CPUID to that length.
         let Vectors(mut xsave) = unsafe { Vectors::of(vcpu, model.xsave_len) }?;
         xsave.truncate(xsave.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1));
+        let special_registers = vcpu.get_sregs()?;
         Ok(Self {
             mp_state,
             registers: vcpu.get_regs()?,
-            special_registers: vcpu.get_sregs()?,
+            special_registers,
+            shadow_stack_pointer: shadow_stack::read(vcpu, &special_registers),
             debug_registers: vcpu.get_debug_regs()?,
             xcrs: vcpu.get_xcrs()?,
             xsave,
@@ -80,6 +84,9 @@ impl SavedVcpu {
         // KVM ignores a deadline unless the APIC's timer is in that mode already.
         vcpu.set_lapic(&self.local_apic).context("set the local APIC")?;
         msrs::write(vcpu, &self.msrs)?;
+        if let Some(pointer) = self.shadow_stack_pointer {
+            shadow_stack::write(vcpu, pointer).context("set the shadow stack pointer")?;
+        }
         // Writing the registers would drop a pending exception, so this comes last.
         Ok(vcpu.set_vcpu_events(&self.events).context("set the pending events")?)
     }
