@@ -20,6 +20,7 @@ pub mod rate_limit;
 pub mod serial;
 #[cfg(feature = "testing")]
 pub mod testing;
+pub mod userfault;
 pub mod vfio;
 pub mod virtio;
 pub mod window;

@@ -66,10 +66,10 @@ impl Prepared {
                 let vcpus = boot::boot(&mut machine, &source)?;
                 run::run(machine, vcpus, self.config, None, state)
             }
-            Source::Restore(source) => {
+            Source::Restore(mut source) => {
                 let mut machine =
                     build::build(&self.config, self.resources, &source.snapshot.layers)?;
-                let vcpus = restore::restore(&mut machine, &source)?;
+                let vcpus = restore::restore(&mut machine, &mut source)?;
                 run::run(machine, vcpus, self.config, Some(source), state)
             }
         }

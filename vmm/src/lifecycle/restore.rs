@@ -14,7 +14,13 @@ use crate::meter::RestoreStart;
 use crate::snapshot::Recorder;
 use crate::vcpu::NewVcpus;
 
-pub(super) fn restore(machine: &mut Machine, source: &RestoreSource) -> Result<NewVcpus, Error> {
+pub(super) fn restore(
+    machine: &mut Machine,
+    source: &mut RestoreSource,
+) -> Result<NewVcpus, Error> {
+    if let Some(recorder) = &mut source.recorder {
+        recorder.watch(&machine.vm.ram);
+    }
     let snapshot = &source.snapshot;
     let state = &snapshot.state;
     let model = machine.cpu_model()?.with_leaves(&state.kvm.leaves());

@@ -4,7 +4,7 @@
 //! A snapshot never changes, so the record lies in the user's cache, under the snapshot's ID.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use turnstile_devices::GuestRam;
 use turnstile_devices::fault::{self, Intent};
 use turnstile_devices::page_set::append_run;
+use turnstile_devices::userfault::ExactFaults;
 use turnstile_sys::{Event, wait_readable};
 
 use crate::end::EndLatch;
@@ -44,9 +45,13 @@ pub(crate) struct WorkingSet {
     written: Vec<(usize, usize)>,
 }
 
-/// The record of a snapshot that has none yet, which this restore has locked.
+/// The way to the record of a snapshot that has none yet. Every clone that starts meanwhile has one,
+/// since any of them may stay idle. Each writes its record at the file's start, in one call.
 #[derive(Debug)]
-pub(crate) struct Recorder(File);
+pub(crate) struct Recorder {
+    file: File,
+    exact_faults: Option<ExactFaults>,
+}
 
 /// A working set that the emulated host records in a directory of its own, on its way to the cache.
 #[doc(hidden)]
@@ -63,7 +68,7 @@ impl RelayedWorkingSet {
         let is_file =
             self.dir.join(file_name(self.id)).symlink_metadata().is_ok_and(|it| it.is_file());
         if is_file && let Some(set) = WorkingSet::find(&self.dir, self.id) {
-            io::Write::write_all(&mut &self.recorder.0, &serde_json::to_vec(&set)?)?;
+            self.recorder.write(&set)?;
         }
         Ok(())
     }
@@ -80,7 +85,9 @@ impl WorkingSet {
         let mut bytes = Vec::with_capacity(32 << 10);
         let file = File::open(dir.join(file_name(id))).ok()?;
         file.take(MAX_FILE_LEN).read_to_end(&mut bytes).ok()?;
-        serde_json::from_slice(&bytes).ok().filter(|set: &Self| set.version == VERSION)
+        // The end of a longer record may follow.
+        let set = Self::deserialize(&mut serde_json::Deserializer::from_slice(&bytes)).ok()?;
+        if set.version == VERSION { Some(set) } else { None }
     }
 
     pub(crate) fn read(&self) -> impl Iterator<Item = Range<usize>> {
@@ -119,18 +126,25 @@ impl WorkingSet {
 }
 
 impl Recorder {
-    /// Returns `None` if another restore is recording, or the cache cannot be written.
+    /// Returns `None` if the cache cannot be written.
     pub(crate) fn create(dir: &Path, id: u64) -> Option<Self> {
         let create = || {
             DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
             remove_oldest(dir)?;
             let path = dir.join(file_name(id));
-            let file = File::options().create(true).append(true).mode(0o600).open(path)?;
-            file.try_lock()?;
-            file.set_len(0)?;
-            io::Result::Ok(Self(file))
+            let file =
+                File::options().create(true).write(true).truncate(false).mode(0o600).open(path)?;
+            io::Result::Ok(Self { file, exact_faults: None })
         };
         create().inspect_err(|error| debug!("the working set is not recorded: {error}")).ok()
+    }
+
+    /// Must come before the guest runs. Where the host refuses, the record has the neighbours of each
+    /// page that was read too.
+    pub(crate) fn watch(&mut self, ram: &GuestRam) {
+        let started = ExactFaults::start(ram);
+        self.exact_faults =
+            started.inspect_err(|error| debug!("the working set will be wide: {error}")).ok();
     }
 
     /// Waits until the guest has done its first work. With an agent, that is its first command, which
@@ -166,7 +180,11 @@ impl Recorder {
         })?;
         let pairs = |runs: Vec<Range<usize>>| runs.iter().map(|run| (run.start, run.end)).collect();
         let set = WorkingSet { version: VERSION, read: pairs(read), written: pairs(written) };
-        io::Write::write_all(&mut &self.0, &serde_json::to_vec(&set)?)
+        self.write(&set)
+    }
+
+    fn write(mut self, set: &WorkingSet) -> io::Result<()> {
+        self.file.write_all(&serde_json::to_vec(set)?)
     }
 }
 

@@ -1,7 +1,6 @@
 //! virtio-pmem (5.19): a file that the guest sees as memory. Its one request is a flush.
 
 mod read_ahead;
-mod userfault;
 
 use std::io;
 use std::os::fd::AsFd;

@@ -17,9 +17,9 @@ use turnstile_sys::sandbox::rules::PREFAULT_FOR_GUEST;
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::wait_readable;
 
-use super::userfault::{self, Fault, Userfault};
 use crate::fault::Intent;
 use crate::page_cache::Cached;
+use crate::userfault::{self, Fault, Userfault};
 use crate::virtio::StopSignal;
 use crate::window::{Access, Prefault, Window};
 

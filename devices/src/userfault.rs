@@ -1,4 +1,5 @@
-//! A userfaultfd, through which a thread hears of the first access to a page and holds that access up.
+//! Two uses of userfaultfd: to hear of the first access to a page and hold that access up, and to have
+//! the host map no page but those that are touched.
 //!
 //! The `userfaultfd` crate is not used, because it takes libclang to build.
 
@@ -10,28 +11,30 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libc::{_IO, _IOR, _IOWR, Ioctl};
 use linux_raw_sys::general::{
-    _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_WAKE, UFFD_API, UFFD_PAGEFAULT_FLAG_WRITE,
-    UFFDIO_REGISTER_MODE_MISSING, USERFAULTFD_IOC, uffd_msg, uffdio_api, uffdio_range,
-    uffdio_register,
+    _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_WAKE, UFFD_API, UFFD_FEATURE_WP_ASYNC,
+    UFFD_PAGEFAULT_FLAG_WRITE, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_MISSING,
+    UFFDIO_REGISTER_MODE_WP, USERFAULTFD_IOC, uffd_msg, uffdio_api, uffdio_range, uffdio_register,
 };
 use rustix::io::Errno;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 
+use crate::GuestRam;
+
 const NEW: Ioctl = _IO(USERFAULTFD_IOC, 0);
 const API: Ioctl = _IOWR::<uffdio_api>(USERFAULTFD_IOC, _UFFDIO_API);
 const REGISTER: Ioctl = _IOWR::<uffdio_register>(USERFAULTFD_IOC, _UFFDIO_REGISTER);
-pub(super) const WAKE: Ioctl = _IOR::<uffdio_range>(USERFAULTFD_IOC, _UFFDIO_WAKE);
+pub(crate) const WAKE: Ioctl = _IOR::<uffdio_range>(USERFAULTFD_IOC, _UFFDIO_WAKE);
 
 const FLAGS: UserfaultfdFlags = UserfaultfdFlags::CLOEXEC.union(UserfaultfdFlags::NONBLOCK);
 
 /// Watches one range of this process's addresses.
-pub(super) struct Userfault {
+pub(crate) struct Userfault {
     fd: OwnedFd,
     start: u64,
 }
 
 /// An access that waits for [`Userfault::wake`].
-pub(super) struct Fault {
+pub(crate) struct Fault {
     /// Where the page starts in the watched range.
     pub offset: u64,
     pub is_write: bool,
@@ -48,8 +51,8 @@ impl Userfault {
         let mode = UFFDIO_REGISTER_MODE_MISSING.into();
         // SAFETY: each request gets its own structure.
         unsafe {
-            watcher.ioctl(API, uffdio_api { api: UFFD_API.into(), features: 0, ioctls: 0 })?;
-            watcher.ioctl(REGISTER, uffdio_register { range, mode, ioctls: 0 })?;
+            ioctl(&watcher.fd, API, uffdio_api { api: UFFD_API.into(), features: 0, ioctls: 0 })?;
+            ioctl(&watcher.fd, REGISTER, uffdio_register { range, mode, ioctls: 0 })?;
         }
         Ok(watcher)
     }
@@ -74,18 +77,45 @@ impl Userfault {
     pub fn wake(&self, range: &Range<u64>) -> io::Result<()> {
         let range = uffdio_range { start: self.start + range.start, len: range.end - range.start };
         // SAFETY: the request takes this structure.
-        unsafe { self.ioctl(WAKE, range) }
+        unsafe { ioctl(&self.fd, WAKE, range) }
     }
+}
 
-    /// # Safety
-    ///
-    /// `request` must take a pointer to a `T`.
-    unsafe fn ioctl<T>(&self, request: Ioctl, mut argument: T) -> io::Result<()> {
-        // SAFETY: the caller vouches for the type.
-        match unsafe { libc::ioctl(self.fd.as_raw_fd(), request, &raw mut argument) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
+/// While this lives, a fault on a file behind the guest's RAM maps that one page. Linux would otherwise
+/// map 16 or more around it, and its page map could not say which were touched.
+#[derive(Debug)]
+pub struct ExactFaults {
+    _fd: OwnedFd,
+}
+
+impl ExactFaults {
+    /// Takes Linux 6.7, and no privilege. No page is ever write-protected, and no access is held up.
+    pub fn start(ram: &GuestRam) -> io::Result<Self> {
+        let flags = FLAGS | UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
+        let features = UFFD_FEATURE_WP_ASYNC.into();
+        let mode = UFFDIO_REGISTER_MODE_WP.into();
+        // SAFETY: the descriptor is never used to fill a page, and each request gets its own structure.
+        unsafe {
+            let fd = userfaultfd(flags)?;
+            ioctl(&fd, API, uffdio_api { api: UFFD_API.into(), features, ioctls: 0 })?;
+            for span in ram.spans(0..ram.page_count()) {
+                let range =
+                    uffdio_range { start: span.host.addr() as u64, len: span.byte_len() as u64 };
+                ioctl(&fd, REGISTER, uffdio_register { range, mode, ioctls: 0 })?;
+            }
+            Ok(Self { _fd: fd })
         }
+    }
+}
+
+/// # Safety
+///
+/// `request` must take a pointer to a `T`.
+unsafe fn ioctl<T>(fd: &OwnedFd, request: Ioctl, mut argument: T) -> io::Result<()> {
+    // SAFETY: the caller vouches for the type.
+    match unsafe { libc::ioctl(fd.as_raw_fd(), request, &raw mut argument) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 
