@@ -41,7 +41,9 @@ fn move_to_this_processor(dir: &Path, own: &Value) {
 #[test]
 fn version_1_restores_whole() {
     let scratch = Scratch::new();
-    let builder = turnstile::Vm::builder().kernel(scratch.path(KERNEL)).memory_mib(4);
+    // A guest with a window has other CPUID leaves than one without.
+    let pmem = turnstile::Pmem::new(scratch.path(DISK)).read_only(true);
+    let builder = turnstile::Vm::builder().kernel(scratch.path(KERNEL)).memory_mib(4).pmem(pmem);
     let vm = builder.cmdline(turnstile_bare::command_line(&[Step::Idle])).start().unwrap();
     vm.snapshot(scratch.path("own")).unwrap();
     let (_, own) = read_state(&scratch.path("own"));

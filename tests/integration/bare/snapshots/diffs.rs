@@ -9,6 +9,9 @@ use turnstile_bare::step::{Check, Load};
 
 use super::*;
 
+/// The page of the VM's generation ID, which every restore changes.
+const GENERATION_PAGE: u64 = 0xe_f000;
+
 const READ_BYTES: u32 = 256 << 10;
 
 fn diff(guest: &Guest, scratch: &Scratch, name: &str) {
@@ -23,7 +26,7 @@ fn pages(path: &Path) -> BTreeMap<u64, u32> {
     let mut next = 0;
     while let Ok(offset) = seek(&file, SeekFrom::Data(next)) {
         file.read_exact_at(&mut page, offset).unwrap();
-        if page != [0; 4096] {
+        if page != [0; 4096] && offset != GENERATION_PAGE {
             pages.insert(offset, crc32fast::hash(&page));
         }
         next = offset + page.len() as u64;
