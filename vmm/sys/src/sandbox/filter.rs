@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use std::io;
 
 use libc::{
-    SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, sock_filter,
+    SECCOMP_RET_ACTION_FULL, SECCOMP_RET_ALLOW, SECCOMP_RET_ERRNO, SECCOMP_RET_KILL_PROCESS,
+    SECCOMP_RET_LOG, SECCOMP_RET_TRACE, SECCOMP_RET_TRAP, sock_filter,
 };
 use syscalls::Sysno;
 
@@ -42,6 +43,9 @@ const JUMP_IF_EQUAL: u16 = 0x15;
 const JUMP_IF_AT_LEAST: u16 = 0x35;
 const RETURN: u16 = 0x06;
 
+/// Returns an action that the program has computed.
+const RETURN_ACCUMULATOR: u16 = 0x16;
+
 // Offsets in `seccomp_data`.
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;
@@ -71,6 +75,41 @@ impl Filter {
     /// A filter under which any call but `calls` fails as if the kernel did not have it.
     pub(super) fn refusing_all_but(calls: &Calls) -> Self {
         Self(compile(calls, SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()))
+    }
+
+    pub(super) fn allowing_all() -> Self {
+        Self(vec![step(RETURN, SECCOMP_RET_ALLOW)])
+    }
+
+    /// Takes each word as the memory of one instruction. The program may be invalid.
+    pub(super) fn from_words(words: &[u64]) -> Self {
+        let instruction = |word: &u64| {
+            let [code_0, code_1, jt, jf, k @ ..] = word.to_ne_bytes();
+            let code = u16::from_ne_bytes([code_0, code_1]);
+            sock_filter { code, jt, jf, k: u32::from_ne_bytes(k) }
+        };
+        Self(words.iter().map(instruction).collect())
+    }
+
+    /// The number of instructions.
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// A filter that allows each call that this one may let through, and leaves the rest to `other`.
+    pub(super) fn or_else(&self, other: &Self) -> Self {
+        let mut code = Code::new();
+        for (index, &instruction) in self.0.iter().enumerate() {
+            let to_other = (self.len() - index - 1).try_into().unwrap_or(u32::MAX);
+            code.push(match (instruction.code, instruction.k & SECCOMP_RET_ACTION_FULL) {
+                (RETURN, SECCOMP_RET_ALLOW | SECCOMP_RET_LOG | SECCOMP_RET_TRACE)
+                | (RETURN_ACCUMULATOR, _) => step(RETURN, SECCOMP_RET_ALLOW),
+                (RETURN, _) => step(JUMP, to_other),
+                _ => instruction,
+            });
+        }
+        code.extend(&other.0);
+        Self(code)
     }
 
     /// Puts this thread under the filter. This does not allocate, so a forked child may call it.

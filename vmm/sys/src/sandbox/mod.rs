@@ -5,6 +5,7 @@
 //! adds its own as a [`DevicePolicy`].
 
 mod calls;
+mod custom;
 mod files;
 mod filter;
 mod policy;
@@ -15,8 +16,10 @@ mod violation;
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub use calls::Rule;
+pub use custom::CustomFilters;
 pub use files::Access;
 use files::Files;
 use filter::Filter;
@@ -29,8 +32,9 @@ pub use violation::report_violations;
 /// The restrictions that threads can be put under.
 #[derive(Debug)]
 pub struct Sandbox {
-    /// `None` if there are to be no seccomp filters.
+    /// `None` if there are to be no built-in seccomp filters.
     policy: Option<Policy>,
+    custom: Option<Arc<CustomFilters>>,
     files: Files,
 }
 
@@ -38,7 +42,13 @@ impl Sandbox {
     /// A sandbox in which no path can be used but `paths`, of which any may be missing. Descriptors
     /// that are open stay as they are. If `policy` is `None`, it filters no system call.
     pub fn new(policy: Option<Policy>, paths: &[(PathBuf, Access)]) -> io::Result<Self> {
-        Ok(Self { policy, files: Files::allow(paths)? })
+        Ok(Self { policy, custom: None, files: Files::allow(paths)? })
+    }
+
+    /// Filters system calls by the user's own programs, in place of the policy.
+    #[must_use]
+    pub fn with_custom_filters(self, filters: Arc<CustomFilters>) -> Self {
+        Self { custom: Some(filters), ..self }
     }
 
     /// Whether this host's kernel has Landlock. If not, only system calls are restricted.
@@ -55,9 +65,11 @@ impl Sandbox {
 
     /// Adds the filter of `role` to the restrictions that this thread has from a [`Role::Launcher`].
     pub fn narrow(&self, role: Role) -> io::Result<()> {
-        match &self.policy {
-            Some(policy) => filter_calls(role, policy),
-            None => Ok(()),
+        match (&self.custom, &self.policy) {
+            (Some(custom), Some(policy)) => custom.install(role, policy),
+            (Some(custom), None) => custom.install(role, &Policy::default()),
+            (None, Some(policy)) => filter_calls(role, policy),
+            (None, None) => Ok(()),
         }
     }
 }

@@ -8,6 +8,14 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use syscalls::Sysno;
 
+use super::calls::Rule;
+
+/// The system calls with which a violation is reported.
+pub(super) const REPORT: Rule = Rule::All(&[
+    Rule::ArgumentIn(Sysno::write, 0, &[libc::STDERR_FILENO]),
+    Rule::Calls(&[Sysno::exit_group]),
+]);
+
 /// Where `siginfo_t` has the call's number, in `int`s.
 const SI_SYSCALL: usize = 6;
 
