@@ -10,6 +10,7 @@ pub mod bus;
 pub mod counters;
 pub mod fault;
 pub mod hypervisor;
+pub mod i8042;
 pub mod notifier;
 mod page_cache;
 pub mod page_set;

@@ -22,7 +22,7 @@ const OEM_TABLE: [u8; 8] = *b"MICROVM ";
 const OEM_REVISION: u32 = 1;
 const TABLE_ALIGNMENT: usize = 16;
 
-// 5.2.9.3. The flag for an 8042 stays clear, which spares Linux a long probe.
+// 5.2.9.3. The flag for an 8042 stays clear, so Linux probes for one only if the DSDT has it.
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
@@ -91,6 +91,9 @@ fn dsdt(board: &Board) -> Sdt {
     devices.extend(power_button());
     devices.extend(generation_id());
     devices.extend(event_device());
+    if board.has_keyboard {
+        devices.extend(keyboard());
+    }
     if board.has_pci {
         devices.extend(pci_root(&board.high_pci_window, &board.intx_slots));
     }
@@ -107,6 +110,14 @@ fn dsdt(board: &Board) -> Sdt {
         &aml::Package::new(vec![&S5_SLEEP_TYPE]),
     )));
     dsdt
+}
+
+/// On hardware-reduced ACPI, Linux has no IRQ for the keyboard's line unless it finds this device.
+fn keyboard() -> Vec<u8> {
+    let [data, command] =
+        [layout::I8042_DATA_PORT, layout::I8042_COMMAND_PORT].map(|it| ports(it, 1));
+    let resources = [&data as &dyn Aml, &command, &interrupt(layout::KEYBOARD_GSI)];
+    device("KBD0", &aml::EISAName::new("PNP0303"), 0, &resources, &[])
 }
 
 fn power_button() -> Vec<u8> {

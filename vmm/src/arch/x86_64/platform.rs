@@ -10,6 +10,7 @@ use turnstile_devices::GuestRam;
 use turnstile_devices::bus::{Bus, BusDevice, Space};
 use turnstile_devices::counters::Counter;
 use turnstile_devices::hypervisor::{Gsi, Hypervisor};
+use turnstile_devices::i8042::{I8042, SavedI8042};
 use turnstile_devices::pci::PciRoot;
 use turnstile_devices::power::{PowerEvent, PowerListener, PowerRegister};
 use turnstile_devices::serial::{FlowControl, SavedSerial, Serial};
@@ -37,6 +38,7 @@ pub(crate) struct Platform {
     mmio: Bus,
     hypervisor: Arc<dyn Hypervisor>,
     serial: OnceLock<Arc<Serial>>,
+    keyboard: OnceLock<Arc<I8042>>,
     clock: Arc<HostClock>,
 }
 
@@ -47,6 +49,8 @@ pub(crate) struct SavedPlatform {
     /// The register at port 0xCF8.
     pci_address: u32,
     latched_time_ns: i64,
+    #[serde(default)]
+    keyboard: Option<SavedI8042>,
 }
 
 /// What is left for a vCPU's thread to do about an exit.
@@ -80,6 +84,7 @@ impl Platform {
             mmio: Bus::default(),
             hypervisor,
             serial: OnceLock::new(),
+            keyboard: OnceLock::new(),
             clock: Arc::default(),
         })
     }
@@ -91,13 +96,17 @@ impl Platform {
             serial: self.serial.get().map(|serial| serial.save()),
             pci_address: u32::from_le_bytes(pci_address),
             latched_time_ns: self.clock.latched(),
+            keyboard: self.keyboard.get().map(|keyboard| keyboard.save()),
         }
     }
 
-    /// The interrupt controllers must have their state, as the serial port may interrupt at once.
+    /// The interrupt controllers must have their state, as a device may interrupt at once.
     pub(crate) fn restore(&self, saved: &SavedPlatform) -> io::Result<()> {
         self.ports.write(layout::PCI_CONFIG_PORTS.start.into(), &saved.pci_address.to_le_bytes());
         self.clock.set_latched(saved.latched_time_ns);
+        if let (Some(keyboard), Some(saved)) = (self.keyboard.get(), &saved.keyboard) {
+            keyboard.restore(saved)?;
+        }
         match (self.serial.get(), &saved.serial) {
             (Some(serial), Some(saved)) => serial.restore(saved),
             _ => Ok(()),
@@ -139,11 +148,13 @@ impl Platform {
     /// Adds the registers by which the guest ends its run, and returns the power button.
     ///
     /// `warm_reset_is_panic` says that Linux was told to ask for a warm reboot only after a panic.
+    /// The reset line is the keyboard controller's, which does nothing else without `has_keyboard`.
     pub(crate) fn add_power(
         &self,
         ram: GuestRam,
         ending: Arc<EndLatch>,
         warm_reset_is_panic: bool,
+        has_keyboard: bool,
     ) -> io::Result<Event> {
         let is_warm = move || matches!(ram.read_obj(layout::RESET_FLAG), Ok(WARM_REBOOT));
         let listener: PowerListener = Arc::new(move |event| match event {
@@ -152,14 +163,27 @@ impl Platform {
             PowerEvent::Reset => ending.declare(End::Reboot),
             PowerEvent::Panic => ending.report_panic(),
         });
+        if has_keyboard {
+            let keyboard = I8042::new(self.line(layout::KEYBOARD_GSI)?, Arc::clone(&listener));
+            self.map_port(layout::I8042_DATA_PORT, keyboard.data_port())?;
+            self.map_port(layout::I8042_COMMAND_PORT, keyboard.command_port())?;
+            self.keyboard.get_or_init(|| keyboard);
+        } else {
+            let reset = PowerRegister::i8042(Arc::clone(&listener));
+            self.map_port(layout::I8042_COMMAND_PORT, Arc::new(reset))?;
+        }
         for (port, register) in [
-            (layout::I8042_COMMAND_PORT, PowerRegister::i8042(Arc::clone(&listener))),
             (layout::SLEEP_PORT, PowerRegister::acpi_sleep(Arc::clone(&listener))),
             (layout::PVPANIC_PORT, PowerRegister::pvpanic(listener)),
         ] {
-            self.map_ports(port..port + 1, Arc::new(register))?;
+            self.map_port(port, Arc::new(register))?;
         }
         self.line(layout::POWER_BUTTON_GSI)
+    }
+
+    /// The keyboard controller, if [`Self::add_power`] has added one.
+    pub(crate) fn keyboard(&self) -> Option<Arc<I8042>> {
+        self.keyboard.get().cloned()
     }
 
     /// Adds the registers through which Turnstile's PID 1 reads the time and reports its last sync.
@@ -210,6 +234,10 @@ impl Platform {
         let event = Event::new()?;
         self.hypervisor.attach_interrupt(gsi, &event)?;
         Ok(event)
+    }
+
+    fn map_port(&self, port: u16, device: Arc<dyn BusDevice>) -> io::Result<()> {
+        self.map_ports(port..port + 1, device)
     }
 
     fn map_ports(&self, ports: Range<u16>, device: Arc<dyn BusDevice>) -> io::Result<()> {
