@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use turnstile_devices::i8042::I8042;
 use turnstile_devices::rate_limit::{Limits, Rate};
 use turnstile_devices::virtio::balloon;
 use turnstile_devices::virtio::block::Block;
@@ -41,6 +42,7 @@ pub struct Vm {
     pub(crate) snapshotter: Arc<Snapshotter>,
     pub(crate) agent: Option<Agent>,
     pub(crate) power_button: Event,
+    pub(crate) keyboard: Option<Arc<I8042>>,
     pub(crate) boot_timer: Arc<Event>,
     pub(crate) console_tail: Arc<console::Tail>,
     pub(crate) meter: Arc<Meter>,
@@ -248,6 +250,17 @@ impl Vm {
         match &self.agent {
             Some(agent) => agent.shut_down(),
             None => self.power_button.raise(),
+        }
+    }
+
+    /// Presses Ctrl+Alt+Del, or the power button if no driver has taken a keyboard.
+    #[doc(hidden)]
+    pub fn press_ctrl_alt_del(&self) {
+        match &self.keyboard {
+            Some(keyboard) if keyboard.press_ctrl_alt_del() => {
+                log::debug!("Ctrl+Alt+Del is pressed")
+            }
+            _ => self.press_power_button(),
         }
     }
 

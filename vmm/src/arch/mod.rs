@@ -4,7 +4,9 @@
 mod x86_64;
 
 pub(crate) use x86_64::boot::{BootImage, DEFAULT_CMDLINE, load_boot_image};
-pub(crate) use x86_64::cpu::{CpuModel, PageTableReset, instruction_pointer, notify_resume};
+pub(crate) use x86_64::cpu::{
+    CpuModel, CpuOptions, PageTableReset, instruction_pointer, notify_resume,
+};
 pub(crate) use x86_64::exit_reasons;
 pub(crate) use x86_64::host::{marks_mmio_pages, uses_shadow_paging, virtualization};
 pub(crate) use x86_64::kernel::{Kernel, is_kernel};
@@ -15,4 +17,5 @@ pub(crate) use x86_64::layout::{
 };
 pub(crate) use x86_64::platform::{ExitAction, Platform, SavedPlatform, VmmExits};
 pub(crate) use x86_64::saved::SavedKvm;
+pub use x86_64::template::{CpuTemplate, StaticCpuTemplate};
 pub(crate) use x86_64::vm::{FIRST_MSI_GSI, pin_routes, set_up_vm};

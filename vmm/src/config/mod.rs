@@ -5,6 +5,7 @@
 //! The crate exports all that is `pub` here.
 
 mod balloon;
+mod cpu;
 pub(crate) mod device;
 mod disk;
 pub(crate) mod image;
@@ -22,6 +23,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub(crate) use balloon::Balloon;
+#[doc(hidden)]
+pub use cpu::{CpuConfig, CpuTemplate, StaticCpuTemplate};
 pub use device::HostResource;
 use device::{DeviceConfig, PlacedDevice};
 pub use disk::Disk;
@@ -95,6 +98,8 @@ pub struct VmConfig {
     pub ephemeral: bool,
     pub stop_timeout: Option<Duration>,
     pub cpus: u32,
+    #[serde(default)]
+    pub cpu: CpuConfig,
     pub memory_mib: u64,
     pub huge_pages: HugePages,
     pub prefault: bool,

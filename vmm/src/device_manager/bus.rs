@@ -59,6 +59,7 @@ impl DeviceBus {
             .map_err(io::Error::other)?;
         let board = Board {
             cpus,
+            has_keyboard: platform.keyboard().is_some(),
             has_pci: pci_root.is_some(),
             high_pci_window,
             intx_slots: Vec::new(),

@@ -12,9 +12,9 @@ use turnstile_sys::threads::{ReservedThread, Role, Threads};
 use super::last_sync::LastSync;
 use super::prepare::{PreparedDevice, Resources, window_requests};
 use crate::DmaMap;
-use crate::arch::{self, CpuModel, Platform};
+use crate::arch::{self, CpuModel, CpuOptions, Platform};
 use crate::cmdline::only_panics_are_warm;
-use crate::config::{VmConfig, VsockHostSide};
+use crate::config::{CpuConfig, VmConfig, VsockHostSide};
 use crate::console;
 use crate::device_manager::vfio::VfioHotplug;
 use crate::device_manager::{DeviceManager, GuestDrivers, VmContext};
@@ -48,6 +48,7 @@ pub(super) struct Machine {
     pub(super) vcpu_threads: Vec<ReservedThread>,
     pub(super) control_thread: ReservedThread,
     kvm: Kvm,
+    cpu: CpuConfig,
     prefault: bool,
     spare_vcpu: SpareVcpu,
 }
@@ -108,7 +109,12 @@ pub(super) fn build(
     let platform =
         Arc::new(Platform::new(Arc::clone(&vm.kvm_vm) as _).context("create the buses")?);
     let power_button = platform
-        .add_power(vm.ram.clone(), Arc::clone(&vm.ending), only_panics_are_warm(&config.cmdline))
+        .add_power(
+            vm.ram.clone(),
+            Arc::clone(&vm.ending),
+            only_panics_are_warm(&config.cmdline),
+            config.boots_plainly,
+        )
         .context("create the power button")?;
     let pausing = Arc::new(Event::new().context("create an event")?);
     let console_output = Arc::new(console::Output::new(
@@ -166,6 +172,7 @@ pub(super) fn build(
         vcpu_threads,
         control_thread,
         kvm,
+        cpu: config.cpu.clone(),
         prefault: config.prefault,
         spare_vcpu,
     })
@@ -174,8 +181,13 @@ pub(super) fn build(
 impl Machine {
     /// The processor that this host gives a new guest.
     pub(super) fn cpu_model(&self) -> Result<CpuModel, Error> {
-        let model = CpuModel::new(&self.kvm, self.vm.cpus, self.vm.ram.has_windows());
-        Ok(model.context("create a vCPU")?)
+        let options = CpuOptions {
+            cpus: self.vm.cpus,
+            smt: self.cpu.smt,
+            template: &self.cpu.template,
+            has_windows: self.vm.ram.has_windows(),
+        };
+        CpuModel::new(&self.kvm, &options)
     }
 
     /// Creates the vCPUs in their reset state.

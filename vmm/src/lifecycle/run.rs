@@ -62,6 +62,7 @@ pub(super) fn run(
     let snapshotter = Arc::new(Snapshotter::new(source, layers, Arc::clone(&vm.ending)));
 
     let boot_timer = Arc::clone(&platform.boot_timer);
+    let keyboard = platform.keyboard();
     let console_output = machine.console_output;
     let console_tail = Arc::clone(&console_output.tail);
     let context = VcpuContext {
@@ -105,6 +106,7 @@ pub(super) fn run(
         snapshotter,
         agent,
         power_button: machine.power_button,
+        keyboard,
         boot_timer,
         console_tail,
         meter: vm.meter,

@@ -14,8 +14,10 @@ use vmm_sys_util::ioctl_iow_nr;
 
 use super::instruction::Registers;
 use super::kernel::{Entry, Kernel};
+use super::template::CpuTemplate;
 use super::vectors::{self, Vectors};
 use super::{compatibility, cpuid, layout, lost_page, msrs};
+use crate::error::{Context, Error};
 
 ioctl_iow_nr!(KVM_X86_SETUP_MCE, KVMIO, 0x9c, u64);
 
@@ -49,9 +51,19 @@ const MSRS: [(u32, u64); 3] = [
 /// KVM's default is 32. No error is ever reported in a bank, and Linux spends six exits on each.
 const MACHINE_CHECK_BANKS: u64 = 1;
 
+/// What a VM asks of its processor.
+pub(crate) struct CpuOptions<'a> {
+    pub(crate) cpus: u8,
+    /// Whether a core has two threads, if there is more than one vCPU.
+    pub(crate) smt: bool,
+    pub(crate) template: &'a CpuTemplate,
+    pub(crate) has_windows: bool,
+}
+
 /// What the vCPUs of one VM have in common.
 pub(crate) struct CpuModel {
     cpuid: CpuId,
+    template: CpuTemplate,
     /// The bytes of a vCPU's XSAVE area.
     pub(super) xsave_len: u32,
     /// The model-specific registers that a snapshot holds.
@@ -59,19 +71,31 @@ pub(crate) struct CpuModel {
 }
 
 impl CpuModel {
-    pub(crate) fn new(kvm: &Kvm, cpus: u8, has_windows: bool) -> io::Result<Self> {
-        let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES)?;
+    pub(crate) fn new(kvm: &Kvm, options: &CpuOptions) -> Result<Self, Error> {
+        const CREATE: &str = "create a vCPU";
+        let &CpuOptions { cpus, smt, template, has_windows } = options;
+        let threads_per_core = if smt && cpus > 1 { 2 } else { 1 };
+        if !cpus.is_multiple_of(threads_per_core) {
+            let problem = format!("it needs one vCPU or an even number, and there are {cpus}");
+            return Err(Error::setting("smt", problem));
+        }
+        template.check_capabilities(kvm)?;
+        let mut supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).context(CREATE)?;
+        // The template comes first, so that it cannot undo the topology or show what must be hidden.
+        template.modify_leaves(supported.as_mut_slice())?;
         let xsave_len = vectors::xsave_len(kvm);
         let options = cpuid::Options {
             cpus,
+            threads_per_core,
             has_deadline_timer: kvm.check_extension(Cap::TscDeadlineTimer),
             // A vCPU must stay at the instruction that needs a lost page, to be found there.
             has_async_page_faults: !has_windows,
             xsave_len,
         };
         let leaves = cpuid::for_vm(supported.as_slice(), &options);
-        let cpuid = CpuId::from_entries(&leaves).map_err(io::Error::other)?;
-        Ok(Self { cpuid, xsave_len, msrs: msrs::for_snapshots(kvm)? })
+        let cpuid = CpuId::from_entries(&leaves).map_err(io::Error::other).context(CREATE)?;
+        let msrs = msrs::for_snapshots(kvm, &template.msr_indices()).context(CREATE)?;
+        Ok(Self { cpuid, template: template.clone(), xsave_len, msrs })
     }
 
     /// The same model with the leaves that a saved guest has seen, or what this host lacks of them.
@@ -98,6 +122,7 @@ impl CpuModel {
         if unsafe { ioctl_with_ref(&vcpu, KVM_X86_SETUP_MCE(), &MACHINE_CHECK_BANKS) } != 0 {
             return Err(io::Error::last_os_error());
         }
+        self.template.modify_msrs(&vcpu)?;
         Ok(vcpu)
     }
 

@@ -52,6 +52,7 @@ const HYPERTRANSPORT: Range<u64> = 0xfd_0000_0000..1 << 40;
 /// KVM's limit on one memory slot.
 pub(crate) const MAX_MEMORY: u64 = 1 << 43;
 
+pub(super) const I8042_DATA_PORT: u16 = 0x60;
 pub(super) const I8042_COMMAND_PORT: u16 = 0x64;
 pub(super) const SERIAL_PORTS: Range<u16> = 0x3f8..0x400;
 pub(super) const PVPANIC_PORT: u16 = 0x505;
@@ -62,6 +63,7 @@ pub(super) const PCI_CONFIG_PORTS: Range<u16> = 0xcf8..0xd00;
 /// Where I/O BARs go. Linux uses a quarter of it for those that it places, to avoid ISA's aliases.
 pub(crate) const PCI_PORT_WINDOW: Range<u16> = 0x1000..0xf000;
 
+pub(super) const KEYBOARD_GSI: Gsi = Gsi(1);
 /// The line of a PC's second serial port, which is not there.
 pub(super) const GENERATION_ID_GSI: Gsi = Gsi(3);
 pub(super) const SERIAL_GSI: Gsi = Gsi(4);
@@ -111,6 +113,7 @@ pub(crate) fn address_limit() -> u64 {
 #[derive(Clone)]
 pub(crate) struct Board {
     pub(crate) cpus: u8,
+    pub(crate) has_keyboard: bool,
     pub(crate) has_pci: bool,
     /// Where the BARs above RAM are. The range may be empty.
     pub(crate) high_pci_window: Range<u64>,

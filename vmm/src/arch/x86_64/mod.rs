@@ -17,6 +17,7 @@ mod msrs;
 mod paging;
 pub(super) mod platform;
 pub(super) mod saved;
+pub(super) mod template;
 mod vectors;
 pub(super) mod vm;
 mod xsave;

@@ -39,9 +39,11 @@ const LEFT_OUT: [RangeInclusive<u32>; 4] = [
     0x4b56_4d00..=0x4b56_4d00,
 ];
 
-pub(super) fn for_snapshots(kvm: &Kvm) -> io::Result<Vec<u32>> {
+/// `modified` are the registers that a CPU template sets.
+pub(super) fn for_snapshots(kvm: &Kvm, modified: &[u32]) -> io::Result<Vec<u32>> {
     let mut indices: BTreeSet<_> = kvm.get_msr_index_list()?.as_slice().iter().copied().collect();
     indices.extend(UNLISTED.into_iter().flatten());
+    indices.extend(modified);
     indices.retain(|index| !LEFT_OUT.iter().any(|range| range.contains(index)));
     Ok(indices.into_iter().collect())
 }
