@@ -3,9 +3,12 @@
 use std::io::Write;
 use std::ops::Range;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via, eventually};
-use turnstile_devices::virtio::balloon::{Balloon, Granule, GuestStatistics, Size};
+use turnstile_devices::virtio::balloon::{
+    Balloon, BalloonOptions, Granule, GuestStatistics, Refusal, Size,
+};
 use turnstile_devices::virtio::{Features, VirtioDevice};
 use turnstile_devices::window::Access;
 use turnstile_sys::threads::Threads;
@@ -16,7 +19,7 @@ use crate::rig::DATA;
 const PAGE: usize = 4096;
 /// The page frames of the third and the fourth huge page.
 const FRAMES: Range<u32> = 1024..2048;
-const FIRST_FRAME: GuestAddress = GuestAddress(4 << 20);
+pub const FIRST_FRAME: GuestAddress = GuestAddress(4 << 20);
 
 const MUST_TELL_HOST: u64 = 1 << 0;
 const STATS_VQ: u64 = 1 << 1;
@@ -27,12 +30,20 @@ fn balloon(granule: Granule) -> Balloon {
 
 /// A guest whose [`FRAMES`] hold ones.
 fn guest(granule: Granule, via: Via) -> Guest {
-    let guest = Guest::with_shared_memory(|_, _| balloon(granule), via);
+    guest_with(balloon(granule), via)
+}
+
+pub fn balloon_with(options: BalloonOptions) -> Balloon {
+    Balloon::with_options("balloon".into(), Granule::Page, options, Threads::default())
+}
+
+pub fn guest_with(device: Balloon, via: Via) -> Guest {
+    let guest = Guest::with_shared_memory(|_, _| device, via);
     guest.memory.write_slice(&vec![1; FRAMES.len() * PAGE], FIRST_FRAME).unwrap();
     guest
 }
 
-fn discarded_frames(guest: &Guest) -> Vec<u32> {
+pub fn discarded_frames(guest: &Guest) -> Vec<u32> {
     let first_byte = |frame| guest.memory.read_obj::<u8>(GuestAddress(u64::from(frame) << 12));
     FRAMES.filter(|&frame| first_byte(frame).unwrap() == 0).collect()
 }
@@ -160,4 +171,72 @@ fn statistics_are_asked_for_again_also_after_a_suspension() {
     assert_eq!(queue.wait().head, head);
     send_statistics(&guest, &mut queue, &[(4, 500)]);
     eventually(|| take_figures().free_bytes.filter(|bytes| *bytes == 500));
+}
+
+#[test]
+fn the_options_decide_the_features_the_queues_and_the_first_target() {
+    let bare = BalloonOptions {
+        target_pages: 77,
+        deflate_on_oom: false,
+        statistics_interval: None,
+        free_page_hinting: false,
+        free_page_reporting: false,
+    };
+    let hinting = BalloonOptions { free_page_hinting: true, ..bare };
+    for (options, features, queues) in
+        [(bare, 0b1, 2), (hinting, 0b1001, 3), (BalloonOptions::default(), 0b10_0111, 4)]
+    {
+        let device = balloon_with(options);
+        assert_eq!((device.features().0, device.queue_counters().len()), (features, queues));
+        assert_eq!(device.config()[..4], options.target_pages.to_le_bytes());
+    }
+}
+
+#[test]
+fn a_new_interval_asks_at_once_for_all_sixteen_figures_and_is_saved() {
+    let hours = Duration::from_hours;
+    let options = BalloonOptions { statistics_interval: Some(hours(1)), ..Default::default() };
+    let device = balloon_with(options);
+    let status = device.status();
+    let guest = Guest::new(device, Via::Pci);
+    let [_, _, mut queue] = guest.start();
+    let entries: Vec<_> = (0..16).map(|tag| (tag, 100 + u64::from(tag))).collect();
+    let head = send_statistics(&guest, &mut queue, &entries);
+    let figures = eventually(|| status.lock().unwrap().guest);
+    let newer = [
+        figures.hugetlb_allocations,
+        figures.hugetlb_failures,
+        figures.oom_kills,
+        figures.allocation_stalls,
+        figures.async_scanned_bytes,
+        figures.direct_scanned_bytes,
+        figures.async_reclaimed_bytes,
+        figures.direct_reclaimed_bytes,
+    ];
+    assert_eq!(newer, [108, 109, 110, 111, 112, 113, 114, 115].map(Some));
+
+    let set = |interval| {
+        guest.handle.update(|device: &mut Balloon| device.set_statistics_interval(interval))
+    };
+    assert_eq!(set(Duration::ZERO).unwrap(), Err(Refusal::StatisticsAreFixed));
+    set(hours(2)).unwrap().unwrap();
+    assert_eq!(queue.wait().head, head);
+
+    guest.handle.suspend().unwrap();
+    let state = guest.handle.update(|device: &mut Balloon| device.save()).unwrap().unwrap();
+    let mut restored = balloon_with(options);
+    restored.restore(state).unwrap();
+    assert_eq!(restored.status().lock().unwrap().statistics_interval, Some(hours(2)));
+
+    let mut without = balloon_with(BalloonOptions { statistics_interval: None, ..options });
+    assert_eq!(without.set_statistics_interval(hours(1)), Err(Refusal::StatisticsAreFixed));
+}
+
+#[test]
+fn a_state_that_has_only_the_size_is_restored() {
+    let mut device = balloon(Granule::Page);
+    device.restore(serde_json::json!({"target_pages": 3, "actual_pages": 2})).unwrap();
+    let status = *device.status().lock().unwrap();
+    assert_eq!(status.size, Size { target_pages: 3, actual_pages: 2 });
+    assert_eq!(status.statistics_interval, Some(Duration::from_secs(1)));
 }

@@ -5,6 +5,7 @@
 mod balloon;
 mod block;
 mod config;
+mod hinting;
 mod hostile;
 mod layers;
 mod mapped;

@@ -22,7 +22,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub(crate) use balloon::Balloon;
+pub use balloon::Balloon;
 #[doc(hidden)]
 pub use cpu::{CpuConfig, CpuTemplate, StaticCpuTemplate};
 pub use device::HostResource;
@@ -385,7 +385,7 @@ impl VmBuilder {
     /// [inflated](crate::Vm::set_balloon_target). This rules out
     /// [`HugePages::Hugetlb`], [`prefault`](Self::prefault) and [passthrough](Self::device).
     pub fn balloon(mut self, balloon: bool) -> Self {
-        self.config.virtio.balloon = if balloon { Some(Balloon {}) } else { None };
+        self.config.virtio.balloon = if balloon { Some(Balloon::default()) } else { None };
         self
     }
 

@@ -98,7 +98,7 @@ impl Probe for PassthroughProbe {
 impl Probe for BalloonProbe {
     fn report(&self, id: String, stats: &mut DeviceStats) {
         self.counters.report(id, stats);
-        let balloon::Status { size, guest } = *sys::lock(&self.status);
+        let balloon::Status { size, guest, .. } = *sys::lock(&self.status);
         stats.balloon = Some(Balloon {
             target_bytes: u64::from(size.target_pages) * balloon::PAGE_BYTES,
             actual_bytes: u64::from(size.actual_pages) * balloon::PAGE_BYTES,
@@ -124,6 +124,13 @@ fn guest_memory(reported: GuestStatistics) -> GuestMemory {
         major_faults: reported.major_faults,
         minor_faults: reported.minor_faults,
         oom_kills: reported.oom_kills,
+        hugetlb_allocations: reported.hugetlb_allocations,
+        hugetlb_failures: reported.hugetlb_failures,
+        allocation_stalls: reported.allocation_stalls,
+        async_scanned_bytes: reported.async_scanned_bytes,
+        direct_scanned_bytes: reported.direct_scanned_bytes,
+        async_reclaimed_bytes: reported.async_reclaimed_bytes,
+        direct_reclaimed_bytes: reported.direct_reclaimed_bytes,
     }
 }
 

@@ -10,7 +10,7 @@ pub struct Balloon {
     pub target_bytes: u64,
     /// The size that the guest says the balloon has.
     pub actual_bytes: u64,
-    /// The guest's latest figures, if it has sent any. It is asked once a second.
+    /// The guest's latest figures, if it has sent any. By default it is asked once a second.
     pub guest: Option<GuestMemory>,
 }
 
@@ -37,4 +37,18 @@ pub struct GuestMemory {
     pub minor_faults: Option<u64>,
     /// The processes killed for want of memory.
     pub oom_kills: Option<u64>,
+    /// The hugetlb pages that the guest has allocated.
+    pub hugetlb_allocations: Option<u64>,
+    /// The allocations of hugetlb pages that failed.
+    pub hugetlb_failures: Option<u64>,
+    /// The allocations that had to wait for memory to be reclaimed.
+    pub allocation_stalls: Option<u64>,
+    /// The memory that was scanned for reclaim in the background.
+    pub async_scanned_bytes: Option<u64>,
+    /// The memory that was scanned for an allocation that waited.
+    pub direct_scanned_bytes: Option<u64>,
+    /// The memory that was reclaimed in the background.
+    pub async_reclaimed_bytes: Option<u64>,
+    /// The memory that was reclaimed for an allocation that waited.
+    pub direct_reclaimed_bytes: Option<u64>,
 }

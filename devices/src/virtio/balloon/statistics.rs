@@ -28,6 +28,20 @@ pub struct GuestStatistics {
     pub minor_faults: Option<u64>,
     /// The processes killed for want of memory.
     pub oom_kills: Option<u64>,
+    /// The hugetlb pages that the guest has allocated.
+    pub hugetlb_allocations: Option<u64>,
+    /// The allocations of hugetlb pages that failed.
+    pub hugetlb_failures: Option<u64>,
+    /// The allocations that had to wait for memory to be reclaimed.
+    pub allocation_stalls: Option<u64>,
+    /// The memory that was scanned for reclaim in the background.
+    pub async_scanned_bytes: Option<u64>,
+    /// The memory that was scanned for an allocation that waited.
+    pub direct_scanned_bytes: Option<u64>,
+    /// The memory that was reclaimed in the background.
+    pub async_reclaimed_bytes: Option<u64>,
+    /// The memory that was reclaimed for an allocation that waited.
+    pub direct_reclaimed_bytes: Option<u64>,
 }
 
 impl GuestStatistics {
@@ -46,8 +60,15 @@ impl GuestStatistics {
                 5 => &mut statistics.total_bytes,
                 6 => &mut statistics.available_bytes,
                 7 => &mut statistics.cache_bytes,
-                // VIRTIO_BALLOON_S_OOM_KILL of Linux's include/uapi/linux/virtio_balloon.h.
+                8 => &mut statistics.hugetlb_allocations,
+                9 => &mut statistics.hugetlb_failures,
+                // The rest are from Linux's include/uapi/linux/virtio_balloon.h.
                 10 => &mut statistics.oom_kills,
+                11 => &mut statistics.allocation_stalls,
+                12 => &mut statistics.async_scanned_bytes,
+                13 => &mut statistics.direct_scanned_bytes,
+                14 => &mut statistics.async_reclaimed_bytes,
+                15 => &mut statistics.direct_reclaimed_bytes,
                 _ => continue,
             };
             *figure = Some(u64::from_le_bytes(value));

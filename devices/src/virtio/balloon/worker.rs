@@ -10,34 +10,28 @@ use std::time::{Duration, Instant};
 
 use turnstile_sys as sys;
 
-use super::Status;
 use super::pages::Reclaimer;
 use super::statistics::GuestStatistics;
+use super::{Queue, Status};
 use crate::virtio::{Chain, EpollWaiter, QueueThread, Ring, Spawner, StopSignal};
 
-const INFLATE_QUEUE: u16 = 0;
-const DEFLATE_QUEUE: u16 = 1;
-/// Drivers number only the queues of the features that they accepted, whatever 5.5.2 lists. The
-/// reporting queue comes next, or here if there are no statistics.
-const STATISTICS_QUEUE: u16 = 2;
+/// The [`EpollWaiter`]'s source for a stop or a new interval. Each doorbell's source is its ring's index.
+const WAKER: u16 = 63;
 
-/// The [`EpollWaiter`]'s source for a stop. Each doorbell's source is its ring's index.
-const STOP: u16 = 63;
-
-const STATISTICS_INTERVAL: Duration = Duration::from_secs(1);
-
-/// Starts a thread that serves `rings`, of which there is at least one.
+/// Starts a thread that serves `rings`, of which there is at least one. `queues` says what each
+/// index is for.
 pub(super) fn spawn(
     spawner: &Spawner,
     rings: Vec<Ring>,
     reclaimer: Reclaimer,
-    has_statistics: bool,
+    queues: Vec<Queue>,
     status: Arc<Mutex<Status>>,
 ) -> io::Result<QueueThread<(Vec<Ring>, Reclaimer)>> {
     let waiter = EpollWaiter::new()?;
-    let mut worker = Worker { rings, reclaimer, has_statistics, status, held: None, current: 0 };
+    let mut worker = Worker { rings, reclaimer, queues, status, held: None, current: 0 };
     QueueThread::spawn(spawner, move |stop| {
         if let Err(error) = sys::catch_panic(|| worker.run(&waiter, stop)) {
+            sys::lock(&worker.status).counts.queue_failures += 1;
             worker.rings[worker.current].fail(&error);
         }
         (worker.rings, worker.reclaimer)
@@ -47,7 +41,7 @@ pub(super) fn spawn(
 struct Worker {
     rings: Vec<Ring>,
     reclaimer: Reclaimer,
-    has_statistics: bool,
+    queues: Vec<Queue>,
     status: Arc<Mutex<Status>>,
     held: Option<HeldBuffer>,
     /// Which of `rings` has its turn, and so takes the blame for a failure.
@@ -59,12 +53,20 @@ struct HeldBuffer {
     chain: Chain,
     /// The position of its ring in [`Worker::rings`].
     ring: usize,
-    due: Instant,
+    taken: Instant,
+    /// The interval at that time. Another one makes the question due at once.
+    interval: Duration,
+}
+
+impl HeldBuffer {
+    fn time_left(&self) -> Duration {
+        self.interval.saturating_sub(self.taken.elapsed())
+    }
 }
 
 impl Worker {
     fn run(&mut self, waiter: &EpollWaiter, stop: &StopSignal) -> io::Result<()> {
-        waiter.watch(stop.waker().fd(), STOP)?;
+        waiter.watch(stop.waker().fd(), WAKER)?;
         for ring in &self.rings {
             waiter.watch(ring.doorbell(), ring.index())?;
         }
@@ -73,14 +75,15 @@ impl Worker {
             let mut has_work = false;
             for position in 0..self.rings.len() {
                 self.current = position;
-                if self.has_statistics && self.rings[position].index() == STATISTICS_QUEUE {
-                    has_work |= self.serve_statistics()?;
-                } else {
-                    has_work |= self.serve_pages(&mut chain)?;
-                }
+                has_work |= match self.queues.get(usize::from(self.rings[position].index())) {
+                    Some(Queue::Statistics) => self.serve_statistics()?,
+                    Some(&queue) => self.serve_pages(queue, &mut chain)?,
+                    // The driver has enabled the queue of a feature that it refused.
+                    None => false,
+                };
             }
             if !has_work {
-                self.sleep(waiter)?;
+                self.sleep(waiter, stop)?;
             }
         }
         if let Some(held) = self.held.take()
@@ -92,18 +95,25 @@ impl Worker {
     }
 
     /// Answers one request of the current ring, and returns whether more are waiting.
-    fn serve_pages(&mut self, chain: &mut Chain) -> io::Result<bool> {
+    fn serve_pages(&mut self, queue: Queue, chain: &mut Chain) -> io::Result<bool> {
         let ring = &mut self.rings[self.current];
         if ring.pop(chain)? {
             let arrived = Instant::now();
-            let returned = match ring.index() {
-                DEFLATE_QUEUE => self.reclaimer.deflate(&chain.readable),
+            let returned = match queue {
+                Queue::Deflate => self.reclaimer.deflate(&chain.readable),
                 _ if chain.has_stray_buffer() => {
                     Err(io::Error::other("a buffer lies outside the guest's memory"))
                 }
-                INFLATE_QUEUE => self.reclaimer.inflate(&chain.readable),
+                Queue::Inflate => self.reclaimer.inflate(&chain.readable),
                 _ => self.reclaimer.report(&chain.writable),
             };
+            let mut status = sys::lock(&self.status);
+            match queue {
+                Queue::Inflate => status.counts.inflate.record(&returned),
+                Queue::Deflate => status.counts.deflate.record(&returned),
+                _ => status.counts.reports.record(&returned),
+            }
+            drop(status);
             match returned {
                 Ok(bytes) => ring.counters().bytes_written.add(bytes),
                 Err(error) => ring.counters().record_error(&error),
@@ -119,7 +129,10 @@ impl Worker {
     /// Asks for new figures if that is due, or takes them. Returns whether a buffer is waiting.
     fn serve_statistics(&mut self) -> io::Result<bool> {
         let ring = &mut self.rings[self.current];
-        if let Some(held) = self.held.take_if(|held| held.due <= Instant::now()) {
+        let interval = sys::lock(&self.status).statistics_interval.unwrap_or(Duration::MAX);
+        let is_due =
+            |held: &mut HeldBuffer| held.interval != interval || held.time_left().is_zero();
+        if let Some(held) = self.held.take_if(is_due) {
             ring.counters().requests.add(1);
             ring.push(&held.chain, 0)?;
             ring.announce();
@@ -131,14 +144,19 @@ impl Worker {
         if !ring.pop(&mut chain)? {
             return Ok(ring.arm_doorbell());
         }
-        sys::lock(&self.status).guest = Some(GuestStatistics::parse(&chain.readable));
-        let due = Instant::now() + STATISTICS_INTERVAL;
-        self.held = Some(HeldBuffer { chain, ring: self.current, due });
+        let statistics = GuestStatistics::parse(&chain.readable);
+        self.held = Some(HeldBuffer { chain, ring: self.current, taken: Instant::now(), interval });
+        let mut status = sys::lock(&self.status);
+        status.guest = Some(statistics);
+        status.counts.statistics.requests += 1;
         Ok(false)
     }
 
-    fn sleep(&self, waiter: &EpollWaiter) -> io::Result<()> {
-        let ready = waiter.sleep(self.held.as_ref().map(|held| held.due - Instant::now()))?;
+    fn sleep(&self, waiter: &EpollWaiter, stop: &StopSignal) -> io::Result<()> {
+        let ready = waiter.sleep(self.held.as_ref().map(HeldBuffer::time_left))?;
+        if ready.has(WAKER) {
+            stop.waker().take();
+        }
         for ring in &self.rings {
             if ready.has(ring.index()) {
                 ring.take_kicks();
