@@ -12,6 +12,7 @@ mod device;
 mod error;
 pub mod fs;
 mod handle;
+pub mod mem;
 mod mmio;
 pub mod net;
 mod pci;

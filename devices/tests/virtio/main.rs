@@ -9,6 +9,7 @@ mod hinting;
 mod hostile;
 mod layers;
 mod mapped;
+mod mem;
 mod on_vcpu;
 mod rig;
 mod rng;
