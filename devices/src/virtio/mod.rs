@@ -27,6 +27,8 @@ mod split;
 mod state;
 mod thread;
 mod timer;
+mod vhost_user;
+pub mod vhost_user_block;
 pub mod vsock;
 
 pub use chain::{Buffers, Chain};

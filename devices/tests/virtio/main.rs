@@ -17,3 +17,4 @@ mod rng;
 mod support;
 mod suspend;
 mod transport;
+mod vhost_user_block;

@@ -1,43 +1,28 @@
-//! The frontend's half of the vhost-user protocol (QEMU's docs/interop/vhost-user.rst).
+//! The part of the vhost-user protocol that only a file server speaks: DAX, and its state.
 
 use std::fs::File;
 use std::io;
-use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use turnstile_sys as sys;
-use turnstile_sys::threads::{Role, Threads};
 use vhost::vhost_user::message::{
-    VhostTransferStateDirection as Direction, VhostTransferStatePhase, VhostUserHeaderFlag,
-    VhostUserProtocolFeatures as Protocol, VhostUserVirtioFeatures,
+    VhostTransferStateDirection as Direction, VhostTransferStatePhase,
+    VhostUserProtocolFeatures as Protocol,
 };
-use vhost::vhost_user::{Frontend, FrontendReqHandler, VhostUserFrontend};
-use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
-use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
-use vm_memory::{GuestAddress, GuestMemoryBackend};
+use vhost::vhost_user::{FrontendReqHandler, VhostUserFrontend};
 
 use super::POLICY;
 use super::dax::Dax;
-use super::dirty_log::DirtyLog;
 use super::state::{self, Channel};
-use crate::GuestRam;
-use crate::virtio::{Features, Ring};
+use crate::virtio::vhost_user::{EXCHANGE_TIMEOUT, NEGOTIATION_TIMEOUT, Session, SessionOptions};
 
 /// Linux needs more than 256 descriptors for a request of 1 MiB.
 pub(super) const QUEUE_SIZE: u16 = 1024;
 
-/// How long a server may take over one exchange. Stopping a queue waits for its requests.
-pub(super) const EXCHANGE_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a pause waits for a server's requests. Giving up ends the VM, and a `sync` may be slow.
 pub(super) const SUSPEND_TIMEOUT: Duration = Duration::from_secs(600);
-const NEGOTIATION_TIMEOUT: Duration = Duration::from_secs(10);
-
-const PROTOCOL_FEATURES: u64 = VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
-const LOG_ALL: u64 = VhostUserVirtioFeatures::LOG_ALL.bits();
 
 /// Why a server cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -55,18 +40,9 @@ pub enum ConnectError {
 
 /// A server with which features have been agreed. Dropping this hangs up.
 pub struct Connection {
-    frontend: Frontend,
-    socket: Arc<UnixStream>,
-    features: Features,
-    protocol: Protocol,
+    pub(super) session: Session,
     request_queues: u16,
     window_len: Option<u64>,
-    /// Whether the server is to log the pages that it writes.
-    is_logging: bool,
-    /// Takes the interrupts of a queue to which the driver has given no vector.
-    no_interrupt: sys::Event,
-    /// The VM's threads, once there is a VM.
-    pub(super) threads: Threads,
 }
 
 impl Connection {
@@ -76,31 +52,31 @@ impl Connection {
         queues: std::ops::RangeInclusive<u16>,
         dax: bool,
     ) -> Result<Self, ConnectError> {
-        let mut connection = Self {
-            frontend: Frontend::from_stream(socket.try_clone()?, 2),
-            socket: Arc::new(socket),
-            features: Features::default(),
-            protocol: Protocol::empty(),
-            request_queues: 0,
-            window_len: None,
-            is_logging: false,
-            no_interrupt: sys::Event::new()?,
-            threads: Threads::default(),
+        let dax_protocol = Protocol::BACKEND_REQ | Protocol::SHMEM;
+        let mut protocol = Protocol::DEVICE_STATE | Protocol::LOG_SHMFD;
+        protocol.set(dax_protocol, dax);
+        let options = SessionOptions {
+            protocol,
+            default_queues: 2,
+            policy: &POLICY,
+            timeout: EXCHANGE_TIMEOUT,
         };
-        let offered_queues =
-            connection.exchange(NEGOTIATION_TIMEOUT, |this| this.negotiate(dax))?.saturating_sub(1);
-        if !connection.features.has(VIRTIO_F_VERSION_1) {
-            return Err(io::Error::other("it does not speak virtio 1").into());
+        let mut session = Session::new(socket, options)?;
+        let mut window_len = None;
+        if session.protocol.contains(dax_protocol) {
+            let regions =
+                session.ask(NEGOTIATION_TIMEOUT, |frontend| frontend.get_shmem_config())?;
+            window_len = Some(regions.memory_sizes[0]).filter(|len| *len > 0);
         }
-        if dax && connection.window_len.is_none() {
+        if dax && window_len.is_none() {
             return Err(ConnectError::NoDax);
         }
-        connection.request_queues =
-            u16::try_from(offered_queues).unwrap_or(u16::MAX).min(*queues.end());
-        if !queues.contains(&connection.request_queues) {
+        let offered_queues = session.queues.saturating_sub(1);
+        let request_queues = u16::try_from(offered_queues).unwrap_or(u16::MAX).min(*queues.end());
+        if !queues.contains(&request_queues) {
             return Err(ConnectError::TooFewQueues(offered_queues));
         }
-        Ok(connection)
+        Ok(Self { session, request_queues, window_len })
     }
 
     /// The size of the DAX window that the server asks for.
@@ -110,133 +86,22 @@ impl Connection {
 
     /// Whether the server can hand its state over, and take one.
     pub fn transfers_state(&self) -> bool {
-        self.protocol.contains(Protocol::DEVICE_STATE)
+        self.session.protocol.contains(Protocol::DEVICE_STATE)
     }
 
     pub(super) fn request_queues(&self) -> u16 {
         self.request_queues
     }
 
-    pub(super) fn features(&self) -> Features {
-        self.features
-    }
-
-    pub(super) fn socket(&self) -> Arc<UnixStream> {
-        Arc::clone(&self.socket)
-    }
-
-    /// Returns how many queues the server has.
-    fn negotiate(&mut self, dax: bool) -> vhost::Result<u64> {
-        let frontend = &mut self.frontend;
-        frontend.set_owner()?;
-        self.features = Features(frontend.get_features()?);
-        if self.features.0 & PROTOCOL_FEATURES != 0 {
-            let mut wanted =
-                Protocol::MQ | Protocol::REPLY_ACK | Protocol::DEVICE_STATE | Protocol::LOG_SHMFD;
-            wanted.set(Protocol::BACKEND_REQ | Protocol::SHMEM, dax);
-            self.protocol = frontend.get_protocol_features()? & wanted;
-            frontend.set_protocol_features(self.protocol)?;
-        }
-        if self.protocol.contains(Protocol::REPLY_ACK) {
-            frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
-        }
-        if self.protocol.contains(Protocol::BACKEND_REQ | Protocol::SHMEM) {
-            self.window_len =
-                Some(frontend.get_shmem_config()?.memory_sizes[0]).filter(|len| *len > 0);
-        }
-        if self.protocol.contains(Protocol::MQ) { frontend.get_queue_num() } else { Ok(2) }
-    }
-
     /// Opens the channel on which the server asks for mappings.
     pub(super) fn accept_requests(&mut self, dax: Arc<Dax>) -> io::Result<FrontendReqHandler<Dax>> {
-        self.exchange(EXCHANGE_TIMEOUT, |this| {
+        let acknowledges = self.session.protocol.contains(Protocol::REPLY_ACK);
+        self.session.ask(EXCHANGE_TIMEOUT, |frontend| {
             let mut requests = FrontendReqHandler::new(dax)?;
-            requests.set_reply_ack_flag(this.protocol.contains(Protocol::REPLY_ACK));
-            this.frontend.set_backend_request_fd(&requests.get_tx_raw_fd())?;
+            requests.set_reply_ack_flag(acknowledges);
+            frontend.set_backend_request_fd(&requests.get_tx_raw_fd())?;
             Ok(requests)
         })
-    }
-
-    pub(super) fn share_memory(&mut self, memory: &GuestRam) -> io::Result<()> {
-        self.exchange(EXCHANGE_TIMEOUT, |this| {
-            let regions = memory.iter().map(VhostUserMemoryRegionInfo::from_guest_region);
-            this.frontend.set_mem_table(&regions.collect::<Result<Vec<_>, _>>()?).map(drop)
-        })
-    }
-
-    pub(super) fn can_log(&self) -> bool {
-        self.features.0 & LOG_ALL != 0 && self.protocol.contains(Protocol::LOG_SHMFD)
-    }
-
-    /// Has the server mark the pages that it writes in `log`, from the next [`Self::start`] on.
-    pub(super) fn start_logging(&mut self, log: &DirtyLog) -> io::Result<()> {
-        self.is_logging = true;
-        self.exchange(EXCHANGE_TIMEOUT, |this| this.frontend.set_log_base(0, Some(log.region())))
-    }
-
-    /// Hands `rings` over. The server raises `broken` if it cannot go on with one.
-    pub(super) fn start(
-        &mut self,
-        accepted: Features,
-        rings: &[Ring],
-        memory: &GuestRam,
-        broken: &sys::Event,
-    ) -> io::Result<()> {
-        let has_protocol = self.features.0 & PROTOCOL_FEATURES;
-        let log_all = if self.is_logging { LOG_ALL } else { 0 };
-        // The protocol names a ring by our address for it. The transport has checked that it is RAM.
-        let host = |address: GuestAddress| {
-            memory.get_host_address(address).map_or(0, |it| it.addr() as u64)
-        };
-        self.exchange(EXCHANGE_TIMEOUT, |Self { frontend, no_interrupt, .. }| {
-            frontend.set_features(accepted.0 | has_protocol | log_all)?;
-            for ring in rings {
-                let index = ring.index().into();
-                let [desc_table_addr, avail_ring_addr, used_ring_addr] = ring.areas().map(host);
-                let config = VringConfigData {
-                    queue_max_size: QUEUE_SIZE,
-                    queue_size: ring.size(),
-                    desc_table_addr,
-                    used_ring_addr,
-                    avail_ring_addr,
-                    ..Default::default()
-                };
-                frontend.set_vring_num(index, ring.size())?;
-                frontend.set_vring_base(index, ring.next_available())?;
-                frontend.set_vring_addr(index, &config)?;
-                frontend.set_vring_call(
-                    index,
-                    ring.interrupt_event().unwrap_or(no_interrupt).eventfd(),
-                )?;
-                frontend.set_vring_err(index, broken.eventfd())?;
-                frontend.set_vring_kick(index, ring.kick_event().eventfd())?;
-                if has_protocol != 0 {
-                    frontend.set_vring_enable(index, true)?;
-                }
-                // The server may have taken the doorbell of these requests just before it stopped.
-                if ring.has_work() {
-                    ring.kick_event().raise();
-                }
-            }
-            Ok(())
-        })
-    }
-
-    /// Takes `rings` back, each at the position that the server has reached. A server that does not
-    /// give them up is cut off.
-    pub(super) fn stop(&mut self, rings: &mut [Ring], timeout: Duration) -> io::Result<()> {
-        if rings.is_empty() {
-            return Ok(());
-        }
-        let stopped = self.exchange(timeout, |this| {
-            for ring in rings {
-                let base = this.frontend.get_vring_base(ring.index().into())?;
-                #[expect(clippy::cast_possible_truncation, reason = "a split ring has 16 bits")]
-                ring.skip_to(base as u16);
-            }
-            Ok(())
-        });
-        stopped.inspect_err(|_| self.hang_up())
     }
 
     /// Writes the server's state to `file`. The server must have no rings.
@@ -263,45 +128,14 @@ impl Connection {
         ours: OwnedFd,
         theirs: OwnedFd,
     ) -> io::Result<Channel> {
-        let preferred = self.exchange(SUSPEND_TIMEOUT, |this| {
-            this.frontend.set_device_state_fd(direction, VhostTransferStatePhase::STOPPED, theirs)
+        let preferred = self.session.ask(SUSPEND_TIMEOUT, |frontend| {
+            frontend.set_device_state_fd(direction, VhostTransferStatePhase::STOPPED, theirs)
         })?;
         Channel::new(preferred.unwrap_or(ours.into()), SUSPEND_TIMEOUT)
     }
 
     fn finish_transfer(&mut self) -> io::Result<()> {
-        self.exchange(SUSPEND_TIMEOUT, |this| this.frontend.check_device_state())
-    }
-
-    /// The vhost crate waits for ever, whatever timeout the socket has, so a thread cuts it short.
-    fn exchange<T>(
-        &mut self,
-        timeout: Duration,
-        talk: impl FnOnce(&mut Self) -> vhost::Result<T>,
-    ) -> io::Result<T> {
-        let (talking, done) = mpsc::channel::<()>();
-        let (report, timed_out) = mpsc::channel();
-        let socket = Arc::clone(&self.socket);
-        let timer = self.threads.spawn("vhost-timer".into(), Role::Device(&POLICY), move || {
-            if done.recv_timeout(timeout) == Err(RecvTimeoutError::Timeout) {
-                // The receiver outlives this thread, and the server may have hung up first.
-                let _ = report.send(socket.shutdown(Shutdown::Both));
-            }
-        })?;
-        let result = talk(self);
-        drop(talking);
-        if timer.join().is_err() || timed_out.try_recv().is_ok() {
-            return Err(io::Error::other(format!(
-                "it did not answer within {} s",
-                timeout.as_secs()
-            )));
-        }
-        result.map_err(io::Error::other)
-    }
-
-    fn hang_up(&self) {
-        // This fails only if the server has hung up first.
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.session.ask(SUSPEND_TIMEOUT, |frontend| frontend.check_device_state())
     }
 }
 
@@ -309,15 +143,9 @@ impl std::fmt::Debug for Connection {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter
             .debug_struct("Connection")
-            .field("protocol", &self.protocol)
+            .field("protocol", &self.session.protocol)
             .field("request_queues", &self.request_queues)
             .field("window_len", &self.window_len)
             .finish_non_exhaustive()
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.hang_up();
     }
 }

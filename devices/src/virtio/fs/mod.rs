@@ -7,7 +7,6 @@ mod connection;
 mod dax;
 mod dirty_log;
 mod state;
-mod watch;
 mod write_ahead;
 
 use std::borrow::Cow;
@@ -22,12 +21,12 @@ pub use connection::{ConnectError, Connection};
 pub use dax::Dax;
 use dirty_log::DirtyLog;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
-use watch::Watch;
 
 use turnstile_sys::sandbox::rules::{PREFAULT_FOR_GUEST, USE_SOCKETS};
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 
+use super::vhost_user::{EXCHANGE_TIMEOUT, Watch};
 use super::{Features, Ring, Spawner, VirtioDevice};
 use crate::GuestRam;
 use crate::counters::QueueCounters;
@@ -100,11 +99,12 @@ impl Fs {
         let name = options.name;
         log::debug!("{name}: {connection:?}");
         let spawner = Spawner::new(threads, name.clone(), Role::Device(&POLICY));
-        let watch = Watch::spawn(&spawner, connection.socket(), requests, options.on_failure)?;
-        connection.share_memory(&memory)?;
-        connection.threads = threads.clone();
+        let watch =
+            Watch::spawn(&spawner, connection.session.socket(), requests, options.on_failure)?;
+        connection.session.share_memory(&memory)?;
+        connection.session.threads = threads.clone();
         let mut dirty_log = None;
-        if options.trusts_dirty_log && connection.can_log() {
+        if options.trusts_dirty_log && connection.session.can_log() {
             dirty_log = Some(DirtyLog::new(&memory)?);
         } else {
             memory.add_unlogged_writer();
@@ -165,7 +165,7 @@ impl VirtioDevice for Fs {
     }
 
     fn ring_features(&self) -> Features {
-        Features(self.connection.features().0 & Features::RINGS.0)
+        self.connection.session.ring_features()
     }
 
     fn max_queue_size(&self) -> u16 {
@@ -195,23 +195,23 @@ impl VirtioDevice for Fs {
             && self.memory.has_dirty_log()
         {
             log.is_in_use = true;
-            self.connection.start_logging(log)?;
+            self.connection.session.start_logging(log.region())?;
         }
         self.watch.report_to(self.rings.first().map(|ring| Arc::clone(ring.signals())));
-        self.connection.start(accepted, &self.rings, &self.memory, self.watch.error_event())
+        self.connection.session.start(accepted, &self.rings, &self.memory, self.watch.error_event())
     }
 
     /// The server keeps its open files, and the DAX window its mappings.
     fn suspend(&mut self) -> io::Result<Vec<Ring>> {
         let mut rings = std::mem::take(&mut self.rings);
-        self.connection.stop(&mut rings, connection::SUSPEND_TIMEOUT)?;
+        self.connection.session.stop(&mut rings, connection::SUSPEND_TIMEOUT)?;
         self.collect_dirty_log();
         Ok(rings)
     }
 
     fn reset(&mut self) {
         // A server that does not stop is cut off, which `watch` reports.
-        let _ = self.connection.stop(&mut self.rings, connection::EXCHANGE_TIMEOUT);
+        let _ = self.connection.session.stop(&mut self.rings, EXCHANGE_TIMEOUT);
         self.collect_dirty_log();
         self.rings.clear();
         self.watch.report_to(None);

@@ -8,31 +8,35 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use turnstile_sys::{self as sys, Event};
-use vhost::vhost_user::{Error, FrontendReqHandler};
+use vhost::vhost_user::{Error, FrontendReqHandler, VhostUserFrontendReqHandler};
 
-use super::dax::Dax;
 use crate::virtio::signals::Signals;
 use crate::virtio::{QueueThread, Spawner, StopSignal};
 
+/// The handler type of a device whose server has no channel for requests.
+pub(crate) struct NoRequests;
+
+impl VhostUserFrontendReqHandler for NoRequests {}
+
 /// Hangs up when dropped, and waits for the thread.
-pub(super) struct Watch {
+pub(crate) struct Watch {
     shared: Arc<Shared>,
     thread: QueueThread<()>,
 }
 
 struct Shared {
     connection: Arc<UnixStream>,
-    /// Where the server asks for mappings, if the share has DAX.
+    /// Where the server makes its own requests, if it may.
     channel: Option<UnixStream>,
     /// How to tell the driver of a broken ring, while the server has rings.
     signals: Mutex<Option<Arc<Signals>>>,
 }
 
 impl Watch {
-    pub(super) fn spawn(
+    pub(crate) fn spawn<H: VhostUserFrontendReqHandler + Send + Sync + 'static>(
         spawner: &Spawner,
         connection: Arc<UnixStream>,
-        mut requests: Option<FrontendReqHandler<Dax>>,
+        mut requests: Option<FrontendReqHandler<H>>,
         on_failure: Box<dyn FnOnce(&str) + Send>,
     ) -> io::Result<Self> {
         let mut channel = None;
@@ -44,22 +48,26 @@ impl Watch {
         let shared = Arc::new(Shared { connection, channel, signals: Mutex::default() });
         let thread_shared = Arc::clone(&shared);
         let thread = QueueThread::spawn(spawner, move |stop| {
-            match sys::catch_panic(|| thread_shared.serve(&mut requests, stop)) {
-                _ if stop.is_requested() => {}
-                Ok(()) => on_failure("has gone"),
-                Err(error) => on_failure(&format!("broke the protocol: {error}")),
+            let failure = match sys::catch_panic(|| thread_shared.serve(&mut requests, stop)) {
+                _ if stop.is_requested() => return,
+                Ok(()) => "has gone".into(),
+                Err(error) => format!("broke the protocol: {error}"),
+            };
+            on_failure(&failure);
+            if let Some(signals) = &*sys::lock(&thread_shared.signals) {
+                signals.demand_reset(format_args!("the server {failure}"));
             }
         })?;
         Ok(Self { shared, thread })
     }
 
     /// The event that the server raises when the guest has broken a ring.
-    pub(super) fn error_event(&self) -> &Event {
+    pub(crate) fn error_event(&self) -> &Event {
         self.thread.waker()
     }
 
     /// Sets where the server's reports of a broken ring go from now on.
-    pub(super) fn report_to(&self, signals: Option<Arc<Signals>>) {
+    pub(in crate::virtio) fn report_to(&self, signals: Option<Arc<Signals>>) {
         let mut current = sys::lock(&self.shared.signals);
         self.error_event().take();
         *current = signals;
@@ -70,7 +78,7 @@ impl Shared {
     /// Returns when the main connection closes.
     fn serve(
         &self,
-        requests: &mut Option<FrontendReqHandler<Dax>>,
+        requests: &mut Option<FrontendReqHandler<impl VhostUserFrontendReqHandler>>,
         stop: &StopSignal,
     ) -> io::Result<()> {
         let mut sources = vec![
