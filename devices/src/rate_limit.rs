@@ -1,12 +1,12 @@
 //! Token buckets on bytes and on operations.
 
 use std::num::NonZeroU64;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use turnstile_sys as sys;
+use turnstile_sys::{self as sys, Event};
 
 /// A token bucket: it starts full, and refills evenly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -63,6 +63,16 @@ impl Bucket {
     }
 }
 
+/// A request's place under a rate limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Reservation {
+    /// When the request may start.
+    pub due: Instant,
+    bytes: u64,
+    /// The [`Limiter::generation`] that set the time.
+    generation: u64,
+}
+
 /// Enforces [`Limits`] for any number of threads.
 #[derive(Debug)]
 pub struct Limiter {
@@ -71,6 +81,10 @@ pub struct Limiter {
     is_limited: AtomicBool,
     /// The buckets for bytes and for operations.
     buckets: Mutex<[Option<Bucket>; 2]>,
+    /// Changes only while `buckets` is locked.
+    generation: AtomicU64,
+    /// The wakers of the threads on which requests may be waiting.
+    wakers: Mutex<Vec<Weak<Event>>>,
 }
 
 impl Limiter {
@@ -79,26 +93,59 @@ impl Limiter {
 
     /// Starts with full buckets at `now`.
     pub fn new(limits: Limits, now: Instant) -> Self {
-        let limiter = Self { origin: now, is_limited: false.into(), buckets: Mutex::default() };
+        let limiter = Self {
+            origin: now,
+            is_limited: false.into(),
+            buckets: Mutex::default(),
+            generation: 0.into(),
+            wakers: Mutex::default(),
+        };
         limiter.set(limits);
         limiter
     }
 
-    /// Applies `limits` to the requests from now on, with full buckets.
+    /// Applies `limits` with full buckets, to the requests that wait and to those that follow.
     pub fn set(&self, limits: Limits) {
         let bucket = |rate| Bucket { rate, full_at: Duration::ZERO };
         let mut buckets = sys::lock(&self.buckets);
         *buckets = [limits.bytes, limits.operations].map(|rate| rate.map(bucket));
         self.is_limited.store(limits != Limits::default(), Ordering::Relaxed);
+        self.generation.fetch_add(1, Ordering::Release);
+        drop(buckets);
+        for waker in sys::lock(&self.wakers).iter().filter_map(Weak::upgrade) {
+            waker.raise();
+        }
     }
 
-    /// Books one request of `bytes`, and returns when it may start: `now`, or later.
+    /// Has each change of the limits raise `waker`, whose thread must then call [`Self::renew`].
+    pub fn wake_on_change(&self, waker: &Arc<Event>) {
+        let mut wakers = sys::lock(&self.wakers);
+        wakers.retain(|waker| waker.strong_count() > 0);
+        wakers.push(Arc::downgrade(waker));
+    }
+
+    /// How often the limits have been set.
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
+    }
+
+    /// Books one request of `bytes`, which may start `now` or later.
     /// A request larger than its bucket waits for the difference, so none waits for ever.
-    pub fn reserve(&self, bytes: u64, now: Instant) -> Instant {
+    pub fn reserve(&self, bytes: u64, now: Instant) -> Reservation {
+        let generation = self.generation();
         if !self.is_limited.load(Ordering::Relaxed) {
-            return now;
+            return Reservation { due: now, bytes, generation };
         }
-        self.take(&mut sys::lock(&self.buckets), bytes, now)
+        let mut buckets = sys::lock(&self.buckets);
+        let due = self.take(&mut buckets, bytes, now);
+        Reservation { due, bytes, generation: self.generation() }
+    }
+
+    /// Books a request that is still waiting anew, if the limits have changed since it was booked.
+    pub fn renew(&self, reservation: &mut Reservation, now: Instant) {
+        if reservation.due > now && reservation.generation != self.generation() {
+            *reservation = self.reserve(reservation.bytes, now);
+        }
     }
 
     /// Books one request only if it may start at once.
@@ -147,7 +194,7 @@ mod tests {
         let origin = Instant::now();
         let limiter = Limiter::new(limits, origin);
         requests.map(|(at, bytes)| {
-            (limiter.reserve(bytes, origin + Duration::from_millis(at)) - origin).as_millis()
+            (limiter.reserve(bytes, origin + Duration::from_millis(at)).due - origin).as_millis()
         })
     }
 
@@ -159,6 +206,24 @@ mod tests {
         assert_eq!([6, 6, 4, 1].map(|bytes| limiter.admits(bytes)), [true, false, true, false]);
         limiter.set(Limits::default());
         assert!(limiter.admits(1000));
+    }
+
+    #[test]
+    fn a_change_wakes_those_who_wait_and_charges_each_of_them_once() {
+        let now = Instant::now();
+        let operations = |count| Limits { operations: Some(per_second(count)), bytes: None };
+        let limiter = Limiter::new(operations(1), now);
+        let waker = Arc::new(Event::new().unwrap());
+        limiter.wake_on_change(&waker);
+        let mut reservations = [0; 4].map(|bytes| limiter.reserve(bytes, now));
+        limiter.set(operations(2));
+        assert_eq!(waker.take(), 1);
+        for _ in 0..2 {
+            for reservation in &mut reservations {
+                limiter.renew(reservation, now);
+            }
+            assert_eq!(reservations.map(|it| (it.due - now).as_millis()), [0, 0, 0, 500]);
+        }
     }
 
     #[test]

@@ -18,7 +18,7 @@ use super::thread::{EpollWaiter, QueueThread, Spawner, StopSignal};
 use crate::counters::QueueCounters;
 use crate::rate_limit::Limiter;
 
-/// The [`EpollWaiter`]'s source for a stop. Each doorbell's source is its ring's position.
+/// The [`EpollWaiter`]'s source for a stop or new limits. Each doorbell's source is its ring's position.
 const STOP: u16 = 63;
 
 /// What sets one simple device apart. Its thread and the vCPUs share it.
@@ -153,6 +153,7 @@ struct Worker<'a> {
 impl Worker<'_> {
     fn run(&mut self, model: &impl SimpleDevice, limiter: &Limiter) -> io::Result<()> {
         self.waiter.watch(self.stop.waker().fd(), STOP)?;
+        limiter.wake_on_change(self.stop.waker());
         for (source, ring) in (0..).zip(&*self.rings) {
             self.waiter.watch(ring.doorbell(), source)?;
         }
@@ -183,10 +184,11 @@ impl Worker<'_> {
         let arrived = Instant::now();
         let ring = &self.rings[self.current];
         let written = model.answer(ring.index(), chain, ring.counters());
-        let due = limiter.reserve(model.cost(written), arrived);
-        ring.counters().record_throttling(arrived, due);
-        while Instant::now() < due && !self.stop.is_requested() {
-            self.sleep(Some(due))?;
+        let mut reservation = limiter.reserve(model.cost(written), arrived);
+        ring.counters().record_throttling(arrived, reservation.due);
+        while Instant::now() < reservation.due && !self.stop.is_requested() {
+            self.sleep(Some(reservation.due))?;
+            limiter.renew(&mut reservation, Instant::now());
         }
         let ring = &mut self.rings[self.current];
         ring.counters().requests.add(1);
@@ -198,6 +200,9 @@ impl Worker<'_> {
 
     fn sleep(&self, deadline: Option<Instant>) -> io::Result<()> {
         let ready = self.waiter.sleep(deadline.map(|deadline| deadline - Instant::now()))?;
+        if ready.has(STOP) {
+            self.stop.waker().take();
+        }
         for (source, ring) in (0..).zip(&*self.rings) {
             if ready.has(source) {
                 ring.take_kicks();

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use turnstile_devices::rate_limit::{Limits, Rate};
 use turnstile_devices::testing::{Buffer, Via, eventually, wait_until};
+use turnstile_devices::virtio::VirtioDevice;
+use turnstile_devices::virtio::net::Net;
 use vm_memory::Bytes;
 
 use super::rig::*;
@@ -67,6 +69,31 @@ fn a_limit_on_transmitting_holds_frames_back_and_spares_reception() {
         }
         assert_comes_to_rest(&rig.threads);
         assert_eq!(rig.counters[TRANSMIT].bytes_written.get(), 200);
+    }
+}
+
+#[test]
+fn frames_that_wait_are_judged_by_new_limits_at_once() {
+    let [_, two_a_day] = strict_limits();
+    let mut rig = limited(two_a_day, two_a_day);
+    let mut limiters = Vec::new();
+    rig.guest.handle.update(|net: &mut Net| limiters = net.limiters()).unwrap();
+    let frame = Frame::new(1, 100);
+    let len = rig.stage(&frame);
+    rig.post(RECEIVE, 9, 2048);
+    for _ in 0..9 {
+        rig.wire.send(&frame);
+        rig.queues[TRANSMIT].submit(&[Buffer::readable(OUTGOING, len)]);
+    }
+    for queue in [RECEIVE, TRANSMIT] {
+        let counters = &rig.counters[queue];
+        wait_until(|| counters.throttled.get() == 1);
+        for (limits, passed) in [(two_a_day, 4), (Limits::default(), 9)] {
+            limiters[queue].1.set(limits);
+            wait_until(|| counters.requests.get() >= passed);
+            assert_comes_to_rest(&rig.threads);
+            assert_eq!(counters.requests.get(), passed);
+        }
     }
 }
 

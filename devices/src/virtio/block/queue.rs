@@ -18,6 +18,7 @@ use super::request::{Operation, Outcome, Request};
 use super::sigbus::Unblocked;
 use super::stall::{SleepDetector, StallGuard, VcpuSleepDetector};
 use super::uring::{self, Uring, UringSlot};
+use crate::rate_limit::Reservation;
 use crate::virtio::{BrokenRing, IoPool, Ring};
 
 /// Completions share an interrupt for this long at most, while the guest runs beside the queue.
@@ -45,7 +46,9 @@ pub(super) struct Queue {
     pool: IoPool<Box<Request>, Finished>,
     uring: UringSlot,
     /// Requests over a rate limit, by when they may start.
-    throttled: VecDeque<(Instant, Box<Request>)>,
+    throttled: VecDeque<Throttled>,
+    /// The generation of the disk's limits by which all of `throttled` has been judged.
+    limits_generation: u64,
     /// Requests that a vCPU has taken, and that are large or may block.
     left_by_vcpu: VecDeque<Box<Request>>,
     #[expect(clippy::vec_box, reason = "requests travel as pointers")]
@@ -66,6 +69,20 @@ pub(super) struct Queue {
     pub(super) disk: Arc<Disk>,
     /// The latest reading of the clock. One reading for each request serves every purpose.
     pub(super) now: Instant,
+}
+
+/// A request that waits for the disk's rate limits.
+struct Throttled {
+    request: Box<Request>,
+    reservation: Reservation,
+    /// When the limit on writes, which never changes, lets the request start.
+    write_due: Instant,
+}
+
+impl Throttled {
+    fn due(&self) -> Instant {
+        self.reservation.due.max(self.write_due)
+    }
 }
 
 /// How a queue reads what the host has cached of one image.
@@ -101,6 +118,7 @@ impl Queue {
             pool,
             uring,
             throttled: VecDeque::new(),
+            limits_generation: disk.limiter.generation(),
             left_by_vcpu: VecDeque::new(),
             spare: Vec::new(),
             is_on_vcpu: false,
@@ -125,6 +143,7 @@ impl Queue {
         while let Some(request) = self.left_by_vcpu.pop_front() {
             self.start(request)?;
         }
+        self.renew_throttled();
         self.take_requests(BATCH)?;
         self.release_throttled()?;
         self.collect_background()?;
@@ -160,7 +179,7 @@ impl Queue {
 
     /// When the queue has to be looked at again, even if nothing happens.
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let next_start = self.throttled.front().map(|(start, _)| *start);
+        let next_start = self.throttled.front().map(Throttled::due);
         next_start.or_else(|| self.mappings().filter_map(Mapped::expiry).min())
     }
 
@@ -203,23 +222,39 @@ impl Queue {
     /// Starts the request, or holds it until the rate limits allow it. Others may overtake it.
     fn admit(&mut self, mut request: Box<Request>) -> Result<(), Fault> {
         let bytes = request.cost();
-        let mut start = self.disk.limiter.reserve(bytes, self.now);
+        let reservation = self.disk.limiter.reserve(bytes, self.now);
+        let mut write_due = self.now;
         if request.operation.changes_disk() {
-            start = start.max(self.disk.write_limiter.reserve(bytes, self.now));
+            write_due = self.disk.write_limiter.reserve(bytes, self.now).due;
         }
+        let start = reservation.due.max(write_due);
         if start <= self.now {
             return self.start(request);
         }
         request.count_throttling(self.now, start, self.ring.counters());
-        let place = self.throttled.partition_point(|(other, _)| *other <= start);
-        self.throttled.insert(place, (start, request));
+        let place = self.throttled.partition_point(|other| other.due() <= start);
+        self.throttled.insert(place, Throttled { request, reservation, write_due });
         Ok(())
     }
 
+    /// Judges the requests that wait by the new limits, if there are any, oldest first.
+    fn renew_throttled(&mut self) {
+        let generation = self.disk.limiter.generation();
+        if generation == self.limits_generation {
+            return;
+        }
+        self.limits_generation = generation;
+        let throttled = self.throttled.make_contiguous();
+        throttled.sort_by_key(|held| held.request.arrived);
+        for held in &mut *throttled {
+            self.disk.limiter.renew(&mut held.reservation, self.now);
+        }
+        throttled.sort_by_key(Throttled::due);
+    }
+
     fn release_throttled(&mut self) -> Result<(), Fault> {
-        while let Some((_, request)) = self.throttled.pop_front_if(|(start, _)| *start <= self.now)
-        {
-            self.start(request)?;
+        while let Some(held) = self.throttled.pop_front_if(|held| held.due() <= self.now) {
+            self.start(held.request)?;
         }
         Ok(())
     }
@@ -451,8 +486,8 @@ impl Queue {
         while let Some(request) = self.left_by_vcpu.pop_front() {
             self.start(request)?;
         }
-        while let Some((_, request)) = self.throttled.pop_front() {
-            self.start(request)?;
+        while let Some(held) = self.throttled.pop_front() {
+            self.start(held.request)?;
         }
         self.collect_background()?;
         self.ring.announce();

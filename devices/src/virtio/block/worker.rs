@@ -100,6 +100,7 @@ fn run(
     waiter.watch(stop.waker().fd(), WAKER)?;
     waiter.watch(notifier.event().fd(), DOORBELL)?;
     let mut worker = sys::lock(shared);
+    worker.queue.disk.limiter.wake_on_change(stop.waker());
     let sigbus = worker.queue.disk.may_be_mapped().then(Unblocked::new);
     loop {
         worker.serve_until_idle(stop, sigbus.as_ref())?;

@@ -15,7 +15,7 @@ use super::buffers::ReceiveBuffers;
 use super::lane::{Direction, Step, Wait};
 use super::tap::TapQueue;
 use super::{HEADER_LEN, MAX_FRAME};
-use crate::rate_limit::Limiter;
+use crate::rate_limit::{Limiter, Reservation};
 use crate::virtio::{BrokenRing, Features, Ring};
 
 /// How long a frame waits for the rest of its buffers. A driver may have no more to give, and
@@ -33,14 +33,14 @@ pub(super) struct Receiver {
     /// The longest of the recent frames, by which buffers are kept at hand.
     expected_len: usize,
     knows_checksum_flags: bool,
-    limiter: Arc<Limiter>,
+    pub(super) limiter: Arc<Limiter>,
 }
 
 #[derive(Clone, Copy)]
 struct PendingFrame {
     len: usize,
     since: Instant,
-    due: Instant,
+    reservation: Reservation,
 }
 
 impl Receiver {
@@ -56,9 +56,9 @@ impl Receiver {
 
     fn admit(&mut self, ring: &Ring, len: usize, now: Instant) -> PendingFrame {
         self.expected_len = len.max(self.expected_len - self.expected_len / DECAY_FRAMES);
-        let due = self.limiter.reserve(wire_len(len), now);
-        ring.counters().record_throttling(now, due);
-        *self.held.insert(PendingFrame { len, since: now, due })
+        let reservation = self.limiter.reserve(wire_len(len), now);
+        ring.counters().record_throttling(now, reservation.due);
+        *self.held.insert(PendingFrame { len, since: now, reservation })
     }
 
     fn on_read_error(&mut self, ring: &Ring, error: &io::Error) -> Wait {
@@ -90,7 +90,10 @@ impl Receiver {
 impl Direction for Receiver {
     fn step(&mut self, ring: &mut Ring, tap: &TapQueue, now: Instant) -> Result<Step, BrokenRing> {
         self.buffers.refill(ring, self.expected_len)?;
-        let PendingFrame { len, since, due } = match self.held {
+        if let Some(held) = &mut self.held {
+            self.limiter.renew(&mut held.reservation, now);
+        }
+        let PendingFrame { len, since, reservation: Reservation { due, .. } } = match self.held {
             Some(held) => held,
             None if self.buffers.room() == 0 => return Ok(Step::Blocked(Wait::Driver(None))),
             None => match self.buffers.read_frame(tap) {

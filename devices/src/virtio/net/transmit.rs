@@ -10,7 +10,7 @@ use rustix::event::epoll::EventFlags;
 use super::lane::{Direction, Step, Wait};
 use super::tap::TapQueue;
 use super::{HEADER_LEN, MAX_FRAME};
-use crate::rate_limit::Limiter;
+use crate::rate_limit::{Limiter, Reservation};
 use crate::virtio::coalesce::Coalescer;
 use crate::virtio::{BrokenRing, Chain, Ring};
 
@@ -27,13 +27,13 @@ pub(super) struct Transmitter {
     sent: Vec<Chain>,
     spare: Vec<Chain>,
     coalescer: Coalescer,
-    limiter: Arc<Limiter>,
+    pub(super) limiter: Arc<Limiter>,
 }
 
 #[derive(Clone, Copy)]
 struct PendingFrame {
     since: Instant,
-    due: Instant,
+    reservation: Reservation,
 }
 
 impl Transmitter {
@@ -56,9 +56,9 @@ impl Transmitter {
     }
 
     fn admit(&self, ring: &Ring, now: Instant) -> PendingFrame {
-        let due = self.limiter.reserve(self.frame_len().unwrap_or(0), now);
-        ring.counters().record_throttling(now, due);
-        PendingFrame { since: now, due }
+        let reservation = self.limiter.reserve(self.frame_len().unwrap_or(0), now);
+        ring.counters().record_throttling(now, reservation.due);
+        PendingFrame { since: now, reservation }
     }
 
     fn send(&self, tap: &TapQueue) -> io::Result<u64> {
@@ -71,7 +71,10 @@ impl Transmitter {
 
 impl Direction for Transmitter {
     fn step(&mut self, ring: &mut Ring, tap: &TapQueue, now: Instant) -> Result<Step, BrokenRing> {
-        let PendingFrame { since, due } = match self.held {
+        if let Some(held) = &mut self.held {
+            self.limiter.renew(&mut held.reservation, now);
+        }
+        let PendingFrame { since, reservation: Reservation { due, .. } } = match self.held {
             Some(held) => held,
             None if ring.pop(&mut self.chain)? => *self.held.insert(self.admit(ring, now)),
             None => return Ok(Step::Blocked(Wait::Driver(None))),

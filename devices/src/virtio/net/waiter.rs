@@ -12,7 +12,7 @@ use crate::virtio::timer::Timer;
 use crate::virtio::{EpollWaiter, Ring, StopSignal};
 
 // What can end a sleep, besides the doorbells, whose sources are their rings' positions.
-const STOP: u16 = 2;
+const WAKER: u16 = 2;
 const TIMER: u16 = 3;
 const TAP: u16 = 4;
 
@@ -34,12 +34,12 @@ impl Waiter {
         })
     }
 
-    /// Has the doorbells, a stop and the timer end a sleep.
+    /// Has the doorbells, the thread's waker and the timer end a sleep.
     pub(super) fn watch(&self, rings: [&Ring; 2], stop: &StopSignal) -> io::Result<()> {
         for (source, ring) in (0..).zip(rings) {
             self.epoll.watch(ring.doorbell(), source)?;
         }
-        self.epoll.watch(stop.waker().fd(), STOP)?;
+        self.epoll.watch(stop.waker().fd(), WAKER)?;
         self.epoll.watch_edges(self.timer.as_fd(), TIMER)
     }
 
@@ -59,16 +59,20 @@ impl Waiter {
         Ok(())
     }
 
-    /// Sleeps until a doorbell, the tap, a stop or some time within `deadline`.
+    /// Sleeps until a doorbell, the tap, the waker or some time within `deadline`.
     pub(super) fn sleep(
         &mut self,
         rings: [&Ring; 2],
+        stop: &StopSignal,
         deadline: Option<RangeInclusive<Instant>>,
     ) -> io::Result<()> {
         if let Some(window) = deadline {
             self.timer.expire_within(window)?;
         }
         let ready = self.epoll.sleep(None)?;
+        if ready.has(WAKER) {
+            stop.waker().take();
+        }
         for (source, ring) in (0..).zip(rings) {
             if ready.has(source) {
                 ring.take_kicks();

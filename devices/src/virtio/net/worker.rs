@@ -36,6 +36,8 @@ impl Pair {
 
     fn serve(&mut self, mut waiter: Waiter, stop: &StopSignal) -> io::Result<()> {
         waiter.watch(self.rings(), stop)?;
+        self.transmit.direction.limiter.wake_on_change(stop.waker());
+        self.receive.direction.limiter.wake_on_change(stop.waker());
         let mut poller = Poller::default();
         let mut now = Instant::now();
         let mut streamed = false;
@@ -58,7 +60,7 @@ impl Pair {
             if !self.has_ready_lane() {
                 waiter.watch_tap(&self.tap, self.tap_events())?;
                 let deadline = sooner(self.transmit.deadline(), self.receive.deadline());
-                waiter.sleep(self.rings(), deadline)?;
+                waiter.sleep(self.rings(), stop, deadline)?;
             }
             self.silence_doorbells();
             now = Instant::now();
