@@ -5,6 +5,7 @@
 mod driver;
 mod fuse;
 mod machine;
+mod metadata;
 mod replies;
 mod session;
 mod snapshot;
@@ -13,6 +14,7 @@ mod text;
 use arbitrary::{Arbitrary, Unstructured};
 pub use fuse::fuse;
 pub use machine::{devices, network};
+pub use metadata::metadata;
 pub use replies::replies;
 pub use session::session;
 pub use snapshot::snapshot;

@@ -31,6 +31,11 @@ proptest! {
     }
 
     #[test]
+    fn the_metadata_service_stands_any_guest(input in vec(any::<u8>(), 0..2000)) {
+        turnstile_fuzz::metadata(&input);
+    }
+
+    #[test]
     fn the_vmm_stands_any_replies(input in vec(any::<u8>(), 0..200)) {
         turnstile_fuzz::replies(&input);
     }
