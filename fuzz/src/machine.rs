@@ -16,6 +16,8 @@ use turnstile_devices::virtio::pmem::Pmem;
 use turnstile_devices::virtio::rng::Rng;
 use turnstile_devices::virtio::vsock::{Vsock, VsockOptions};
 use turnstile_devices::window::Window;
+use turnstile_mmds::Store;
+use turnstile_mmds::testing::SETTINGS;
 use turnstile_sys::Event;
 use turnstile_sys::threads::Threads;
 
@@ -48,8 +50,13 @@ pub fn network(bytes: &[u8]) {
     let receive_limits = Limits::default();
     let transmit_limits = Limits::default();
     let options = NetOptions { name: "net".into(), mac: [2; 6], receive_limits, transmit_limits };
-    let net = Net::new(Tap::open("tap0", Pairs::Exactly(2)).unwrap(), options, Threads::default());
-    drive::<5>(net, &mut Input::new(bytes), |input| match input.any() {
+    let mut net =
+        Net::new(Tap::open("tap0", Pairs::Exactly(2)).unwrap(), options, Threads::default());
+    let mut input = Input::new(bytes);
+    if input.any() {
+        net.serve_metadata(Store::new(0), SETTINGS).unwrap();
+    }
+    drive::<5>(net, &mut input, |input| match input.any() {
         true => vec![input.below(6), input.below(2), input.below(4), 0],
         false => input.record(12),
     });

@@ -6,13 +6,17 @@ use turnstile_devices::virtio::net::{Pairs, Tap};
 use super::host::run;
 use super::rig::*;
 
-fn on_macvtap() -> NetRig {
+fn make_macvtap() {
     enter_namespace();
     ip("link add near up type veth peer name far");
     ip("link set far up");
     // All namespaces share /dev, where the index names the device.
     let index = 1_000_000 + rustix::thread::gettid().as_raw_pid();
     ip(&format!("link add link near name tap0 index {index} address 2:0:0:0:0:1 type macvtap"));
+}
+
+fn on_macvtap() -> NetRig {
+    make_macvtap();
     let tap = Tap::open("tap0", Pairs::UpTo(2)).unwrap();
     let mut rig = NetRig::on(tap, Via::Pci, |options| options.mac = [2; 6]);
     rig.wire = Wire::on("far");
@@ -26,6 +30,13 @@ fn the_guest_takes_its_address_and_frames_pass() {
     let mut rig = on_macvtap();
     assert_eq!(rig.guest.config(0), MAC);
     rig.assert_works();
+}
+
+#[test]
+fn an_adopted_queue_tells_its_address() {
+    make_macvtap();
+    let tap = super::open::adopt_in_sandbox(Tap::open_queue("tap0", false).unwrap());
+    assert_eq!(tap.required_mac(), Some(MAC));
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod frames;
 mod host;
 mod hostile;
 mod macvtap;
+mod metadata;
 mod open;
 mod queues;
 mod rig;

@@ -1,8 +1,11 @@
 //! Which interfaces open, with how many queues, and what is said of the others.
 
+use std::os::fd::OwnedFd;
+
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
-use turnstile_devices::testing::{Via, eventually};
-use turnstile_devices::virtio::net::{Pairs, Tap};
+use turnstile_devices::testing::{Via, eventually, wait_until};
+use turnstile_devices::virtio::net::{self, Pairs, Tap, TapError};
+use turnstile_sys::sandbox::{Policy, Role, Sandbox};
 
 use super::rig::*;
 
@@ -77,6 +80,7 @@ fn its_owner_needs_no_privilege_and_anyone_else_is_refused() {
         set_capabilities(None, sets).unwrap();
         assert_eq!(Tap::open("mine", Pairs::UpTo(2)).unwrap().pairs(), 2);
         assert!(refusal("theirs", Pairs::UpTo(1)).contains("add theirs mode tap user $USER"));
+        assert!(matches!(Tap::open_queue("new", true), Err(TapError::CannotCreate(_))));
     };
     std::thread::spawn(unprivileged).join().unwrap();
 }
@@ -90,4 +94,42 @@ fn an_unusual_mtu_is_offered() {
     let rig = NetRig::on(Tap::open("tap0", Pairs::UpTo(1)).unwrap(), Via::Pci, |_| {});
     assert!(rig.guest.offered().has(F_MTU));
     assert_eq!(u16::from_le_bytes(rig.guest.config(10)), 9000);
+}
+
+/// Adopts `queue` on a thread that may do only what a hot-plug may.
+pub fn adopt_in_sandbox(queue: OwnedFd) -> Tap {
+    let policy = Policy { devices: vec![&net::POLICY], ..Policy::default() };
+    let sandbox = Sandbox::new(Some(policy), &[]).unwrap();
+    let adopt = move || {
+        sandbox.enter(Role::Plug).unwrap();
+        Tap::adopt(queue).unwrap()
+    };
+    std::thread::spawn(adopt).join().unwrap()
+}
+
+#[test]
+fn a_missing_tap_is_made_on_request_and_lasts_while_it_is_open() {
+    enter_namespace();
+    assert!(matches!(Tap::open_queue("tap0", false), Err(TapError::NotFound(_))));
+    let queue = Tap::open_queue("tap%d", true).unwrap();
+    assert!(matches!(Tap::open_queue("tap0", true), Err(TapError::Busy)));
+    ip("link set tap0 mtu 9000");
+    let mut rig = NetRig::on(adopt_in_sandbox(queue), Via::Pci, |_| {});
+    assert_eq!((rig.guest.config(0), u16::from_le_bytes(rig.guest.config(10))), (MAC, 9000));
+    rig.start::<2>(&[]);
+    rig.assert_works();
+    drop(rig);
+    wait_until(|| !ip("link").contains("tap0"));
+}
+
+#[test]
+fn one_queue_of_any_tap_is_adopted_and_no_other_file() {
+    enter_namespace();
+    ip("tuntap add tap0 mode tap multi_queue");
+    let queue = Tap::open_queue("tap0", true).unwrap();
+    assert!(matches!(Tap::open_queue("tap0", true), Err(TapError::Busy)));
+    let mut rig = NetRig::on(adopt_in_sandbox(queue), Via::Pci, |_| {});
+    rig.start::<2>(&[]);
+    rig.assert_works();
+    assert!(matches!(Tap::adopt(tempfile::tempfile().unwrap().into()), Err(TapError::NotATap)));
 }

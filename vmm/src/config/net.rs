@@ -1,12 +1,15 @@
 //! The configuration of one network interface.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::{fs, io};
 
+use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 use turnstile_devices::rate_limit::{Limits, Rate};
+use turnstile_devices::virtio::net::mmds::{Settings, Store};
 use turnstile_devices::virtio::net::{self, NetOptions, Offloads, Pairs, Tap, TapError};
 use turnstile_init::setup::{Interface, Setup};
 use turnstile_netlink::format_mac;
@@ -18,6 +21,9 @@ use super::device::{
 use super::ip::IpConfig;
 use super::saved::{SaveContext, Saver};
 use crate::error::{Context, Error};
+
+/// The first byte of the MAC addresses that Turnstile chooses.
+const LOCAL_UNICAST: u8 = 2;
 
 /// A virtio-net device on a tap device of the host's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +37,13 @@ pub struct Net {
     mtu: Option<u16>,
     receive_limits: Limits,
     transmit_limits: Limits,
+    #[serde(skip)]
+    creates_tap: bool,
+    /// The default address of an interface that may make its tap.
+    #[serde(skip)]
+    random_mac: Option<[u8; 6]>,
+    #[serde(skip)]
+    metadata: Option<(Store, Settings)>,
 }
 
 /// What the guest knows of an interface. It is what a snapshot holds of the host's side.
@@ -61,6 +74,9 @@ impl Net {
             mtu: None,
             receive_limits: limits,
             transmit_limits: limits,
+            creates_tap: false,
+            random_mac: None,
+            metadata: None,
         }
     }
 
@@ -118,9 +134,31 @@ impl Net {
         self
     }
 
+    /// Serves `store` to the guest on this interface. A snapshot holds neither argument.
+    #[doc(hidden)]
+    pub fn metadata(self, store: Store, settings: Settings) -> Self {
+        Self { metadata: Some((store, settings)), ..self }
+    }
+
+    /// Has a missing tap made, with one queue, for as long as it is open. A name with `%d` then
+    /// stands for many taps, so the default MAC address is random, as a Firecracker guest's is.
+    /// Unlike the host's identity, that can also be had in a sandbox.
+    #[doc(hidden)]
+    pub fn create_tap(self, create: bool) -> Self {
+        let random_mac = if create { random_mac() } else { None };
+        Self { creates_tap: create, random_mac, ..self }
+    }
+
+    /// Opens one queue of the tap, to be this interface's file when it is added to a VM.
+    #[doc(hidden)]
+    pub fn open_tap(&self) -> Result<File, Error> {
+        let queue = Tap::open_queue(&self.tap, self.creates_tap);
+        queue.map(File::from).map_err(|error| self.refuse(error))
+    }
+
     /// The guest's address, unless the tap turns out to be a macvtap.
     fn guest_mac(&self) -> [u8; 6] {
-        self.mac.unwrap_or_else(|| mac_for(&host_identity(), &self.tap))
+        self.mac.or(self.random_mac).unwrap_or_else(|| mac_for(&host_identity(), &self.tap))
     }
 
     /// The guest's address on `tap`, which is `default` unless the tap or the user has a say.
@@ -133,9 +171,28 @@ impl Net {
         }
     }
 
-    fn open_for_boot(&self, default_queues: u16) -> Result<(Tap, GuestView), Error> {
+    /// Takes the tap from `file` if there is one, and otherwise opens or makes it.
+    fn open_queues(&self, file: Option<File>, pairs: Pairs) -> Result<Tap, TapError> {
+        let needs_several = matches!(pairs, Pairs::Exactly(2..));
+        match file {
+            Some(_) if needs_several => Err(TapError::SingleQueue(self.tap.clone())),
+            Some(file) => Tap::adopt(file.into()),
+            None => match Tap::open(&self.tap, pairs) {
+                Err(TapError::NotFound(_)) if self.creates_tap && !needs_several => {
+                    Tap::adopt(Tap::open_queue(&self.tap, true)?)
+                }
+                outcome => outcome,
+            },
+        }
+    }
+
+    fn open_for_boot(
+        &self,
+        file: Option<File>,
+        default_queues: u16,
+    ) -> Result<(Tap, GuestView), Error> {
         let pairs = self.queues.map_or(Pairs::UpTo(default_queues), Pairs::Exactly);
-        let mut tap = Tap::open(&self.tap, pairs).map_err(|error| self.refuse(error))?;
+        let mut tap = self.open_queues(file, pairs).map_err(|error| self.refuse(error))?;
         if let Some(mtu) = self.mtu {
             tap.announce_mtu(mtu);
         }
@@ -152,10 +209,11 @@ impl Net {
     /// Only the agent can change the addresses of a guest that is past its boot.
     fn open_for_restore(
         &self,
+        file: Option<File>,
         saved: GuestView,
         has_agent: bool,
     ) -> Result<(Tap, GuestView), Error> {
-        let tap = self.open_like(&saved)?;
+        let tap = self.open_like(file, &saved)?;
         let mac = self.mac_on(&tap, if has_agent { self.guest_mac() } else { saved.mac })?;
         let ip = self.ip.or(&saved.ip);
         if !has_agent && mac != saved.mac {
@@ -173,7 +231,7 @@ impl Net {
     }
 
     /// Opens the tap with all that the saved guest's driver relies on.
-    fn open_like(&self, saved: &GuestView) -> Result<Tap, Error> {
+    fn open_like(&self, file: Option<File>, saved: &GuestView) -> Result<Tap, Error> {
         let GuestView { queues, mtu, .. } = *saved;
         if self.queues.is_some_and(|chosen| chosen != queues) {
             return Err(
@@ -186,7 +244,7 @@ impl Net {
             );
         }
         let mut tap =
-            Tap::open(&self.tap, Pairs::Exactly(queues)).map_err(|error| match error {
+            self.open_queues(file, Pairs::Exactly(queues)).map_err(|error| match error {
                 TapError::Busy | TapError::NotFound(_) | TapError::NotOwner(_) => {
                     self.refuse(format!("{error}. To restore on another tap, give --net tap=NAME"))
                 }
@@ -238,7 +296,8 @@ impl DeviceConfig for Net {
     fn check(&self, _setting: &'static str, taken: &mut BTreeSet<String>) -> Result<(), Error> {
         self.ip.check().map_err(|problem| self.refuse(problem))?;
         let mac = self.guest_mac();
-        if !taken.insert(format!("tap {}", self.tap)) {
+        let is_pattern = self.creates_tap && self.tap.contains("%d");
+        if !is_pattern && !taken.insert(format!("tap {}", self.tap)) {
             Err(self.refuse("it is given twice"))
         } else if !taken.insert(format!("MAC {mac:?}")) {
             Err(self.refuse("another interface has the same MAC address"))
@@ -258,9 +317,12 @@ impl DeviceConfig for Net {
     }
 
     fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        let default_queues = context.default_queues();
         let (mut tap, view) = match &context.saved {
-            Some(saved) => self.open_for_restore(saved.state()?, context.setup.agent)?,
-            None => self.open_for_boot(context.default_queues())?,
+            Some(saved) => {
+                self.open_for_restore(context.file, saved.state()?, context.setup.agent)?
+            }
+            None => self.open_for_boot(context.file, default_queues)?,
         };
         let mac = view.mac;
         // A macvtap has only now revealed its address, and a snapshot those that stay.
@@ -278,6 +340,7 @@ impl DeviceConfig for Net {
             transmit_limits: self.transmit_limits,
         };
         let name = self.tap.clone();
+        let metadata = self.metadata.clone();
         let queue = tap.first_queue().try_clone_to_owned().context("open a tap")?;
         Ok(OpenDevice {
             descriptor: Some(Descriptor::Tap { queue, mac, mtu: tap.mtu(), queues: view.queues }),
@@ -288,7 +351,10 @@ impl DeviceConfig for Net {
                         "--net: tap={name}: the saved guest has offloads that this host's kernel lacks"
                     )));
                 }
-                let device = net::Net::new(tap, options, vm.threads.clone());
+                let mut device = net::Net::new(tap, options, vm.threads.clone());
+                if let Some((store, settings)) = metadata {
+                    device.serve_metadata(store, settings)?;
+                }
                 Ok(BuiltDevice { saver: Some(Arc::new(view)), ..BuiltDevice::new(device) })
             })
         })
@@ -308,6 +374,12 @@ pub fn parse_mac(text: &str) -> Option<[u8; 6]> {
     bytes.try_into().ok()
 }
 
+fn random_mac() -> Option<[u8; 6]> {
+    let mut mac = [LOCAL_UNICAST; 6];
+    getrandom(&mut mac[1..], GetRandomFlags::empty()).ok()?;
+    Some(mac)
+}
+
 /// What sets this host apart from the others on its network.
 ///
 /// Clones of one image may share a machine ID, so the host's name counts too. A host without one,
@@ -320,7 +392,6 @@ fn host_identity() -> Vec<u8> {
 
 /// The address is the same in every run and release, so that leases and neighbour caches stay good.
 fn mac_for(host: &[u8], tap: &str) -> [u8; 6] {
-    const LOCAL_UNICAST: u8 = 2;
     // FNV-1a
     let mut hash: u64 = 0xcbf2_9ce4_8422_2325;
     for byte in host.iter().chain(tap.as_bytes()) {
@@ -339,6 +410,13 @@ mod tests {
         // FNV-1a of "a" is af63dc4c8601ec8c.
         assert_eq!(mac_for(b"", "a"), [0x02, 0x8c, 0xec, 0x01, 0x86, 0x4c]);
         assert_ne!(mac_for(b"one host", "tap0"), mac_for(b"another", "tap0"));
+    }
+
+    #[test]
+    fn a_pattern_of_names_serves_several_interfaces() {
+        let mut taken = BTreeSet::new();
+        let mut check = |name| Net::tap(name).create_tap(true).check("--net", &mut taken).is_ok();
+        assert_eq!(["tap%d", "tap%d", "tap0", "tap0"].map(&mut check), [true, true, true, false]);
     }
 
     #[test]

@@ -105,6 +105,15 @@ impl ReceiveBuffers {
         unsafe { tap.read(&self.parts) }
     }
 
+    /// Takes `frame`, which has no header and needs no offload, as if it had just been read.
+    pub(super) fn inject_frame(&mut self, frame: &[u8]) -> usize {
+        let len = HEADER_LEN + frame.len();
+        self.overflow[..HEADER_LEN].fill(0);
+        self.overflow[HEADER_LEN..len].copy_from_slice(frame);
+        self.overflow_start = 0;
+        len
+    }
+
     /// Sets aside the chains of the frame that was read last, for whose `len` bytes there is room.
     pub(super) fn deliver(&mut self, len: usize, clear_flags: bool) {
         if len > self.overflow_start {

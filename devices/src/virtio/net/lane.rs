@@ -24,10 +24,8 @@ pub(super) trait Direction: Send {
     /// frame would pass the used ring's cache lines to and fro with a driver that is reading it.
     fn give_back(&mut self, ring: &mut Ring, now: Instant) -> Result<(), BrokenRing>;
 
-    /// When [`Self::give_back`] must run again, if an interrupt is waiting.
-    fn interrupt_deadline(&self) -> Option<RangeInclusive<Instant>> {
-        None
-    }
+    /// When the next batch must run for the sake of an interrupt that waits, or of another timer.
+    fn deadline(&self) -> Option<RangeInclusive<Instant>>;
 
     /// Puts the chains that it holds between batches back on the ring, for a suspension.
     fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing>;
@@ -123,7 +121,7 @@ impl<D: Direction> Lane<D> {
             Wait::Driver(Some(time)) | Wait::Clock(time) => Some(time..=time),
             _ => None,
         };
-        sooner(own, self.direction.interrupt_deadline())
+        sooner(own, self.direction.deadline())
     }
 
     /// A lane that does not wait for the driver leaves its doorbell silent.

@@ -2,12 +2,14 @@
 //!
 //! Each pair of queues has a thread, in `worker.rs`, and a queue of the tap. To follow a frame, read
 //! `transmit.rs` or `receive.rs`. The tap speaks virtio's own header, so frames pass unparsed, and
-//! the host's kernel checks what the guest claims in them.
+//! the host's kernel checks what the guest claims in them. Only an interface with a metadata
+//! service looks at their destinations, in `metadata.rs`.
 
 mod buffers;
 mod control;
 mod lane;
 mod link;
+mod metadata;
 mod offload;
 mod open;
 mod receive;
@@ -28,11 +30,13 @@ use virtio_bindings::virtio_net::*;
 
 use control::Control;
 use lane::Lane;
+use metadata::{Answers, Filter, Metadata};
 pub use offload::Offloads;
 pub use open::{Pairs, TapError};
 use receive::Receiver;
 pub use tap::Tap;
 use transmit::Transmitter;
+pub use turnstile_mmds as mmds;
 use turnstile_sys::sandbox::rules::SERVE_QUEUES;
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
@@ -55,6 +59,16 @@ const DEFAULT_MTU: u16 = 1500;
 
 const SET_UP_TAP: Rule = Rule::Ioctls(&[libc::TUNSETOFFLOAD, libc::TUNSETQUEUE]);
 
+/// The system calls of [`Tap::adopt`], of a duplicate of its queue, and of [`Net::serve_metadata`].
+const ADOPT_TAP: Rule = Rule::All(&[
+    SET_UP_TAP,
+    Rule::Ioctls(&[libc::TUNGETIFF, libc::TUNSETVNETHDRSZ, libc::FIONBIO]),
+    Rule::Ioctls(&[libc::SIOCGIFHWADDR as libc::Ioctl, libc::SIOCGIFMTU as libc::Ioctl]),
+    Rule::ArgumentIn(Sysno::socketpair, 0, &[libc::AF_UNIX]),
+    Rule::ArgumentIn(Sysno::fcntl, 1, &[libc::F_GETFD, libc::F_DUPFD_CLOEXEC]),
+    Rule::Calls(&[Sysno::fstat, Sysno::read, Sysno::eventfd2]),
+]);
+
 /// The system calls of a network interface.
 pub const POLICY: DevicePolicy = DevicePolicy {
     worker: &[
@@ -64,6 +78,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
         SET_UP_TAP,
     ],
     activate: &[SET_UP_TAP, Rule::Calls(&[Sysno::timerfd_create])],
+    open: &[ADOPT_TAP],
     ..DevicePolicy::NONE
 };
 
@@ -98,6 +113,7 @@ pub struct Net {
     tap: Arc<Tap>,
     receive_limiter: Arc<Limiter>,
     transmit_limiter: Arc<Limiter>,
+    metadata: Option<Arc<Metadata>>,
     config: Vec<u8>,
     counters: Vec<Arc<QueueCounters>>,
     threads: Threads,
@@ -129,6 +145,7 @@ impl Net {
             tap: Arc::new(tap),
             receive_limiter: Arc::new(Limiter::new(options.receive_limits, now)),
             transmit_limiter: Arc::new(Limiter::new(options.transmit_limits, now)),
+            metadata: None,
             config: [&mac, words.as_flattened()].concat(),
             counters: (0..2 * pairs + u16::from(pairs > 1)).map(|_| Arc::default()).collect(),
             threads,
@@ -138,6 +155,17 @@ impl Net {
         }
     }
 
+    /// Has the device answer the guest's requests for metadata, from its next activation on.
+    pub fn serve_metadata(
+        &mut self,
+        store: mmds::Store,
+        settings: mmds::Settings,
+    ) -> io::Result<()> {
+        log::debug!("{}: serves metadata, {settings:?}", self.name);
+        self.metadata = Some(Arc::new(Metadata::new(store, settings)?));
+        Ok(())
+    }
+
     fn serve_pair(
         &mut self,
         index: u16,
@@ -145,9 +173,11 @@ impl Net {
         accepted: Features,
     ) -> io::Result<()> {
         let (receive, transmit) = rings;
-        let new_receiver = || Receiver::new(accepted, Arc::clone(&self.receive_limiter));
+        let answers = if index == 0 { self.metadata.clone().map(Answers::new) } else { None };
+        let new_receiver = || Receiver::new(accepted, Arc::clone(&self.receive_limiter), answers);
         let receiver = self.suspended.pop_front().unwrap_or_else(new_receiver);
-        let transmitter = Transmitter::new(&transmit, Arc::clone(&self.transmit_limiter));
+        let filter = self.metadata.clone().map(Filter::new);
+        let transmitter = Transmitter::new(&transmit, Arc::clone(&self.transmit_limiter), filter);
         let pair = Pair {
             tap: self.tap.queue(index),
             transmit: Lane::new(transmit, transmitter),
@@ -252,6 +282,9 @@ impl VirtioDevice for Net {
             self.workers.clear();
             self.control = None;
             self.suspended.clear();
+            if let Some(metadata) = &self.metadata {
+                metadata.reset();
+            }
             // This fails if the tap has been deleted, which the next activation reports.
             let _ = self.tap.reset();
         }

@@ -1,13 +1,20 @@
-//! Finds an interface that the user has made, opens its queues, and says how to fix what is wrong.
+//! Finds or makes an interface, opens its queues, and says how to fix what is wrong.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
 use libc::{IFF_MULTI_QUEUE, IFF_NO_PI, IFF_TAP, IFF_VNET_HDR, IFNAMSIZ};
 
+use super::DEFAULT_MTU;
 use super::link::{Kind, LinkInfo};
-use super::tap::{Tap, TapQueue};
+use super::tap::{Tap, TapQueue, mtu_of};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
+
+/// The major and minor number of [`CLONE_DEVICE`]. A macvtap's file has others.
+const CLONE_DEVICE_NUMBER: (u32, u32) = (10, 200);
+
+const TAP_FLAGS: libc::c_int = IFF_TAP | IFF_NO_PI | IFF_VNET_HDR;
 
 /// How many pairs of queues to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +43,12 @@ pub enum TapError {
         "there is no such interface; make it with `sudo ip tuntap add {0} mode tap user $USER`"
     )]
     NotFound(String),
+    /// There is no such interface, and the caller may not make one.
+    #[error(
+        "there is no such interface, and making one takes CAP_NET_ADMIN; make it with \
+         `sudo ip tuntap add {0} mode tap user $USER`"
+    )]
+    CannotCreate(String),
     /// The interface is of another kind.
     #[error(
         "the interface is not a tap; make one with `sudo ip tuntap add NAME mode tap user $USER`"
@@ -99,9 +112,61 @@ impl Tap {
             Kind::MultiQueueTap { open_queues } if open_queues > count.into() => {
                 Err(TapError::Busy)
             }
-            _ => Ok(Self::new(queues, link)?),
+            Kind::Macvtap { mac } => Ok(Self::new(queues, link.mtu, Some(mac))?),
+            _ => Ok(Self::new(queues, link.mtu, None)?),
         }
     }
+
+    /// Opens one queue of `name`, for [`Self::adopt`]. With `create`, a missing tap is made, and
+    /// lasts until the queue is closed. The kernel puts a free number in place of a `%d`.
+    pub fn open_queue(name: &str, create: bool) -> Result<OwnedFd, TapError> {
+        match Self::open(name, Pairs::Exactly(1)) {
+            Ok(tap) => Ok(tap.first_queue().try_clone_to_owned()?),
+            Err(TapError::NotFound(_)) if create => create_tap(name),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Makes a tap with one pair of queues of what [`Self::open_queue`] has returned, perhaps in
+    /// another process. It opens no file, and so works in a sandbox.
+    pub fn adopt(queue: OwnedFd) -> Result<Self, TapError> {
+        let queue = TapQueue(queue);
+        let (name, flags) = queue.interface().map_err(|_| TapError::NotATap)?;
+        if flags & TAP_FLAGS != TAP_FLAGS {
+            return Err(TapError::NotATap);
+        }
+        rustix::io::ioctl_fionbio(&queue, true).map_err(io::Error::from)?;
+        let device = rustix::fs::fstat(&queue).map_err(io::Error::from)?.st_rdev;
+        let is_macvtap =
+            (rustix::fs::major(device), rustix::fs::minor(device)) != CLONE_DEVICE_NUMBER;
+        let required_mac = if is_macvtap { Some(queue.mac()?) } else { None };
+        let mtu = match mtu_of(name) {
+            // The tap is in another network namespace.
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => DEFAULT_MTU.into(),
+            outcome => outcome?,
+        };
+        Ok(Self::new(vec![queue], mtu, required_mac)?)
+    }
+}
+
+fn create_tap(name: &str) -> Result<OwnedFd, TapError> {
+    let queue = open_device(CLONE_DEVICE)?.ok_or(TapError::NoDriver)?;
+    queue.join(pad_name(name)?, TAP_FLAGS).map_err(|error| match error.raw_os_error() {
+        // Someone else has just made it.
+        Some(libc::EBUSY) => TapError::Busy,
+        Some(libc::EPERM) => TapError::CannotCreate(name.into()),
+        _ => error.into(),
+    })?;
+    Ok(queue.0)
+}
+
+fn pad_name(name: &str) -> Result<[u8; IFNAMSIZ], TapError> {
+    if !(1..IFNAMSIZ).contains(&name.len()) || name.contains('\0') {
+        return Err(TapError::BadName);
+    }
+    let mut padded = [0; IFNAMSIZ];
+    padded[..name.len()].copy_from_slice(name.as_bytes());
+    Ok(padded)
 }
 
 struct Interface<'a> {
@@ -112,11 +177,7 @@ struct Interface<'a> {
 
 impl<'a> Interface<'a> {
     fn find(name: &'a str) -> Result<Self, TapError> {
-        if !(1..IFNAMSIZ).contains(&name.len()) || name.contains('\0') {
-            return Err(TapError::BadName);
-        }
-        let mut padded_name = [0; IFNAMSIZ];
-        padded_name[..name.len()].copy_from_slice(name.as_bytes());
+        let padded_name = pad_name(name)?;
         let link = LinkInfo::named(&padded_name).map_err(|error| match error.raw_os_error() {
             Some(libc::ENODEV) => TapError::NotFound(name.into()),
             _ => error.into(),
@@ -131,7 +192,7 @@ impl<'a> Interface<'a> {
         };
         let several =
             if matches!(self.link.kind, Kind::SingleQueueTap) { 0 } else { IFF_MULTI_QUEUE };
-        let joined = queue.join(self.padded_name, IFF_TAP | IFF_NO_PI | IFF_VNET_HDR | several);
+        let joined = queue.join(self.padded_name, TAP_FLAGS | several);
         joined.map(|()| queue).map_err(|error| match error.raw_os_error() {
             Some(libc::EBUSY) => TapError::Busy,
             Some(libc::EPERM) => TapError::NotOwner(self.name.into()),

@@ -5,6 +5,7 @@
 
 use std::fmt::Display;
 use std::io;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use virtio_bindings::virtio_net::{VIRTIO_NET_F_GUEST_CSUM, VIRTIO_NET_F_MRG_RXBU
 
 use super::buffers::ReceiveBuffers;
 use super::lane::{Direction, Step, Wait};
+use super::metadata::Answers;
 use super::tap::TapQueue;
 use super::{HEADER_LEN, MAX_FRAME};
 use crate::rate_limit::{Limiter, Reservation};
@@ -34,6 +36,8 @@ pub(super) struct Receiver {
     expected_len: usize,
     knows_checksum_flags: bool,
     pub(super) limiter: Arc<Limiter>,
+    /// Only the first queue of an interface with a metadata service has these.
+    pub(super) answers: Option<Answers>,
 }
 
 #[derive(Clone, Copy)]
@@ -44,14 +48,24 @@ struct PendingFrame {
 }
 
 impl Receiver {
-    pub(super) fn new(accepted: Features, limiter: Arc<Limiter>) -> Self {
+    pub(super) fn new(accepted: Features, limiter: Arc<Limiter>, answers: Option<Answers>) -> Self {
         Self {
             buffers: ReceiveBuffers::new(accepted.has(VIRTIO_NET_F_MRG_RXBUF)),
             held: None,
             expected_len: MAX_FRAME,
             knows_checksum_flags: accepted.has(VIRTIO_NET_F_GUEST_CSUM),
             limiter,
+            answers,
         }
+    }
+
+    fn read_frame(&mut self, tap: &TapQueue, now: Instant) -> io::Result<usize> {
+        if let Some(answers) = &mut self.answers
+            && let Some(frame) = answers.next_frame(now)
+        {
+            return Ok(self.buffers.inject_frame(&frame));
+        }
+        self.buffers.read_frame(tap)
     }
 
     fn admit(&mut self, ring: &Ring, len: usize, now: Instant) -> PendingFrame {
@@ -96,7 +110,7 @@ impl Direction for Receiver {
         let PendingFrame { len, since, reservation: Reservation { due, .. } } = match self.held {
             Some(held) => held,
             None if self.buffers.room() == 0 => return Ok(Step::Blocked(Wait::Driver(None))),
-            None => match self.buffers.read_frame(tap) {
+            None => match self.read_frame(tap, now) {
                 Ok(len) => self.admit(ring, len, now),
                 Err(error) => return Ok(Step::Blocked(self.on_read_error(ring, &error))),
             },
@@ -122,6 +136,12 @@ impl Direction for Receiver {
         self.buffers.give_back(ring)?;
         ring.announce();
         Ok(())
+    }
+
+    /// The service's timers are of no use while its frames have nowhere to go.
+    fn deadline(&self) -> Option<RangeInclusive<Instant>> {
+        let time = self.answers.as_ref()?.deadline?;
+        if self.held.is_none() && self.buffers.room() > 0 { Some(time..=time) } else { None }
     }
 
     fn put_back(&mut self, ring: &mut Ring) -> Result<(), BrokenRing> {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
 use libc::{IFNAMSIZ, Ioctl, c_int, c_ulong, ifreq, iovec};
@@ -9,7 +10,6 @@ use rustix::fs::{Mode, OFlags};
 use turnstile_sys as sys;
 
 use super::HEADER_LEN;
-use super::link::{Kind, LinkInfo};
 use super::offload::Offloads;
 
 /// Far more frames than a tap's queue holds, so that only a flood reaches it.
@@ -27,15 +27,19 @@ pub struct Tap {
 }
 
 impl Tap {
-    pub(super) fn new(queues: Vec<TapQueue>, link: LinkInfo) -> io::Result<Self> {
+    pub(super) fn new(
+        queues: Vec<TapQueue>,
+        mtu: u32,
+        required_mac: Option<[u8; 6]>,
+    ) -> io::Result<Self> {
         queues.iter().try_for_each(TapQueue::set_header_len)?;
         let taken = |offloads: &Offloads| queues[0].set_offloads(*offloads).is_ok();
         let tap = Self {
             offloads: Offloads::GENERATIONS.into_iter().find(taken).unwrap_or(Offloads::NONE),
             attached: Mutex::new(queues.len()),
             queues: queues.into_iter().map(Arc::new).collect(),
-            mtu: link.mtu.try_into().unwrap_or(u16::MAX),
-            required_mac: if let Kind::Macvtap { mac } = link.kind { Some(mac) } else { None },
+            mtu: mtu.try_into().unwrap_or(u16::MAX),
+            required_mac,
         };
         tap.reset()?;
         Ok(tap)
@@ -132,7 +136,7 @@ impl Drop for Tap {
 
 /// One queue of a tap. No call on it blocks, and each read or write is one frame with its header.
 #[derive(Debug)]
-pub(super) struct TapQueue(OwnedFd);
+pub(super) struct TapQueue(pub(super) OwnedFd);
 
 impl TapQueue {
     pub(super) fn open(device: &str) -> io::Result<Self> {
@@ -143,6 +147,14 @@ impl TapQueue {
     /// Makes this a queue of the interface `name`.
     pub(super) fn join(&self, name: [u8; IFNAMSIZ], flags: c_int) -> io::Result<()> {
         self.request(libc::TUNSETIFF, name, flags).map(drop)
+    }
+
+    /// The name and the flags of the interface that this is a queue of.
+    pub(super) fn interface(&self) -> io::Result<([u8; IFNAMSIZ], c_int)> {
+        let answer = self.request(libc::TUNGETIFF, [0; IFNAMSIZ], 0)?;
+        // SAFETY: all of the union is initialised, and any bytes are a number.
+        let flags = unsafe { answer.ifr_ifru.ifru_flags };
+        Ok((answer.ifr_name.map(|byte| byte.to_ne_bytes()[0]), flags.into()))
     }
 
     /// The interface's own address.
@@ -188,16 +200,34 @@ impl TapQueue {
         checked(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::TUNSETOFFLOAD, flags) }).map(drop)
     }
 
-    /// Makes one of the calls that take an `ifreq`.
     fn request(&self, call: Ioctl, name: [u8; IFNAMSIZ], flags: c_int) -> io::Result<ifreq> {
-        // SAFETY: an `ifreq` is plain data, for which zeroes are valid.
-        let mut request: ifreq = unsafe { std::mem::zeroed() };
-        request.ifr_name = name.map(|byte| libc::c_char::from_ne_bytes([byte]));
-        request.ifr_ifru.ifru_flags = flags.try_into().map_err(io::Error::other)?;
-        // SAFETY: such a call reads and writes one `ifreq`.
-        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), call, &raw mut request) })?;
-        Ok(request)
+        request(self.as_fd(), call, name, flags)
     }
+}
+
+/// The MTU of the interface `name`. Any socket can be asked, and one of a pair leads nowhere, so a
+/// sandbox can allow this where it would not allow netlink.
+pub(super) fn mtu_of(name: [u8; IFNAMSIZ]) -> io::Result<u32> {
+    let (socket, _) = UnixStream::pair()?;
+    let answer = request(socket.as_fd(), libc::SIOCGIFMTU as Ioctl, name, 0)?;
+    // SAFETY: all of the union is initialised, and any bytes are a number.
+    Ok(unsafe { answer.ifr_ifru.ifru_mtu }.cast_unsigned())
+}
+
+/// Makes one of the calls that take an `ifreq`.
+fn request(
+    fd: BorrowedFd<'_>,
+    call: Ioctl,
+    name: [u8; IFNAMSIZ],
+    flags: c_int,
+) -> io::Result<ifreq> {
+    // SAFETY: an `ifreq` is plain data, for which zeroes are valid.
+    let mut request: ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name = name.map(|byte| libc::c_char::from_ne_bytes([byte]));
+    request.ifr_ifru.ifru_flags = flags.try_into().map_err(io::Error::other)?;
+    // SAFETY: such a call reads and writes one `ifreq`.
+    checked(unsafe { libc::ioctl(fd.as_raw_fd(), call, &raw mut request) })?;
+    Ok(request)
 }
 
 impl AsFd for TapQueue {

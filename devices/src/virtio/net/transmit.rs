@@ -1,5 +1,6 @@
 //! From the guest to the tap (5.1.6.2): one chain is one frame, and one `writev`.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,6 +9,7 @@ use std::{io, mem};
 use rustix::event::epoll::EventFlags;
 
 use super::lane::{Direction, Step, Wait};
+use super::metadata::Filter;
 use super::tap::TapQueue;
 use super::{HEADER_LEN, MAX_FRAME};
 use crate::rate_limit::{Limiter, Reservation};
@@ -28,6 +30,8 @@ pub(super) struct Transmitter {
     spare: Vec<Chain>,
     coalescer: Coalescer,
     pub(super) limiter: Arc<Limiter>,
+    /// Present on an interface with a metadata service.
+    filter: Option<Filter>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,7 +41,7 @@ struct PendingFrame {
 }
 
 impl Transmitter {
-    pub(super) fn new(ring: &Ring, limiter: Arc<Limiter>) -> Self {
+    pub(super) fn new(ring: &Ring, limiter: Arc<Limiter>, filter: Option<Filter>) -> Self {
         Self {
             chain: ring.new_chain(),
             held: None,
@@ -45,6 +49,7 @@ impl Transmitter {
             spare: Vec::new(),
             coalescer: Coalescer::new(BYTES_PER_INTERRUPT),
             limiter,
+            filter,
         }
     }
 
@@ -61,11 +66,34 @@ impl Transmitter {
         PendingFrame { since: now, reservation }
     }
 
-    fn send(&self, tap: &TapQueue) -> io::Result<u64> {
+    fn send(&mut self, tap: &TapQueue) -> io::Result<u64> {
         let malformed =
             || io::Error::other("the frame is too short, too long or outside the memory");
         let len = self.frame_len().ok_or_else(malformed)?;
-        tap.write(self.chain.readable.iovecs()).map(|_| len)
+        match &mut self.filter {
+            Some(filter) => filter.write(&self.chain, tap)?,
+            None => tap.write(self.chain.readable.iovecs())?,
+        };
+        Ok(len)
+    }
+
+    /// Returns whether the metadata service has taken the frame, which no rate limit is charged for.
+    fn divert(&mut self, now: Instant) -> io::Result<bool> {
+        let is_valid = self.frame_len().is_some();
+        match &mut self.filter {
+            Some(filter) if is_valid => filter.divert(&self.chain, now),
+            _ => Ok(false),
+        }
+    }
+
+    /// Sets the chain aside, to go back with its batch.
+    fn finish(&mut self, ring: &Ring, since: Instant) -> Step {
+        ring.counters().requests.add(1);
+        self.held = None;
+        let len = self.chain.readable.len();
+        let next = self.spare.pop().unwrap_or_else(|| ring.new_chain());
+        self.sent.push(mem::replace(&mut self.chain, next));
+        Step::Finished { len, since }
     }
 }
 
@@ -76,31 +104,29 @@ impl Direction for Transmitter {
         }
         let PendingFrame { since, reservation: Reservation { due, .. } } = match self.held {
             Some(held) => held,
-            None if ring.pop(&mut self.chain)? => *self.held.insert(self.admit(ring, now)),
+            None if ring.pop(&mut self.chain)? => match self.divert(now) {
+                Ok(false) => *self.held.insert(self.admit(ring, now)),
+                Ok(true) => return Ok(self.finish(ring, now)),
+                Err(error) => {
+                    count_dropped(ring, &error);
+                    return Ok(self.finish(ring, now));
+                }
+            },
             None => return Ok(Step::Blocked(Wait::Driver(None))),
         };
         if due > now {
             return Ok(Step::Blocked(Wait::Clock(due)));
         }
-        let counters = ring.counters();
-        let dropped = |reason: &dyn std::fmt::Display| {
-            counters.record_error(&format_args!("dropped a frame from the guest: {reason}"));
-        };
         match self.send(tap) {
-            Ok(len) => counters.bytes_written.add(len),
+            Ok(len) => ring.counters().bytes_written.add(len),
             Err(error) => match error.raw_os_error() {
                 Some(libc::EAGAIN) => return Ok(Step::Blocked(Wait::Tap(EventFlags::OUT))),
-                Some(libc::EIO) => dropped(&"the tap is down"),
-                Some(libc::EBADFD) => dropped(&"the tap has been deleted"),
-                _ => dropped(&error),
+                Some(libc::EIO) => count_dropped(ring, &"the tap is down"),
+                Some(libc::EBADFD) => count_dropped(ring, &"the tap has been deleted"),
+                _ => count_dropped(ring, &error),
             },
         }
-        counters.requests.add(1);
-        self.held = None;
-        let len = self.chain.readable.len();
-        let next = self.spare.pop().unwrap_or_else(|| ring.new_chain());
-        self.sent.push(mem::replace(&mut self.chain, next));
-        Ok(Step::Finished { len, since })
+        Ok(self.finish(ring, since))
     }
 
     fn give_back(&mut self, ring: &mut Ring, now: Instant) -> Result<(), BrokenRing> {
@@ -110,7 +136,7 @@ impl Direction for Transmitter {
         Ok(())
     }
 
-    fn interrupt_deadline(&self) -> Option<RangeInclusive<Instant>> {
+    fn deadline(&self) -> Option<RangeInclusive<Instant>> {
         self.coalescer.deadline()
     }
 
@@ -119,4 +145,8 @@ impl Direction for Transmitter {
         self.coalescer.flush(ring);
         if self.held.take().is_some() { ring.put_back(&self.chain) } else { Ok(()) }
     }
+}
+
+fn count_dropped(ring: &Ring, reason: &dyn Display) {
+    ring.counters().record_error(&format_args!("dropped a frame from the guest: {reason}"));
 }

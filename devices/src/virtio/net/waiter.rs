@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 
+use super::metadata::Metadata;
 use super::tap::TapQueue;
 use crate::virtio::timer::Timer;
 use crate::virtio::{EpollWaiter, Ring, StopSignal};
@@ -15,6 +16,7 @@ use crate::virtio::{EpollWaiter, Ring, StopSignal};
 const WAKER: u16 = 2;
 const TIMER: u16 = 3;
 const TAP: u16 = 4;
+const METADATA: u16 = 5;
 
 pub(super) struct Waiter {
     epoll: EpollWaiter,
@@ -41,6 +43,11 @@ impl Waiter {
         }
         self.epoll.watch(stop.waker().fd(), WAKER)?;
         self.epoll.watch_edges(self.timer.as_fd(), TIMER)
+    }
+
+    /// Has each frame that reaches the metadata service end a sleep.
+    pub(super) fn watch_metadata(&self, metadata: &Metadata) -> io::Result<()> {
+        self.epoll.watch_edges(metadata.answered.fd(), METADATA)
     }
 
     /// Has just these `events` of the tap end a sleep.

@@ -38,6 +38,9 @@ impl Pair {
         waiter.watch(self.rings(), stop)?;
         self.transmit.direction.limiter.wake_on_change(stop.waker());
         self.receive.direction.limiter.wake_on_change(stop.waker());
+        if let Some(answers) = &self.receive.direction.answers {
+            waiter.watch_metadata(&answers.metadata)?;
+        }
         let mut poller = Poller::default();
         let mut now = Instant::now();
         let mut streamed = false;
