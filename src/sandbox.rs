@@ -2,12 +2,11 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use turnstile_devices::virtio::block;
-use turnstile_sys::sandbox::{Access, Policy, Role, Sandbox};
+use turnstile_sys::sandbox::{Access, CustomFilters, Policy, Role, Sandbox};
 use turnstile_sys::{ActionError, Context};
 
 use crate::failure::Failure;
@@ -44,19 +43,27 @@ impl SandboxArgs {
         turnstile_emulator::is_emulated_host();
         turnstile_sys::sandbox::report_violations(status).context(ENTER)?;
         if !self.no_sandbox {
-            let sandbox = self.make(Policy::default(), &[]).context(ENTER)?;
+            let sandbox = self.make(Policy::default(), Vec::new()).context(ENTER)?;
             FRONTEND.get_or_init(|| sandbox);
         }
         Ok(())
     }
 
-    /// Confines this thread for good, but lets it open images in `dirs` and give them to the VM.
-    pub fn enter_to_change_images(self, dirs: &[PathBuf]) -> Result<(), ActionError> {
+    /// Confines this thread for good, as the one that attends to a VM with the devices of `policy`.
+    pub fn enter_as(
+        self,
+        role: Role,
+        policy: Policy,
+        filters: Option<Arc<CustomFilters>>,
+    ) -> Result<(), ActionError> {
         if self.no_sandbox {
             return Ok(());
         }
-        let policy = Policy { devices: vec![&block::POLICY], has_windows: false };
-        self.make(policy, dirs).context(ENTER)?.enter(Role::Plug).context(ENTER)
+        let mut sandbox = self.make(policy, vec![page_map()]).context(ENTER)?;
+        if let Some(filters) = filters {
+            sandbox = sandbox.with_custom_filters(filters);
+        }
+        sandbox.enter(role).context(ENTER)
     }
 
     /// Confines this thread for good, but lets it save a VM that has the devices of `policy`.
@@ -64,9 +71,7 @@ impl SandboxArgs {
         if self.no_sandbox {
             return Ok(());
         }
-        // The page map there says which of the guest's pages are in use.
-        let paths = [("/proc/self/task".into(), Access::Read)];
-        Sandbox::new(if self.no_seccomp { None } else { Some(policy) }, &paths)?
+        Sandbox::new(if self.no_seccomp { None } else { Some(policy) }, &[page_map()])?
             .enter(Role::Snapshot)
     }
 
@@ -79,13 +84,17 @@ impl SandboxArgs {
         Sandbox::new(policy, &[])?.enter(Role::LogKeeper)
     }
 
-    fn make(self, policy: Policy, dirs: &[PathBuf]) -> io::Result<Sandbox> {
-        let mut paths: Vec<_> = dirs.iter().map(|dir| (dir.clone(), Access::Use)).collect();
+    fn make(self, policy: Policy, mut paths: Vec<(PathBuf, Access)>) -> io::Result<Sandbox> {
         if let Ok(sockets) = turnstile_api::control::directory() {
             paths.push((sockets, Access::Remove));
         }
         Sandbox::new(if self.no_seccomp { None } else { Some(policy) }, &paths)
     }
+}
+
+/// Where the page map is, which says which of the guest's pages are in use.
+fn page_map() -> (PathBuf, Access) {
+    ("/proc/self/task".into(), Access::Read)
 }
 
 /// Confines this thread for good, if [`SandboxArgs::prepare`] has made a sandbox.

@@ -1,5 +1,5 @@
-//! Two uses of userfaultfd: to hear of the first access to a page and hold that access up, and to have
-//! the host map no page but those that are touched.
+//! Three uses of userfaultfd: to hear of the first access to a page and hold that access up, to have
+//! the host map no page but those that are touched, and to let another process supply the RAM.
 //!
 //! The `userfaultfd` crate is not used, because it takes libclang to build.
 
@@ -11,9 +11,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use libc::{_IO, _IOR, _IOWR, Ioctl};
 use linux_raw_sys::general::{
-    _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_WAKE, UFFD_API, UFFD_FEATURE_WP_ASYNC,
-    UFFD_PAGEFAULT_FLAG_WRITE, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_MISSING,
-    UFFDIO_REGISTER_MODE_WP, USERFAULTFD_IOC, uffd_msg, uffdio_api, uffdio_range, uffdio_register,
+    _UFFDIO_API, _UFFDIO_REGISTER, _UFFDIO_WAKE, UFFD_API, UFFD_FEATURE_EVENT_REMOVE,
+    UFFD_FEATURE_WP_ASYNC, UFFD_PAGEFAULT_FLAG_WRITE, UFFD_USER_MODE_ONLY,
+    UFFDIO_REGISTER_MODE_MISSING, UFFDIO_REGISTER_MODE_WP, USERFAULTFD_IOC, uffd_msg, uffdio_api,
+    uffdio_range, uffdio_register,
 };
 use rustix::io::Errno;
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
@@ -44,9 +45,7 @@ impl Userfault {
     /// Watches `len` bytes of untouched anonymous memory. KVM's accesses are the kernel's, and to hear
     /// of those takes `CAP_SYS_PTRACE`, `vm.unprivileged_userfaultfd` or access to `/dev/userfaultfd`.
     pub fn watch(start: *mut u8, len: u64) -> io::Result<Self> {
-        // SAFETY: the descriptor is never used to fill a page.
-        let fd = unsafe { userfaultfd(FLAGS) }.or_else(|_| from_device())?;
-        let watcher = Self { fd, start: start.addr() as u64 };
+        let watcher = Self { fd: for_kernel_faults()?, start: start.addr() as u64 };
         let range = uffdio_range { start: watcher.start, len };
         let mode = UFFDIO_REGISTER_MODE_MISSING.into();
         // SAFETY: each request gets its own structure.
@@ -92,20 +91,36 @@ impl ExactFaults {
     /// Takes Linux 6.7, and no privilege. No page is ever write-protected, and no access is held up.
     pub fn start(ram: &GuestRam) -> io::Result<Self> {
         let flags = FLAGS | UserfaultfdFlags::from_bits_retain(UFFD_USER_MODE_ONLY);
-        let features = UFFD_FEATURE_WP_ASYNC.into();
-        let mode = UFFDIO_REGISTER_MODE_WP.into();
-        // SAFETY: the descriptor is never used to fill a page, and each request gets its own structure.
-        unsafe {
-            let fd = userfaultfd(flags)?;
-            ioctl(&fd, API, uffdio_api { api: UFFD_API.into(), features, ioctls: 0 })?;
-            for span in ram.spans(0..ram.page_count()) {
-                let range =
-                    uffdio_range { start: span.host.addr() as u64, len: span.byte_len() as u64 };
-                ioctl(&fd, REGISTER, uffdio_register { range, mode, ioctls: 0 })?;
-            }
-            Ok(Self { _fd: fd })
-        }
+        // SAFETY: the descriptor is never used to fill a page.
+        let fd = unsafe { userfaultfd(flags) }?;
+        register(&fd, ram, UFFD_FEATURE_WP_ASYNC, UFFDIO_REGISTER_MODE_WP)?;
+        Ok(Self { _fd: fd })
     }
+}
+
+/// A userfaultfd whose reader must fill each page of the untouched `ram`, and hears of those that
+/// are discarded. Accesses wait for as long as any process has it open.
+pub fn delegate_faults(ram: &GuestRam) -> io::Result<OwnedFd> {
+    let fd = for_kernel_faults()?;
+    register(&fd, ram, UFFD_FEATURE_EVENT_REMOVE, UFFDIO_REGISTER_MODE_MISSING)?;
+    Ok(fd)
+}
+
+fn register(fd: &OwnedFd, ram: &GuestRam, features: u32, mode: u32) -> io::Result<()> {
+    let api = uffdio_api { api: UFFD_API.into(), features: features.into(), ioctls: 0 };
+    // SAFETY: the request takes this structure.
+    unsafe { ioctl(fd, API, api) }?;
+    for span in ram.spans(0..ram.page_count()) {
+        let range = uffdio_range { start: span.host.addr() as u64, len: span.byte_len() as u64 };
+        // SAFETY: the request takes this structure.
+        unsafe { ioctl(fd, REGISTER, uffdio_register { range, mode: mode.into(), ioctls: 0 }) }?;
+    }
+    Ok(())
+}
+
+fn for_kernel_faults() -> io::Result<OwnedFd> {
+    // SAFETY: only the guest's memory is registered with it, into which Rust holds no reference.
+    unsafe { userfaultfd(FLAGS) }.or_else(|_| from_device())
 }
 
 /// # Safety

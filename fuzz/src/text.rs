@@ -20,7 +20,9 @@ use turnstile_api::http::{Parsed, Request};
 use crate::Input;
 
 const ROUTES: &str = "actions boot-source machine-config drives/a pmem/a network-interfaces/a vsock \
-                      entropy serial logger metrics shares/a devices/a vm vm/config";
+                      entropy serial logger metrics shares/a devices/a vm vm/config \
+                      balloon balloon/statistics balloon/hinting/start cpu-config hotplug/memory \
+                      mmds mmds/config snapshot/create snapshot/load";
 
 /// Gives the same bytes to each parser. Only a panic is a finding, so the results are ignored.
 pub fn text(bytes: &[u8]) {
@@ -28,7 +30,7 @@ pub fn text(bytes: &[u8]) {
     let _ = Action::of_file(bytes);
     let mut input = Input::new(bytes);
     let path = input.one_of(&ROUTES.split_whitespace().collect::<Vec<_>>()).into();
-    let method = input.one_of(&["PUT", "PATCH", "GET"]).into();
+    let method = input.one_of(&["PUT", "PATCH", "GET", "DELETE"]).into();
     let _ = Action::of_request(&Request { method, path, body: input.rest().into() });
 
     let mut unread = bytes.to_vec();

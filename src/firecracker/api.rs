@@ -1,57 +1,65 @@
-//! The API's threads. They are confined from their start, and leave all work to the main one.
+//! Starts the broker, the process that serves the API's socket.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, SyncSender, TryIter};
 
-use anyhow::{Context, Result};
-use serde_json::Value;
-use turnstile_api::firecracker::{Action, SERVER, respond};
-use turnstile_api::http::{Request, Server};
-use turnstile_sys::Event;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use turnstile_api::firecracker::broker::{self, BrokerLink, BrokerOptions};
+use turnstile_sys::sandbox::{CustomFilters, report_violations};
 use turnstile_sys::socket::SocketFile;
 
-pub struct ApiRequest {
-    pub action: Action,
-    /// Where the action's outcome goes.
-    pub reply: SyncSender<Result<Option<Value>>>,
-}
+use super::{FORBIDDEN_CALL, Flags};
+use crate::helper::Helper;
 
-/// The API's socket. Its descriptor is readable while there are requests to take.
+/// The broker. Its descriptor is readable while a request waits, and once it has ended. Dropping
+/// this waits until the last answer has been sent.
 pub struct Api {
-    requests: Receiver<ApiRequest>,
-    has_requests: Arc<Event>,
+    broker: Helper,
     _file: SocketFile,
 }
 
 impl Api {
-    pub fn serve(path: &Path, max_body_len: usize) -> io::Result<Self> {
-        let (listener, _file) = SocketFile::bind(path)?;
-        let (queue, requests) = mpsc::channel();
-        let has_requests = Arc::new(Event::new()?);
-        let event = Arc::clone(&has_requests);
-        let relay = move |request: Request| {
-            let (reply, outcome) = mpsc::sync_channel(1);
-            // If the main thread has gone, the wait for the outcome fails too.
-            let _ = queue.send(ApiRequest { action: Action::of_request(&request)?, reply });
-            event.raise();
-            outcome.recv().context("the VM has ended")?
+    /// The process must have no other thread.
+    pub fn serve(flags: &Flags, filters: Option<Arc<CustomFilters>>) -> io::Result<Self> {
+        let (listener, _file) = SocketFile::bind(&flags.api_sock)?;
+        let options = BrokerOptions {
+            max_body_len: flags.http_api_max_payload_size,
+            image_dirs: flags.drive_dir.clone(),
         };
-        let server = Server { max_body_len, ..SERVER };
-        crate::sandbox::spawn("api", move || server.serve(&listener, |it| respond(relay(it))))?;
-        Ok(Self { requests, has_requests, _file })
+        // The VM's process reports that the broker has gone.
+        let broker = Helper::start(|vm| drop(run_broker(listener, vm, options, filters)))?;
+        Ok(Self { broker, _file })
     }
 
-    pub fn take_requests(&self) -> TryIter<'_, ApiRequest> {
-        self.has_requests.take();
-        self.requests.try_iter()
+    pub fn link(&self) -> io::Result<BrokerLink> {
+        self.broker.socket().try_clone().map(BrokerLink::new)
     }
+
+    /// Whether the broker, which has closed its socket, was ended for a forbidden system call.
+    pub fn has_made_forbidden_call(&self) -> bool {
+        self.broker.exit_status() == Some(FORBIDDEN_CALL.into())
+    }
+}
+
+fn run_broker(
+    listener: UnixListener,
+    vm: UnixStream,
+    options: BrokerOptions,
+    filters: Option<Arc<CustomFilters>>,
+) -> io::Result<()> {
+    // A client that has killed the VM expects no process of it to be left.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    if let Some(filters) = filters {
+        report_violations(FORBIDDEN_CALL)?;
+        filters.install_api()?;
+    }
+    broker::serve(listener, vm, options)
 }
 
 impl AsFd for Api {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.has_requests.fd()
+        self.broker.socket().as_fd()
     }
 }

@@ -10,12 +10,31 @@ use crate::args::Counters;
 use crate::sandbox::SandboxArgs;
 
 /// Any of these flags selects this command line. The jailer always gives the last.
-const SELECTING_FLAGS: [&str; 4] = ["--api-sock", "--config-file", "--no-api", "--start-time-us"];
+const SELECTING_FLAGS: [&str; 6] = [
+    "--api-sock",
+    "--config-file",
+    "--no-api",
+    "--describe-snapshot",
+    "--snapshot-version",
+    "--start-time-us",
+];
 
 /// Runs a VM in Firecracker's place: with its flags, its configuration file and its API.
 #[derive(Debug, Parser)]
-#[command(name = "turnstile", version)]
+#[command(name = "turnstile")]
 pub struct Flags {
+    /// Print the version of Firecracker whose API is served, and Turnstile's own
+    #[arg(long, short = 'V')]
+    pub version: bool,
+
+    /// Print the version of the snapshots that are written
+    #[arg(long)]
+    pub snapshot_version: bool,
+
+    /// Print the version of a snapshot's state file
+    #[arg(long, value_name = "FILE")]
+    pub describe_snapshot: Option<PathBuf>,
+
     /// Where the API is served
     #[arg(long, value_name = "SOCKET", default_value = "/run/firecracker.socket")]
     pub api_sock: PathBuf,
@@ -72,9 +91,21 @@ pub struct Flags {
     #[arg(long, value_name = "BYTES", default_value_t = turnstile_api::firecracker::SERVER.max_body_len)]
     pub http_api_max_payload_size: usize,
 
-    /// Let PATCH /drives open images in here. May be repeated [default: under the jailer, all]
+    /// JSON for the metadata service to start with
+    #[arg(long, value_name = "FILE")]
+    pub metadata: Option<PathBuf>,
+
+    /// The most that the metadata service may hold [default: --http-api-max-payload-size]
+    #[arg(long, value_name = "BYTES")]
+    pub mmds_size_limit: Option<usize>,
+
+    /// Give the running VM only images that lie in here. May be repeated
     #[arg(long, value_name = "DIR")]
-    drive_dir: Vec<PathBuf>,
+    pub drive_dir: Vec<PathBuf>,
+
+    /// Filter system calls by this output of Firecracker's seccompiler, in place of Turnstile's rules
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["no_seccomp", "no_sandbox"])]
+    pub seccomp_filter: Option<PathBuf>,
 
     #[command(flatten)]
     pub sandbox: SandboxArgs,
@@ -86,14 +117,6 @@ pub struct Flags {
     pub start_time_cpu_us: Option<u64>,
     #[arg(long, value_name = "N")]
     pub parent_cpu_time_us: Option<u64>,
-
-    #[arg(long, hide = true, value_parser = refuse("seccomp filters other than its own"))]
-    seccomp_filter: Option<String>,
-    #[arg(long, hide = true, alias = "mmds-size-limit", value_parser = refuse("MMDS"))]
-    metadata: Option<String>,
-    #[arg(long, hide = true, alias = "snapshot-version", value_parser = refuse("snapshots"))]
-    #[arg(num_args = 0..=1, default_missing_value = "")]
-    describe_snapshot: Option<String>,
 }
 
 impl Flags {
@@ -115,18 +138,4 @@ impl Flags {
             module: self.module.clone(),
         }
     }
-
-    /// Where `PATCH /drives` may open images. A jail holds only what is meant for this VM.
-    pub fn drive_dirs(&self) -> Vec<PathBuf> {
-        let is_jailed = self.start_time_us.is_some() && !Path::new("/proc/self").exists();
-        let mut dirs = self.drive_dir.clone();
-        if is_jailed {
-            dirs.push("/".into());
-        }
-        dirs
-    }
-}
-
-fn refuse(feature: &'static str) -> impl Fn(&str) -> Result<String, String> + Clone {
-    move |_| Err(format!("Turnstile does not support {feature}"))
 }

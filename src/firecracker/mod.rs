@@ -5,27 +5,29 @@ mod flags;
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
 
-use api::{Api, ApiRequest};
+use api::Api;
 use clap::Parser;
 pub use flags::Flags;
 use log::{Level, LevelFilter};
 use rustix::time::{ClockId, clock_gettime};
 use turnstile::{End, Transport, Vm, VmBuilder};
 use turnstile_api::control::ControlSocket;
-use turnstile_api::firecracker::{Action, Environment, Instance, Metrics};
+use turnstile_api::firecracker::{self, Action, Environment, Instance, Metrics, StartUp};
+use turnstile_sys::sandbox::{CustomFilters, Policy, Role};
 use turnstile_sys::wait_readable;
 
 use crate::failure::Failure;
 use crate::run::{Shutdown, set_up_process};
 use crate::signals::{Listener, Signals};
 use crate::terminal::{Purpose, Stdin};
-use crate::{logger, report, sandbox};
+use crate::{logger, output, report};
 
 // Firecracker's exit statuses.
 const FAILED: u8 = 1;
@@ -34,14 +36,12 @@ const BAD_FLAGS: u8 = 153;
 
 const METRICS_INTERVAL: Duration = Duration::from_mins(1);
 
-/// The time left for sending the answer to a request that has ended the VM, or has started one that
-/// ends at once.
-const LAST_ANSWER_TIME: Duration = Duration::from_millis(20);
-
 /// What this process provides around the VM: its flags, console, control socket and sandbox.
 struct Frontend<'a> {
     flags: &'a Flags,
     signals: &'a Signals,
+    /// The user's own seccomp filters.
+    filters: Option<Arc<CustomFilters>>,
     /// Stdin stays open after a start that fails, since only one thread can read the keyboard.
     stdin: Option<Stdin>,
     control: Option<ControlSocket>,
@@ -65,21 +65,35 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
             return Ok(if error.use_stderr() { BAD_FLAGS } else { 0 });
         }
     };
-    let signals = set_up_process(flags.sandbox, FORBIDDEN_CALL)?;
+    if let Some(text) = information(&flags)? {
+        return output::print(text);
+    }
+    let filters = read_filters(&flags)?;
+    // The broker is a copy of this process, and so comes before any thread.
     let mut api = None;
     if !flags.no_api {
-        let served = Api::serve(&flags.api_sock, flags.http_api_max_payload_size);
+        let served = Api::serve(&flags, filters.clone());
         api = Some(served.map_err(|error| fail(flags.api_sock.display(), error))?);
     }
-    let mut instance = Instance::new(&flags.id, start_up_times(&flags));
+    let signals = set_up_process(flags.sandbox, FORBIDDEN_CALL)?;
+    let link = api.as_ref().map(Api::link).transpose();
+    let link = link.map_err(|error| fail("cannot reach the broker", error))?;
+    let metadata_limit = flags.mmds_size_limit.unwrap_or(flags.http_api_max_payload_size);
+    let mut instance = Instance::new(&flags.id, start_up_times(&flags), metadata_limit, link);
     // The API can change the level at any time, so the log does its own filtering.
     logger::install(instance.log.clone(), LevelFilter::Trace);
-    let mut frontend =
-        Frontend { flags: &flags, signals: &signals, stdin: None, control: None, boot_start: None };
+    let mut frontend = Frontend {
+        flags: &flags,
+        signals: &signals,
+        filters,
+        stdin: None,
+        control: None,
+        boot_start: None,
+    };
     frontend.configure(&mut instance)?;
 
-    let ended = signals.listen(|signals| frontend.serve(&mut instance, api.as_ref(), signals));
-    let ended = ended.and_then(|signal| finish(instance.vm(), signal, &signals));
+    let signal = signals.listen(|signals| frontend.serve(&mut instance, &mut api, signals))?;
+    let ended = finish(instance.vm(), signal, &signals);
     let (end, signal) = ended.map_err(|error| fail("cannot wait", error))?;
     flush_metrics(&mut instance);
     // Firecracker cannot tell a panic from the reboot that follows it.
@@ -93,13 +107,45 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
     Ok(status)
 }
 
-/// The real and the CPU microseconds since the jailer started, if it has said when that was.
-fn start_up_times(flags: &Flags) -> [Option<u64>; 2] {
+/// What is to be printed in place of running a VM, if anything.
+fn information(flags: &Flags) -> Result<Option<String>, Failure> {
+    let text = if flags.version {
+        // Clients take the API's version from the first line, and expect this word before it.
+        let own = env!("CARGO_PKG_VERSION");
+        format!("Firecracker v{}\n\nThis is Turnstile {own}, with that API.", firecracker::VERSION)
+    } else if flags.snapshot_version {
+        firecracker::snapshot_version()
+    } else if let Some(path) = &flags.describe_snapshot {
+        firecracker::describe_snapshot(path)
+            .map_err(|error| fail(format!("--describe-snapshot {}", path.display()), error))?
+    } else {
+        return Ok(None);
+    };
+    Ok(Some(text + "\n"))
+}
+
+fn read_filters(flags: &Flags) -> Result<Option<Arc<CustomFilters>>, Failure> {
+    let Some(path) = &flags.seccomp_filter else { return Ok(None) };
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(CustomFilters::MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+        CustomFilters::parse(&bytes)
+    };
+    match read() {
+        Ok(filters) => Ok(Some(Arc::new(filters))),
+        Err(error) => Err(fail(format!("--seccomp-filter {}", path.display()), error)),
+    }
+}
+
+/// The time since the jailer started, if it has said when that was.
+fn start_up_times(flags: &Flags) -> StartUp {
     let now = Clocks::now();
     let jailer_cpu_us = flags.parent_cpu_time_us.unwrap_or(0);
     let cpu_since = |start| now.cpu_us.saturating_sub(start).saturating_add(jailer_cpu_us);
-    let real = flags.start_time_us.map(|start| now.real_us.saturating_sub(start));
-    [real, flags.start_time_cpu_us.map(cpu_since)]
+    StartUp {
+        real_us: flags.start_time_us.map_or(0, |start| now.real_us.saturating_sub(start)),
+        cpu_us: flags.start_time_cpu_us.map_or(0, cpu_since),
+    }
 }
 
 /// Waits for the VM's end and for the readers of its vsock data. As in Firecracker, a signal ends
@@ -127,11 +173,23 @@ impl Frontend<'_> {
     fn configure(&mut self, instance: &mut Instance) -> Result<(), Failure> {
         let mut actions = Vec::new();
         if let Some(metrics_path) = self.flags.metrics_path.clone() {
-            actions.push(Action::set_metrics(Metrics { metrics_path }));
+            actions.push(Action::set_metrics(Metrics {
+                metrics_path,
+                emit_id: false,
+                properties: None,
+            }));
         }
         actions.push(Action::set_logger(self.flags.logger()));
         for action in actions {
             instance.perform(action, self).map_err(|error| fail("cannot open", error))?;
+        }
+        if !self.flags.no_api {
+            // Clients wait for this line, as Firecracker has it.
+            log::info!("API server started.");
+        }
+        if let Some(file) = &self.flags.metadata {
+            let mut load = || instance.perform(Action::of_metadata_file(&fs::read(file)?)?, self);
+            load().map_err(|error| fail(format!("--metadata {}", file.display()), error))?;
         }
         let Some(file) = &self.flags.config_file else { return Ok(()) };
         self.perform_file(instance, file)
@@ -149,46 +207,45 @@ impl Frontend<'_> {
     fn serve(
         &mut self,
         instance: &mut Instance,
-        api: Option<&Api>,
+        api: &mut Option<Api>,
         signals: &Listener,
-    ) -> io::Result<Option<u8>> {
+    ) -> Result<Option<u8>, Failure> {
+        let cannot_wait = |error| fail("cannot wait", error);
         let mut metrics_due = Instant::now() + METRICS_INTERVAL;
-        let mut last_answer: Option<Instant> = None;
         loop {
             let vm = instance.vm().cloned();
             let boot_timer = match (&vm, &self.boot_start) {
                 (Some(vm), Some(_)) => Some(vm.boot_timer()),
                 _ => None,
             };
-            let sources = [boot_timer, vm.as_deref().map(Vm::as_fd), api.map(Api::as_fd)];
+            let sources = [boot_timer, vm.as_deref().map(Vm::as_fd), api.as_ref().map(Api::as_fd)];
             // The signals stand in for each absent source. They are polled last and acted on first,
             // so a stand-in is never taken for its source.
             let [timer_fd, vm_fd, api_fd] = sources.map(|fd| fd.unwrap_or(signals.as_fd()));
             let time_left = metrics_due.saturating_duration_since(Instant::now());
             let timeout = if instance.has_metrics() { Some(time_left) } else { None };
-            let [has_booted, has_ended, _, has_signal] =
-                wait_readable([timer_fd, vm_fd, api_fd, signals.as_fd()], timeout)?;
+            let [has_booted, has_ended, has_request, has_signal] =
+                wait_readable([timer_fd, vm_fd, api_fd, signals.as_fd()], timeout)
+                    .map_err(cannot_wait)?;
 
             if has_booted && boot_timer.is_some() {
                 self.log_boot_time();
             }
             if has_signal {
-                return signals.next().map(Some);
+                return signals.next().map(Some).map_err(cannot_wait);
             }
             if has_ended {
-                if let Some(time) = last_answer {
-                    thread::sleep(LAST_ANSWER_TIME.saturating_sub(time.elapsed()));
-                }
                 return Ok(None);
             }
-            for ApiRequest { action, reply } in api.into_iter().flat_map(Api::take_requests) {
-                let outcome = instance.perform(action, self);
-                if let Err(error) = &outcome {
-                    log::info!("a request has failed: {error:#}");
+            if has_request && let Err(error) = instance.serve_request(self) {
+                let failure = fail("the process that serves the API has ended", error);
+                if api.take().is_some_and(|api| api.has_made_forbidden_call()) {
+                    return Err(Failure { status: FORBIDDEN_CALL, ..failure });
                 }
-                if reply.send(outcome).is_ok() {
-                    last_answer = Some(Instant::now());
+                if vm.is_none() {
+                    return Err(failure);
                 }
+                log::error!("{}; the guest runs on", failure.message);
             }
             if Instant::now() >= metrics_due {
                 flush_metrics(instance);
@@ -217,7 +274,7 @@ impl Environment for Frontend<'_> {
         }
         let transport = if self.flags.enable_pci { Transport::Pci } else { Transport::Mmio };
         let vm = Vm::builder().transport(transport).sandbox(self.flags.sandbox.level());
-        let vm = vm.counting(self.flags.counters.into());
+        let vm = vm.counting(self.flags.counters.into()).seccomp_filters(self.filters.clone());
         if let Some(serial) = serial {
             return Ok(vm.console_output(serial));
         }
@@ -229,14 +286,11 @@ impl Environment for Frontend<'_> {
         Ok(vm.console_input(input).console_output(output))
     }
 
-    fn started(&mut self, vm: &Arc<Vm>) -> anyhow::Result<()> {
+    fn started(&mut self, vm: &Arc<Vm>, policy: Policy) -> anyhow::Result<()> {
         self.control = ControlSocket::bind_near(&self.flags.id);
         report::register_socket(self.control.as_ref(), self.signals);
-        if self.flags.no_api {
-            sandbox::enter()?;
-        } else {
-            self.flags.sandbox.enter_to_change_images(&self.flags.drive_dirs())?;
-        }
+        let role = if self.flags.no_api { Role::Frontend } else { Role::Manager };
+        self.flags.sandbox.enter_as(role, policy, self.filters.clone())?;
         if let Some(socket) = &self.control {
             let vm = Arc::clone(vm);
             socket.serve(Arc::new(move || Some(vm.stats())))?;

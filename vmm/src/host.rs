@@ -17,7 +17,7 @@ impl Host {
     #[doc(hidden)]
     pub fn check_tracepoints() -> Result<(), String> {
         let points = Tracepoints::find(Counting::Reasons, Self::describe())?;
-        Tracer::attach(&[rustix::thread::gettid()], &points, &RegionMap::with_ram(0)).map(drop)
+        Tracer::attach(&[rustix::thread::gettid()], &points, &RegionMap::with_ram([])).map(drop)
     }
 
     /// Whether KVM's exit tracepoint tells an access to MMIO from an EPT violation.

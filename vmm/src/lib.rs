@@ -34,6 +34,7 @@ mod host;
 mod kvm;
 mod lifecycle;
 mod loader;
+mod manage;
 mod memory;
 mod meter;
 mod pause;
@@ -44,7 +45,7 @@ mod vm;
 
 pub use agent::{Command, Output, Process, Usage};
 #[doc(hidden)]
-pub use arch::{is_linux_kernel, kaslr_of};
+pub use arch::{Accesses, is_linux_kernel, kaslr_of};
 pub use config::*;
 #[doc(hidden)]
 pub use device_manager::vfio::pool;
@@ -52,13 +53,14 @@ pub use end::End;
 pub use error::Error;
 pub use host::{Host, Virtualization};
 pub use lifecycle::Prepared;
+pub use manage::Pluggable;
 pub use memory::HugePages;
 pub use meter::Counting;
 #[doc(hidden)]
 pub use meter::ExitWatch;
 pub use snapshot::{
-    RelayedWorkingSet, Restore, SnapshotDraft, SnapshotOptions, SnapshotOrigin,
-    check_snapshot_state,
+    RelayedWorkingSet, Restore, SaveParts, SavedMemory, SnapshotDraft, SnapshotOptions,
+    SnapshotOrigin, check_snapshot_state,
 };
 pub use stats::Stats;
 pub use turnstile_devices::rate_limit::Rate;

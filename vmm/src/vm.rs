@@ -10,9 +10,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use turnstile_devices::i8042::I8042;
-use turnstile_devices::rate_limit::{Limits, Rate};
 use turnstile_devices::virtio::balloon;
-use turnstile_devices::virtio::block::Block;
 use turnstile_devices::virtio::vsock::Linger;
 use turnstile_sys::socket::SocketFile;
 use turnstile_sys::{self as sys, Event};
@@ -178,26 +176,6 @@ impl Vm {
         }
     }
 
-    /// Changes the limits of a running device. `id` is such as `disk0`, `net0-rx`, `pmem0`, `rng`
-    /// or `serial`.
-    #[doc(hidden)]
-    pub fn set_limits(
-        &self,
-        id: &str,
-        bytes: Option<Rate>,
-        operations: Option<Rate>,
-    ) -> Result<(), Error> {
-        self.devices.set_limits(id, Limits { bytes, operations })
-    }
-
-    /// Gives a disk another image. The guest should not have the disk mounted, unless the image is
-    /// the same file and has only grown.
-    #[doc(hidden)]
-    pub fn change_image(&self, id: &str, path: &Path) -> Result<(), Error> {
-        let disk = self.devices.virtio_handle(id)?;
-        Block::replace_image(&disk, path).map_err(|error| Error::file("--disk", path, error))
-    }
-
     /// Asks the guest to put `bytes` of its memory in the [balloon](VmBuilder::balloon), rounded down
     /// to 4 KiB. The call does not wait: [`Stats::balloon`] shows how far the guest has come. A guest
     /// that runs out of memory takes pages back, and inflates again at the next change of the target.
@@ -216,12 +194,6 @@ impl Vm {
         };
         let set = |device: &mut balloon::Balloon| device.set_target(pages);
         Ok(handle.update(set).context("resize the balloon")?)
-    }
-
-    /// A descriptor that turns readable once the guest says that it has booted, in Firecracker's way.
-    #[doc(hidden)]
-    pub fn boot_timer(&self) -> BorrowedFd<'_> {
-        self.boot_timer.fd()
     }
 
     /// Stops the guest and its devices, and waits for the I/O in flight. From then until
@@ -250,17 +222,6 @@ impl Vm {
         match &self.agent {
             Some(agent) => agent.shut_down(),
             None => self.power_button.raise(),
-        }
-    }
-
-    /// Presses Ctrl+Alt+Del, or the power button if no driver has taken a keyboard.
-    #[doc(hidden)]
-    pub fn press_ctrl_alt_del(&self) {
-        match &self.keyboard {
-            Some(keyboard) if keyboard.press_ctrl_alt_del() => {
-                log::debug!("Ctrl+Alt+Del is pressed")
-            }
-            _ => self.press_power_button(),
         }
     }
 

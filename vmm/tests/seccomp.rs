@@ -1,6 +1,6 @@
 //! What the sandbox's policy and those of the devices allow together.
 
-use turnstile_devices::virtio::{block, fs, net, pmem, rng, vsock};
+use turnstile_devices::virtio::{block, fs, mem, net, pmem, rng, vhost_user_block, vsock};
 use turnstile_sys::sandbox::Sysno::*;
 use turnstile_sys::sandbox::{Policy, Role, vfio};
 
@@ -28,8 +28,9 @@ fn pmem_can_flush_its_image_but_has_no_other_right_of_a_disk() {
 fn no_thread_can_run_a_program_make_a_ring_or_trace() {
     let mut devices = vec![&block::POLICY, &fs::POLICY, &net::POLICY, &pmem::POLICY, &rng::POLICY];
     devices.extend([&vsock::POLICY_WITH_CONNECT, &vfio::POLICY, &vfio::POOL_POLICY]);
+    devices.extend([&mem::POLICY, &vhost_user_block::POLICY]);
     let policy = Policy { devices, has_windows: true };
-    for role in [Role::Launcher, Role::Plug, Role::FileServer] {
+    for role in [Role::Launcher, Role::Plug, Role::Manager, Role::FileServer] {
         let allowed = policy.allowed_calls(role);
         for call in [
             execve,

@@ -45,8 +45,17 @@ impl PciRoot {
 
     /// Puts `device` in the first free slot, and returns its number.
     pub fn insert(&self, device: impl PciDevice + 'static) -> Result<usize, BusFull> {
+        self.insert_from(0, device)
+    }
+
+    /// Puts `device` in the first free slot from `first` on, and returns its number.
+    pub fn insert_from(
+        &self,
+        first: usize,
+        device: impl PciDevice + 'static,
+    ) -> Result<usize, BusFull> {
         let mut bars = sys::write(&self.bars);
-        let slot = bars.iter().position(Option::is_none).ok_or(BusFull)?;
+        let slot = (first..SLOTS).find(|&slot| bars[slot].is_none()).ok_or(BusFull)?;
         bars[slot] = Some(device.mapped_bars());
         drop(bars);
         *sys::lock(&self.devices[slot]) = Some(Box::new(device));

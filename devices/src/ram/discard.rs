@@ -71,6 +71,11 @@ impl GuestRam {
         self.0.snapshot_pages.get().is_some_and(|snapshot| snapshot.pages.contains(page))
     }
 
+    /// The pages that [`Self::discard`] has ever freed.
+    pub fn discarded(&self) -> &PageSet {
+        self.0.discarded.get_or_init(|| PageSet::new(self.page_count()))
+    }
+
     /// Frees `len` bytes at `address`, which read as zeroes afterwards. They must be whole pages of
     /// RAM that is not pinned for DMA.
     pub fn discard(&self, address: GuestAddress, len: usize) -> io::Result<()> {
@@ -82,6 +87,7 @@ impl GuestRam {
         // Unmapping a page of shared RAM would leave it in the file.
         let advice = if self.is_shared() { Advice::LinuxRemove } else { Advice::LinuxDontNeed };
         for span in self.pages_at(address, len).flat_map(|pages| self.spans(pages)) {
+            self.discarded().insert(span.pages.clone());
             match self.0.snapshot_pages.get() {
                 Some(snapshot) if snapshot.pages.intersects(span.pages.clone()) => {
                     // SAFETY: `self` keeps the span mapped.

@@ -6,10 +6,11 @@ use std::any::Any;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, RwLock};
 use std::{fmt, io};
 
 pub use discard::SnapshotPages;
+use turnstile_sys as sys;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 
 use crate::page_set::{PAGE_SIZE, PageSet};
@@ -24,9 +25,11 @@ pub struct GuestRam(Arc<Mapped>);
 
 struct Mapped {
     memory: GuestMemoryMmap,
-    windows: Vec<Arc<Window>>,
+    /// A window stays listed after its device has gone, since I/O in flight may point into it.
+    windows: RwLock<Vec<Arc<Window>>>,
     remote: Option<Arc<dyn RemoteMemory>>,
     dirty_log: OnceLock<PageSet>,
+    discarded: OnceLock<PageSet>,
     has_unlogged_writer: AtomicBool,
     snapshot_pages: OnceLock<SnapshotPages>,
     _mappings: Box<dyn Any + Send + Sync>,
@@ -92,9 +95,10 @@ impl GuestRam {
     ) -> Self {
         Self(Arc::new(Mapped {
             memory,
-            windows,
+            windows: RwLock::new(windows),
             remote,
             dirty_log: OnceLock::new(),
+            discarded: OnceLock::new(),
             has_unlogged_writer: AtomicBool::new(false),
             snapshot_pages: OnceLock::new(),
             _mappings: mappings,
@@ -159,7 +163,11 @@ impl GuestRam {
     }
 
     /// The pages of each region that hold any of the `len` bytes at `address`.
-    fn pages_at(&self, address: GuestAddress, len: usize) -> impl Iterator<Item = Range<usize>> {
+    pub fn pages_at(
+        &self,
+        address: GuestAddress,
+        len: usize,
+    ) -> impl Iterator<Item = Range<usize>> {
         let end = address.0.saturating_add(len as u64);
         self.spans(0..usize::MAX).map(move |region| {
             let offset = |address: u64| {
@@ -194,12 +202,17 @@ impl GuestRam {
 
     /// Whether there is a [`Window`] beside the RAM.
     pub fn has_windows(&self) -> bool {
-        !self.0.windows.is_empty()
+        !sys::read(&self.0.windows).is_empty()
+    }
+
+    /// Adds the window of a device that joins a running guest. It hides earlier ones at its addresses.
+    pub fn add_window(&self, window: Arc<Window>) {
+        sys::write(&self.0.windows).push(window);
     }
 
     /// The host's address for bytes that lie in a [`Window`], which only system calls may touch.
     pub fn in_window(&self, address: GuestAddress, len: usize) -> Option<*mut u8> {
-        self.0.windows.iter().find_map(|window| window.translate(address, len))
+        sys::read(&self.0.windows).iter().rev().find_map(|window| window.translate(address, len))
     }
 }
 

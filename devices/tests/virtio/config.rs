@@ -48,7 +48,7 @@ fn the_generation_changes_with_the_capacity_before_and_after_the_driver_is_ready
             let before = guest.config_generation();
             assert_eq!(guest.config_generation(), before);
             file.as_file().set_len(sectors * 512).unwrap();
-            Block::replace_image(&guest.handle, file.path()).unwrap();
+            Block::replace_image(&guest.handle, file.path(), || file.reopen()).unwrap();
             assert_ne!(guest.config_generation(), before, "{via:?}");
             assert_eq!(u64::from_le_bytes(guest.config(0)), sectors);
             guest.start::<1>();

@@ -45,7 +45,8 @@ impl Site {
     }
 
     fn image(&self, name: &str, read_only: bool) -> Image {
-        let options = OpenOptions { read_only, direct: self.direct, known_raw: true };
+        let options =
+            OpenOptions { read_only, direct: self.direct, known_raw: true, may_be_empty: false };
         Image::open(&self.path(name), options).unwrap()
     }
 

@@ -95,7 +95,7 @@ fn a_pause_a_new_image_and_a_reset_take_the_queue_from_the_vcpu() {
 
     let mut rig = served_on_vcpu(Via::Pci);
     let next = new_image(&[4; 4096]);
-    Block::replace_image(&rig.guest.handle, next.path()).unwrap();
+    Block::replace_image(&rig.guest.handle, next.path(), || next.reopen()).unwrap();
     assert_eq!(rig.read(1, 512).unwrap(), [4; 512]);
 
     let mut rig = served_on_vcpu(Via::Mmio);

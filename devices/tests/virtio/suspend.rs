@@ -101,7 +101,7 @@ fn a_suspended_disk_can_be_reset_started_changed_and_dropped() {
         [rig.queue] = rig.guest.start();
         rig.queue.submit(&READ_SECTOR);
         rig.guest.assert_untouched(|| {
-            Block::replace_image(&handle, rig.image.path()).unwrap();
+            Block::replace_image(&handle, rig.image.path(), || rig.image.reopen()).unwrap();
         });
         handle.resume().unwrap();
         handle.resume().unwrap();

@@ -6,9 +6,13 @@
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
 mod balloon;
+#[path = "../bare/firecracker/client.rs"]
+#[allow(dead_code, reason = "these tests use a part")]
+mod client;
 mod clock;
 mod ends;
 mod exec;
+mod firecracker;
 #[path = "../linux/support/mod.rs"]
 #[allow(dead_code, unused_imports, reason = "these tests use a part")]
 mod guests;

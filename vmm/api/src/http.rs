@@ -3,11 +3,14 @@
 //! `httparse` does the parsing. A server crate is not used: the well-kept ones need an async
 //! runtime, which the sandbox would have to allow and every VM would have to start.
 
+use std::borrow::Borrow;
 use std::io::{self, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
 
 const MAX_HEAD_LEN: usize = 16 << 10;
 const MAX_CLIENTS: usize = 64;
@@ -22,7 +25,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) const SWITCHING_PROTOCOLS: &str = "101 Switching Protocols";
 
 /// What a client has asked.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     /// Such as `GET`.
     pub method: String,
@@ -41,11 +44,17 @@ pub struct Response {
     pub content_type: &'static str,
     /// The body, which may be empty.
     pub body: String,
+    /// Whether the request has used something that is deprecated.
+    pub is_deprecated: bool,
 }
 
 impl Response {
+    pub(crate) fn new(status: &'static str, content_type: &'static str, body: String) -> Self {
+        Self { status, content_type, body, is_deprecated: false }
+    }
+
     pub(crate) fn json(status: &'static str, body: String) -> Self {
-        Self { status, content_type: "application/json", body }
+        Self::new(status, "application/json", body)
     }
 }
 
@@ -56,6 +65,8 @@ pub struct Server {
     pub max_body_len: usize,
     /// Whether a connection may idle, and carry further requests.
     pub keeps_alive: bool,
+    /// Says whether a new connection is served. Any other is closed.
+    pub admits: fn(&UnixStream) -> bool,
     /// Makes the response to a request that is refused unread, from a status and a reason.
     pub refusal: fn(&'static str, &str) -> Response,
 }
@@ -78,17 +89,22 @@ pub enum Parsed {
 }
 
 impl Server {
-    /// Never returns. Each client has a thread, so that one that stalls holds up no other.
-    pub fn serve(self, listener: &UnixListener, answer: impl Fn(Request) -> Response + Sync) {
+    /// Never returns. Each client has a thread, so that one that stalls holds up no other. What
+    /// `answer` returns is dropped once it has been sent.
+    pub fn serve<R: Borrow<Response>>(
+        self,
+        listener: &UnixListener,
+        answer: impl Fn(Request) -> R + Sync,
+    ) {
         self.serve_with_upgrades(listener, answer, drop);
     }
 
     /// Like [`serve`](Self::serve), but a client that is answered [`SWITCHING_PROTOCOLS`] then goes
     /// to `upgraded`. It has no timeout there, and no longer counts against the limit on clients.
-    pub(crate) fn serve_with_upgrades(
+    pub(crate) fn serve_with_upgrades<R: Borrow<Response>>(
         self,
         listener: &UnixListener,
-        answer: impl Fn(Request) -> Response + Sync,
+        answer: impl Fn(Request) -> R + Sync,
         upgraded: impl Fn(UnixStream) + Sync,
     ) {
         let upgraded = &upgraded;
@@ -97,6 +113,9 @@ impl Server {
         let answer = &answer;
         thread::scope(|scope| {
             let admit = |mut client: UnixStream| {
+                if !(self.admits)(&client) {
+                    return Ok(());
+                }
                 client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
                 if Arc::strong_count(&clients) > MAX_CLIENTS {
                     let busy = (self.refusal)("503 Service Unavailable", "too many are connected");
@@ -160,22 +179,28 @@ impl Server {
     }
 
     /// Returns the connection if it has been upgraded.
-    fn serve_client(
+    fn serve_client<R: Borrow<Response>>(
         self,
         mut client: UnixStream,
-        answer: impl Fn(Request) -> Response,
+        answer: impl Fn(Request) -> R,
     ) -> io::Result<Option<UnixStream>> {
         let mut bytes = Vec::new();
         loop {
-            let (response, is_last) = match self.receive(&mut client, &mut bytes)? {
+            let (status, is_last) = match self.receive(&mut client, &mut bytes)? {
                 Ok((request, is_last)) => {
                     log::debug!("HTTP request: {} {:?}", request.method, request.path);
-                    (answer(request), is_last || !self.keeps_alive)
+                    let is_last = is_last || !self.keeps_alive;
+                    let response = answer(request);
+                    send(&mut client, response.borrow(), is_last)?;
+                    (response.borrow().status, is_last)
                 }
-                Err(reason) => ((self.refusal)("400 Bad Request", &reason), true),
+                Err(reason) => {
+                    let refusal = (self.refusal)("400 Bad Request", &reason);
+                    send(&mut client, &refusal, true)?;
+                    (refusal.status, true)
+                }
             };
-            send(&mut client, &response, is_last)?;
-            if response.status == SWITCHING_PROTOCOLS {
+            if status == SWITCHING_PROTOCOLS {
                 client.set_read_timeout(None)?;
                 client.set_write_timeout(None)?;
                 return Ok(Some(client));
@@ -230,7 +255,8 @@ fn path_of(target: &str) -> &str {
 }
 
 fn send(client: &mut UnixStream, response: &Response, is_last: bool) -> io::Result<()> {
-    let Response { status, content_type, body } = response;
+    let Response { status, content_type, body, is_deprecated } = response;
+    let deprecation = if *is_deprecated { "Deprecation: true\r\n" } else { "" };
     let connection = match *status {
         SWITCHING_PROTOCOLS => "upgrade\r\nUpgrade: turnstile",
         _ if is_last => "close",
@@ -241,7 +267,9 @@ fn send(client: &mut UnixStream, response: &Response, is_last: bool) -> io::Resu
         len => format!("Content-Type: {content_type}\r\nContent-Length: {len}\r\n"),
     };
     client.write_all(
-        format!("HTTP/1.1 {status}\r\n{body_headers}Connection: {connection}\r\n\r\n{body}")
-            .as_bytes(),
+        format!(
+            "HTTP/1.1 {status}\r\n{deprecation}{body_headers}Connection: {connection}\r\n\r\n{body}"
+        )
+        .as_bytes(),
     )
 }

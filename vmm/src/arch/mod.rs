@@ -15,6 +15,7 @@ pub(crate) use x86_64::layout::{
     Board, CMDLINE_CAPACITY, MAX_BOOT_RAM, MAX_MEMORY, MmioSlot, PAGE_SIZE, PCI_BAR_WINDOW,
     PCI_PORT_WINDOW, above_ram, address_limit, boot_ram_end, intx_line, past_reserved, ram_ranges,
 };
+pub use x86_64::platform::Accesses;
 pub(crate) use x86_64::platform::{ExitAction, Platform, SavedPlatform, VmmExits};
 pub(crate) use x86_64::saved::SavedKvm;
 pub use x86_64::template::{CpuTemplate, StaticCpuTemplate};

@@ -20,7 +20,7 @@ use super::image::{OpenImage, StandIn};
 use super::saved::{SavedDevice, Saver};
 use crate::end::EndLatch;
 use crate::error::Error;
-use crate::kvm::SpareVcpu;
+use crate::kvm::{KvmVm, SpareVcpu};
 use crate::memory::{HugePages, WindowRequest};
 use crate::meter::Probe;
 
@@ -193,6 +193,7 @@ pub(crate) enum ServerKind {
 /// The parts of its VM from which a device is built.
 pub(crate) struct BuildContext<'a> {
     pub(crate) id: String,
+    pub(crate) kvm_vm: &'a Arc<KvmVm>,
     pub(crate) ram: &'a GuestRam,
     pub(crate) huge_pages: HugePages,
     pub(crate) threads: &'a Threads,

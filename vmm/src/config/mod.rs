@@ -10,6 +10,7 @@ pub(crate) mod device;
 mod disk;
 pub(crate) mod image;
 mod ip;
+mod memory;
 mod net;
 mod passthrough;
 mod pmem;
@@ -18,8 +19,12 @@ pub(crate) mod saved;
 mod share;
 mod vsock;
 
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use balloon::Balloon;
@@ -29,18 +34,20 @@ pub use device::HostResource;
 use device::{DeviceConfig, PlacedDevice};
 pub use disk::Disk;
 pub use image::{Identity, OpenImage, StandIn};
+pub use memory::PluggableMemory;
 pub use net::{Net, parse_mac};
 pub use passthrough::{DmaMap, FastStart, PassthroughConfig, PciDevice};
 pub use pmem::Pmem;
 use rng::Rng;
 use serde::{Deserialize, Serialize};
 pub use share::{Dax, Share, ShareCache};
+use turnstile_sys::sandbox::CustomFilters;
 pub use vsock::Vsock;
 pub(crate) use vsock::VsockHostSide;
 
-use crate::MIB;
 use crate::memory::HugePages;
 use crate::meter::Counting;
+use crate::{MIB, arch};
 
 /// Whether a VM's threads are confined. `SECURITY.md` says what that is worth.
 ///
@@ -104,6 +111,8 @@ pub struct VmConfig {
     pub huge_pages: HugePages,
     pub prefault: bool,
     pub shared_memory: bool,
+    #[serde(default)]
+    pub tracks_dirty_pages: bool,
     pub counting: Counting,
     pub sandbox: Sandbox,
     pub hot_plug: bool,
@@ -124,6 +133,8 @@ pub struct VirtioDevices {
     pub vsock: Option<Vsock>,
     pub rng: Option<Rng>,
     pub balloon: Option<Balloon>,
+    #[serde(default)]
+    pub memory: Option<PluggableMemory>,
 }
 
 impl VirtioDevices {
@@ -137,6 +148,7 @@ impl VirtioDevices {
             numbered(self.vsock.as_mut_slice()),
             numbered(self.rng.as_mut_slice()),
             numbered(self.balloon.as_mut_slice()),
+            numbered(self.memory.as_mut_slice()),
         ];
         kinds.into_iter().flatten().collect()
     }
@@ -197,6 +209,19 @@ impl VmConfig {
         self.memory_mib.saturating_mul(MIB)
     }
 
+    /// The guest addresses of the RAM that the guest boots with, and then of what it may plug.
+    pub(crate) fn ram_ranges(&self) -> Vec<Range<u64>> {
+        let bytes = self.memory_bytes();
+        let pluggable = self.virtio.memory.as_ref().map(|memory| memory.range_above(bytes));
+        arch::ram_ranges(bytes).chain(pluggable).collect()
+    }
+
+    /// The size of all of [`Self::ram_ranges`], which is that of a snapshot's memory file.
+    pub(crate) fn total_memory_bytes(&self) -> u64 {
+        let pluggable = self.virtio.memory.as_ref().map_or(0, PluggableMemory::bytes);
+        self.memory_bytes().saturating_add(pluggable)
+    }
+
     /// Whether the guest starts from something other than Turnstile's PID 1, even with a root.
     pub(crate) fn has_own_initrd(&self) -> bool {
         self.boots_plainly || self.initrd.is_some() && !self.initrd_is_ours
@@ -222,6 +247,9 @@ fn numbered(devices: &mut [impl DeviceConfig]) -> Vec<(usize, &mut dyn DeviceCon
 #[must_use]
 pub struct VmBuilder {
     pub(crate) config: VmConfig,
+    /// What the caller has opened for devices, by their IDs.
+    pub(crate) files: BTreeMap<String, File>,
+    pub(crate) filters: Option<Arc<CustomFilters>>,
     pub(crate) console_input: Option<OwnedFd>,
     pub(crate) console_output: Option<OwnedFd>,
 }
@@ -229,7 +257,13 @@ pub struct VmBuilder {
 #[doc(hidden)]
 impl From<VmConfig> for VmBuilder {
     fn from(config: VmConfig) -> Self {
-        Self { config, console_input: None, console_output: None }
+        Self {
+            config,
+            files: BTreeMap::new(),
+            filters: None,
+            console_input: None,
+            console_output: None,
+        }
     }
 }
 
@@ -420,6 +454,12 @@ impl VmBuilder {
         self
     }
 
+    /// Puts the user's own seccomp filters in the place of the [sandbox](Self::sandbox)'s.
+    #[doc(hidden)]
+    pub fn seccomp_filters(self, filters: Option<Arc<CustomFilters>>) -> Self {
+        Self { filters, ..self }
+    }
+
     /// Leaves room in the [sandbox](Self::sandbox) for [`Vm::add_disk`](crate::Vm::add_disk)
     /// and [`Vm::add_device`](crate::Vm::add_device).
     pub fn hot_plug(mut self, hot_plug: bool) -> Self {
@@ -432,6 +472,34 @@ impl VmBuilder {
     #[doc(hidden)]
     pub fn boot_plainly(mut self) -> Self {
         self.config.boots_plainly = true;
+        self
+    }
+
+    /// Has KVM and the devices log what is written from the start, for diff snapshots.
+    #[doc(hidden)]
+    pub fn track_dirty_pages(mut self, tracks: bool) -> Self {
+        self.config.tracks_dirty_pages = tracks;
+        self
+    }
+
+    /// Gives the device with this ID its tap or its image, in place of opening one by name.
+    #[doc(hidden)]
+    pub fn open_file(mut self, id: String, file: File) -> Self {
+        self.files.insert(id, file);
+        self
+    }
+
+    /// Gives the guest a balloon with settings other than those of [`balloon`](Self::balloon).
+    #[doc(hidden)]
+    pub fn balloon_with(mut self, balloon: Balloon) -> Self {
+        self.config.virtio.balloon = Some(balloon);
+        self
+    }
+
+    /// Gives the guest memory that it plugs on [request](crate::Vm::request_memory).
+    #[doc(hidden)]
+    pub fn pluggable_memory(mut self, memory: PluggableMemory) -> Self {
+        self.config.virtio.memory = Some(memory);
         self
     }
 

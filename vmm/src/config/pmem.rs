@@ -12,7 +12,7 @@ use turnstile_init::FileSystem;
 use turnstile_sys::sandbox::DevicePolicy;
 
 use super::device::{BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice};
-use super::image::{Identity, OpenImage, SavedImage, StandIn, scratch};
+use super::image::{Identity, InPlaceSaver, OpenImage, SavedImage, StandIn, scratch};
 use super::saved::{SaveContext, SavedDevice, Saver};
 use crate::error::{Context, Error};
 use crate::memory::WindowRequest;
@@ -23,6 +23,8 @@ use crate::memory::WindowRequest;
 pub struct Pmem {
     path: PathBuf,
     open: OpenOptions,
+    #[serde(default)]
+    in_place: bool,
     #[serde(skip)]
     stand_in: Option<StandIn>,
 }
@@ -30,7 +32,7 @@ pub struct Pmem {
 impl Pmem {
     /// A writable device. The image's size must be a multiple of 2 MiB.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), open: OpenOptions::default(), stand_in: None }
+        Self { path: path.into(), open: OpenOptions::default(), in_place: false, stand_in: None }
     }
 
     /// The image.
@@ -50,16 +52,30 @@ impl Pmem {
         self
     }
 
+    /// Treats the image as Firecracker does: it is raw, and a snapshot only names it.
+    #[doc(hidden)]
+    pub fn in_place(self) -> Self {
+        Self { in_place: true, ..self }.known_raw(true)
+    }
+
     /// Returns the image, and its identity unless it is written to.
-    fn open_image(&self, context: &OpenContext<'_>) -> Result<(Image, Option<Identity>), Error> {
-        let refuse = |problem: &dyn Display| Error::file(context.setting, &self.path, problem);
+    fn open_image(
+        &self,
+        context: &mut OpenContext<'_>,
+    ) -> Result<(Image, Option<Identity>), Error> {
+        let setting = context.setting;
+        let refuse = |problem: &dyn Display| Error::file(setting, &self.path, problem);
         let read_only = self.open.read_only || context.is_ephemeral_root();
         let options = OpenOptions { read_only, direct: false, ..self.open };
         if let Some(stand_in) = &self.stand_in {
             let image = stand_in.open_image(options).map_err(|error| refuse(&error))?;
             return Ok((image, stand_in.identity));
         }
-        let image = Image::open(&self.path, options).map_err(|error| refuse(&error))?;
+        let image = match context.file.take() {
+            Some(file) => Image::lock_and_measure(file, &self.path, options),
+            None => Image::open(&self.path, options),
+        };
+        let image = image.map_err(|error| refuse(&error))?;
         if !read_only {
             return Ok((image, None));
         }
@@ -117,8 +133,14 @@ impl DeviceConfig for Pmem {
     fn open(&self, mut context: OpenContext<'_>) -> Result<OpenDevice, Error> {
         // A stand-in shows the image that the process outside has restored.
         let (image, identity) = match (context.saved, &self.stand_in) {
-            (Some(saved), None) => self.restore_image(saved, &mut context)?,
-            _ => self.open_image(&context)?,
+            (Some(saved), None) if !self.in_place => self.restore_image(saved, &mut context)?,
+            _ => self.open_image(&mut context)?,
+        };
+        // Such devices come and go, so the place of a window does not follow from their list.
+        let in_place = self.in_place;
+        let start = match context.saved {
+            Some(saved) if in_place => Some(saved.state()?),
+            _ => None,
         };
         let read_only = image.is_read_only();
         // What the guest wrote to the padding would be lost.
@@ -137,13 +159,18 @@ impl DeviceConfig for Pmem {
         }
         Ok(OpenDevice {
             descriptor: Some(Descriptor::Image(files)),
-            window: Some(WindowRequest::Pmem { len: image.size(), read_only }),
+            window: Some(WindowRequest::Pmem { len: image.size(), read_only, start }),
             root_parameters: context.root_parameters(&["root=/dev/pmem0"], read_only),
             ..OpenDevice::new(move |vm| {
                 let window = vm.window.ok_or(io::ErrorKind::AddrNotAvailable)?;
                 let prefault = vm.spare_vcpu.prefault_for_pmem();
                 let device = pmem::Pmem::new(vm.id, image, &window, prefault, vm.threads.clone())?;
-                let saver = Arc::new(PmemSaver { identity });
+                let mut saver: Arc<dyn Saver> = Arc::new(PmemSaver { identity });
+                if in_place {
+                    let image_of: fn(&pmem::Pmem) -> &Image = |device| device.model().image();
+                    let state = window.guest_range().start.into();
+                    saver = Arc::new(InPlaceSaver { image_of, state });
+                }
                 Ok(BuiltDevice { saver: Some(saver), ..BuiltDevice::new(device) })
             })
         })

@@ -30,6 +30,11 @@ pub(crate) trait Saver: Send + Sync {
     /// Returns what [`SavedDevice::state`] will give. The VM is paused, and the thread may be in the
     /// sandbox, with the `save` rules of the device's policy.
     fn save(&self, context: &mut SaveContext<'_>) -> io::Result<serde_json::Value>;
+
+    /// Unlocks an image that a restored VM will write to in its place, or locks it again.
+    fn set_locked(&self, _device: &VirtioHandle, _is_locked: bool) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 pub(crate) struct SaveContext<'a> {

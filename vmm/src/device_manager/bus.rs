@@ -38,7 +38,8 @@ pub(super) struct PlacedVirtio {
 /// When a device joins its guest.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum AttachTime {
-    AtBoot,
+    /// A restored guest knows the device in this PCI slot, if there is one.
+    AtBoot { pci_slot: Option<usize> },
     /// The guest then places the device's BARs itself.
     ByHotPlug,
 }
@@ -81,13 +82,13 @@ impl DeviceBus {
         let hypervisor = Arc::clone(&vm.kvm_vm);
         if self.pci_root.is_some() {
             let bar = match arrives {
-                AttachTime::AtBoot => self.allocate_bar(PciTransport::BAR_SIZE)?,
+                AttachTime::AtBoot { .. } => self.allocate_bar(PciTransport::BAR_SIZE)?,
                 AttachTime::ByHotPlug => 0,
             };
             let first_port = match arrives {
                 // Small drivers, as unikernels have, may fail on an I/O BAR and not look further.
                 _ if !vm.is_linux => None,
-                AttachTime::AtBoot => self.port_bars.next(),
+                AttachTime::AtBoot { .. } => self.port_bars.next(),
                 AttachTime::ByHotPlug => Some(0),
             };
             let mut transport =
@@ -95,7 +96,11 @@ impl DeviceBus {
             transport.on_start_failure(vm.ending.on_start_failure(id));
             let handle = transport.handle();
             let counters = transport.counters();
-            let slot = self.add_function(id, transport)?;
+            let first_slot = match arrives {
+                AttachTime::AtBoot { pci_slot: Some(slot) } => slot,
+                _ => 0,
+            };
+            let slot = self.add_function_from(first_slot, id, transport)?;
             return Ok(PlacedVirtio { pci_slot: Some(slot), mmio: Weak::new(), handle, counters });
         }
         let slot = MmioSlot::all()
@@ -120,8 +125,17 @@ impl DeviceBus {
         id: &str,
         function: impl PciDevice + 'static,
     ) -> io::Result<usize> {
+        self.add_function_from(0, id, function)
+    }
+
+    fn add_function_from(
+        &self,
+        first_slot: usize,
+        id: &str,
+        function: impl PciDevice + 'static,
+    ) -> io::Result<usize> {
         let root = self.pci_root.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-        let slot = root.insert(function).map_err(io::Error::other)?;
+        let slot = root.insert_from(first_slot, function).map_err(io::Error::other)?;
         debug!("{id} is at PCI address 00:{slot:02x}.0");
         Ok(slot)
     }

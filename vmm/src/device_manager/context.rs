@@ -15,6 +15,8 @@ pub(crate) struct VmContext {
     pub(crate) kvm_vm: Arc<KvmVm>,
     pub(crate) ram: GuestRam,
     pub(crate) huge_pages: HugePages,
+    /// Whether the RAM is in files that a foreign server may be given.
+    pub(crate) is_sealed: bool,
     pub(crate) cpus: u8,
     pub(crate) is_linux: bool,
     pub(crate) threads: Threads,

@@ -1,14 +1,19 @@
 //! Adds devices to the PCI bus of a running guest, and takes them away.
 //!
 //! The agent has the guest's kernel look for them and let go of them, so there is no hot-plug
-//! controller for every guest to find while it boots.
+//! controller for every guest to find while it boots. In a guest without the agent its user does
+//! that, as with Firecracker.
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use log::debug;
+use turnstile_devices::window::Window;
 use turnstile_init::protocol::DeviceRequest;
 use turnstile_init::setup::{self, Setup};
 use turnstile_initramfs::Modules;
@@ -21,6 +26,7 @@ use crate::config::PciDevice;
 use crate::config::device::{DeviceConfig, OpenContext};
 use crate::error::{Context, Error};
 use crate::kvm::SpareVcpu;
+use crate::memory::WindowRequest;
 
 /// How long the guest's driver for a virtio device may take. It has no hardware to wait for.
 const VIRTIO_DRIVER_TIMEOUT: Duration = Duration::from_mins(1);
@@ -42,26 +48,8 @@ impl DeviceManager {
         agent: &Agent,
     ) -> Result<String, Error> {
         self.with_attachments(|attachments| {
-            let id = self.free_id(|index| config.id(index));
-            let setting = config.setting();
-            config.check(setting, &mut BTreeSet::new())?;
-            let mut warnings = Vec::new();
-            let opened = config.open(OpenContext {
-                id: &id,
-                setting,
-                is_root: false,
-                cpus: attachments.vm.cpus,
-                file,
-                saved: None,
-                setup: &mut Setup::default(),
-                warnings: &mut warnings,
-            })?;
-            for warning in warnings {
-                log::warn!("{warning}");
-            }
-            let built = attachments.build(&id, opened, None, &SpareVcpu::default())?;
-            let modalias = format!("virtio:d{:08X}v00001AF4", built.device.device_id());
-            self.insert_virtio(attachments, &id, built, AttachTime::ByHotPlug)?;
+            let (id, device_id) = self.plug_virtio(attachments, config, file)?;
+            let modalias = format!("virtio:d{device_id:08X}v00001AF4");
             let device = setup::Device {
                 slot: self.pci_slot(&id)?,
                 name,
@@ -72,6 +60,80 @@ impl DeviceManager {
             self.announce(attachments, &id, device, Some(&modalias), agent)?;
             Ok(id)
         })
+    }
+
+    /// Adds a device of which the guest is not told, and returns its ID.
+    pub(crate) fn plug(&self, config: &dyn DeviceConfig, file: File) -> Result<String, Error> {
+        self.with_attachments(|attachments| {
+            Ok(self.plug_virtio(attachments, config, Some(file))?.0)
+        })
+    }
+
+    /// Takes a device away, whether or not the guest has let go of it.
+    pub(crate) fn unplug(&self, id: &str) -> Result<(), Error> {
+        self.with_attachments(|attachments| {
+            self.remove(attachments, id, self.pci_slot(id)?);
+            Ok(())
+        })
+    }
+
+    /// Returns the device's ID, and that of its kind in the virtio specification.
+    fn plug_virtio(
+        &self,
+        attachments: &mut Attachments,
+        config: &dyn DeviceConfig,
+        file: Option<File>,
+    ) -> Result<(String, u32), Error> {
+        let id = self.free_id(|index| config.id(index));
+        let setting = config.setting();
+        config.check(setting, &mut BTreeSet::new())?;
+        let mut warnings = Vec::new();
+        let opened = config.open(OpenContext {
+            id: &id,
+            setting,
+            is_root: false,
+            cpus: attachments.vm.cpus,
+            file,
+            saved: None,
+            setup: &mut Setup::default(),
+            warnings: &mut warnings,
+        })?;
+        for warning in warnings {
+            log::warn!("{warning}");
+        }
+        if opened.server.is_some() && !attachments.vm.is_sealed {
+            let problem = "a vhost-user device can join only a VM that has started with one";
+            return Err(Error::setting(setting, problem));
+        }
+        let mut window = None;
+        if let Some(request) = opened.window {
+            window = Some(self.add_window(attachments, request).context("place the device")?);
+        }
+        let built = attachments.build(&id, opened, window.clone(), &SpareVcpu::default());
+        let inserted = built.and_then(|built| {
+            let device_id = built.device.device_id();
+            self.insert_virtio(attachments, &id, built, window.clone(), AttachTime::ByHotPlug)?;
+            Ok((id, device_id))
+        });
+        if let (Err(_), Some(window)) = (&inserted, &window) {
+            remove_window(attachments, window);
+        }
+        inserted
+    }
+
+    fn add_window(
+        &self,
+        attachments: &Attachments,
+        request: WindowRequest,
+    ) -> io::Result<Arc<Window>> {
+        let mut taken = Vec::new();
+        for device in sys::lock(&self.devices).values() {
+            taken.extend(device.window.as_deref().map(Window::guest_range));
+        }
+        let lowest = attachments.bus.board.high_pci_window.end;
+        let window = Arc::new(request.place_among(lowest, &taken)?);
+        attachments.vm.kvm_vm.add_window(&window, &request)?;
+        Ok(window)
     }
 
     /// Passes a function through, and returns its ID.
@@ -158,8 +220,20 @@ impl DeviceManager {
         if let Some(root) = &self.pci_root {
             root.remove(slot);
         }
-        sys::lock(&self.devices).remove(id);
+        let device = sys::lock(&self.devices).remove(id);
+        if let Some(window) = device.and_then(|device| device.window) {
+            remove_window(attachments, &window);
+        }
         debug!("{id} is removed");
+    }
+}
+
+/// Takes a window from the guest, and the file from behind it.
+fn remove_window(attachments: &Attachments, window: &Window) {
+    let Range { start, end } = window.guest_range();
+    let removed = attachments.vm.kvm_vm.remove_slot(start);
+    if let Err(error) = removed.and_then(|()| window.unmap(0, end - start)) {
+        log::warn!("a device has gone, but its image is still mapped: {error}");
     }
 }
 

@@ -52,6 +52,7 @@ struct Device {
     /// The transport, unless the device is on the PCI bus.
     mmio: Weak<MmioTransport>,
     is_removable: bool,
+    window: Option<Arc<Window>>,
     saver: Option<Arc<dyn Saver>>,
     virtio: Option<(VirtioHandle, Arc<DeviceCounters>)>,
     /// Each limiter comes with what it adds to the device's ID, such as `-rx`.
@@ -98,13 +99,14 @@ impl DeviceManager {
         &self,
         id: &str,
         device: OpenDevice,
+        pci_slot: Option<usize>,
         window: Option<Arc<Window>>,
         spare_vcpu: &SpareVcpu,
     ) -> Result<Option<Box<dyn Any>>, Error> {
         self.with_attachments(|attachments| {
-            let mut built = attachments.build(id, device, window, spare_vcpu)?;
+            let mut built = attachments.build(id, device, window.clone(), spare_vcpu)?;
             let host_side = built.host_side.take();
-            self.insert_virtio(attachments, id, built, AttachTime::AtBoot)?;
+            self.insert_virtio(attachments, id, built, window, AttachTime::AtBoot { pci_slot })?;
             Ok(host_side)
         })
     }
@@ -205,6 +207,7 @@ impl DeviceManager {
         attachments: &mut Attachments,
         id: &str,
         built: BuiltDevice,
+        window: Option<Arc<Window>>,
         arrives: AttachTime,
     ) -> Result<(), Error> {
         let Attachments { vm, bus, .. } = attachments;
@@ -214,6 +217,7 @@ impl DeviceManager {
         let device = Device {
             pci_slot: placed.pci_slot,
             mmio: placed.mmio,
+            window,
             saver: built.saver,
             is_removable: arrives == AttachTime::ByHotPlug,
             virtio: Some((placed.handle, placed.counters)),
@@ -254,10 +258,18 @@ impl Attachments {
         window: Option<Arc<Window>>,
         spare_vcpu: &SpareVcpu,
     ) -> Result<BuiltDevice, Error> {
-        let VmContext { ram, threads, ending, .. } = &self.vm;
+        let VmContext { kvm_vm, ram, threads, ending, .. } = &self.vm;
         let huge_pages = self.vm.huge_pages;
-        let context =
-            BuildContext { id: id.into(), ram, huge_pages, threads, ending, window, spare_vcpu };
+        let context = BuildContext {
+            id: id.into(),
+            kvm_vm,
+            ram,
+            huge_pages,
+            threads,
+            ending,
+            window,
+            spare_vcpu,
+        };
         Ok((device.build)(context).context("create a device")?)
     }
 }

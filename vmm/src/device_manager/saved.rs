@@ -16,6 +16,8 @@ use crate::config::saved::{SaveContext, Saver};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct DeviceSnapshot {
     transport: SavedTransport,
+    #[serde(default)]
+    pub(crate) pci_slot: Option<usize>,
     /// What the device's [`Saver`] returned.
     pub(crate) host: serde_json::Value,
 }
@@ -43,9 +45,6 @@ impl DeviceManager {
             if device.pci_slot.is_some() && device.virtio.is_none() {
                 return Err(format!("{id} is passed through, and its state is in the hardware"));
             }
-            if device.is_removable {
-                return Err(format!("{id} was added to the running guest; remove it first"));
-            }
         }
         let mut names = Vec::new();
         for Entry { id, saver, .. } in self.entries() {
@@ -58,6 +57,23 @@ impl DeviceManager {
             }
         }
         Ok(names)
+    }
+
+    /// The ID of a device that has joined the running guest, and so is not in its configuration.
+    pub(crate) fn first_added(&self) -> Option<String> {
+        let devices = sys::lock(&self.devices);
+        devices.iter().find(|(_, device)| device.is_removable).map(|(id, _)| id.clone())
+    }
+
+    /// Unlocks the images that stay in their place, or locks them all again. Fails with the ID of
+    /// a device whose image it cannot have.
+    pub(crate) fn set_images_locked(&self, is_locked: bool) -> Result<(), (String, io::Error)> {
+        for Entry { id, handle, saver, .. } in self.entries() {
+            if let Some(saver) = saver {
+                saver.set_locked(&handle, is_locked).map_err(|error| (id, error))?;
+            }
+        }
+        Ok(())
     }
 
     /// Saves the suspended devices, and adds the earlier files that they rely on to `kept`.
@@ -77,7 +93,7 @@ impl DeviceManager {
                 kept.append(&mut context.kept);
             }
             let transport = self.save_transport(&entry).context(format!("save {id}"))?;
-            devices.insert(entry.id, DeviceSnapshot { transport, host });
+            devices.insert(entry.id, DeviceSnapshot { transport, pci_slot: entry.pci_slot, host });
         }
         Ok(devices)
     }

@@ -1,6 +1,7 @@
 //! Turnstile's use of KVM, but for running a vCPU.
 
 mod prefault;
+mod slots;
 mod stats;
 mod vfio;
 mod vm;

@@ -102,7 +102,7 @@ impl Spare {
     fn map_for_guest(&mut self, range: Range<u64>) -> io::Result<()> {
         // The lock keeps a slot from being deleted meanwhile. A deletion waits for each vCPU's page
         // fault, which may be waiting for this thread, so this does not wait for the lock.
-        let Ok(_slots) = self.vm.bar_slots.try_lock() else { return Ok(()) };
+        let Ok(_slots) = self.vm.slots.try_lock() else { return Ok(()) };
         self.page_tables.apply(&self.fd)?;
         prefault_for_guest(range, &self.fd)
     }

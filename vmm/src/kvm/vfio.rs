@@ -10,10 +10,7 @@ use turnstile_devices::hypervisor::Gsi;
 use turnstile_devices::vfio::{DirectAccess, Group};
 use turnstile_sys::{self as sys, Event};
 
-use super::vm::{KvmVm, set_memory_slot};
-
-/// The memory slots for BARs: past those of RAM and of all windows, and within any kernel's 509.
-const SLOTS: Range<u32> = 64..509;
+use super::vm::KvmVm;
 
 /// A group that KVM has been told of, so that it honours a guest's cache flushes if the group's DMA
 /// is not coherent. KVM keeps it open until this is dropped.
@@ -24,23 +21,12 @@ pub(crate) struct KnownGroup {
 
 impl DirectAccess for KvmVm {
     unsafe fn map(&self, range: Range<u64>, host: *mut u8) -> io::Result<()> {
-        let mut slots = sys::lock(&self.bar_slots);
-        let slot =
-            { SLOTS }.find(|slot| !slots.contains_key(slot)).ok_or(io::ErrorKind::QuotaExceeded)?;
         // SAFETY: the caller keeps the memory mapped.
-        unsafe { set_memory_slot(&self.fd, slot, range.clone(), host, 0) }?;
-        slots.insert(slot, range.start);
-        Ok(())
+        unsafe { sys::lock(&self.slots).add(&self.fd, range, host, 0, None) }
     }
 
     fn unmap(&self, start: u64) -> io::Result<()> {
-        let mut slots = sys::lock(&self.bar_slots);
-        let (&slot, _) =
-            slots.iter().find(|(_, it)| **it == start).ok_or(io::ErrorKind::NotFound)?;
-        // SAFETY: the call gives the guest no memory.
-        unsafe { set_memory_slot(&self.fd, slot, 0..0, std::ptr::null_mut(), 0) }?;
-        slots.remove(&slot);
-        Ok(())
+        self.remove_slot(start)
     }
 
     fn attach_level_interrupt(&self, gsi: Gsi, raised: &Event, served: &Event) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! One KVM virtual machine: its memory slots, interrupt routes and eventfds.
+//! One KVM virtual machine: its interrupt routes and eventfds. `slots.rs` has its memory.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,13 +10,12 @@ use kvm_ioctls::{DeviceFd, IoEventAddress, Kvm, NoDatamatch, VmFd};
 use turnstile_devices::GuestRam;
 use turnstile_devices::bus::Space;
 use turnstile_devices::hypervisor::{Doorbell, Gsi, Hypervisor, MsiMessage};
-use turnstile_devices::page_set::PageSet;
 use turnstile_sys::{self as sys, Event};
-use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
+use super::slots::Slots;
 use crate::arch;
 use crate::error::{Context, Error};
-use crate::memory::{WindowRequest, Windows};
+use crate::memory::Windows;
 
 /// KVM_MAX_IRQ_ROUTES.
 const MAX_ROUTES: u32 = 4096;
@@ -24,8 +23,7 @@ const MAX_ROUTES: u32 = 4096;
 pub(crate) struct KvmVm {
     pub(crate) fd: VmFd,
     msi: Mutex<MsiRoutes>,
-    /// The guest address of each memory slot that holds a BAR of a passed-through device.
-    pub(super) bar_slots: Mutex<BTreeMap<u32, u64>>,
+    pub(super) slots: Mutex<Slots>,
     /// KVM allows one VFIO device, which is made for the first group.
     pub(super) vfio_device: Mutex<Option<DeviceFd>>,
     /// KVM reaches into the memory for as long as a vCPU can run.
@@ -39,7 +37,13 @@ struct MsiRoutes {
 }
 
 impl KvmVm {
-    pub(crate) fn new(kvm: &Kvm, memory: &GuestRam, windows: &Windows) -> Result<Self, Error> {
+    /// The guest gets the first `boot_bytes` of `memory`. The rest is for it to plug.
+    pub(crate) fn new(
+        kvm: &Kvm,
+        memory: &GuestRam,
+        boot_bytes: u64,
+        windows: &Windows,
+    ) -> Result<Self, Error> {
         let fd = loop {
             match kvm.create_vm() {
                 Err(error) if error.errno() == libc::EINTR => {}
@@ -48,27 +52,9 @@ impl KvmVm {
         };
         // Memory comes first: once the interrupt controllers exist, each slot waits milliseconds
         // for a grace period that their creation began.
-        let mut slots = Vec::new();
-        for region in memory.iter() {
-            slots.push((region.start_addr().0..region.last_addr().0 + 1, region.as_ptr(), 0));
-        }
-        for (request, window) in windows.iter() {
-            let flags = match request {
-                WindowRequest::Pmem { read_only: true, .. } => KVM_MEM_READONLY,
-                _ => 0,
-            };
-            slots.push((window.guest_range(), window.host_start(), flags));
-        }
-        for (slot, (range, host, flags)) in (0..).zip(slots) {
-            log::debug!(
-                "memory slot {slot} has the guest addresses {:#x}..{:#x}",
-                range.start,
-                range.end
-            );
-            // SAFETY: `memory`, which `Self` keeps, owns all these mappings.
-            unsafe { set_memory_slot(&fd, slot, range, host, flags) }
-                .context("give the guest its memory")?;
-        }
+        // SAFETY: `Self` keeps `memory`, which owns the mappings of the RAM and of the windows.
+        let slots = unsafe { Slots::new(&fd, memory, boot_bytes, windows) }
+            .context("give the guest its memory")?;
         arch::set_up_vm(&fd)?;
         let msi = MsiRoutes {
             unused: arch::FIRST_MSI_GSI..MAX_ROUTES,
@@ -78,53 +64,11 @@ impl KvmVm {
         Ok(Self {
             fd,
             msi: Mutex::new(msi),
-            bar_slots: Mutex::default(),
+            slots: Mutex::new(slots),
             vfio_device: Mutex::default(),
             memory: memory.clone(),
         })
     }
-
-    /// Has KVM note the pages of RAM that the guest writes. From then on it maps them 4 KiB at a time.
-    pub(crate) fn start_dirty_log(&self) -> io::Result<()> {
-        for (slot, span) in (0..).zip(self.memory.spans(0..usize::MAX)) {
-            let range = span.address.0..span.address.0 + span.byte_len() as u64;
-            // SAFETY: the slot has had this memory all along.
-            unsafe { set_memory_slot(&self.fd, slot, range, span.host, KVM_MEM_LOG_DIRTY_PAGES) }?;
-        }
-        Ok(())
-    }
-
-    /// Moves KVM's notes to `dirty`.
-    pub(crate) fn take_dirty_log(&self, dirty: &PageSet) -> io::Result<()> {
-        for (slot, span) in (0..).zip(self.memory.spans(0..usize::MAX)) {
-            dirty.insert_bitmap(span.pages.start, &self.fd.get_dirty_log(slot, span.byte_len())?);
-        }
-        Ok(())
-    }
-}
-
-/// Puts the memory at `host` behind the guest addresses `range`. An empty range deletes the slot.
-/// KVM refuses a range that overlaps another.
-///
-/// # Safety
-///
-/// The memory must stay mapped for as long as the slot exists.
-pub(super) unsafe fn set_memory_slot(
-    vm: &VmFd,
-    slot: u32,
-    range: Range<u64>,
-    host: *mut u8,
-    flags: u32,
-) -> io::Result<()> {
-    let region = kvm_userspace_memory_region {
-        slot,
-        flags,
-        guest_phys_addr: range.start,
-        memory_size: range.end - range.start,
-        userspace_addr: host as u64,
-    };
-    // SAFETY: the caller vouches for the memory.
-    Ok(unsafe { vm.set_user_memory_region(region) }?)
 }
 
 fn msi_route((Gsi(gsi), message): (&Gsi, &MsiMessage)) -> kvm_irq_routing_entry {

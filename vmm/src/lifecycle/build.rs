@@ -75,14 +75,18 @@ pub(super) fn build(
     let is_linux = resources.guest.saved.linux_release.is_some();
     let memory_bytes = config.memory_bytes();
     let requests = window_requests(&resources.virtio);
-    let windows = Windows::place(memory_bytes, &requests, &resources.passthrough.large_bar_sizes())
-        .context("place pmem, the DAX windows and large BARs")?;
+    let windows =
+        Windows::place(&config.ram_ranges(), &requests, &resources.passthrough.large_bar_sizes())
+            .context("place pmem, the DAX windows and large BARs")?;
     let Memory { ram, mut collapser } =
-        create_memory(memory_bytes, &mut resources, &windows, layers, &threads)
+        create_memory(config, &mut resources, &windows, layers, &threads)
             .context("map the guest's memory")?;
     timeline.mark("memory");
 
-    let kvm_vm = Arc::new(KvmVm::new(&kvm, &ram, &windows)?);
+    let kvm_vm = Arc::new(KvmVm::new(&kvm, &ram, memory_bytes, &windows)?);
+    if config.tracks_dirty_pages {
+        kvm_vm.start_dirty_log().context("track dirty pages")?;
+    }
     timeline.mark("kvm");
 
     let meter_config = MeterConfig {
@@ -100,6 +104,7 @@ pub(super) fn build(
         cpus: resources.cpus,
         is_linux,
         huge_pages: resources.backing.pages,
+        is_sealed: resources.backing.sealed,
         threads,
         meter,
         timeline,
@@ -180,12 +185,12 @@ pub(super) fn build(
 
 impl Machine {
     /// The processor that this host gives a new guest.
-    pub(super) fn cpu_model(&self) -> Result<CpuModel, Error> {
+    pub(super) fn cpu_model(&self, has_windows: bool) -> Result<CpuModel, Error> {
         let options = CpuOptions {
             cpus: self.vm.cpus,
             smt: self.cpu.smt,
             template: &self.cpu.template,
-            has_windows: self.vm.ram.has_windows(),
+            has_windows,
         };
         CpuModel::new(&self.kvm, &options)
     }
@@ -206,14 +211,15 @@ impl Machine {
 }
 
 fn create_memory(
-    bytes: u64,
+    config: &VmConfig,
     resources: &mut Resources,
     windows: &Windows,
     layers: &[Layer],
     threads: &Threads,
 ) -> io::Result<Memory> {
     let files = mem::take(&mut resources.passthrough.pool_ram);
-    let mut memory = Memory::allocate(bytes, resources.backing, files, windows.all())?;
+    let mut memory =
+        Memory::allocate(config.ram_ranges(), resources.backing, files, windows.all())?;
     if !layers.is_empty() {
         memory::load_layers(&memory.ram, layers, resources.backing)?;
     }
@@ -248,13 +254,13 @@ fn add_virtio_devices(
 ) -> Result<Option<VsockHostSide>, Error> {
     let mut vsock = None;
     let mut next_window = 0;
-    for PreparedDevice { id, opened, .. } in devices {
+    for PreparedDevice { id, opened, pci_slot, .. } in devices {
         let mut window = None;
         if opened.window.is_some() {
             window = Some(Arc::clone(windows.get(next_window)));
             next_window += 1;
         }
-        if let Some(host_side) = manager.add_virtio(&id, opened, window, spare_vcpu)?
+        if let Some(host_side) = manager.add_virtio(&id, opened, pci_slot, window, spare_vcpu)?
             && let Ok(host_side) = host_side.downcast()
         {
             vsock = Some(*host_side);

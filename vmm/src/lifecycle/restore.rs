@@ -18,16 +18,31 @@ pub(super) fn restore(
     machine: &mut Machine,
     source: &mut RestoreSource,
 ) -> Result<NewVcpus, Error> {
+    if let Some(server) = &mut source.page_server {
+        server
+            .take_over(&machine.vm.ram, machine.vm.huge_pages)
+            .context("give the memory to the page-fault handler")?;
+    }
     if let Some(recorder) = &mut source.recorder {
         recorder.watch(&machine.vm.ram);
     }
     let snapshot = &source.snapshot;
     let state = &snapshot.state;
-    let model = machine.cpu_model()?.with_leaves(&state.kvm.leaves());
+    // The guest keeps the leaves that it booted with, also if it has got its first window since.
+    let model = machine.cpu_model(false)?.with_leaves(&state.kvm.leaves());
     let vcpus = machine.create_vcpus(model.map_err(|problem| snapshot.error(problem))?)?;
 
+    let mut advanced = None;
+    if source.advances_clock
+        && let Some(time) = state.saved_at.and_then(|then| then.elapsed().ok())
+    {
+        advanced = Some(state.kvm.with_clock_advanced(time));
+    }
     // The interrupt controllers come before the devices, which may interrupt.
-    vcpus.registers.restore(&state.kvm).map_err(|error| snapshot.error(error))?;
+    vcpus
+        .registers
+        .restore(advanced.as_ref().unwrap_or(&state.kvm))
+        .map_err(|error| snapshot.error(error))?;
     machine.platform.restore(&state.platform).map_err(|error| snapshot.error(error))?;
     machine.devices.restore(&state.devices).map_err(|error| snapshot.error(error))?;
     machine.platform.renew_generation_id(&machine.vm.ram).context("renew the generation ID")?;

@@ -11,7 +11,7 @@ use crate::config::VmConfig;
 use crate::end::EndLatch;
 use crate::error::{Context, Error};
 use crate::pause::{self, RunState};
-use crate::snapshot::{SnapshotSource, Snapshotter};
+use crate::snapshot::{History, SnapshotSource, Snapshotter};
 use crate::vcpu::{NewVcpus, VcpuContext, Vcpus};
 use crate::vm::Vm;
 
@@ -42,10 +42,10 @@ pub(super) fn run(
     }
 
     let is_restored = restored.is_some();
-    let mut layers = Vec::new();
+    let mut history = History::of_boot(config.tracks_dirty_pages);
     let mut recording = None;
-    if let Some(RestoreSource { snapshot, recorder, .. }) = restored {
-        layers.clone_from(&snapshot.layers);
+    if let Some(RestoreSource { snapshot, recorder, page_server, .. }) = restored {
+        history.set_origin(snapshot.layers.clone(), page_server, vm.ram.page_count());
         if let Some(recorder) = recorder {
             let commands = agent.as_ref().map(Agent::watch_commands).transpose();
             recording = spawn_recorder(recorder, commands.context("create an event")?, &vm);
@@ -59,7 +59,7 @@ pub(super) fn run(
         platform: Arc::clone(&platform),
         devices: Arc::clone(&devices),
     };
-    let snapshotter = Arc::new(Snapshotter::new(source, layers, Arc::clone(&vm.ending)));
+    let snapshotter = Arc::new(Snapshotter::new(source, history, Arc::clone(&vm.ending)));
 
     let boot_timer = Arc::clone(&platform.boot_timer);
     let keyboard = platform.keyboard();

@@ -109,7 +109,7 @@ impl Image {
     pub(crate) fn new(page_count: usize, layers: &[Layer]) -> io::Result<Self> {
         let backing = Backing { pages: HugePages::Off, ..Backing::default() };
         let bytes = (page_count * PAGE_SIZE) as u64;
-        let Memory { ram, .. } = Memory::allocate(bytes, backing, Vec::new(), Vec::new())?;
+        let Memory { ram, .. } = Memory::allocate(Some(0..bytes), backing, Vec::new(), Vec::new())?;
         load_layers(&ram, layers, backing)?;
         Ok(Self(ram))
     }

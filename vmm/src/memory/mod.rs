@@ -9,6 +9,7 @@ mod windows;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use collapse::Collapser;
@@ -21,8 +22,6 @@ use turnstile_devices::window::Window;
 use vm_memory::mmap::MmapRegionBuilder;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 pub(crate) use windows::{WindowRequest, Windows};
-
-use crate::arch;
 
 /// KVM maps a huge page only where the guest's and the host's addresses agree modulo its size.
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
@@ -83,21 +82,21 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    /// Maps `bytes` of RAM. `files`, if there are any, are behind its ranges in turn, and have
-    /// their pages already.
+    /// Maps RAM for the guest addresses in `ranges`. `files`, if there are any, are behind those in
+    /// turn, and have their pages already.
     pub(crate) fn allocate(
-        bytes: u64,
+        ranges: impl IntoIterator<Item = Range<u64>>,
         backing: Backing,
         files: Vec<File>,
         windows: Vec<Arc<Window>>,
     ) -> io::Result<Self> {
-        log::debug!("mapping {} MiB of RAM: {backing:?}", bytes >> 20);
         let mut regions = Vec::new();
         let mut reservations = Vec::new();
         let mut needs_collapsing = false;
         let mut files = files.into_iter();
-        for range in arch::ram_ranges(bytes) {
+        for range in ranges {
             let len = range.end - range.start;
+            log::debug!("mapping {} MiB of RAM: {backing:?}", len >> 20);
             let mut file = files.next();
             if file.is_none() && backing.shared {
                 let (created, gets_its_pages) = shared::create(len, backing)?;
@@ -196,12 +195,15 @@ mod tests {
     use vm_memory::{Bytes, GuestMemoryBackend};
 
     use super::*;
+    use crate::arch;
 
     #[test]
     fn every_region_starts_on_a_huge_page_whatever_its_length() {
         let bytes = arch::MAX_BOOT_RAM + (5 << 20);
         let memory =
-            Memory::allocate(bytes, Backing::default(), Vec::new(), Vec::new()).unwrap().ram;
+            Memory::allocate(arch::ram_ranges(bytes), Backing::default(), Vec::new(), Vec::new())
+                .unwrap()
+                .ram;
         assert_eq!(memory.num_regions(), 2);
         for range in arch::ram_ranges(bytes) {
             let start = memory.get_host_address(GuestAddress(range.start)).unwrap();

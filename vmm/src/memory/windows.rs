@@ -17,10 +17,33 @@ const ALIGNMENT: u64 = 1 << 30;
 /// A device's need of guest addresses at which it maps files.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum WindowRequest {
-    /// Memory that the guest's kernel manages itself.
-    Pmem { len: u64, read_only: bool },
+    /// Memory that the guest's kernel manages itself. A restored guest may know its `start` already.
+    Pmem { len: u64, read_only: bool, start: Option<u64> },
     /// A BAR, which lies in the PCI bus's high window.
     Dax { len: u64 },
+}
+
+impl WindowRequest {
+    /// Makes the window at the lowest place from `lowest` on that overlaps none of `taken`.
+    pub(crate) fn place_among(self, lowest: u64, taken: &[Range<u64>]) -> io::Result<Window> {
+        let (len, alignment) = self.len_and_alignment();
+        let mut start = lowest.next_multiple_of(alignment);
+        loop {
+            let range = start..check_room(start + len)?;
+            let other = taken.iter().find(|it| it.start < range.end && range.start < it.end);
+            match other.map(|it| it.end).or(arch::past_reserved(&range)) {
+                Some(past) => start = past.next_multiple_of(alignment),
+                None => return Window::new(range),
+            }
+        }
+    }
+
+    fn len_and_alignment(self) -> (u64, u64) {
+        match self {
+            Self::Pmem { len, .. } => (len.next_multiple_of(Pmem::ALIGNMENT), ALIGNMENT),
+            Self::Dax { len } => (len, len.next_power_of_two().max(ALIGNMENT)),
+        }
+    }
 }
 
 pub(crate) struct Windows {
@@ -34,11 +57,12 @@ pub(crate) struct Windows {
 
 impl Windows {
     pub(crate) fn place(
-        ram_bytes: u64,
+        ram: &[Range<u64>],
         requests: &[WindowRequest],
         large_bar_sizes: &[u64],
     ) -> io::Result<Self> {
-        let start = arch::above_ram(ram_bytes).next_multiple_of(ALIGNMENT);
+        let start = ram.last().map_or(0, |range| range.end).max(arch::above_ram(0));
+        let start = check_room(start)?.next_multiple_of(ALIGNMENT);
         let windows = Self::place_from(start, requests, large_bar_sizes)?;
         // All move together, since the PCI bus has one range for all large BARs.
         match arch::past_reserved(&(start..windows.bars.end)) {
@@ -58,14 +82,12 @@ impl Windows {
         let mut windows = BTreeMap::new();
         let mut first_bar = None;
         for (index, request) in in_order {
-            let (len, alignment) = match request {
-                WindowRequest::Pmem { len, .. } => {
-                    (len.next_multiple_of(Pmem::ALIGNMENT), ALIGNMENT)
-                }
-                WindowRequest::Dax { len } => (len, len.next_power_of_two().max(ALIGNMENT)),
+            let (len, alignment) = request.len_and_alignment();
+            let start = match request {
+                WindowRequest::Pmem { start: Some(start), .. } => check_room(start)?,
+                _ => free.next_multiple_of(alignment),
             };
-            let start = free.next_multiple_of(alignment);
-            free = check_room((start + len).next_multiple_of(alignment))?;
+            free = free.max(check_room((start + len).next_multiple_of(alignment))?);
             if let WindowRequest::Dax { .. } = request {
                 first_bar.get_or_insert(start);
             }

@@ -40,7 +40,9 @@ pub(crate) struct Meter {
 
 impl Meter {
     pub(crate) fn new(config: MeterConfig, vm: &KvmVm, windows: &Windows) -> Self {
-        let regions = RegionMap::with_ram(config.memory_bytes).with_windows(windows);
+        let ram = vm.memory.spans(0..usize::MAX);
+        let ram = ram.map(|span| span.address.0..span.address.0 + span.byte_len() as u64);
+        let regions = RegionMap::with_ram(ram).with_windows(windows);
         let sources = Sources {
             uses_shadow_paging: arch::uses_shadow_paging(config.host.virtualization),
             config,
@@ -52,6 +54,14 @@ impl Meter {
             restore: Mutex::default(),
         };
         Self { sources: Arc::new(sources), phases: Phases::default(), last: OnceLock::new() }
+    }
+
+    pub(crate) fn accesses(&self) -> arch::Accesses {
+        let mut accesses = arch::Accesses::default();
+        for vcpu in self.sources.vcpus.get().into_iter().flatten() {
+            vcpu.to_vmm.add_to(&mut accesses);
+        }
+        accesses
     }
 
     pub(crate) fn memory_bytes(&self) -> u64 {

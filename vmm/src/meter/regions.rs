@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use crate::arch;
 use crate::memory::{WindowRequest, Windows};
 use crate::stats::Region;
 
@@ -14,8 +13,8 @@ impl RegionMap {
     pub(super) const MMIO: &str = "mmio";
     pub(super) const NAMES: [&str; 4] = ["ram", "dax", "pmem", Self::MMIO];
 
-    pub(crate) fn with_ram(bytes: u64) -> Self {
-        Self(arch::ram_ranges(bytes).map(|range| (range, "ram")).collect())
+    pub(crate) fn with_ram(ranges: impl IntoIterator<Item = Range<u64>>) -> Self {
+        Self(ranges.into_iter().map(|range| (range, "ram")).collect())
     }
 
     pub(super) fn with_windows(mut self, windows: &Windows) -> Self {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags, openat};
+use turnstile_devices::page_set::PAGE_SIZE;
 use turnstile_sys::descriptors;
 
 use super::state::{STATE_FILE, State};
@@ -46,6 +47,14 @@ impl Snapshot {
         Self::load(name, |name| {
             descriptors::reopen(files.get(name).ok_or(io::ErrorKind::NotFound)?)
         })
+    }
+
+    /// A snapshot whose memory is all of one file, or is elsewhere.
+    pub(super) fn of_parts(name: &Path, state: State, memory: Option<File>) -> Self {
+        let bytes = usize::try_from(state.config.total_memory_bytes()).unwrap_or(usize::MAX);
+        let all = 0..bytes / PAGE_SIZE;
+        let layer = memory.map(|file| Layer { file: Arc::new(file), runs: vec![all] });
+        Self { dir: name.into(), state, files: BTreeMap::new(), layers: Vec::from_iter(layer) }
     }
 
     fn load(dir: &Path, open: impl Fn(&str) -> io::Result<File>) -> Result<Self, Error> {

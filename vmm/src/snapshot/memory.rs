@@ -10,26 +10,31 @@ use turnstile_devices::page_set::{PAGE_SIZE, PageSet, append_run};
 use turnstile_devices::{GuestRam, Span};
 use vm_memory::{MmapRegion, VolatileMemory};
 
+use super::page_server::PageServer;
 use super::state::MAX_LAYERS;
 use crate::kvm::KvmVm;
 use crate::memory::{HUGE_PAGE, Image, Layer, pagemap};
 
 const BLOCK_PAGES: usize = HUGE_PAGE / PAGE_SIZE;
-const ZEROES: &[u8] = &[0; PAGE_SIZE];
+pub(super) const ZEROES: &[u8] = &[0; PAGE_SIZE];
 
 /// Up to this much is copied during the pause and written after it, which is many times quicker
 /// than a system call for each scattered page.
 const MAX_STAGED_BYTES: usize = 64 << 20;
 
 /// What a VM knows of its last snapshot, or of the one from which it was restored.
-pub(super) struct History {
+pub(crate) struct History {
     /// Every page that has not been touched since is as these have it.
     pub(super) layers: Vec<Layer>,
+    /// The process that has those pages instead.
+    pub(super) page_server: Option<PageServer>,
+    /// Whether there is such a snapshot.
+    pub(super) has_base: bool,
     /// Whether KVM and the devices log what they write.
     is_logging: bool,
     /// The pages that were written since `layers`, if the logs go back that far. Only a save that has
     /// succeeded clears them.
-    dirty: Option<PageSet>,
+    pub(super) dirty: Option<PageSet>,
 }
 
 /// The memory of a snapshot that is being written.
@@ -42,8 +47,19 @@ pub(super) struct NewLayer {
 }
 
 impl History {
-    pub(super) fn new(layers: Vec<Layer>) -> Self {
-        Self { layers, is_logging: false, dirty: None }
+    pub(crate) fn of_boot(is_logging: bool) -> Self {
+        Self { layers: Vec::new(), page_server: None, has_base: false, is_logging, dirty: None }
+    }
+
+    /// Says where the memory of a restored VM is from.
+    pub(crate) fn set_origin(
+        &mut self,
+        layers: Vec<Layer>,
+        page_server: Option<PageServer>,
+        page_count: usize,
+    ) {
+        self.page_server = page_server;
+        self.adopt(layers, page_count);
     }
 
     /// Takes the memory of a paused VM into the empty `file`, or aside for [`NewLayer::finish`].
@@ -64,7 +80,6 @@ impl History {
             self.dirty = None;
         } else if wants_diff && !self.is_logging {
             vm.start_dirty_log()?;
-            vm.memory.dirty_log();
             self.is_logging = true;
         }
         file.set_len((vm.memory.page_count() * PAGE_SIZE) as u64)?;
@@ -95,12 +110,18 @@ impl History {
     /// Makes the snapshot of the last [`Self::capture`] the one that the next diff lies on.
     pub(super) fn adopt(&mut self, layers: Vec<Layer>, page_count: usize) {
         self.layers = layers;
+        self.start_interval(page_count);
+    }
+
+    /// Counts what is written from now on for the next diff.
+    pub(super) fn start_interval(&mut self, page_count: usize) {
+        self.has_base = true;
         if self.is_logging {
             self.dirty = Some(PageSet::new(page_count));
         }
     }
 
-    fn collect_logs(&mut self, vm: &KvmVm) -> io::Result<()> {
+    pub(super) fn collect_logs(&mut self, vm: &KvmVm) -> io::Result<()> {
         if !self.is_logging {
             return Ok(());
         }
@@ -170,24 +191,28 @@ impl NewLayer {
 }
 
 /// RAM to which nothing writes.
-struct PausedRam<'a>(&'a GuestRam);
+pub(super) struct PausedRam<'a>(&'a GuestRam);
 
 impl<'a> PausedRam<'a> {
     /// # Safety
     ///
     /// Nothing may write to `ram` while the result lives.
-    unsafe fn new(ram: &'a GuestRam) -> Self {
+    pub(super) unsafe fn new(ram: &'a GuestRam) -> Self {
         Self(ram)
     }
 
     /// `span` must be one of this RAM's.
-    fn bytes(&self, span: &Span) -> &[u8] {
+    pub(super) fn bytes(&self, span: &Span) -> &[u8] {
         // SAFETY: the RAM is mapped, and does not change.
         unsafe { std::slice::from_raw_parts(span.host, span.byte_len()) }
     }
 
     /// Returns the pages that were not zeroes, and so were written.
-    fn write(&self, runs: &[Range<usize>], file: &File) -> io::Result<Vec<Range<usize>>> {
+    pub(super) fn write(
+        &self,
+        runs: &[Range<usize>],
+        file: &File,
+    ) -> io::Result<Vec<Range<usize>>> {
         let mut written = Vec::new();
         for span in runs.iter().flat_map(|run| self.0.spans(run.clone())) {
             write_pages(file, span.pages.start, self.bytes(&span), &mut written)?;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::folder::Snapshot;
+use super::page_server::PageServer;
 use crate::config::{Net, Sandbox, VmBuilder, VmConfig, Vsock};
 use crate::error::Error;
 use crate::meter::{Counting, Timeline};
@@ -20,10 +21,12 @@ pub struct Restore {
     pub(crate) snapshot: Arc<Snapshot>,
     pub(crate) builder: VmBuilder,
     /// How many interfaces the caller has given.
-    nets: usize,
+    pub(super) nets: usize,
     pub(crate) working_set_dir: Option<PathBuf>,
     /// `None` if the start counts from [`Self::prepare`].
     pub(crate) timeline: Option<Timeline>,
+    pub(crate) page_server: Option<PageServer>,
+    pub(crate) advances_clock: bool,
 }
 
 impl Restore {
@@ -41,7 +44,15 @@ impl Restore {
             sandbox: Sandbox::default(),
             ..snapshot.state.config.clone()
         };
-        Self { snapshot, builder: config.into(), nets: 0, working_set_dir, timeline: None }
+        Self {
+            snapshot,
+            builder: config.into(),
+            nets: 0,
+            working_set_dir,
+            timeline: None,
+            page_server: None,
+            advances_clock: false,
+        }
     }
 
     /// Replaces the next of the guest's network interfaces, from the first on. Each clone that runs
@@ -111,7 +122,7 @@ impl Restore {
     pub(crate) fn check_devices(&self) -> Result<(), Error> {
         let saved = &self.snapshot.state.config.virtio;
         let given = &self.builder.config.virtio;
-        if given.nets.len() > saved.nets.len() {
+        if self.nets > saved.nets.len() {
             let problem = format!("the snapshot's guest has only {} interfaces", saved.nets.len());
             return Err(Error::setting("--net", problem));
         }

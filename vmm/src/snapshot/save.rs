@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use log::debug;
 use serde::{Deserialize, Serialize};
@@ -31,7 +32,7 @@ use crate::vcpu::Registers;
 /// The newest layer of the memory. Older ones have a number after the name.
 const MEMORY_FILE: &str = "memory";
 
-const WRITE: &str = "write the snapshot";
+pub(super) const WRITE: &str = "write the snapshot";
 
 /// How [`Vm::snapshot_with`](crate::Vm::snapshot_with) takes a snapshot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,9 +82,8 @@ struct Written {
 }
 
 impl Snapshotter {
-    /// `layers` are those from which the VM was restored.
-    pub(crate) fn new(source: SnapshotSource, layers: Vec<Layer>, ending: Arc<EndLatch>) -> Self {
-        Self { live: Mutex::new(Some((source, History::new(layers)))), ending }
+    pub(crate) fn new(source: SnapshotSource, history: History, ending: Arc<EndLatch>) -> Self {
+        Self { live: Mutex::new(Some((source, history))), ending }
     }
 
     /// Waits for a snapshot that is being taken, and lets go of the VM.
@@ -167,32 +167,40 @@ impl Snapshotter {
         files: &BTreeMap<String, File>,
         wants_diff: bool,
     ) -> Result<Captured, Error> {
-        // A VM that is ending does not pause.
-        self.ending.check()?;
         if !source.file_names()?.iter().all(|name| files.contains_key(name)) {
             return Err(Error::setting(SNAPSHOT, "the VM was not given all of its files"));
         }
-        let kvm = source.registers.save().context("read the state of the vCPUs")?;
-        let platform = source.platform.save();
         let mut kept = Vec::new();
-        let devices = source.devices.save(files, &mut kept).context(WRITE)?;
+        let state = self.capture_state(source, files, &mut kept)?;
         let memory_file = files[MEMORY_FILE].try_clone().context(WRITE)?;
         // SAFETY: the VM is paused, and cannot be resumed meanwhile.
         let layer = unsafe { history.capture(&source.vm, memory_file, wants_diff) };
-        let state = State {
-            id: random_id().context(WRITE)?,
-            config: source.config.clone(),
-            guest: source.guest.clone(),
-            kvm,
-            platform,
-            devices,
-            memory: Vec::new(),
-            files: BTreeMap::new(),
-        };
         Ok(Captured { state, layer: layer.context(WRITE)?, kept })
     }
 
-    fn with_vm<T>(
+    /// Takes all but the memory. The VM must have been asked to pause.
+    pub(super) fn capture_state(
+        &self,
+        source: &SnapshotSource,
+        files: &BTreeMap<String, File>,
+        kept: &mut Vec<(String, File)>,
+    ) -> Result<State, Error> {
+        // A VM that is ending does not pause.
+        self.ending.check()?;
+        Ok(State {
+            id: u64::from_le_bytes(sys::random_bytes().context(WRITE)?),
+            saved_at: Some(SystemTime::now()),
+            config: source.config.clone(),
+            guest: source.guest.clone(),
+            kvm: source.registers.save().context("read the state of the vCPUs")?,
+            platform: source.platform.save(),
+            devices: source.devices.save(files, kept).context(WRITE)?,
+            memory: Vec::new(),
+            files: BTreeMap::new(),
+        })
+    }
+
+    pub(super) fn with_vm<T>(
         &self,
         work: impl FnOnce(&SnapshotSource, &mut History) -> Result<T, Error>,
     ) -> Result<T, Error> {
@@ -205,12 +213,17 @@ impl Snapshotter {
 
 impl SnapshotSource {
     fn file_names(&self) -> Result<Vec<String>, Error> {
-        let mut names = self.devices.snapshot_file_names().map_err(|reason| {
-            Error::setting(SNAPSHOT, format!("this VM cannot be saved: {reason}"))
-        })?;
+        let mut names = self.devices.snapshot_file_names().map_err(refusal)?;
+        if let Some(id) = self.devices.first_added() {
+            return Err(refusal(format!("{id} was added to the running guest; remove it first")));
+        }
         names.extend([STATE_FILE, MEMORY_FILE].map(String::from));
         Ok(names)
     }
+}
+
+pub(super) fn refusal(reason: String) -> Error {
+    Error::setting(SNAPSHOT, format!("this VM cannot be saved: {reason}"))
 }
 
 /// All that was taken from the paused VM. The state still lacks its lists of layers and files.
@@ -240,10 +253,4 @@ impl Captured {
         files[STATE_FILE].write_all_at(&state.encode()?, 0)?;
         Ok(Written { layers, kept })
     }
-}
-
-fn random_id() -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(u64::from_le_bytes(bytes))
 }

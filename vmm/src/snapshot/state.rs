@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use turnstile_devices::page_set::PAGE_SIZE;
@@ -29,6 +30,9 @@ pub(super) const MAX_LAYERS: usize = 16;
 pub(crate) struct State {
     /// A random number that tells this snapshot from all others.
     pub(crate) id: u64,
+    /// When the state was read, by the host's wall clock.
+    #[serde(default)]
+    pub(crate) saved_at: Option<SystemTime>,
     pub(crate) config: VmConfig,
     pub(crate) guest: SavedGuest,
     pub(crate) kvm: SavedKvm,
@@ -88,7 +92,7 @@ impl State {
         }
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, String> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, String> {
         let damaged = |how: &str| format!("its `state` is damaged: {how}");
         let (header, json) = bytes.split_at(memchr::memchr(b'\n', bytes).map_or(0, |at| at + 1));
         let header = str::from_utf8(header).unwrap_or_default();
@@ -117,7 +121,7 @@ impl State {
 
     /// Refuses what no save has written, and what would lead outside the folder or the RAM.
     fn check(&self) -> Result<(), &'static str> {
-        let bytes = self.config.memory_bytes();
+        let bytes = self.config.total_memory_bytes();
         if !(1..=arch::MAX_MEMORY).contains(&bytes) {
             return Err("no VM has that much memory");
         }

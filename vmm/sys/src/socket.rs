@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, OFlags, fchmod, flock, statat};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
+use rustix::process::Pid;
 
 /// The name of a listening socket, which goes when this is dropped.
 #[derive(Debug)]
@@ -78,6 +79,26 @@ pub fn connect_from(name: Option<&[u8]>, path: &Path) -> io::Result<UnixStream> 
     }
     rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
     Ok(socket.into())
+}
+
+/// The process at the other end of `socket`, if it is in this one's PID namespace.
+///
+/// rustix's `socket_peercred` cannot hold the ID 0, which stands for a process that is not shown.
+pub fn peer_process(socket: &UnixStream) -> Option<Pid> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer).try_into().ok()?;
+    let fd = socket.as_raw_fd();
+    // SAFETY: the call writes at most `len` bytes. If it fails, the ID stays 0.
+    unsafe {
+        libc::getsockopt(
+            fd,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &raw mut len,
+        )
+    };
+    Pid::from_raw(peer.pid)
 }
 
 /// Whether `path` itself is a socket.

@@ -181,7 +181,7 @@ impl Image {
     ///
     /// After one failure all flushes fail. Linux reports a lost write once and then marks its page
     /// clean, so a later success would vouch for data that is gone.
-    pub(crate) fn flush(&self) -> io::Result<()> {
+    pub fn flush(&self) -> io::Result<()> {
         let mut failure = sys::lock(&self.flush_failure);
         let flushed = rustix::fs::fdatasync(&self.file);
         *failure = failure.or(flushed.err());

@@ -24,6 +24,7 @@ mod uring;
 mod worker;
 
 use std::borrow::Cow;
+use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -40,7 +41,7 @@ pub use format::{ForeignFormat, sniff_foreign_format};
 pub use geometry::SECTOR_SIZE;
 pub use image::Image;
 pub use layers::{Format, Layer, Shape, Stack, copy_image, create_overlay};
-pub use open::{OpenError, OpenOptions};
+pub use open::{OpenError, OpenOptions, open_image_file};
 pub use options::{BlockOptions, Cache, Engine, SERIAL_LEN};
 pub use sigbus::install_handler as allow_mapped_disks;
 use uring::UringSlot;
@@ -94,7 +95,6 @@ pub struct Block {
     disk: Arc<Disk>,
     /// Whether each write is flushed.
     write_through: bool,
-    is_image_replaced: bool,
     counters: Vec<Arc<QueueCounters>>,
 }
 
@@ -108,7 +108,6 @@ impl Block {
             counters: (0..options.queues).map(|_| Arc::default()).collect(),
             disk: Disk::new(stack.into(), options, limiter, threads),
             write_through: false,
-            is_image_replaced: false,
         }
     }
 
@@ -117,19 +116,19 @@ impl Block {
         &self.disk.stack
     }
 
-    /// Whether [`Self::replace_image`] has taken away the image that the disk was made with.
-    pub fn is_image_replaced(&self) -> bool {
-        self.is_image_replaced
-    }
-
     /// Has the disk behind `handle` serve the image at `path`, which may be the same file with
-    /// another size. The old image first gets all that was asked of it, and a flush.
-    pub fn replace_image(handle: &VirtioHandle, path: &Path) -> Result<(), OpenError> {
+    /// another size. Any other file comes from `open`. The old image first gets all that was asked
+    /// of it, and a flush.
+    pub fn replace_image(
+        handle: &VirtioHandle,
+        path: &Path,
+        open: impl FnOnce() -> io::Result<File>,
+    ) -> Result<(), OpenError> {
         // A vCPU that touches a register waits during an update, so the slow steps come first.
         let old = handle.update(|block: &mut Self| Arc::clone(&block.disk))?;
         let not_plain = || io::Error::other("only a raw image without layers can be replaced");
-        let stack =
-            Stack::from(old.stack.plain_image().ok_or_else(not_plain)?.open_successor(path)?);
+        let image = old.stack.plain_image().ok_or_else(not_plain)?;
+        let stack = Stack::from(image.open_successor(path, open)?);
         old.flush()?;
         let mut flushed = Ok(());
         let restarted = handle.update(|block: &mut Self| {
@@ -137,9 +136,10 @@ impl Block {
             flushed = block.disk.flush();
             if flushed.is_ok() {
                 let limiter = Arc::clone(&old.limiter);
-                block.urings = UringSlot::for_queues(&old.options);
+                for uring in &block.urings {
+                    uring.release_image();
+                }
                 block.disk = Disk::new(stack, old.options.clone(), limiter, old.threads.clone());
-                block.is_image_replaced = true;
             }
             block.start_workers(rings)
         })?;

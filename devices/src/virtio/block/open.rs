@@ -28,6 +28,9 @@ pub struct OpenOptions {
     pub direct: bool,
     /// The user vouches that the image is raw, whatever it starts with.
     pub known_raw: bool,
+    /// Take a file without a whole sector as a placeholder for a later image.
+    #[serde(default)]
+    pub may_be_empty: bool,
 }
 
 /// Why a file cannot be a disk.
@@ -78,17 +81,34 @@ pub enum OpenError {
 impl Image {
     /// Opens the file or block device at `path`, and locks it until the image is dropped.
     pub fn open(path: &Path, options: OpenOptions) -> Result<Self, OpenError> {
-        Self::lock_and_measure(open_file(path, options.read_only)?, path, options)
+        Self::lock_and_measure(open_image_file(path, options.read_only)?, path, options)
     }
 
-    /// Opens a raw image with this one's options. It may be the same file with another size.
-    pub(super) fn open_successor(&self, path: &Path) -> Result<Self, OpenError> {
-        let direct = self.geometry().direct.is_some();
-        let options = OpenOptions { read_only: self.is_read_only(), direct, known_raw: true };
+    /// Takes a raw image with this one's options. It may be the same file with another size, and
+    /// `open` is called only if it is not.
+    pub(super) fn open_successor(
+        &self,
+        path: &Path,
+        open: impl FnOnce() -> io::Result<File>,
+    ) -> Result<Self, OpenError> {
+        let options = OpenOptions {
+            read_only: self.is_read_only(),
+            direct: self.geometry().direct.is_some(),
+            known_raw: true,
+            may_be_empty: true,
+        };
         let [old, new] = [self.file().metadata()?, path.metadata()?].map(|it| (it.dev(), it.ino()));
-        let file =
-            if old == new { self.file().try_clone()? } else { open_file(path, options.read_only)? };
+        let file = if old == new { self.file().try_clone()? } else { open()? };
         Self::lock_and_measure(file, path, options)
+    }
+
+    /// Lets go of the lock, or takes it again. Nothing may use the image in between.
+    pub fn set_locked(&self, is_locked: bool) -> Result<(), OpenError> {
+        if is_locked {
+            lock_with_retries(self.file(), self.is_read_only())
+        } else {
+            lock(self.file(), libc::F_UNLCK)
+        }
     }
 
     /// Makes an image of a file that is open as `options` say. Errors call it `path`.
@@ -109,7 +129,7 @@ impl Image {
     pub fn measure(mut file: File, options: OpenOptions) -> Result<Self, OpenError> {
         let is_device = check_kind(&file.metadata()?)?;
         let size = file.seek(SeekFrom::End(0))?;
-        if size < SECTOR_SIZE {
+        if size < SECTOR_SIZE && !options.may_be_empty {
             return Err(OpenError::Empty(size));
         }
 
@@ -140,7 +160,8 @@ impl Image {
     }
 }
 
-fn open_file(path: &Path, read_only: bool) -> Result<File, OpenError> {
+/// Opens the file or block device at `path`, for [`Image::lock_and_measure`].
+pub fn open_image_file(path: &Path, read_only: bool) -> Result<File, OpenError> {
     // The kind is checked before opening too, because opening a terminal or a tape has effects.
     let is_device = check_kind(&path.metadata()?)?;
     // On a block device O_EXCL refuses one that is mounted.
@@ -169,8 +190,9 @@ fn check_kind(metadata: &std::fs::Metadata) -> Result<bool, OpenError> {
 /// The io_uring of a VM that was killed has its image for a moment longer.
 fn lock_with_retries(file: &File, read_only: bool) -> Result<(), OpenError> {
     let deadline = Instant::now() + LOCK_TIMEOUT;
+    let kind = if read_only { libc::F_RDLCK } else { libc::F_WRLCK };
     loop {
-        match lock(file, read_only) {
+        match lock(file, kind) {
             Err(OpenError::InUse) if Instant::now() < deadline => thread::sleep(LOCK_TIMEOUT / 50),
             outcome => return outcome,
         }
@@ -179,10 +201,10 @@ fn lock_with_retries(file: &File, read_only: bool) -> Result<(), OpenError> {
 
 /// Takes an open file description lock, the kind that QEMU and Cloud Hypervisor take and see.
 /// Such a lock also keeps apart two VMs in one process.
-fn lock(file: &File, read_only: bool) -> Result<(), OpenError> {
-    #[expect(clippy::cast_possible_truncation, reason = "the constants are 0 and 1")]
+fn lock(file: &File, kind: libc::c_int) -> Result<(), OpenError> {
+    #[expect(clippy::cast_possible_truncation, reason = "the constants are from 0 to 2")]
     let whole_file = libc::flock {
-        l_type: if read_only { libc::F_RDLCK } else { libc::F_WRLCK } as libc::c_short,
+        l_type: kind as libc::c_short,
         l_whence: libc::SEEK_SET as libc::c_short,
         l_start: 0,
         l_len: 0,

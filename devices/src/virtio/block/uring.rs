@@ -14,6 +14,8 @@ use super::options::{BlockOptions, Engine};
 use super::request::{Operation, Request};
 use crate::virtio::MAX_QUEUE_SIZE;
 
+/// IORING_REGISTER_FILES
+const REGISTER_FILES: u8 = 2;
 /// IORING_UNREGISTER_FILES
 const UNREGISTER_FILES: u8 = 3;
 
@@ -24,6 +26,7 @@ const GROUP: usize = 4;
 pub(super) struct Uring {
     ring: IoUring,
     has_image: bool,
+    is_enabled: bool,
     /// The requests that the kernel holds, by the index that is their user data.
     slots: Vec<Option<Box<Request>>>,
     free_slots: Vec<usize>,
@@ -64,6 +67,11 @@ impl UringSlot {
             }
         }
     }
+
+    /// Readies the idle io_uring for another image, or closes one that does not let go of its own.
+    pub(super) fn release_image(&self) {
+        sys::lock(&self.idle).take_if(|uring| uring.unregister_image().is_err());
+    }
 }
 
 impl Clone for UringSlot {
@@ -83,7 +91,7 @@ impl Drop for UringSlot {
 }
 
 impl Uring {
-    /// Makes a ring that can only ever read and write one disk's files, since seccomp does not see its
+    /// Makes a ring that can only ever read and write its registered files, since seccomp does not see its
     /// requests. Fails where the host forbids io_uring, as containers do by default.
     fn new() -> io::Result<Self> {
         // A virtqueue never has more in flight, so neither of the kernel's queues can overflow.
@@ -92,9 +100,16 @@ impl Uring {
             Restriction::sqe_op(opcode::Readv::CODE),
             Restriction::sqe_op(opcode::Writev::CODE),
             Restriction::sqe_flags_required(Flags::FIXED_FILE.bits()),
+            Restriction::register_op(REGISTER_FILES),
             Restriction::register_op(UNREGISTER_FILES),
         ])?;
-        Ok(Self { ring, has_image: false, slots: Vec::new(), free_slots: Vec::new() })
+        Ok(Self {
+            ring,
+            has_image: false,
+            is_enabled: false,
+            slots: Vec::new(),
+            free_slots: Vec::new(),
+        })
     }
 
     /// Registers each layer's image under its index. That is left until they are needed, because the kernel is slow to release
@@ -104,8 +119,18 @@ impl Uring {
             let files: Vec<_> =
                 stack.layers().iter().map(|it| it.image().file().as_raw_fd()).collect();
             self.ring.submitter().register_files(&files)?;
-            self.ring.submitter().register_enable_rings()?;
             self.has_image = true;
+        }
+        if !self.is_enabled {
+            self.ring.submitter().register_enable_rings()?;
+            self.is_enabled = true;
+        }
+        Ok(())
+    }
+
+    fn unregister_image(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.has_image) {
+            self.ring.submitter().unregister_files()?;
         }
         Ok(())
     }
@@ -202,10 +227,8 @@ pub(super) fn is_transient(error: &io::Error) -> bool {
 impl Drop for Uring {
     /// Closing the ring would keep the image locked for some time yet.
     fn drop(&mut self) {
-        if self.has_image {
-            // After a failure the kernel releases the image later.
-            let _ = self.ring.submitter().unregister_files();
-        }
+        // After a failure the kernel releases the image later.
+        let _ = self.unregister_image();
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use read_ahead::ReadAhead;
-use turnstile_sys::sandbox::rules::SERVE_QUEUES;
+use turnstile_sys::sandbox::rules::{CHANGE_MEMORY_SLOTS, SERVE_QUEUES};
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 use virtio_bindings::virtio_ids::VIRTIO_ID_PMEM;
@@ -30,6 +30,7 @@ const FLUSH_POLICY: DevicePolicy = DevicePolicy {
 /// The system calls of both of the device's threads.
 pub const POLICY: DevicePolicy = DevicePolicy {
     worker: &[Rule::All(FLUSH_POLICY.worker), Rule::All(read_ahead::POLICY.worker)],
+    open: &[Rule::Calls(&[Sysno::fstatfs, Sysno::mremap]), CHANGE_MEMORY_SLOTS],
     save: &[block::COPY_IMAGES],
     ..DevicePolicy::NONE
 };

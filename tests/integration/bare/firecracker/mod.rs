@@ -1,6 +1,9 @@
 //! Turnstile in Firecracker's place.
 
 mod client;
+mod devices;
+mod metrics;
+mod snapshots;
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -16,9 +19,21 @@ use turnstile_lab::{Process, Signal};
 use crate::pick;
 use crate::support::*;
 
-fn serve(scratch: &Scratch, mut command: Command) -> (Process, Client) {
-    let process = Process::spawn(command.current_dir(scratch.path("")).args(["--api-sock", "api"]));
-    (process, Client::connect(&scratch.path("api")))
+fn serve(scratch: &Scratch, command: Command) -> (Process, Client) {
+    client::serve_in(scratch.dir(), command)
+}
+
+/// Starts a [`configured`] VM, and returns once its guest has reached its first wait.
+fn serve_until_waiting(scratch: &Scratch, command: Command) -> (Process, Client) {
+    let (mut vm, client) = serve(scratch, command);
+    vm.wait_for("waiting\n");
+    (vm, client)
+}
+
+/// Lets a waiting guest go on to its next wait.
+fn advance(vm: &mut Process) {
+    vm.send("\n");
+    vm.wait_for("waiting\n");
 }
 
 /// A VM with a root drive that takes these steps, and has what `more` has.
@@ -34,7 +49,7 @@ fn configured(scratch: &Scratch, steps: &[Step], more: Value) -> Command {
     command
 }
 
-fn go_through_the_list(program: Command) {
+fn go_through_the_list(program: Command, failures_change_nothing: bool) {
     let scratch = Scratch::new();
     for name in ["other.img", "pmem.img"] {
         scratch.resize(name, 2 << 20);
@@ -43,21 +58,26 @@ fn go_through_the_list(program: Command) {
     for line in include_str!("requests.txt").lines().skip(1) {
         let mut words = line.splitn(4, ' ');
         let [status, method, path, body] = [(); 4].map(|()| words.next().unwrap_or_default());
+        let before = client.get("/vm/config");
         let (given, answer) = client.ask(method, path, body);
+        if given == 400 && failures_change_nothing {
+            assert_eq!(client.get("/vm/config"), before, "{line}");
+        }
         assert_eq!(given.to_string(), status, "{line}: {answer}");
         assert_eq!(answer["fault_message"].is_string(), given == 400, "{line}: {answer}");
     }
 }
 
 #[test]
-fn good_and_bad_requests_get_firecrackers_statuses() {
-    go_through_the_list(Command::new(env!("CARGO_BIN_EXE_turnstile")));
+fn good_and_bad_requests_get_firecrackers_statuses_and_bad_ones_change_nothing() {
+    go_through_the_list(Command::new(env!("CARGO_BIN_EXE_turnstile")), true);
 }
 
 #[test]
 #[ignore = "it checks the list against the program that $FIRECRACKER names"]
 fn firecracker_gives_those_statuses() {
-    go_through_the_list(Command::new(env::var_os("FIRECRACKER").expect("FIRECRACKER is set")));
+    let program = env::var_os("FIRECRACKER").expect("FIRECRACKER is set");
+    go_through_the_list(Command::new(program), false);
 }
 
 #[test]
@@ -107,7 +127,7 @@ fn a_drive_changes_its_image_and_its_limit_under_a_running_guest() {
     vm.wait_for("waiting\n");
     let change = |path| json!({ "drive_id": "root", "path_on_host": path });
     let (status, refusal) = client.ask("PATCH", "/drives/root", change("secret.img"));
-    assert!(status == 400 && refusal.to_string().contains("Permission denied"), "{refusal}");
+    assert!(status == 400 && refusal.to_string().contains("--drive-dir"), "{refusal}");
 
     scratch.evict_disk();
     vm.send("\n");
@@ -164,26 +184,85 @@ fn a_console_that_nobody_reads_does_not_hold_the_guest_up() {
 }
 
 #[test]
-fn what_is_missing_is_refused_by_name() {
+fn the_version_is_that_of_the_api_as_clients_parse_it() {
     let scratch = Scratch::new();
-    let (_process, mut client) = serve(&scratch, scratch.turnstile());
-    let machine = |key: &str, value| json!({ "vcpu_count": 2, "mem_size_mib": 64, key: value });
-    for (path, body, name) in [
-        ("/snapshot/load", json!({}), "snapshots"),
-        ("/balloon", json!({}), "balloon"),
-        ("/mmds/config", json!({}), "MMDS"),
-        ("/hotplug/memory", json!({}), "memory hotplug"),
-        ("/machine-config", machine("cpu_template", json!("T2")), "CPU templates"),
-        ("/machine-config", machine("track_dirty_pages", json!(true)), "snapshots"),
-    ] {
-        let (status, answer) = client.ask("PUT", path, body);
-        assert!(status == 400 && answer.to_string().contains(name), "{answer}");
+    std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_turnstile"), scratch.path("firecracker"))
+        .unwrap();
+    let printed = run(Command::new(scratch.path("firecracker")).arg("--version")).stdout;
+    assert_eq!(printed.lines().next(), Some("Firecracker v1.16.0"));
+    assert!(printed.contains(concat!("Turnstile ", env!("CARGO_PKG_VERSION"))), "{printed}");
+}
+
+#[test]
+fn the_start_of_a_guest_that_ends_at_once_is_answered() {
+    let scratch = Scratch::new();
+    let boot = json!({ "kernel_image_path": KERNEL, "boot_args": command_line(&[]) });
+    for _ in 0..20 {
+        let (vm, mut client) = serve(&scratch, scratch.turnstile());
+        client.tell("PUT", "/boot-source", boot.clone());
+        client.tell(
+            "PUT",
+            "/machine-config",
+            json!({ "vcpu_count": 2, "mem_size_mib": 16, "smt": true }),
+        );
+        client.act("InstanceStart");
+        vm.finish().assert_code(0);
     }
-    assert_eq!(client.ask("GET", "/machine-config", "").1["vcpu_count"], 1);
+}
+
+#[test]
+fn a_failed_start_names_the_key_and_can_be_mended() {
+    let scratch = Scratch::new();
+    scratch.resize("odd.img", 1 << 20);
+    let (mut vm, mut client) = serve(&scratch, scratch.turnstile());
+    let start = json!({ "action_type": "InstanceStart" });
+    let boot =
+        |path| json!({ "kernel_image_path": path, "boot_args": command_line(&[Step::Wait]) });
+    let machine = |mib: u64| json!({ "vcpu_count": 1, "mem_size_mib": mib });
+    let pmem = |is_ro| json!({ "id": "p", "path_on_host": "odd.img", "read_only": is_ro });
+    for (path, bad, good, key) in [
+        ("/boot-source", boot(DISK), boot(KERNEL), "kernel_image_path"),
+        ("/machine-config", machine(1 << 40), machine(16), "mem_size_mib"),
+        ("/pmem/p", pmem(false), pmem(true), "read_only"),
+    ] {
+        client.tell("PUT", path, bad);
+        let reason = client.refused("PUT", "/actions", &start, key);
+        assert!(!reason.contains("--") && !reason.contains("`,"), "{reason}");
+        client.tell("PUT", path, good);
+    }
+    client.act("InstanceStart");
+    vm.wait_for("waiting\n");
+}
+
+#[test]
+fn metadata_comes_from_a_file_and_keeps_to_its_limit() {
+    let scratch = Scratch::new();
+    scratch.write("data.json", "\u{feff}{\r\n\"a\": \"1\", \"b\": \"2\"}");
     let mut command = scratch.turnstile();
-    let refusal =
-        Process::run(command.args(["--api-sock", "other", "--metadata", "x"])).assert_code(153);
-    assert!(refusal.stderr.contains("MMDS"), "{}", refusal.stderr);
+    command.args(["--metadata", "data.json", "--mmds-size-limit", "20"]);
+    let (_process, mut client) = serve(&scratch, command);
+    client.tell("PATCH", "/mmds", json!({ "a": null, "c": "3" }));
+    assert_eq!(client.ask("PATCH", "/mmds", json!({ "d": "4" })).0, 413);
+    assert_eq!(client.get("/mmds"), json!({ "b": "2", "c": "3" }));
+}
+
+#[test]
+fn the_broker_goes_with_its_vm_and_a_guest_outlives_the_broker() {
+    let scratch = Scratch::new();
+    let broker_of = |vm: &Process| {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", vm.id())).unwrap();
+        rustix::process::Pid::from_raw(children.trim().parse().unwrap()).unwrap()
+    };
+    let (mut vm, _) = serve_until_waiting(&scratch, configured(&scratch, &[Step::Wait], json!({})));
+    rustix::process::kill_process(broker_of(&vm), Signal::KILL).unwrap();
+    vm.wait_for_stderr("the guest runs on");
+    resume(vm);
+
+    let (mut vm, mut client) =
+        serve_until_waiting(&scratch, configured(&scratch, &[Step::Wait], json!({})));
+    client.get("/");
+    vm.signal(Signal::KILL);
+    assert_eq!(std::io::Read::read(&mut client.0, &mut [0]).unwrap(), 0);
 }
 
 #[test]
@@ -191,13 +270,13 @@ fn the_socket_is_its_owners_and_no_client_holds_up_another_or_the_guest() {
     let scratch = Scratch::new();
     let (mut vm, mut stalled) =
         serve(&scratch, configured(&scratch, &[Step::Wait, read(0, 512), Step::Wait], json!({})));
-    assert_eq!(scratch.path("api").metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(scratch.path("api0").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     stalled.send("PATCH /vm HTTP/1.1\r\nContent-Length: 19\r\n\r\n{\"state\"");
     let (status, refusal) =
-        Client::connect(&scratch.path("api")).ask("PATCH", "/vm", " ".repeat(51_201));
+        Client::connect(&scratch.path("api0")).ask("PATCH", "/vm", " ".repeat(51_201));
     assert!(status == 400 && refusal.to_string().contains("51200"), "{refusal}");
     let padded = format!("{:51200}", r#"{"state": "Resumed"}"#);
-    assert_eq!(Client::connect(&scratch.path("api")).ask("PATCH", "/vm", padded).0, 204);
+    assert_eq!(Client::connect(&scratch.path("api0")).ask("PATCH", "/vm", padded).0, 204);
     vm.wait_for("waiting\n");
     vm.send("\n");
     vm.wait_for("waiting\n");

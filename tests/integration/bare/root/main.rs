@@ -3,7 +3,11 @@
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
 mod block_devices;
+#[path = "../firecracker/client.rs"]
+#[allow(dead_code, reason = "these tests use a part")]
+mod client;
 mod file_systems;
+mod firecracker;
 mod havoc;
 mod kvm_access;
 mod memory_failure;

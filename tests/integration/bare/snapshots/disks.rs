@@ -174,7 +174,7 @@ fn generations(count: u64) {
     assert!((2..=6).contains(&most_layers), "{most_layers}");
     assert!(flushed > 0);
 
-    let read_only = OpenOptions { read_only: true, known_raw: true, direct: false };
+    let read_only = OpenOptions { read_only: true, known_raw: true, ..OpenOptions::default() };
     let mut stack = Stack::from(Image::open(&scratch.path(DISK), read_only).unwrap());
     for name in disk_files(&dir) {
         let image = Image::open(&dir.join(name), read_only).unwrap();

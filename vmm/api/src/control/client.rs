@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -110,23 +109,5 @@ pub fn fetch_stats(path: &Path) -> io::Result<Answer> {
     let mut response = String::new();
     server.read_to_string(&mut response)?;
     let stats = serde_json::from_str(response.split_once("\r\n\r\n").unwrap_or_default().1)?;
-    Ok(Answer { stats, process: peer_process(&server) })
-}
-
-/// rustix's `socket_peercred` cannot hold the ID 0, which stands for a process that is not shown.
-fn peer_process(socket: &UnixStream) -> Option<Pid> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer).try_into().ok()?;
-    let fd = socket.as_raw_fd();
-    // SAFETY: the call writes at most `len` bytes. If it fails, the ID stays 0.
-    unsafe {
-        libc::getsockopt(
-            fd,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &raw mut len,
-        )
-    };
-    Pid::from_raw(peer.pid)
+    Ok(Answer { stats, process: turnstile_sys::socket::peer_process(&server) })
 }

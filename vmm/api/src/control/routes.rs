@@ -12,13 +12,13 @@ pub fn serve(
     source: &StatsSource,
     sessions: Option<SessionHandler>,
 ) {
-    let server = Server { max_body_len: 0, keeps_alive: false, refusal: text };
+    let server = Server { max_body_len: 0, keeps_alive: false, admits: |_| true, refusal: text };
     let Some(sessions) = sessions else {
         return server.serve(listener, |request| route(&request, id, source));
     };
     let answer = |request: Request| {
         if request.method == "POST" && request.path == SESSION_PATH {
-            Response { status: SWITCHING_PROTOCOLS, content_type: "", body: String::new() }
+            Response::new(SWITCHING_PROTOCOLS, "", String::new())
         } else {
             route(&request, id, source)
         }
@@ -50,9 +50,9 @@ fn route(request: &Request, id: &str, source: &StatsSource) -> Response {
         return Response::json("200 OK", serde_json::json!(stats).to_string() + "\n");
     }
     let body = prometheus::render(id, &stats);
-    Response { status: "200 OK", content_type: "text/plain; version=0.0.4", body }
+    Response::new("200 OK", "text/plain; version=0.0.4", body)
 }
 
 fn text(status: &'static str, text: &str) -> Response {
-    Response { status, content_type: "text/plain", body: format!("{text}\n") }
+    Response::new(status, "text/plain", format!("{text}\n"))
 }

@@ -5,27 +5,20 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::config::*;
 use crate::http::Request;
 
-/// Each route and key that Turnstile lacks, with its name in words.
-const UNSUPPORTED: [(&str, &str, &str); 5] = [
-    ("balloon", "balloon", "the balloon"),
-    ("cpu-config", "cpu-config", "CPU templates"),
-    ("hotplug", "memory-hotplug", "memory hotplug"),
-    ("mmds", "mmds-config", "MMDS"),
-    ("snapshot", "", "snapshots"),
-];
-
 #[derive(Debug)]
 pub enum Action {
     Get(Query),
-    /// A setting, which comes before the start.
     Set(Setting),
     Start,
-    /// A change to a VM that has started.
+    Load(SnapshotLoad),
     Change(Change),
+    PutMetadata(Value),
+    PatchMetadata(Value),
 }
 
 #[derive(Debug)]
@@ -34,34 +27,12 @@ pub enum Query {
     Version,
     Config,
     Machine,
+    Metadata,
+    Balloon,
+    BalloonStatistics,
+    Hinting,
+    Memory,
     Stats,
-}
-
-#[derive(Debug)]
-pub enum Setting {
-    BootSource(BootSource),
-    Machine(Machine),
-    Drive(Drive),
-    Pmem(Pmem),
-    Interface(Interface),
-    Vsock(Vsock),
-    Entropy(Entropy),
-    Serial(Serial),
-    Logger(Logger),
-    Metrics(Metrics),
-    Share(Share),
-    Device(Device),
-}
-
-#[derive(Debug)]
-pub enum Change {
-    Pause,
-    Resume,
-    ShutDown,
-    FlushMetrics,
-    Drive(DriveChange),
-    Pmem(PmemChange),
-    Interface(InterfaceChange),
 }
 
 #[derive(Deserialize)]
@@ -89,22 +60,41 @@ enum State {
     Resumed,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BalloonSize {
+    amount_mib: u32,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct BalloonInterval {
+    stats_polling_interval_s: u16,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HintingStart {
+    acknowledge_on_stop: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct MemorySize {
+    requested_size_mib: u64,
+}
+
 impl Action {
     pub fn of_request(request: &Request) -> Result<Self> {
         let Request { method, path, body } = request;
-        let mut words = path.trim_start_matches('/').split_terminator('/');
-        let route = words.next().unwrap_or_default();
-        let id = words.next().unwrap_or_default();
-        if let Some((.., feature)) = UNSUPPORTED.iter().find(|(it, ..)| *it == route) {
-            return Err(unsupported(feature));
-        }
+        let words: Vec<_> = path.trim_start_matches('/').split_terminator('/').collect();
         let action = match (method.as_str(), body.is_empty()) {
-            ("GET", true) => get(route, id).map(Self::Get),
-            ("PUT", false) => put(route, id, body)?,
-            ("PATCH", false) => patch(route, id, body)?,
-            ("GET", false) => bail!("a GET request cannot have a body"),
-            ("PUT" | "PATCH", true) => bail!("a {method} request needs a body"),
-            ("DELETE", _) => return Err(unsupported("hot-plug through this API")),
+            ("GET", true) => get(&words).map(Self::Get),
+            ("DELETE", true) => delete(&words).map(|name| Self::Change(Change::Remove(name))),
+            ("GET" | "DELETE", false) => bail!("a {method} request cannot have a body"),
+            ("PUT", false) => put(&words, body)?,
+            ("PUT", true) => bail!("a PUT request needs a body"),
+            ("PATCH", _) => patch(&words, body)?,
             _ => None,
         };
         action.with_context(|| format!("there is no {method} {path}"))
@@ -112,36 +102,33 @@ impl Action {
 
     /// All that it takes to start the VM that a configuration file describes.
     pub fn of_file(text: &[u8]) -> Result<Vec<Self>> {
-        let config: Config =
-            serde_json::from_slice(text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text))?;
-        let values =
-            [&config.balloon, &config.cpu_config, &config.memory_hotplug, &config.mmds_config];
-        if let Some(((_, key, feature), _)) =
-            UNSUPPORTED.iter().zip(values).find(|(_, it)| !it.is_null())
-        {
-            return Err(unsupported(feature).context(*key));
-        }
+        let config: Config = serde_json::from_slice(without_bom(text))?;
         ensure!(config.boot_source.is_some(), "it has no boot-source");
-        let mut machine = None;
-        if let Some(given) = config.machine_config {
-            machine = Some(Setting::Machine(complete(given)?));
+        let mut settings = Vec::new();
+        settings.extend(config.logger.map(Setting::Logger));
+        settings.extend(config.metrics.map(Setting::Metrics));
+        settings.extend(config.boot_source.map(Setting::BootSource));
+        if let Some(machine) = config.machine_config {
+            settings.push(whole_machine(machine)?);
         }
-        let singles = [
-            config.logger.map(Setting::Logger),
-            config.metrics.map(Setting::Metrics),
-            config.boot_source.map(Setting::BootSource),
-            machine,
-            config.vsock.map(Setting::Vsock),
-            config.entropy.map(Setting::Entropy),
-            config.serial.map(Setting::Serial),
-        ];
-        let settings = (singles.into_iter().flatten())
-            .chain(config.drives.into_iter().flatten().map(Setting::Drive))
-            .chain(config.pmem.into_iter().flatten().map(Setting::Pmem))
-            .chain(config.network_interfaces.into_iter().flatten().map(Setting::Interface))
-            .chain(config.shares.into_iter().flatten().map(Setting::Share))
-            .chain(config.devices.into_iter().flatten().map(Setting::Device));
-        Ok(settings.map(Self::Set).chain([Self::Start]).collect())
+        settings.extend(config.cpu_config.map(Setting::Cpu));
+        settings.extend(config.vsock.map(Setting::Vsock));
+        settings.extend(config.entropy.map(Setting::Entropy));
+        settings.extend(config.balloon.map(Setting::Balloon));
+        settings.extend(config.memory_hotplug.map(Setting::Memory));
+        settings.extend(config.serial.map(Setting::Serial));
+        settings.extend(config.drives.into_iter().map(Setting::Drive));
+        settings.extend(config.pmem.into_iter().map(Setting::Pmem));
+        settings.extend(config.network_interfaces.into_iter().map(Setting::Interface));
+        settings.extend(config.mmds_config.map(Setting::Mmds));
+        settings.extend(config.shares.into_iter().map(Setting::Share));
+        settings.extend(config.devices.into_iter().map(Setting::Device));
+        Ok(settings.into_iter().map(Self::Set).chain([Self::Start]).collect())
+    }
+
+    /// What the file of `--metadata` asks for.
+    pub fn of_metadata_file(text: &[u8]) -> Result<Self> {
+        Ok(Self::PutMetadata(serde_json::from_slice(without_bom(text))?))
     }
 
     pub fn set_logger(logger: Logger) -> Self {
@@ -151,73 +138,128 @@ impl Action {
     pub fn set_metrics(metrics: Metrics) -> Self {
         Self::Set(Setting::Metrics(metrics))
     }
+
+    /// The key in the request that Firecracker has deprecated, if there is one.
+    pub(super) fn deprecated_key(&self) -> Option<&'static str> {
+        match self {
+            Self::Set(Setting::Machine(it) | Setting::MachineChange(it))
+                if it.cpu_template.is_some() =>
+            {
+                Some("cpu_template")
+            }
+            Self::Set(Setting::Vsock(it)) if it.vsock_id.is_some() => Some("vsock_id"),
+            Self::Set(Setting::Mmds(Mmds { version: MmdsVersion::V1, .. })) => Some("version V1"),
+            Self::Load(it) if it.mem_file_path.is_some() => Some("mem_file_path"),
+            Self::Load(it) if it.enable_diff_snapshots => Some("enable_diff_snapshots"),
+            _ => None,
+        }
+    }
 }
 
-pub fn unsupported(feature: &str) -> anyhow::Error {
-    anyhow::anyhow!("Turnstile does not support {feature}")
+/// Some editors start a file with a byte order mark.
+pub(super) fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text)
 }
 
-fn get(route: &str, id: &str) -> Option<Query> {
-    Some(match (route, id) {
-        ("", _) => Query::Instance,
-        ("version", _) => Query::Version,
-        ("vm", "config") => Query::Config,
-        ("machine-config", _) => Query::Machine,
-        ("stats", _) => Query::Stats,
+fn get(words: &[&str]) -> Option<Query> {
+    Some(match words {
+        [] => Query::Instance,
+        ["version"] => Query::Version,
+        ["vm", "config"] => Query::Config,
+        ["machine-config"] => Query::Machine,
+        ["mmds"] => Query::Metadata,
+        ["balloon"] => Query::Balloon,
+        ["balloon", "statistics"] => Query::BalloonStatistics,
+        ["balloon", "hinting", "status"] => Query::Hinting,
+        ["hotplug", "memory"] => Query::Memory,
+        ["stats"] => Query::Stats,
         _ => return None,
     })
 }
 
-fn put(route: &str, id: &str, body: &[u8]) -> Result<Option<Action>> {
-    Ok(Some(Action::Set(match route {
-        "actions" => {
-            return Ok(Some(match read::<ActionRequest>(body)?.action_type {
-                ActionType::InstanceStart => Action::Start,
-                ActionType::SendCtrlAltDel => Action::Change(Change::ShutDown),
-                ActionType::FlushMetrics => Action::Change(Change::FlushMetrics),
-            }));
-        }
-        "boot-source" => Setting::BootSource(read(body)?),
-        "machine-config" => Setting::Machine(complete(read(body)?)?),
-        "drives" => Setting::Drive(named(id, body, |it: &Drive| &it.drive_id)?),
-        "pmem" => Setting::Pmem(named(id, body, |it: &Pmem| &it.id)?),
-        "network-interfaces" => Setting::Interface(named(id, body, |it: &Interface| &it.iface_id)?),
-        "vsock" => Setting::Vsock(read(body)?),
-        "entropy" => Setting::Entropy(read(body)?),
-        "serial" => Setting::Serial(read(body)?),
-        "logger" => Setting::Logger(read(body)?),
-        "metrics" => Setting::Metrics(read(body)?),
-        "shares" => Setting::Share(named(id, body, |it: &Share| &it.tag)?),
-        "devices" => Setting::Device(named(id, body, |it: &Device| &it.id)?),
-        _ => return Ok(None),
-    })))
+fn delete(words: &[&str]) -> Option<DeviceName> {
+    match *words {
+        ["drives", id] => Some(DeviceName::Drive(id.into())),
+        ["pmem", id] => Some(DeviceName::Pmem(id.into())),
+        ["network-interfaces", id] => Some(DeviceName::Interface(id.into())),
+        _ => None,
+    }
 }
 
-fn patch(route: &str, id: &str, body: &[u8]) -> Result<Option<Action>> {
-    Ok(Some(Action::Change(match route {
-        "machine-config" => {
+fn put(words: &[&str], body: &[u8]) -> Result<Option<Action>> {
+    Ok(Some(match words {
+        ["actions"] => match read::<ActionRequest>(body)?.action_type {
+            ActionType::InstanceStart => Action::Start,
+            ActionType::SendCtrlAltDel => Action::Change(Change::CtrlAltDel),
+            ActionType::FlushMetrics => Action::Change(Change::FlushMetrics),
+        },
+        ["mmds"] => Action::PutMetadata(read(body)?),
+        ["snapshot", "create"] => Action::Change(Change::Snapshot(read(body)?)),
+        ["snapshot", "load"] => Action::Load(read(body)?),
+        _ => return Ok(setting(words, body)?.map(Action::Set)),
+    }))
+}
+
+fn setting(words: &[&str], body: &[u8]) -> Result<Option<Setting>> {
+    Ok(Some(match words {
+        ["boot-source"] => Setting::BootSource(read(body)?),
+        ["machine-config"] => whole_machine(read(body)?)?,
+        ["cpu-config"] => Setting::Cpu(CpuConfig::Template(read(body)?)),
+        ["drives", id] => Setting::Drive(named(id, body, |it: &Drive| &it.drive_id)?),
+        ["pmem", id] => Setting::Pmem(named(id, body, |it: &Pmem| &it.id)?),
+        ["network-interfaces", id] => {
+            Setting::Interface(named(id, body, |it: &Interface| &it.iface_id)?)
+        }
+        // Firecracker ignores an ID in this path.
+        ["vsock", ..] => Setting::Vsock(read(body)?),
+        ["entropy"] => Setting::Entropy(read(body)?),
+        ["balloon"] => Setting::Balloon(read(body)?),
+        ["hotplug", "memory"] => Setting::Memory(read(body)?),
+        ["mmds", "config"] => Setting::Mmds(read(body)?),
+        ["serial"] => Setting::Serial(read(body)?),
+        ["logger"] => Setting::Logger(read(body)?),
+        ["metrics"] => Setting::Metrics(read(body)?),
+        ["shares", tag] => Setting::Share(named(tag, body, |it: &Share| &it.tag)?),
+        ["devices", id] => Setting::Device(named(id, body, |it: &Device| &it.id)?),
+        _ => return Ok(None),
+    }))
+}
+
+fn patch(words: &[&str], body: &[u8]) -> Result<Option<Action>> {
+    Ok(Some(Action::Change(match words {
+        ["machine-config"] => {
             let machine = read(body)?;
             ensure!(machine != Machine::default(), "it changes nothing");
-            return Ok(Some(Action::Set(Setting::Machine(machine))));
+            return Ok(Some(Action::Set(Setting::MachineChange(machine))));
         }
-        "vm" => match read::<VmStatePatch>(body)?.state {
+        ["mmds"] => return Ok(Some(Action::PatchMetadata(read(body)?))),
+        ["vm"] => match read::<VmStatePatch>(body)?.state {
             State::Paused => Change::Pause,
             State::Resumed => Change::Resume,
         },
-        "drives" => Change::Drive(named(id, body, |it: &DriveChange| &it.drive_id)?),
-        "pmem" => Change::Pmem(named(id, body, |it: &PmemChange| &it.id)?),
-        "network-interfaces" => {
+        ["drives", id] => Change::Drive(named(id, body, |it: &DriveChange| &it.drive_id)?),
+        ["pmem", id] => Change::Pmem(named(id, body, |it: &PmemChange| &it.id)?),
+        ["network-interfaces", id] => {
             Change::Interface(named(id, body, |it: &InterfaceChange| &it.iface_id)?)
         }
+        ["balloon"] => Change::BalloonSize(read::<BalloonSize>(body)?.amount_mib),
+        ["balloon", "statistics"] => {
+            Change::BalloonInterval(read::<BalloonInterval>(body)?.stats_polling_interval_s)
+        }
+        ["balloon", "hinting", "start"] => {
+            let start = if body.is_empty() { HintingStart::default() } else { read(body)? };
+            Change::StartHinting { acknowledge_on_stop: start.acknowledge_on_stop.unwrap_or(true) }
+        }
+        ["balloon", "hinting", "stop"] => Change::StopHinting,
+        ["hotplug", "memory"] => Change::MemorySize(read::<MemorySize>(body)?.requested_size_mib),
         _ => return Ok(None),
     })))
 }
 
-/// Checks a whole `machine-config`, and fills in its defaults.
-fn complete(machine: Machine) -> Result<Machine> {
+fn whole_machine(machine: Machine) -> Result<Setting> {
     let is_complete = machine.vcpu_count.is_some() && machine.mem_size_mib.is_some();
     ensure!(is_complete, "machine-config needs vcpu_count and mem_size_mib");
-    Ok(machine.or(Machine::DEFAULT))
+    Ok(Setting::Machine(machine))
 }
 
 fn read<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
@@ -231,28 +273,4 @@ fn named<T: DeserializeOwned>(id: &str, body: &[u8], own_id: fn(&T) -> &String) 
     let item = read(body)?;
     ensure!(own_id(&item) == id, "the path has the ID {id}, and the body {}", own_id(&item));
     Ok(item)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_file_may_have_nulls_and_a_mark_but_nothing_that_would_be_ignored() {
-        let read = |more: &str| {
-            let text = format!(
-                "\u{feff}{{\r\n\"boot-source\": {{\"kernel_image_path\": \"k\"}}, {more}}}"
-            );
-            Action::of_file(text.as_bytes())
-                .map(|it| it.len())
-                .map_err(|error| format!("{error:#}"))
-        };
-        assert_eq!(read(r#""balloon": null, "drives": null, "pmem": [], "entropy": {}"#), Ok(3));
-        assert_eq!(
-            read(r#""mmds-config": {}"#).unwrap_err(),
-            "mmds-config: Turnstile does not support MMDS"
-        );
-        assert!(read(r#""machine_config": {}"#).unwrap_err().contains("`machine-config`"));
-        assert!(read(r#""machine-config": {"smt": false}"#).unwrap_err().contains("vcpu_count"));
-    }
 }

@@ -27,6 +27,7 @@ pub struct Log {
 struct State {
     settings: Logger,
     file: Option<Arc<File>>,
+    missed_lines: u64,
 }
 
 impl Log {
@@ -34,10 +35,15 @@ impl Log {
         Self { id: id.into(), state: Arc::default() }
     }
 
+    /// How many lines could not be written.
+    pub(crate) fn missed_lines(&self) -> u64 {
+        sys::lock(&self.state).missed_lines
+    }
+
     /// Applies the keys that `change` has, and returns all settings.
     pub(crate) fn update(&self, change: Logger) -> Result<Logger> {
         if let Some(path) = &change.log_path {
-            let file = open_sink(path)?;
+            let file = open_sink("log_path", path)?;
             sys::lock(&self.state).file = Some(Arc::new(file));
         }
         let settings = &mut sys::lock(&self.state).settings;
@@ -54,7 +60,7 @@ impl Log {
 
 impl log::Log for Log {
     fn enabled(&self, metadata: &Metadata) -> bool {
-        let State { settings, file } = &*sys::lock(&self.state);
+        let State { settings, file, .. } = &*sys::lock(&self.state);
         let default = if file.is_some() { Level::Info } else { Level::Warn };
         let filter = match settings.level.unwrap_or(default) {
             Level::Off => LevelFilter::Off,
@@ -86,22 +92,25 @@ impl log::Log for Log {
         let time = humantime::format_rfc3339_nanos(SystemTime::now()).to_string();
         let line = format!("{} [{tags}] {}\n", time.trim_end_matches('Z'), record.args());
         // A line that does not fit in a FIFO is lost, so that it holds nothing up.
-        let _ = match file.as_deref() {
+        let written = match file.as_deref() {
             Some(mut file) => file.write_all(line.as_bytes()),
             None => io::stderr().write_all(line.as_bytes()),
         };
+        if written.is_err() {
+            sys::lock(&self.state).missed_lines += 1;
+        }
     }
 
     fn flush(&self) {}
 }
 
 /// Opens a file, which is appended to, or a FIFO that need have no reader yet.
-pub(crate) fn open_sink(path: &Path) -> Result<File> {
+pub(crate) fn open_sink(key: &str, path: &Path) -> Result<File> {
     let opened = File::options()
         .read(true)
         .append(true)
         .create(true)
         .custom_flags(libc::O_NONBLOCK)
         .open(path);
-    opened.with_context(|| path.display().to_string())
+    opened.with_context(|| format!("{key} {}", path.display()))
 }

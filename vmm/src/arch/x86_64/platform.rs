@@ -65,13 +65,34 @@ pub(crate) enum ExitAction<'a> {
 /// Counts the exits that one vCPU's thread has served.
 #[derive(Default)]
 pub(crate) struct VmmExits {
-    io: Counter,
-    mmio: Counter,
+    port_reads: Counter,
+    port_writes: Counter,
+    mmio_reads: Counter,
+    mmio_writes: Counter,
+}
+
+/// Accesses to ports and to MMIO that KVM has passed on.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Accesses {
+    pub port_reads: u64,
+    pub port_writes: u64,
+    pub mmio_reads: u64,
+    pub mmio_writes: u64,
 }
 
 impl VmmExits {
     pub(crate) fn counts(&self) -> Counts {
-        [("io".into(), self.io.get()), ("mmio".into(), self.mmio.get())].into()
+        let io = self.port_reads.get() + self.port_writes.get();
+        let mmio = self.mmio_reads.get() + self.mmio_writes.get();
+        [("io".into(), io), ("mmio".into(), mmio)].into()
+    }
+
+    pub(crate) fn add_to(&self, accesses: &mut Accesses) {
+        accesses.port_reads += self.port_reads.get();
+        accesses.port_writes += self.port_writes.get();
+        accesses.mmio_reads += self.mmio_reads.get();
+        accesses.mmio_writes += self.mmio_writes.get();
     }
 }
 
@@ -116,8 +137,10 @@ impl Platform {
     /// Counts `exit`, and passes it to the device that it is for.
     pub(crate) fn serve<'a>(&self, exit: VcpuExit<'a>, exits: &VmmExits) -> ExitAction<'a> {
         match exit {
-            VcpuExit::IoIn(..) | VcpuExit::IoOut(..) => exits.io.add(1),
-            VcpuExit::MmioRead(..) | VcpuExit::MmioWrite(..) => exits.mmio.add(1),
+            VcpuExit::IoIn(..) => exits.port_reads.add(1),
+            VcpuExit::IoOut(..) => exits.port_writes.add(1),
+            VcpuExit::MmioRead(..) => exits.mmio_reads.add(1),
+            VcpuExit::MmioWrite(..) => exits.mmio_writes.add(1),
             _ => {}
         }
         match exit {

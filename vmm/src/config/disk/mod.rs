@@ -2,6 +2,7 @@
 
 mod layers;
 mod saver;
+mod vhost_user;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -12,14 +13,16 @@ use serde::{Deserialize, Serialize};
 use turnstile_devices::rate_limit::{Limits, Rate};
 use turnstile_devices::virtio::block::{
     self, Block, BlockOptions, Cache as DiskCache, Engine as DiskEngine, Format as DiskFormat,
-    OpenOptions, SERIAL_LEN,
+    Image, OpenOptions, SERIAL_LEN,
 };
+use turnstile_devices::virtio::vhost_user_block;
 use turnstile_sys::sandbox::DevicePolicy;
 
 use super::device::{
     BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice, check_queues,
 };
-use super::image::StandIn;
+use super::image::{InPlaceSaver, StandIn};
+use super::saved::Saver;
 use crate::error::Error;
 use layers::Layers;
 
@@ -35,6 +38,11 @@ pub struct Disk {
     overlays: Vec<PathBuf>,
     #[serde(default)]
     ephemeral: bool,
+    #[serde(default)]
+    in_place: bool,
+    /// Whether `path` is the socket of a vhost-user server.
+    #[serde(default)]
+    is_vhost_user: bool,
     #[serde(skip)]
     stand_in: Option<StandIn>,
     queues: Option<u16>,
@@ -55,6 +63,8 @@ impl Disk {
             format: DiskFormat::Raw,
             overlays: Vec::new(),
             ephemeral: false,
+            in_place: false,
+            is_vhost_user: false,
             stand_in: None,
             queues: None,
             cache: DiskCache::default(),
@@ -112,6 +122,14 @@ impl Disk {
     pub fn known_raw(mut self, known_raw: bool) -> Self {
         self.open.known_raw = known_raw;
         self
+    }
+
+    /// Treats the image as Firecracker does: it is raw and may be empty, and a snapshot only names it.
+    #[doc(hidden)]
+    pub fn in_place(mut self) -> Self {
+        self.in_place = true;
+        self.open.may_be_empty = true;
+        self.known_raw(true)
     }
 
     /// The number of queues, from 1 to 64. The default is one for each vCPU, up to 8.
@@ -183,10 +201,13 @@ impl DeviceConfig for Disk {
     }
 
     fn policy(&self) -> &'static DevicePolicy {
-        &block::POLICY
+        if self.is_vhost_user { &vhost_user_block::POLICY } else { &block::POLICY }
     }
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        if self.is_vhost_user {
+            return Some(HostResource::Socket(&mut self.path));
+        }
         Some(HostResource::Image { path: &mut self.path, stand_in: &mut self.stand_in })
     }
 
@@ -208,10 +229,18 @@ impl DeviceConfig for Disk {
     }
 
     fn open(&self, mut context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        if self.is_vhost_user {
+            return self.connect(context);
+        }
         let Layers { stack, files, saver } = match context.saved {
-            Some(saved) => self.restore_layers(saved, &mut context)?,
-            None => self.open_layers(&mut context)?,
+            Some(saved) if !self.in_place => self.restore_layers(saved, &mut context)?,
+            _ => self.open_layers(&mut context)?,
         };
+        let mut saver: Arc<dyn Saver> = Arc::new(saver);
+        if self.in_place {
+            let image_of: fn(&Block) -> &Image = |block| block.stack().top().image();
+            saver = Arc::new(InPlaceSaver { image_of, state: serde_json::Value::Null });
+        }
         let options = BlockOptions {
             name: context.id.into(),
             serial: self.serial.as_deref().unwrap_or(context.id).into(),
@@ -227,7 +256,7 @@ impl DeviceConfig for Disk {
             root_parameters: context.root_parameters(&["root=/dev/vda"], stack.shape().read_only),
             ..OpenDevice::new(|vm| {
                 let block = Block::new(stack, options, vm.threads.clone());
-                Ok(BuiltDevice { saver: Some(Arc::new(saver)), ..BuiltDevice::new(block) })
+                Ok(BuiltDevice { saver: Some(saver), ..BuiltDevice::new(block) })
             })
         })
     }

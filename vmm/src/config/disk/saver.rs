@@ -53,26 +53,17 @@ impl Saver for DiskSaver {
 
     fn save(&self, context: &mut SaveContext<'_>) -> io::Result<serde_json::Value> {
         let device = context.device;
-        let saved = device.update(|block: &mut Block| {
-            let base = if block.is_image_replaced() { Base::Unsaved } else { self.base };
-            self.save_stack(block.stack(), base, context)
-        })??;
+        let saved =
+            device.update(|block: &mut Block| self.save_stack(block.stack(), context))??;
         Ok(serde_json::to_value(saved)?)
     }
 }
 
 impl DiskSaver {
-    fn save_stack(
-        &self,
-        stack: &Stack,
-        base: Base,
-        context: &mut SaveContext<'_>,
-    ) -> io::Result<SavedDisk> {
+    fn save_stack(&self, stack: &Stack, context: &mut SaveContext<'_>) -> io::Result<SavedDisk> {
         let shape = *stack.shape();
-        let file = context.file.ok_or_else(|| {
-            io::Error::other("its read-only image has been replaced since the VM started")
-        });
-        let base = match base {
+        let file = context.file.ok_or(io::ErrorKind::NotFound);
+        let base = match self.base {
             Base::Named(identity) => SavedImage::Named(identity),
             Base::Saved => SavedImage::Copied(keep(stack, 0, context)?),
             Base::Unsaved => {

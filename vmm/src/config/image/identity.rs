@@ -32,7 +32,7 @@ impl Identity {
 
     /// Opens the image at `path` for reading, if it has this identity.
     pub(crate) fn reopen(&self, path: &Path, direct: bool) -> Result<Image, String> {
-        let options = OpenOptions { read_only: true, direct, known_raw: true };
+        let options = OpenOptions { read_only: true, direct, known_raw: true, may_be_empty: false };
         let image = Image::open(path, options).map_err(|error| match error {
             OpenError::Io(error) => format!("the snapshot needs this image: {error}"),
             other => other.to_string(),

@@ -1,6 +1,7 @@
 //! What disks and pmem share: the images that the user names, and the files that take ephemeral writes.
 
 mod identity;
+mod in_place;
 pub(crate) mod scratch;
 
 use std::fs::File;
@@ -8,6 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use identity::Identity;
+pub(super) use in_place::InPlaceSaver;
 use serde::{Deserialize, Serialize};
 use turnstile_devices::virtio::block::{Format, Image, OpenError, OpenOptions};
 

@@ -1,6 +1,7 @@
 //! Checks and opens every virtio device, whatever its kind.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 
 use turnstile_devices::pci::PciRoot;
 use turnstile_init::setup::Setup;
@@ -18,11 +19,14 @@ pub(crate) struct PreparedDevice {
     /// The flag by which errors name the device.
     pub(super) setting: &'static str,
     pub(crate) opened: OpenDevice,
+    /// The slot in which a restored guest knows the device.
+    pub(crate) pci_slot: Option<usize>,
 }
 
 /// Returns the devices in the guest's order, and adds what they ask of PID 1 to `setup`.
 pub(super) fn open(
     config: &mut VmConfig,
+    mut files: BTreeMap<String, File>,
     cpus: u8,
     snapshot: Option<&Snapshot>,
     setup: &mut Setup,
@@ -52,7 +56,7 @@ pub(super) fn open(
             setting: device.setting,
             is_root: device.is_root,
             cpus,
-            file: None,
+            file: files.remove(&device.id),
             saved,
             setup,
             warnings,
@@ -71,7 +75,8 @@ pub(super) fn open(
                 "the guest faults again on the pages that it gives back; leave out --prefault";
             return Err(Error::setting(device.setting, problem));
         }
-        prepared.push(PreparedDevice { id: device.id, setting: device.setting, opened });
+        let pci_slot = snapshot.and_then(|it| it.state.devices.get(&device.id)?.pci_slot);
+        prepared.push(PreparedDevice { id: device.id, setting: device.setting, opened, pci_slot });
     }
     Ok(prepared)
 }

@@ -92,7 +92,7 @@ impl Prepared {
 
 pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
     let timeline = Arc::new(Timeline::start());
-    let VmBuilder { mut config, console_input, console_output } = builder;
+    let VmBuilder { mut config, files, filters, console_input, console_output } = builder;
     let mut warnings = Vec::new();
     let cpus = checks::check_cpus(config.cpus)?;
     let kernel_path = find_kernel(&config)?;
@@ -103,7 +103,7 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
         config.virtio.vsock = Some(Vsock::without_socket());
     }
     let mut setup = setup_for(&config);
-    let virtio = devices::open(&mut config, cpus, None, &mut setup, &mut warnings)?;
+    let virtio = devices::open(&mut config, files, cpus, None, &mut setup, &mut warnings)?;
     let backing = backing_for(&config, &virtio);
     let mut passthrough = claim_passthrough(&config, backing, &virtio, &mut warnings)?;
     // The host bridge has the first PCI slot.
@@ -140,7 +140,8 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
     let guest = GuestKernel { saved, modules };
 
     make_paths_absolute(&mut config);
-    let sandbox = sandbox::make(&mut config, &virtio, &mut warnings).context("make the sandbox")?;
+    let sandbox =
+        sandbox::make(&mut config, &virtio, filters, &mut warnings).context("make the sandbox")?;
     timeline.mark("files");
     Ok(Prepared {
         config,

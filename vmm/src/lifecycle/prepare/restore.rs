@@ -9,7 +9,7 @@ use super::{GuestKernel, Prepared, Resources, Source, checks, devices, sandbox};
 use crate::config::VmBuilder;
 use crate::error::{Context, Error};
 use crate::meter::Timeline;
-use crate::snapshot::{Recorder, Restore, Snapshot, WorkingSet};
+use crate::snapshot::{PageServer, Recorder, Restore, Snapshot, WorkingSet};
 
 /// What is loaded into a machine to restore it.
 #[derive(Debug)]
@@ -19,25 +19,33 @@ pub(crate) struct RestoreSource {
     /// The pages to map before the guest runs, if an earlier restore has recorded them.
     pub(crate) working_set: Option<WorkingSet>,
     pub(crate) recorder: Option<Recorder>,
+    /// The process that supplies the memory, in place of the snapshot's files.
+    pub(crate) page_server: Option<PageServer>,
+    /// Whether the guest's kvm-clock is to count the time since the snapshot.
+    pub(crate) advances_clock: bool,
     /// What the agent makes of the guest's network interfaces.
     pub(crate) interfaces: Vec<Interface>,
 }
 
 pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
     restore.check_devices()?;
-    let Restore { snapshot, builder, working_set_dir, timeline, .. } = restore;
+    let Restore {
+        snapshot, builder, working_set_dir, timeline, page_server, advances_clock, ..
+    } = restore;
     let timeline = Arc::new(timeline.unwrap_or_else(Timeline::start));
-    let VmBuilder { mut config, console_input, console_output } = builder;
+    let VmBuilder { mut config, files, filters, console_input, console_output } = builder;
     let mut warnings = Vec::new();
     let cpus = checks::check_cpus(config.cpus)?;
     let mut setup = super::setup_for(&config);
-    let virtio = devices::open(&mut config, cpus, Some(&snapshot), &mut setup, &mut warnings)?;
+    let virtio =
+        devices::open(&mut config, files, cpus, Some(&snapshot), &mut setup, &mut warnings)?;
     let backing = super::backing_for(&config, &virtio);
     let passthrough = super::claim_passthrough(&config, backing, &virtio, &mut warnings)?;
 
     let saved = snapshot.state.guest.clone();
     let mut modules = None;
     if config.allows_hot_plug()
+        && config.agent
         && let Some(release) = &saved.linux_release
     {
         modules = Modules::find(&saved.kernel, release);
@@ -53,7 +61,8 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
     }
 
     super::make_paths_absolute(&mut config);
-    let sandbox = sandbox::make(&mut config, &virtio, &mut warnings).context("make the sandbox")?;
+    let sandbox =
+        sandbox::make(&mut config, &virtio, filters, &mut warnings).context("make the sandbox")?;
     timeline.mark("files");
     Ok(Prepared {
         config,
@@ -73,6 +82,8 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
             maps_snapshot,
             working_set,
             recorder,
+            page_server,
+            advances_clock,
             interfaces: setup.interfaces,
         }),
         warnings,

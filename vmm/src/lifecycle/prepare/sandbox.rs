@@ -2,9 +2,10 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use turnstile_devices::virtio::block;
-use turnstile_sys::sandbox::{self, Access, Policy, vfio};
+use turnstile_devices::virtio::{block, net, pmem, vhost_user_block};
+use turnstile_sys::sandbox::{self, Access, CustomFilters, Policy, vfio};
 
 use super::devices::PreparedDevice;
 use crate::config::{Sandbox, VmConfig};
@@ -12,6 +13,7 @@ use crate::config::{Sandbox, VmConfig};
 pub(super) fn make(
     config: &mut VmConfig,
     devices: &[PreparedDevice],
+    filters: Option<Arc<CustomFilters>>,
     warnings: &mut Vec<String>,
 ) -> io::Result<Option<sandbox::Sandbox>> {
     log::debug!("the sandbox is {:?}", config.sandbox);
@@ -21,16 +23,16 @@ pub(super) fn make(
     let mut policy = policy(config, devices);
     // The counters read these paths. All else is open by the time that the guest runs.
     let mut paths = vec!["/proc/self/task"];
-    if config.hot_plug {
-        policy.devices.push(&block::POLICY);
-    }
-    if config.hot_plug || !config.passthrough.devices.is_empty() {
+    if config.hot_plug && !config.boots_plainly || !config.passthrough.devices.is_empty() {
         policy.devices.push(&vfio::POLICY);
         paths.extend(["/sys/devices", "/sys/kernel/irq"]);
     }
     let paths: Vec<_> = paths.into_iter().map(|path| (PathBuf::from(path), Access::Read)).collect();
     let policy = if config.sandbox == Sandbox::On { Some(policy) } else { None };
-    let sandbox = sandbox::Sandbox::new(policy, &paths)?;
+    let mut sandbox = sandbox::Sandbox::new(policy, &paths)?;
+    if let Some(filters) = filters {
+        sandbox = sandbox.with_custom_filters(filters);
+    }
     if !sandbox.restricts_paths() {
         warnings.push(
             "this host's kernel has no Landlock, so the sandbox does not restrict paths".into(),
@@ -39,12 +41,21 @@ pub(super) fn make(
     Ok(Some(sandbox))
 }
 
-/// The kinds of the virtio devices that a VM starts with.
+/// The kinds of the virtio devices that a VM starts with, or may get.
 pub(super) fn policy(config: &mut VmConfig, devices: &[PreparedDevice]) -> Policy {
-    Policy {
+    let mut policy = Policy {
         devices: config.virtio.list().iter().map(|(_, device)| device.policy()).collect(),
         has_windows: devices
             .iter()
             .any(|it| it.opened.window.is_some() || it.opened.server.is_some()),
+    };
+    if config.hot_plug {
+        policy.devices.push(&block::POLICY);
     }
+    // Only a guest without the agent gets these kinds, and it gets no function of the host's.
+    if config.hot_plug && config.boots_plainly {
+        policy.devices.extend([&net::POLICY, &pmem::POLICY, &vhost_user_block::POLICY]);
+        policy.has_windows = true;
+    }
+    policy
 }

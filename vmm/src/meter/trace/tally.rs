@@ -133,7 +133,7 @@ mod tests {
         let numbering = Numbering::of(Virtualization::Svm).unwrap();
         let points = Tracepoints::from_formats(numbering, &exit, &fault, Some(&format(9, &[])));
         let points = Tracepoints { shows_misconfigurations, ..points.unwrap() };
-        let mut tally = Tally::new(points, RegionMap::with_ram(1 << 20));
+        let mut tally = Tally::new(points, RegionMap::with_ram(Some(0..1 << 20)));
         for (time, words) in samples {
             tally.add(*time, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
         }

@@ -29,6 +29,8 @@ pub enum Role {
     Plug,
     /// A frontend that also writes snapshots, to files that are open already.
     Snapshot,
+    /// A frontend that changes and saves a VM for Firecracker's API. It opens no file to write to.
+    Manager,
     /// Copies the output of its child, a detached VM, to a log that is open already.
     LogKeeper,
     /// Any thread of the file server.
@@ -114,10 +116,12 @@ impl Policy {
             }
             Role::Frontend => rules.push(FRONTEND),
             Role::Plug => {
-                rules.extend([FRONTEND, OPEN_IMAGES, ACTIVATE_DEVICES]);
-                rules.extend(of_devices(|device| device.open));
-                rules.extend(of_devices(|device| device.activate));
-                rules.extend(of_devices(|device| device.close));
+                rules.extend([FRONTEND, Calls(&[openat])]);
+                self.add_hot_plug_rules(rules);
+            }
+            Role::Manager => {
+                self.add_rules(Role::Snapshot, rules);
+                self.add_hot_plug_rules(rules);
             }
             Role::Snapshot => {
                 rules.extend([FRONTEND, SAVE]);
@@ -125,6 +129,13 @@ impl Policy {
             }
             Role::LogKeeper => rules.push(LOG_KEEPER),
             Role::FileServer => rules.push(FILE_SERVER),
+        }
+    }
+
+    fn add_hot_plug_rules(&self, rules: &mut Vec<Rule>) {
+        rules.extend([MEASURE_IMAGES, ACTIVATE_DEVICES]);
+        for device in &self.devices {
+            rules.extend([device.open, device.activate, device.close].map(All));
         }
     }
 }
@@ -178,13 +189,15 @@ const FRONTEND: Rule = All(&[
     OnOwnProcess(kill),
     // Not `TIOCSTI`, which would type into the user's shell.
     Ioctls(&[libc::TCGETS, libc::TCGETS2, libc::TCSETS, libc::TCSETS2, libc::TIOCGWINSZ]),
+    // A line of metrics goes into a FIFO only if it fits.
+    Ioctls(&[libc::FIONREAD]),
 ]);
 
 const LOG_KEEPER: Rule =
     Calls(&[read, ppoll, pwrite64, recvfrom, sendto, wait4, pidfd_send_signal]);
 
-const OPEN_IMAGES: Rule = All(&[
-    Calls(&[openat, statx, lseek, pread64, fdatasync]),
+const MEASURE_IMAGES: Rule = All(&[
+    Calls(&[statx, lseek, pread64, fdatasync]),
     ArgumentIn(fcntl, 1, &[libc::F_OFD_SETLK, libc::F_SETFL]),
     GET_SECTOR_SIZES,
 ]);
@@ -192,24 +205,24 @@ const OPEN_IMAGES: Rule = All(&[
 const SAVE: Rule = All(&[
     // The page map in /proc says which pages the guest has touched.
     OPEN_READ_ONLY,
-    Calls(&[pread64, pwrite64, lseek, statx, ftruncate, fdatasync, mremap]),
+    Calls(&[pread64, pwrite64, lseek, statx, ftruncate, fallocate, fdatasync, mremap]),
+    CHANGE_MEMORY_SLOTS,
     Ioctls(&[
-        _IOW::<kvm_dirty_log>(KVMIO, 0x42), // KVM_GET_DIRTY_LOG
-        _IOW::<kvm_userspace_memory_region>(KVMIO, 0x46), // KVM_SET_USER_MEMORY_REGION
-        _IOWR::<kvm_irqchip>(KVMIO, 0x62),  // KVM_GET_IRQCHIP
-        _IOR::<kvm_clock_data>(KVMIO, 0x7c), // KVM_GET_CLOCK
-        _IOR::<kvm_regs>(KVMIO, 0x81),      // KVM_GET_REGS
-        _IOR::<kvm_sregs>(KVMIO, 0x83),     // KVM_GET_SREGS
-        _IOWR::<kvm_msrs>(KVMIO, 0x88),     // KVM_GET_MSRS
+        _IOW::<kvm_dirty_log>(KVMIO, 0x42),   // KVM_GET_DIRTY_LOG
+        _IOWR::<kvm_irqchip>(KVMIO, 0x62),    // KVM_GET_IRQCHIP
+        _IOR::<kvm_clock_data>(KVMIO, 0x7c),  // KVM_GET_CLOCK
+        _IOR::<kvm_regs>(KVMIO, 0x81),        // KVM_GET_REGS
+        _IOR::<kvm_sregs>(KVMIO, 0x83),       // KVM_GET_SREGS
+        _IOWR::<kvm_msrs>(KVMIO, 0x88),       // KVM_GET_MSRS
         _IOR::<kvm_lapic_state>(KVMIO, 0x8e), // KVM_GET_LAPIC
-        _IOR::<kvm_mp_state>(KVMIO, 0x98),  // KVM_GET_MP_STATE
+        _IOR::<kvm_mp_state>(KVMIO, 0x98),    // KVM_GET_MP_STATE
         _IOR::<kvm_vcpu_events>(KVMIO, 0x9f), // KVM_GET_VCPU_EVENTS
-        _IOR::<kvm_debugregs>(KVMIO, 0xa1), // KVM_GET_DEBUGREGS
-        _IO(KVMIO, 0xa3),                   // KVM_GET_TSC_KHZ
-        _IOR::<kvm_xsave>(KVMIO, 0xa4),     // KVM_GET_XSAVE
-        _IOR::<kvm_xcrs>(KVMIO, 0xa6),      // KVM_GET_XCRS
-        _IOW::<kvm_one_reg>(KVMIO, 0xab),   // KVM_GET_ONE_REG
-        _IOR::<kvm_xsave>(KVMIO, 0xcf),     // KVM_GET_XSAVE2
+        _IOR::<kvm_debugregs>(KVMIO, 0xa1),   // KVM_GET_DEBUGREGS
+        _IO(KVMIO, 0xa3),                     // KVM_GET_TSC_KHZ
+        _IOR::<kvm_xsave>(KVMIO, 0xa4),       // KVM_GET_XSAVE
+        _IOR::<kvm_xcrs>(KVMIO, 0xa6),        // KVM_GET_XCRS
+        _IOW::<kvm_one_reg>(KVMIO, 0xab),     // KVM_GET_ONE_REG
+        _IOR::<kvm_xsave>(KVMIO, 0xcf),       // KVM_GET_XSAVE2
     ]),
 ]);
 

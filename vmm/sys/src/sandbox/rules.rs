@@ -1,6 +1,8 @@
 //! The rules that several kinds of thread share, each named for what it lets a thread do.
 
-use kvm_bindings::{KVMIO, kvm_ioeventfd, kvm_pre_fault_memory, kvm_sregs};
+use kvm_bindings::{
+    KVMIO, kvm_ioeventfd, kvm_pre_fault_memory, kvm_sregs, kvm_userspace_memory_region,
+};
 use libc::{_IOW, _IOWR, O_ACCMODE, O_CREAT, O_TRUNC, PROT_EXEC};
 use syscalls::Sysno::*;
 
@@ -30,6 +32,9 @@ pub const SERVE_QUEUES: Rule = All(&[WAIT_FOR_EVENTS, Calls(&[getrusage]), COPY_
 
 /// Has KVM take a doorbell, or leave it to the vCPU's thread.
 pub const MOVE_DOORBELLS: Rule = Ioctls(&[_IOW::<kvm_ioeventfd>(KVMIO, 0x79)]); // KVM_IOEVENTFD
+
+/// Puts memory behind guest addresses, or takes it away: KVM_SET_USER_MEMORY_REGION.
+pub const CHANGE_MEMORY_SLOTS: Rule = Ioctls(&[_IOW::<kvm_userspace_memory_region>(KVMIO, 0x46)]);
 
 /// Uses sockets that are open already.
 pub const USE_SOCKETS: Rule = All(&[

@@ -7,6 +7,7 @@ mod shadow_stack;
 mod vcpu;
 
 use std::io;
+use std::time::Duration;
 
 use kvm_bindings::*;
 use kvm_ioctls::{Cap, VcpuFd, VmFd};
@@ -73,6 +74,12 @@ impl SavedKvm {
         };
         let cpuid = model.leaves().iter().map(flatten).collect();
         Ok(Self { cpuid, tsc_khz, tsc, kvmclock_ns, interrupt_controllers: chips, vcpus: saved })
+    }
+
+    /// The same state, with kvm-clock later by `time`.
+    pub(crate) fn with_clock_advanced(&self, time: Duration) -> Self {
+        let nanos = time.as_nanos().try_into().unwrap_or(u64::MAX);
+        Self { kvmclock_ns: self.kvmclock_ns.saturating_add(nanos), ..self.clone() }
     }
 
     pub(crate) fn vcpu_count(&self) -> usize {

@@ -24,7 +24,8 @@ pub(super) struct PreparedGroup {
 /// A guest's RAM in files of huge pages, every one of which is there.
 pub fn zeroed_ram(bytes: u64) -> io::Result<GuestRam> {
     let backing = Backing { shared: true, ..Backing::default() };
-    let Memory { ram, collapser } = Memory::allocate(bytes, backing, Vec::new(), Vec::new())?;
+    let Memory { ram, collapser } =
+        Memory::allocate(arch::ram_ranges(bytes), backing, Vec::new(), Vec::new())?;
     memory::populate(&ram, &Threads::default())?;
     if let Some(mut collapser) = collapser {
         collapser.scan();

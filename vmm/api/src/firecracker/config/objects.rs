@@ -1,42 +1,17 @@
-//! The JSON objects. An unknown key is refused.
+//! The JSON objects of a configuration. An unknown key is refused.
 
 #![expect(
     missing_docs,
     reason = "Firecracker's OpenAPI file describes each key, and ours the rest"
 )]
 
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
-/// The file, and the answer to `GET /vm/config`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Config {
-    pub boot_source: Option<BootSource>,
-    pub machine_config: Option<Machine>,
-    pub drives: Option<Vec<Drive>>,
-    pub pmem: Option<Vec<Pmem>>,
-    pub network_interfaces: Option<Vec<Interface>>,
-    pub vsock: Option<Vsock>,
-    pub entropy: Option<Entropy>,
-    pub logger: Option<Logger>,
-    pub metrics: Option<Metrics>,
-    // Turnstile lacks these four, so they must be null.
-    pub balloon: Value,
-    pub cpu_config: Value,
-    pub memory_hotplug: Value,
-    pub mmds_config: Value,
-    // The keys from here on are Turnstile's own.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub serial: Option<Serial>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub shares: Option<Vec<Share>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub devices: Option<Vec<Device>>,
-}
+use turnstile_vmm::StaticCpuTemplate;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -54,14 +29,16 @@ pub struct Machine {
     pub mem_size_mib: Option<u64>,
     pub smt: Option<bool>,
     pub track_dirty_pages: Option<bool>,
+    /// Without this key the guest gets transparent huge pages.
     pub huge_pages: Option<HugePages>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub cpu_template: Option<String>,
+    pub cpu_template: Option<StaticCpuTemplate>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HugePages {
     None,
+    Transparent,
     #[serde(rename = "2M")]
     Hugetlb,
 }
@@ -96,14 +73,6 @@ pub enum Engine {
     Async,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct DriveChange {
-    pub drive_id: String,
-    pub path_on_host: Option<PathBuf>,
-    pub rate_limiter: Option<RateLimiter>,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pmem {
@@ -113,13 +82,6 @@ pub struct Pmem {
     pub root_device: bool,
     #[serde(default)]
     pub read_only: bool,
-    pub rate_limiter: Option<RateLimiter>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct PmemChange {
-    pub id: String,
     pub rate_limiter: Option<RateLimiter>,
 }
 
@@ -134,20 +96,12 @@ pub struct Interface {
     pub tx_rate_limiter: Option<RateLimiter>,
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct InterfaceChange {
-    pub iface_id: String,
-    pub rx_rate_limiter: Option<RateLimiter>,
-    pub tx_rate_limiter: Option<RateLimiter>,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Vsock {
     pub guest_cid: u32,
     pub uds_path: PathBuf,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing)]
     pub vsock_id: Option<String>,
 }
 
@@ -189,6 +143,51 @@ pub enum Level {
 #[serde(deny_unknown_fields)]
 pub struct Metrics {
     pub metrics_path: PathBuf,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub emit_id: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub properties: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Balloon {
+    pub amount_mib: u32,
+    pub deflate_on_oom: bool,
+    #[serde(default)]
+    pub stats_polling_interval_s: u16,
+    #[serde(default)]
+    pub free_page_hinting: bool,
+    #[serde(default)]
+    pub free_page_reporting: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct MemoryHotplug {
+    pub total_size_mib: u64,
+    #[serde(default = "number::<2>")]
+    pub block_size_mib: u64,
+    #[serde(default = "number::<128>")]
+    pub slot_size_mib: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mmds {
+    #[serde(default)]
+    pub version: MmdsVersion,
+    pub network_interfaces: Vec<String>,
+    pub ipv4_address: Option<Ipv4Addr>,
+    #[serde(default)]
+    pub imds_compat: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub enum MmdsVersion {
+    #[default]
+    V1,
+    V2,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -232,7 +231,7 @@ impl Machine {
         mem_size_mib: Some(128),
         smt: Some(false),
         track_dirty_pages: Some(false),
-        huge_pages: Some(HugePages::None),
+        huge_pages: None,
         cpu_template: None,
     };
 
@@ -283,7 +282,6 @@ impl RateLimiter {
     }
 }
 
-/// The items of a list that may be null.
-pub fn each<T>(list: &Option<Vec<T>>) -> std::slice::Iter<'_, T> {
-    list.as_deref().unwrap_or_default().iter()
+fn number<const N: u64>() -> u64 {
+    N
 }

@@ -1,0 +1,176 @@
+//! KVM's memory slots: what lies behind the guest's addresses, and the log of what it writes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memory_region};
+use kvm_ioctls::VmFd;
+use turnstile_devices::GuestRam;
+use turnstile_devices::page_set::{PAGE_SIZE, PageSet};
+use turnstile_devices::window::Window;
+use turnstile_sys as sys;
+use vm_memory::GuestAddress;
+
+use super::vm::KvmVm;
+use crate::memory::{WindowRequest, Windows};
+
+#[derive(Default)]
+pub(super) struct Slots {
+    /// Each slot, by its first guest address.
+    taken: BTreeMap<u64, Slot>,
+    /// The numbers of slots that have been deleted.
+    released: Vec<u32>,
+    is_logging: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    region: kvm_userspace_memory_region,
+    /// The number of the slot's first page, if it holds RAM.
+    first_page: Option<usize>,
+}
+
+impl Slots {
+    /// Gives the guest the first `boot_bytes` of `ram`, and the windows.
+    ///
+    /// # Safety
+    ///
+    /// All of those must stay mapped for as long as `vm` is open.
+    pub(super) unsafe fn new(
+        vm: &VmFd,
+        ram: &GuestRam,
+        boot_bytes: u64,
+        windows: &Windows,
+    ) -> io::Result<Self> {
+        let mut slots = Self::default();
+        let boot_pages = usize::try_from(boot_bytes).map_err(io::Error::other)? / PAGE_SIZE;
+        // SAFETY: the caller vouches for the RAM and the windows.
+        unsafe {
+            slots.add_ram(vm, ram, 0..boot_pages)?;
+            for (request, window) in windows.iter() {
+                slots.add_window(vm, window, request)?;
+            }
+        }
+        Ok(slots)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::add`].
+    unsafe fn add_ram(&mut self, vm: &VmFd, ram: &GuestRam, pages: Range<usize>) -> io::Result<()> {
+        let flags = if self.is_logging { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
+        for span in ram.spans(pages) {
+            let range = span.address.0..span.address.0 + span.byte_len() as u64;
+            // SAFETY: the caller vouches for the RAM.
+            unsafe { self.add(vm, range, span.host, flags, Some(span.pages.start)) }?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::add`].
+    unsafe fn add_window(
+        &mut self,
+        vm: &VmFd,
+        window: &Window,
+        request: &WindowRequest,
+    ) -> io::Result<()> {
+        let flags = match request {
+            WindowRequest::Pmem { read_only: true, .. } => KVM_MEM_READONLY,
+            _ => 0,
+        };
+        // SAFETY: the caller vouches for the window.
+        unsafe { self.add(vm, window.guest_range(), window.host_start(), flags, None) }
+    }
+
+    /// Puts the memory at `host` behind `range`. KVM refuses a range that overlaps another.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay mapped for as long as the slot exists.
+    pub(super) unsafe fn add(
+        &mut self,
+        vm: &VmFd,
+        range: Range<u64>,
+        host: *mut u8,
+        flags: u32,
+        first_page: Option<usize>,
+    ) -> io::Result<()> {
+        let next = u32::try_from(self.taken.len()).map_err(io::Error::other)?;
+        let region = kvm_userspace_memory_region {
+            slot: self.released.last().copied().unwrap_or(next),
+            flags,
+            guest_phys_addr: range.start,
+            memory_size: range.end - range.start,
+            userspace_addr: host as u64,
+        };
+        // SAFETY: the caller vouches for the memory.
+        unsafe { vm.set_user_memory_region(region) }?;
+        log::debug!("memory slot {} has the guest addresses {range:#x?}", region.slot);
+        self.released.pop();
+        self.taken.insert(range.start, Slot { region, first_page });
+        Ok(())
+    }
+}
+
+impl KvmVm {
+    /// Lets the guest reach RAM that it has plugged.
+    pub(crate) fn add_ram(&self, range: Range<u64>) -> io::Result<()> {
+        let len = usize::try_from(range.end - range.start).map_err(io::Error::other)?;
+        for pages in self.memory.pages_at(GuestAddress(range.start), len) {
+            // SAFETY: `self` keeps the RAM mapped.
+            unsafe { sys::lock(&self.slots).add_ram(&self.fd, &self.memory, pages) }?;
+        }
+        Ok(())
+    }
+
+    /// Lets the guest, and the devices' system calls, reach the window of a device that joins it.
+    pub(crate) fn add_window(
+        &self,
+        window: &Arc<Window>,
+        request: &WindowRequest,
+    ) -> io::Result<()> {
+        self.memory.add_window(Arc::clone(window));
+        // SAFETY: the RAM, which `self` keeps, has the window now.
+        unsafe { sys::lock(&self.slots).add_window(&self.fd, window, request) }
+    }
+
+    /// Deletes the slot that starts at the guest address `start`.
+    pub(crate) fn remove_slot(&self, start: u64) -> io::Result<()> {
+        let mut slots = sys::lock(&self.slots);
+        let Slot { region, .. } = *slots.taken.get(&start).ok_or(io::ErrorKind::NotFound)?;
+        let empty = kvm_userspace_memory_region { memory_size: 0, ..region };
+        // SAFETY: the call gives the guest no memory.
+        unsafe { self.fd.set_user_memory_region(empty) }?;
+        slots.taken.remove(&start);
+        slots.released.push(region.slot);
+        Ok(())
+    }
+
+    /// Has KVM note the pages of RAM that the guest writes, and the devices those that they write. From
+    /// then on KVM maps them 4 KiB at a time. No device may be at work.
+    pub(crate) fn start_dirty_log(&self) -> io::Result<()> {
+        let mut slots = sys::lock(&self.slots);
+        for slot in slots.taken.values_mut().filter(|slot| slot.first_page.is_some()) {
+            slot.region.flags = KVM_MEM_LOG_DIRTY_PAGES;
+            // SAFETY: the slot has had this memory all along.
+            unsafe { self.fd.set_user_memory_region(slot.region) }?;
+        }
+        self.memory.dirty_log();
+        slots.is_logging = true;
+        Ok(())
+    }
+
+    /// Moves KVM's notes to `dirty`.
+    pub(crate) fn take_dirty_log(&self, dirty: &PageSet) -> io::Result<()> {
+        for Slot { region, first_page } in sys::lock(&self.slots).taken.values() {
+            let Some(first_page) = *first_page else { continue };
+            let len = usize::try_from(region.memory_size).map_err(io::Error::other)?;
+            dirty.insert_bitmap(first_page, &self.fd.get_dirty_log(region.slot, len)?);
+        }
+        Ok(())
+    }
+}
