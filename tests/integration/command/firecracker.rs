@@ -126,7 +126,7 @@ fn go_through_a_life(flag: &str, added: &[(&str, Value)], look: &str, expected: 
     // The guest takes movable pages, such as those of this file, from the memory that it has plugged.
     plug_memory(&mut client, 160);
     run(&mut vm, "mkdir /ram; mount -t tmpfs none /ram; yes | head -c 4m > /ram/file");
-    let checksum = run(&mut vm, "cksum /ram/file");
+    let chemd5sum = run(&mut vm, "md5sum /ram/file");
     for (path, body) in added {
         let name = path.rsplit('/').next().unwrap();
         let mut image = name.as_bytes().to_vec();
@@ -148,7 +148,7 @@ fn go_through_a_life(flag: &str, added: &[(&str, Value)], look: &str, expected: 
     assert_eq!(run(&mut clone, READ_NAME), "second");
     assert_eq!(run(&mut clone, look), expected);
     plug_memory(&mut client, 0);
-    assert_eq!(run(&mut clone, "cksum /ram/file"), checksum);
+    assert_eq!(run(&mut clone, "md5sum /ram/file"), chemd5sum);
     client.act("SendCtrlAltDel");
     clone.finish().assert_code(0);
 }

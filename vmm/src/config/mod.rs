@@ -180,6 +180,11 @@ impl VmConfig {
         self.transport == Transport::Pci && (self.hot_plug || self.sandbox == Sandbox::Off)
     }
 
+    /// Whether the running guest may get interfaces and pmem too, as one without the agent does.
+    pub(crate) fn takes_any_device(&self) -> bool {
+        self.boots_plainly && self.allows_hot_plug()
+    }
+
     /// Everything on the host that the configuration names, for a caller that moves the VM
     /// elsewhere. Each comes with the flag that sets it, and devices come in the guest's order.
     pub fn host_resources(&mut self) -> Vec<(&'static str, HostResource<'_>)> {

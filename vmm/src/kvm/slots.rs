@@ -25,11 +25,10 @@ pub(super) struct Slots {
     is_logging: bool,
 }
 
-#[derive(Clone, Copy)]
 struct Slot {
     region: kvm_userspace_memory_region,
-    /// The number of the slot's first page, if it holds RAM.
-    first_page: Option<usize>,
+    /// The numbers of the slot's pages, if it holds RAM.
+    pages: Option<Range<usize>>,
 }
 
 impl Slots {
@@ -64,7 +63,7 @@ impl Slots {
         for span in ram.spans(pages) {
             let range = span.address.0..span.address.0 + span.byte_len() as u64;
             // SAFETY: the caller vouches for the RAM.
-            unsafe { self.add(vm, range, span.host, flags, Some(span.pages.start)) }?;
+            unsafe { self.add(vm, range, span.host, flags, Some(span.pages)) }?;
         }
         Ok(())
     }
@@ -97,7 +96,7 @@ impl Slots {
         range: Range<u64>,
         host: *mut u8,
         flags: u32,
-        first_page: Option<usize>,
+        pages: Option<Range<usize>>,
     ) -> io::Result<()> {
         let next = u32::try_from(self.taken.len()).map_err(io::Error::other)?;
         let region = kvm_userspace_memory_region {
@@ -111,7 +110,7 @@ impl Slots {
         unsafe { vm.set_user_memory_region(region) }?;
         log::debug!("memory slot {} has the guest addresses {range:#x?}", region.slot);
         self.released.pop();
-        self.taken.insert(range.start, Slot { region, first_page });
+        self.taken.insert(range.start, Slot { region, pages });
         Ok(())
     }
 }
@@ -138,10 +137,15 @@ impl KvmVm {
         unsafe { sys::lock(&self.slots).add_window(&self.fd, window, request) }
     }
 
+    /// The pages of RAM that the guest can reach, in ascending order.
+    pub(crate) fn ram_in_slots(&self) -> Vec<Range<usize>> {
+        sys::lock(&self.slots).taken.values().filter_map(|slot| slot.pages.clone()).collect()
+    }
+
     /// Deletes the slot that starts at the guest address `start`.
     pub(crate) fn remove_slot(&self, start: u64) -> io::Result<()> {
         let mut slots = sys::lock(&self.slots);
-        let Slot { region, .. } = *slots.taken.get(&start).ok_or(io::ErrorKind::NotFound)?;
+        let region = slots.taken.get(&start).ok_or(io::ErrorKind::NotFound)?.region;
         let empty = kvm_userspace_memory_region { memory_size: 0, ..region };
         // SAFETY: the call gives the guest no memory.
         unsafe { self.fd.set_user_memory_region(empty) }?;
@@ -154,7 +158,7 @@ impl KvmVm {
     /// then on KVM maps them 4 KiB at a time. No device may be at work.
     pub(crate) fn start_dirty_log(&self) -> io::Result<()> {
         let mut slots = sys::lock(&self.slots);
-        for slot in slots.taken.values_mut().filter(|slot| slot.first_page.is_some()) {
+        for slot in slots.taken.values_mut().filter(|slot| slot.pages.is_some()) {
             slot.region.flags = KVM_MEM_LOG_DIRTY_PAGES;
             // SAFETY: the slot has had this memory all along.
             unsafe { self.fd.set_user_memory_region(slot.region) }?;
@@ -166,10 +170,10 @@ impl KvmVm {
 
     /// Moves KVM's notes to `dirty`.
     pub(crate) fn take_dirty_log(&self, dirty: &PageSet) -> io::Result<()> {
-        for Slot { region, first_page } in sys::lock(&self.slots).taken.values() {
-            let Some(first_page) = *first_page else { continue };
-            let len = usize::try_from(region.memory_size).map_err(io::Error::other)?;
-            dirty.insert_bitmap(first_page, &self.fd.get_dirty_log(region.slot, len)?);
+        for Slot { region, pages } in sys::lock(&self.slots).taken.values() {
+            let Some(pages) = pages else { continue };
+            let log = self.fd.get_dirty_log(region.slot, pages.len() * PAGE_SIZE)?;
+            dirty.insert_bitmap(pages.start, &log);
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ pub(super) fn boot(machine: &mut Machine, source: &BootSource) -> Result<NewVcpu
     arch::load_boot_image(&image, &machine.vm.ram).context("load the kernel")?;
     machine.vm.timeline.mark("kernel");
 
-    let vcpus = machine.create_vcpus(machine.cpu_model(machine.vm.ram.has_windows())?)?;
+    let vcpus = machine.create_vcpus(machine.cpu_model()?)?;
     source.kernel.set_entry_registers(&vcpus.all[0].fd()).context("create a vCPU")?;
     Ok(vcpus)
 }

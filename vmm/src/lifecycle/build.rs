@@ -43,6 +43,8 @@ pub(super) struct Machine {
     pub(super) vsock: Option<VsockHostSide>,
     /// `None` unless the guest is Linux.
     pub(super) last_sync: Option<Arc<LastSync>>,
+    /// Whether the guest has a window, or may get one.
+    pub(super) has_windows: bool,
     pub(super) has_agent: bool,
     pub(super) allows_hot_plug: bool,
     pub(super) vcpu_threads: Vec<ReservedThread>,
@@ -172,6 +174,7 @@ pub(super) fn build(
         pausing,
         vsock,
         last_sync,
+        has_windows: !requests.is_empty() || config.takes_any_device(),
         has_agent: config.agent,
         allows_hot_plug: config.allows_hot_plug(),
         vcpu_threads,
@@ -185,12 +188,12 @@ pub(super) fn build(
 
 impl Machine {
     /// The processor that this host gives a new guest.
-    pub(super) fn cpu_model(&self, has_windows: bool) -> Result<CpuModel, Error> {
+    pub(super) fn cpu_model(&self) -> Result<CpuModel, Error> {
         let options = CpuOptions {
             cpus: self.vm.cpus,
             smt: self.cpu.smt,
             template: &self.cpu.template,
-            has_windows,
+            has_windows: self.has_windows,
         };
         CpuModel::new(&self.kvm, &options)
     }

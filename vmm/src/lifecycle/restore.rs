@@ -28,8 +28,7 @@ pub(super) fn restore(
     }
     let snapshot = &source.snapshot;
     let state = &snapshot.state;
-    // The guest keeps the leaves that it booted with, also if it has got its first window since.
-    let model = machine.cpu_model(false)?.with_leaves(&state.kvm.leaves());
+    let model = machine.cpu_model()?.with_leaves(&state.kvm.leaves());
     let vcpus = machine.create_vcpus(model.map_err(|problem| snapshot.error(problem))?)?;
 
     let mut advanced = None;

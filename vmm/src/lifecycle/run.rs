@@ -70,6 +70,7 @@ pub(super) fn run(
         meter: Arc::clone(&vm.meter),
         ending: Arc::clone(&vm.ending),
         pausing: machine.pausing,
+        has_windows: machine.has_windows,
         before_resume: Arc::new(move || console_output.flush()),
     };
     let vcpus = Arc::new(

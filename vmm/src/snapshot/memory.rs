@@ -76,9 +76,7 @@ impl History {
         // SAFETY: the caller vouches for the RAM.
         let ram = unsafe { PausedRam::new(&vm.memory) };
         self.collect_logs(vm)?;
-        if vm.memory.has_unlogged_writer() {
-            self.dirty = None;
-        } else if wants_diff && !self.is_logging {
+        if wants_diff && !self.is_logging && !vm.memory.has_unlogged_writer() {
             vm.start_dirty_log()?;
             self.is_logging = true;
         }
@@ -135,7 +133,9 @@ impl History {
                 dirty.insert(run);
             }
         }
-        self.dirty = dirty;
+        if !vm.memory.has_unlogged_writer() {
+            self.dirty = dirty;
+        }
         Ok(())
     }
 

@@ -11,7 +11,6 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
-use turnstile_devices::GuestRam;
 use turnstile_devices::page_set::{PAGE_SIZE, PageSet};
 
 use super::memory::{History, PausedRam, ZEROES};
@@ -40,7 +39,7 @@ impl History {
             file.set_len(len)?;
         }
         if wants_diff && self.has_base {
-            for span in self.maybe_changed(ram)?.into_iter().flat_map(|run| ram.spans(run)) {
+            for span in self.maybe_changed(vm)?.into_iter().flat_map(|run| ram.spans(run)) {
                 file.write_all_at(paused.bytes(&span), span.file_offset())?;
             }
             return Ok(());
@@ -49,14 +48,15 @@ impl History {
         for run in data_pages(file, ram.page_count())? {
             stale.insert(run);
         }
-        for run in paused.write(&self.maybe_in_use(ram)?, file)? {
+        for run in paused.write(&self.maybe_in_use(vm)?, file)? {
             stale.remove(run);
         }
         stale.runs().into_iter().try_for_each(|run| clear(file, run))
     }
 
     /// Without a log, that is every page that the guest has touched or given back.
-    fn maybe_changed(&self, ram: &GuestRam) -> io::Result<Vec<Range<usize>>> {
+    fn maybe_changed(&self, vm: &KvmVm) -> io::Result<Vec<Range<usize>>> {
+        let ram = &vm.memory;
         if let Some(dirty) = &self.dirty {
             return Ok(dirty.runs());
         }
@@ -64,10 +64,11 @@ impl History {
         for run in ram.discarded().runs() {
             pages.insert(run);
         }
-        Ok(pages.runs())
+        Ok(plugged_runs(&pages, vm))
     }
 
-    fn maybe_in_use(&self, ram: &GuestRam) -> io::Result<Vec<Range<usize>>> {
+    fn maybe_in_use(&self, vm: &KvmVm) -> io::Result<Vec<Range<usize>>> {
+        let ram = &vm.memory;
         let pages = pagemap::touched(ram)?;
         if self.page_server.is_some() {
             pages.insert(0..ram.page_count());
@@ -77,8 +78,19 @@ impl History {
                 pages.insert(run);
             }
         }
-        Ok(pages.runs())
+        Ok(plugged_runs(&pages, vm))
     }
+}
+
+/// Leaves out the memory that the guest has not plugged. Reading that could commit all of it.
+fn plugged_runs(pages: &PageSet, vm: &KvmVm) -> Vec<Range<usize>> {
+    let mut next = 0;
+    for present in vm.ram_in_slots() {
+        pages.remove(next..present.start);
+        next = present.end;
+    }
+    pages.remove(next..vm.memory.page_count());
+    pages.runs()
 }
 
 fn clear(file: &File, pages: Range<usize>) -> io::Result<()> {

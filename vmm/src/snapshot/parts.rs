@@ -72,15 +72,16 @@ impl Snapshotter {
 
 #[doc(hidden)]
 impl Restore {
-    /// `builder` has the saved VM's devices in their order. Errors call the snapshot `name`.
+    /// `builder` has the saved VM's devices in their order, and gets its transport. Errors call the snapshot `name`.
     pub fn of_parts(
-        builder: VmBuilder,
+        mut builder: VmBuilder,
         name: &Path,
         state: &[u8],
         memory: SavedMemory,
     ) -> Result<Self, Error> {
         let refuse = |problem: String| Error::file(RESTORE, name, problem);
         let state = State::decode(state).map_err(refuse)?;
+        builder.config.transport = state.config.transport;
         let config = &builder.config;
         let bytes = config.total_memory_bytes();
         if state.config.cpus != config.cpus || state.config.total_memory_bytes() != bytes {

@@ -104,8 +104,8 @@ impl Vcpus {
             ending: Arc::clone(&context.ending),
         };
         for (index, (vcpu, thread)) in vcpus.into_iter().zip(threads).enumerate() {
-            let has_windows = vcpu.has_windows();
             let (messages, inbox) = mpsc::channel();
+            let has_windows = context.has_windows;
             let context = context.clone();
             let (thread, thread_id) = thread.run(move || {
                 context.ending.guard(|| vcpu.run(&inbox, &context));

@@ -36,6 +36,8 @@ pub(crate) struct VcpuContext {
     /// Readable while a pause waits. A device that keeps a vCPU waiting, as a full console does,
     /// must then set its work aside and return.
     pub(crate) pausing: Arc<Event>,
+    /// Whether the guest may come to wait for a lost page of a window.
+    pub(crate) has_windows: bool,
     /// Finishes the work that was set aside. Each vCPU calls this before it enters the guest again.
     pub(crate) before_resume: Arc<dyn Fn() + Send + Sync>,
 }
@@ -61,10 +63,6 @@ impl Vcpu {
 
     pub(crate) fn fd(&self) -> MutexGuard<'_, VcpuFd> {
         sys::lock(&self.fd)
-    }
-
-    pub(super) fn has_windows(&self) -> bool {
-        self.memory.has_windows()
     }
 
     pub(super) fn probe(&self) -> VcpuProbe {

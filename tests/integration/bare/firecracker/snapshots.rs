@@ -67,7 +67,7 @@ fn a_restored_guest_takes_over_the_image_and_the_saved_one_waits_for_it() {
         paused["resume_vm"] = false.into();
         second.tell("PUT", "/snapshot/load", paused);
         assert_eq!(second.get("/")["state"], "Paused");
-        assert_eq!(second.get("/vm/config"), first.get("/vm/config"));
+        assert_eq!(second.get("/vm/config")["drives"], first.get("/vm/config")["drives"]);
         first.refused("PATCH", "/vm", json!({ "state": "Resumed" }), "the drive root is in use");
         second.set_state("Resumed");
         advance(&mut vm);

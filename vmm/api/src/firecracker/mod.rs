@@ -27,7 +27,7 @@ use turnstile_mmds::StoreError;
 use crate::http::{Response, Server};
 
 /// The version of Firecracker's API that is served.
-pub const VERSION: &str = "1.16.0";
+pub const VERSION: &str = "1.16.1";
 
 /// The API's HTTP server, with Firecracker's limit on a body.
 pub const SERVER: Server =

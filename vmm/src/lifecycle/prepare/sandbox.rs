@@ -49,11 +49,10 @@ pub(super) fn policy(config: &mut VmConfig, devices: &[PreparedDevice]) -> Polic
             .iter()
             .any(|it| it.opened.window.is_some() || it.opened.server.is_some()),
     };
-    if config.hot_plug {
+    if config.allows_hot_plug() {
         policy.devices.push(&block::POLICY);
     }
-    // Only a guest without the agent gets these kinds, and it gets no function of the host's.
-    if config.hot_plug && config.boots_plainly {
+    if config.takes_any_device() {
         policy.devices.extend([&net::POLICY, &pmem::POLICY, &vhost_user_block::POLICY]);
         policy.has_windows = true;
     }

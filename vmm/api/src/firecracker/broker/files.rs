@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use turnstile_devices::virtio::block::open_image_file;
 
 use crate::firecracker::Action;
@@ -50,13 +51,14 @@ impl RequestFiles {
             })) => (path, config.drive(drive_id)?.is_read_only == Some(true)),
             _ => bail!("the request names no file"),
         };
-        if !image_dirs.is_empty() {
-            let real = path.canonicalize()?;
-            let holds = |dir: &PathBuf| dir.canonicalize().is_ok_and(|dir| real.starts_with(dir));
-            ensure!(image_dirs.iter().any(holds), "it is in no --drive-dir");
-        }
         let image = open_image_file(path, is_read_only);
-        Ok(image.map_err(|error| anyhow!(advise(&error.to_string())))?.into())
+        let image = image.map_err(|error| anyhow!(advise(&error.to_string())))?;
+        let is_allowed = |dir: &PathBuf| lies_in(dir, path, &image).unwrap_or(false);
+        ensure!(
+            image_dirs.is_empty() || image_dirs.iter().any(is_allowed),
+            "it is in no --drive-dir"
+        );
+        Ok(image.into())
     }
 
     /// Returns the memory file. The state file is emptied first, so that an earlier snapshot there
@@ -64,9 +66,8 @@ impl RequestFiles {
     fn open_snapshot(&mut self, create: &SnapshotCreate) -> Result<OwnedFd> {
         let state = self.create("snapshot_path", &create.snapshot_path)?;
         let memory = self.create("mem_file_path", &create.mem_file_path)?;
-        let [first, second] =
-            [state.metadata()?, memory.metadata()?].map(|it| (it.dev(), it.ino()));
-        ensure!(first != second, "snapshot_path and mem_file_path are the same file");
+        let are_one = is_same_file(&state, &memory)?;
+        ensure!(!are_one, "snapshot_path and mem_file_path are the same file");
         if state.metadata()?.len() > 0 {
             state.set_len(0).and_then(|()| state.sync_data()).context("snapshot_path")?;
         }
@@ -92,7 +93,7 @@ impl RequestFiles {
 
     pub(super) fn write_state(&mut self, config: &Config, machine: Vec<u8>) -> Result<()> {
         let mut file = self.state.take().context("no snapshot is being taken")?;
-        let config = Config { logger: None, metrics: None, serial: None, ..config.clone() };
+        let config = Config { logger: None, metrics: None, ..config.clone() };
         let bytes = StateFile { config, machine }.encode()?;
         file.write_all(&bytes).and_then(|()| file.sync_data()).context("snapshot_path")
     }
@@ -109,4 +110,19 @@ impl Drop for RequestFiles {
             let _ = fs::remove_file(path);
         }
     }
+}
+
+/// Whether `file`, which was opened at `path`, lies beneath `dir`. It is looked up again from there,
+/// since a guest that shares the directory could have swapped a link in for a moment.
+fn lies_in(dir: &Path, path: &Path, file: &File) -> Result<bool> {
+    let real = path.canonicalize()?;
+    let relative = real.strip_prefix(dir.canonicalize()?)?;
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+    let found = openat2(File::open(dir)?, relative, OFlags::PATH, Mode::empty(), resolve)?;
+    is_same_file(&found.into(), file)
+}
+
+fn is_same_file(first: &File, second: &File) -> Result<bool> {
+    let [first, second] = [first.metadata()?, second.metadata()?].map(|it| (it.dev(), it.ino()));
+    Ok(first == second)
 }

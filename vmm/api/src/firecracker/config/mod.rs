@@ -35,8 +35,9 @@ pub struct Config {
     pub mmds_config: Option<Mmds>,
     pub logger: Option<Logger>,
     pub metrics: Option<Metrics>,
-    // The keys from here on are Turnstile's own.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    // The keys from here on are Turnstile's own. Clients that check an answer against Firecracker's
+    // schema set this first one too, and so must not get it back.
+    #[serde(skip_serializing)]
     pub serial: Option<Serial>,
     #[serde(deserialize_with = "list", skip_serializing_if = "Vec::is_empty")]
     pub shares: Vec<Share>,
@@ -79,7 +80,9 @@ impl Config {
             }
             Setting::MachineChange(it) => new.set_machine(it, self.machine()),
             Setting::Cpu(it) => {
-                new.machine_config = Some(Machine { cpu_template: None, ..self.machine() });
+                if let Some(machine) = &mut new.machine_config {
+                    machine.cpu_template = None;
+                }
                 new.cpu_config = Some(it);
             }
             Setting::Drive(mut it) => {

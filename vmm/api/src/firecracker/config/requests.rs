@@ -131,14 +131,12 @@ pub enum BackendType {
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct NetworkOverride {
     pub iface_id: String,
     pub host_dev_name: String,
 }
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
 pub struct VsockOverride {
     pub uds_path: PathBuf,
 }
