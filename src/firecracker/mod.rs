@@ -95,7 +95,7 @@ pub fn run(words: &[OsString]) -> Result<u8, Failure> {
     let signal = signals.listen(|signals| frontend.serve(&mut instance, &mut api, signals))?;
     let ended = finish(instance.vm(), signal, &signals);
     let (end, signal) = ended.map_err(|error| fail("cannot wait", error))?;
-    flush_metrics(&mut instance);
+    instance.flush_metrics_or_warn();
     // Firecracker cannot tell a panic from the reboot that follows it.
     let (level, status) = match (&end, signal) {
         (_, Some(signal)) => (Level::Info, 128 + signal),
@@ -248,7 +248,7 @@ impl Frontend<'_> {
                 log::error!("{}; the guest runs on", failure.message);
             }
             if Instant::now() >= metrics_due {
-                flush_metrics(instance);
+                instance.flush_metrics_or_warn();
                 metrics_due = Instant::now() + METRICS_INTERVAL;
             }
         }
@@ -306,12 +306,6 @@ impl Clocks {
             time.as_micros().try_into().unwrap_or(0)
         };
         Self { real_us: read(ClockId::Monotonic), cpu_us: read(ClockId::ProcessCPUTime) }
-    }
-}
-
-fn flush_metrics(instance: &mut Instance) {
-    if let Err(error) = instance.flush_metrics() {
-        log::warn!("{error:#}");
     }
 }
 

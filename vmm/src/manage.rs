@@ -9,7 +9,7 @@ use std::path::Path;
 use turnstile_devices::rate_limit::{Limits, Rate};
 use turnstile_devices::virtio::block::Block;
 use turnstile_devices::virtio::mem::{self, Mem};
-use turnstile_devices::virtio::vhost_user_block::VhostUserBlock;
+use turnstile_devices::virtio::vhost_user_block::{self, VhostUserBlock};
 use turnstile_sys as sys;
 
 use crate::arch::Accesses;
@@ -57,6 +57,12 @@ impl Vm {
     pub fn reread_disk(&self, id: &str) -> Result<(), Error> {
         let refreshed = self.devices.virtio_handle(id)?.update(VhostUserBlock::refresh_config);
         Ok(refreshed.flatten().context("ask the vhost-user server")?)
+    }
+
+    /// Fails unless the device is a vhost-user disk.
+    pub fn vhost_user_status(&self, id: &str) -> Result<vhost_user_block::Status, Error> {
+        let read = |device: &mut VhostUserBlock| *sys::lock(&device.status());
+        Ok(self.devices.virtio_handle(id)?.update(read).context("read the state of the disk")?)
     }
 
     /// Puts a device on the PCI bus, where the guest finds it when it next scans that. `file` is its

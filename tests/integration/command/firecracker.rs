@@ -171,6 +171,6 @@ fn every_device_works_and_is_restored_over_pci_with_those_that_were_added() {
         ("/network-interfaces/net", json!({ "iface_id": "net", "host_dev_name": "new%d" })),
     ];
     let look = "until [ -e /dev/pmem0 ]; do sleep 1; done; \
-                head -qc 4 /dev/vda /dev/pmem0; ls /sys/class/net | grep -c eth";
+                head -qc 4 /dev/vda /dev/pmem0; ls -d /sys/bus/pci/devices/0000:*/virtio*/net/* | wc -l";
     go_through_a_life("--enable-pci", &added, look, "diskpmem2");
 }

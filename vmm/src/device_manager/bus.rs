@@ -48,7 +48,7 @@ impl DeviceBus {
     pub(super) fn new(
         platform: Arc<Platform>,
         transport: Transport,
-        cpus: u8,
+        vm: &VmContext,
         high_pci_window: Range<u64>,
     ) -> io::Result<Self> {
         let pci_root = match transport {
@@ -59,9 +59,12 @@ impl DeviceBus {
         let bars = AddressAllocator::new(window.start, window.end - window.start)
             .map_err(io::Error::other)?;
         let board = Board {
-            cpus,
+            cpus: vm.cpus,
             has_keyboard: platform.keyboard().is_some(),
             has_pci: pci_root.is_some(),
+            // In segment 0 Linux prefers the configuration ports, at two exits an access, to ECAM, at one
+            // (`raw_pci_read` in arch/x86/pci/common.c). But scripts for Firecracker name that segment.
+            pci_segment: if vm.boots_plainly { 0 } else { 1 },
             high_pci_window,
             intx_slots: Vec::new(),
             mmio_devices: Vec::new(),

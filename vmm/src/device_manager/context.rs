@@ -19,6 +19,7 @@ pub(crate) struct VmContext {
     pub(crate) is_sealed: bool,
     pub(crate) cpus: u8,
     pub(crate) is_linux: bool,
+    pub(crate) boots_plainly: bool,
     pub(crate) threads: Threads,
     pub(crate) meter: Arc<Meter>,
     pub(crate) timeline: Arc<Timeline>,

@@ -79,7 +79,7 @@ impl DeviceManager {
         drivers: GuestDrivers,
         vfio_hotplug: VfioHotplug,
     ) -> io::Result<Self> {
-        let bus = DeviceBus::new(platform, transport, vm.cpus, high_pci_window)?;
+        let bus = DeviceBus::new(platform, transport, &vm, high_pci_window)?;
         Ok(Self {
             devices: Mutex::default(),
             pci_root: bus.pci_root.clone(),

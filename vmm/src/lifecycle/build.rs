@@ -105,6 +105,7 @@ pub(super) fn build(
         ram,
         cpus: resources.cpus,
         is_linux,
+        boots_plainly: config.boots_plainly,
         huge_pages: resources.backing.pages,
         is_sealed: resources.backing.sealed,
         threads,

@@ -37,7 +37,7 @@ fn a_full_fifo_gets_whole_lines_or_none_and_no_count_is_lost() {
     );
     client.set_state("Paused");
     client.refused("PUT", "/actions", &flush, "full");
-    assert_eq!(take_lines(&fifo).len(), written);
+    assert_eq!(take_lines(&fifo).len(), 1 + written);
 
     client.act("FlushMetrics");
     let [line] = take_lines(&fifo).try_into().unwrap();

@@ -92,7 +92,10 @@ fn a_file_boots_with_firecrackers_defaults_and_leaves_a_log_and_metrics() {
         assert_eq!((console.completions()[1], console.stderr.as_str()), (read_of(&[7; 512]), ""));
         assert!(console.stdout.contains(" root=/dev/vda rw") && !console.stdout.contains("quiet"));
         assert!(String::from_utf8(scratch.read("log")).unwrap().contains(" [mine:main"));
-        let metrics: Value = serde_json::from_slice(&scratch.read("metrics")).unwrap();
+        let lines = scratch.read("metrics");
+        let lines = serde_json::Deserializer::from_slice(&lines).into_iter::<Value>();
+        let [at_start, metrics] = lines.map(Result::unwrap).collect::<Vec<_>>().try_into().unwrap();
+        assert_eq!(at_start["block"]["read_bytes"], 0);
         assert_eq!(
             [&metrics["block_root"]["write_bytes"], &metrics["block"]["read_bytes"]],
             [4096, 512]

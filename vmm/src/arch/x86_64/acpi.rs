@@ -1,7 +1,5 @@
 //! The tables of a hardware-reduced ACPI machine (ACPI 6.5, 4.1).
 
-use std::ops::Range;
-
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
 use acpi_tables::madt::{
@@ -26,10 +24,6 @@ const TABLE_ALIGNMENT: usize = 16;
 const NO_VGA: u16 = 1 << 2;
 const NO_CMOS_CLOCK: u16 = 1 << 5;
 
-/// The segment is not 0, for which Linux prefers the configuration ports, at two exits an access, to ECAM, at one
-/// (`raw_pci_read` in arch/x86/pci/common.c).
-const PCI_SEGMENT: u16 = 1;
-
 /// The notification that the button has been pressed, or that the generation ID has changed (5.6.6).
 const DEVICE_EVENT: u8 = 0x80;
 
@@ -48,7 +42,7 @@ pub(super) fn tables(board: &Board) -> Vec<u8> {
     xsdt.add_entry(append(&madt(board.cpus)));
     if board.has_pci {
         let mut mcfg = MCFG::new(OEM, OEM_TABLE, OEM_REVISION);
-        mcfg.add_ecam(layout::PCI_ECAM.start.into(), PCI_SEGMENT, 0, 0);
+        mcfg.add_ecam(layout::PCI_ECAM.start.into(), board.pci_segment, 0, 0);
         xsdt.add_entry(append(&mcfg));
     }
     let root = encode(&Rsdp::new(OEM, append(&xsdt)));
@@ -95,7 +89,7 @@ fn dsdt(board: &Board) -> Sdt {
         devices.extend(keyboard());
     }
     if board.has_pci {
-        devices.extend(pci_root(&board.high_pci_window, &board.intx_slots));
+        devices.extend(pci_root(board));
     }
     for (index, slot) in (0..).zip(&board.mmio_devices) {
         let registers = aml::Memory32Fixed::new(true, slot.base, MmioSlot::SIZE);
@@ -149,8 +143,9 @@ fn event_device() -> Vec<u8> {
     device("GED0", &"ACPI0013", 0, &[&first, &second], &[&on_event])
 }
 
-fn pci_root(high: &Range<u64>, intx_slots: &[usize]) -> Vec<u8> {
+fn pci_root(board: &Board) -> Vec<u8> {
     use aml::AddressSpaceCacheable::{NotCacheable, PreFetchable};
+    let Board { high_pci_window: high, intx_slots, .. } = board;
     let low = layout::PCI_WINDOW;
     let buses = aml::AddressSpace::new_bus_number(0_u16, 0);
     let low_window =
@@ -165,7 +160,7 @@ fn pci_root(high: &Range<u64>, intx_slots: &[usize]) -> Vec<u8> {
         resources.push(&high_window);
     }
     let compatible = aml::Name::new("_CID".into(), &aml::EISAName::new("PNP0A03"));
-    let segment = aml::Name::new("_SEG".into(), &PCI_SEGMENT);
+    let segment = aml::Name::new("_SEG".into(), &board.pci_segment);
     let routes = intx_routes(intx_slots);
     let mut more: Vec<&dyn Aml> = vec![&compatible, &segment];
     if !intx_slots.is_empty() {

@@ -115,6 +115,7 @@ pub(crate) struct Board {
     pub(crate) cpus: u8,
     pub(crate) has_keyboard: bool,
     pub(crate) has_pci: bool,
+    pub(crate) pci_segment: u16,
     /// Where the BARs above RAM are. The range may be empty.
     pub(crate) high_pci_window: Range<u64>,
     /// The slots whose devices may use INTx.

@@ -93,7 +93,7 @@ impl RequestFiles {
 
     pub(super) fn write_state(&mut self, config: &Config, machine: Vec<u8>) -> Result<()> {
         let mut file = self.state.take().context("no snapshot is being taken")?;
-        let config = Config { logger: None, metrics: None, ..config.clone() };
+        let config = config.without_outputs();
         let bytes = StateFile { config, machine }.encode()?;
         file.write_all(&bytes).and_then(|()| file.sync_data()).context("snapshot_path")
     }

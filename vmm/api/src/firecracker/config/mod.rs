@@ -184,6 +184,11 @@ impl Config {
         Ok(new)
     }
 
+    /// The configuration without the log and the metrics, which are the process's and not the VM's.
+    pub fn without_outputs(&self) -> Self {
+        Self { logger: None, metrics: None, ..self.clone() }
+    }
+
     /// Whether a setting has been made that a snapshot would replace.
     pub fn describes_a_machine(&self) -> bool {
         self.boot_source.is_some()

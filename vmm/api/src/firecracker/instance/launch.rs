@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use turnstile_vmm::{Prepared, Restore, SavedMemory, Transport, VmBuilder};
 
 use super::running::Running;
-use super::{Environment, Instance};
+use super::{Environment, Instance, NOT_STARTED};
 use crate::firecracker::action::without_bom;
 use crate::firecracker::config::*;
 use crate::firecracker::errors::advise;
@@ -170,7 +170,10 @@ impl Instance {
         }
         self.config = config;
         self.new_taps.clear();
-        Ok(self.running.insert(running))
+        self.running = Some(running);
+        // Clients wait for this first line.
+        self.flush_metrics_or_warn();
+        self.running.as_mut().context(NOT_STARTED)
     }
 }
 

@@ -83,13 +83,19 @@ impl Instance {
         self.running.as_ref().map(|running| &running.vm)
     }
 
-    /// Whether [`flush_metrics`](Self::flush_metrics) has anything to do.
+    /// Whether [`Self::flush_metrics_or_warn`] has anything to do.
     pub fn has_metrics(&self) -> bool {
         self.metrics.is_some() && self.running.is_some()
     }
 
-    /// Writes a line of metrics.
-    pub fn flush_metrics(&mut self) -> Result<()> {
+    /// Writes a line of metrics that no client has asked for.
+    pub fn flush_metrics_or_warn(&mut self) {
+        if let Err(error) = self.flush_metrics() {
+            log::warn!("{error:#}");
+        }
+    }
+
+    fn flush_metrics(&mut self) -> Result<()> {
         let (Some(sink), Some(running)) = (&mut self.metrics, &self.running) else { return Ok(()) };
         let sources = metrics::Sources {
             vm: &running.vm,

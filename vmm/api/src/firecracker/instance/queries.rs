@@ -27,7 +27,7 @@ impl Instance {
             Query::Machine => json!(self.machine()),
             Query::Config => serde_json::to_value(Config {
                 machine_config: Some(self.machine()),
-                ..config.clone()
+                ..config.without_outputs()
             })?,
             Query::Metadata => self.metadata.get(),
             Query::Balloon => json!(config.balloon()?),

@@ -1,6 +1,7 @@
 //! What the vCPUs and the devices have counted, under Firecracker's keys.
 
-use turnstile_devices::virtio::{balloon, mem};
+use serde_json::{Value, json};
+use turnstile_devices::virtio::{balloon, mem, vhost_user_block};
 use turnstile_vmm::stats::{Device, Traffic};
 use turnstile_vmm::{Accesses, Stats};
 
@@ -21,6 +22,15 @@ pub(super) fn sources(sources: &Sources<'_>, stats: &Stats) -> Vec<Source> {
     ];
     for (name, id) in sources.device_ids {
         let Some(Device { total, queues, .. }) = find(id) else { continue };
+        if let (DeviceName::Drive(drive_id), Ok(status)) = (name, sources.vm.vhost_user_status(id))
+        {
+            let failures = [
+                ("activate_fails", status.activation_failures),
+                ("cfg_fails", status.refresh_failures),
+            ];
+            all.push(Source::new(&format!("vhost_user_block_{drive_id}"), counts(failures)));
+            continue;
+        }
         let updates = sources.api.updates.get(name).copied().unwrap_or_default();
         let (sum, id, totals) = match name {
             DeviceName::Drive(id) => ("block", id, of_disk(total, updates)),
@@ -44,6 +54,15 @@ pub(super) fn sources(sources: &Sources<'_>, stats: &Stats) -> Vec<Source> {
     all.push(Source::new("interrupts", counts([("triggers", interrupts)])));
     all.push(Source::new("vcpu", of_vcpus(sources.vm.accesses())));
     all
+}
+
+/// How long the latest exchange of each kind with a vhost-user server took.
+pub(super) fn times_of_server(status: vhost_user_block::Status) -> Value {
+    json!({
+        "init_time_us": status.handshake_time.as_micros(),
+        "activate_time_us": status.activation_time.as_micros(),
+        "config_change_time_us": status.refresh_time.as_micros(),
+    })
 }
 
 fn of_vcpus(accesses: Accesses) -> Counts {

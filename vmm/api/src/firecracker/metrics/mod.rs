@@ -78,6 +78,15 @@ impl Sink {
         let StartUp { real_us, cpu_us } = sources.api.start_up;
         line["api_server"] =
             json!({ "process_startup_time_us": real_us, "process_startup_time_cpu_us": cpu_us });
+        // A forbidden system call ends the process, so none has been made by any line's time.
+        line["seccomp"] = json!({ "num_faults": 0 });
+        for (name, id) in sources.device_ids {
+            if let DeviceName::Drive(drive_id) = name
+                && let Ok(status) = sources.vm.vhost_user_status(id)
+            {
+                line[format!("vhost_user_block_{drive_id}")] = devices::times_of_server(status);
+            }
+        }
         line["latencies_us"] = json!(sources.api.latencies);
         for Source { group, sum, totals } in &totals {
             for (key, total) in totals {
