@@ -13,6 +13,7 @@ fn group(function: usize) -> String {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn what_one_container_writes_through_a_function_a_pods_reads_through_another() {
     let daemon = Daemon::start();
     let run = |flags: &[&str], script| {

@@ -50,6 +50,7 @@ fn wait_for_file(daemon: &Daemon, name: &str) {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_reader_that_pauses_gets_all_output_even_of_a_container_that_is_deleted() {
     let daemon = Daemon::start();
     let flags = ["--rm", "--mount", &daemon.volume("volume", "/v")];

@@ -40,6 +40,7 @@ const COMMANDS: [&str; 30] = [
 ];
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn thirty_commands_give_the_same_output_and_status() {
     let daemon = Daemon::start();
     let volume = daemon.path("volume");

@@ -99,6 +99,7 @@ fn a_container_and_a_process_in_it_can_each_have_a_terminal() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_containers_clock_follows_the_hosts() {
     const HOUR: i64 = 3600;
     // These tests always run on the emulated host, whose clock is their own.

@@ -46,6 +46,7 @@ fn private_memory_returns() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn memory_that_a_file_server_shares_returns() {
     assert_memory_returns(Tree::new().path());
 }

@@ -48,6 +48,7 @@ fn the_guest_follows_the_host_through_a_pause_and_steps_until_it_sets_its_own_cl
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn make_finds_no_file_of_a_share_in_the_future() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("Makefile"), "a.o: a.c\n\t@cp a.c a.o; echo made\n").unwrap();

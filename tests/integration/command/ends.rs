@@ -136,6 +136,7 @@ fn killed(root: &Tree, flags: &[&str], script: &str) -> (String, CommandEnd) {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn an_exit_a_signal_and_a_lack_of_memory_can_be_told_apart() {
     const HOG: &str = "dd if=/dev/zero of=/dev/null bs=1G count=1";
     let root = Tree::new();
@@ -197,6 +198,7 @@ fn a_last_sync_that_fails_is_status_125_with_the_cause() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_timeout_ends_a_run_whose_output_nobody_reads_but_spares_one_that_was_in_time() {
     let root = Tree::new();
     let (mut slow, stdout) = io::pipe().unwrap();

@@ -10,6 +10,7 @@ use crate::shell;
 const RESOLVE: &str = "ping -q -c1 -W60 localhost > /dev/null";
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn in_an_image_that_is_writable_or_read_only_or_has_an_empty_one() {
     let tree = Tree::new();
     let writable = tree.ext4();

@@ -94,6 +94,7 @@ fn processes_run_side_by_side_through_a_pause_and_end_with_their_vm() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn guests_run_at_once_on_one_root_and_a_stop_ends_every_wait() {
     run_at_once(3);
 }
@@ -135,6 +136,7 @@ fn run_at_once(guests: usize) {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn the_example_is_short_and_prints_the_violations() {
     assert!(include_str!("../../../examples/run.rs").lines().count() <= 30);
     let example = env::current_exe().unwrap().with_file_name("../examples/run");

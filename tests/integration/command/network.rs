@@ -39,6 +39,7 @@ fn ping_works_both_ways_on_each_interface_with_its_address_and_route() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn iperf3_runs_both_ways_on_several_queues_with_segmentation_offloaded() {
     const BYTES: u64 = 32 << 20;
     enter_network_namespace();

@@ -82,6 +82,7 @@ fn an_ephemeral_root_takes_any_change_and_keeps_none() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn the_hosts_own_root_runs_make_where_the_user_is() {
     let project = tempfile::tempdir().unwrap();
     let results = tempfile::tempdir().unwrap();

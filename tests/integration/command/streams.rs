@@ -41,6 +41,7 @@ fn block(number: usize) -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_quarter_of_a_gib_comes_back_identical_and_waits_for_a_slow_reader() {
     const BLOCKS: usize = 256;
     let root = Tree::new();

@@ -23,6 +23,7 @@ fn histogram(threads: &[i32]) -> Vec<(u64, u64)> {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn two_vms_each_agree_with_the_kernels_histogram() {
     fs::write(format!("{TRACEPOINT}/trigger"), "hist:keys=common_pid,exit_reason").unwrap();
     let initrd = initrd("");
@@ -70,6 +71,7 @@ fn huge_pages_and_prefault_remove_the_violations_of_fresh_memory() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn an_idle_guest_on_shared_memory_holds_huge_pages_only_where_it_has_been() {
     let initrd = initrd("");
     let guest = Vm::with_kernel(&kernel::vmlinux())

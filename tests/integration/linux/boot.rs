@@ -43,6 +43,7 @@ fn a_vmlinux_with_a_pvh_note_boots_under_any_name() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_vmlinux_without_the_note_boots_under_any_name() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("my kernel, v=2.gz");
@@ -59,6 +60,7 @@ fn a_bzimage_boots_under_any_name() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_bzimage_is_given_its_modules_too() {
     let root = Tree::new().ext4();
     let guest = Vm::with_kernel(&kernel::bzimage()).flag("--rootfs", &root).boot();

@@ -55,6 +55,7 @@ fn a_power_of_two_of_vcpus_are_cores_of_one_socket() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn an_odd_number_of_vcpus_are_cores_of_one_socket() {
     assert_one_socket_of(3);
 }

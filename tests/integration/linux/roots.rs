@@ -50,6 +50,7 @@ fn erofs_boots() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn squashfs_boots() {
     assert_mounts(&Tree::new().squashfs(), "/dev/vda squashfs ro");
 }
@@ -60,6 +61,7 @@ fn one_mbr_partition_boots() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn one_gpt_partition_boots_with_its_file_system_in_a_module() {
     assert_mounts(&Tree::new().erofs().in_partition("gpt"), "/dev/vda1 erofs ro");
 }

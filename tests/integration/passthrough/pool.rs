@@ -67,6 +67,7 @@ fn controller_is_enabled(guest: &mut Guest) -> bool {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_vm_outlives_its_pool_and_the_next_starts_the_slow_way() {
     let turn = Turn::take();
     let vf = turn.vf(0);
@@ -80,6 +81,7 @@ fn a_vm_outlives_its_pool_and_the_next_starts_the_slow_way() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_device_that_the_pool_has_not_got_ready_starts_the_slow_way() {
     let turn = Turn::take();
     let pool = Pool::start(&["--ready", "1"], turn.vf(0), &[turn.vf(1)]);

@@ -15,6 +15,7 @@ fn done(stats: &Value, stage: &str) -> u64 {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn with_each_setting_of_fast_start_the_command_finds_its_disk() {
     let turn = Turn::take();
     for setting in ["none", "open", "memory", "probe", "open,memory", "all"] {
@@ -40,6 +41,7 @@ fn a_driver_that_is_a_module_is_loaded() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_driver_that_never_comes_fails_the_run_before_the_command() {
     let turn = Turn::take();
     let vm = Vm::new().device(format!("{},timeout=1s", turn.vf(0)));

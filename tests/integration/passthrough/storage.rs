@@ -29,6 +29,7 @@ fn fio_verifies_a_virtual_function_over_msix_and_no_request_reaches_turnstile() 
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_sata_disk_works_over_msi() {
     let _turn = Turn::take();
     // The disk's driver is not the controller's, so the guest loads it and waits by itself.
@@ -47,6 +48,7 @@ fn a_sata_disk_works_over_msi() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn two_guests_use_two_virtual_functions_at_once_beside_a_share() {
     let turn = Turn::take();
     let dir = tempfile::tempdir().unwrap();
@@ -72,6 +74,7 @@ fn two_guests_use_two_virtual_functions_at_once_beside_a_share() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn two_devices_of_one_group_work_beside_one_of_another() {
     let turn = Turn::take();
     let addresses = [FirstOfPair.address(), turn.vf(0), SecondOfPair.address()];

@@ -22,6 +22,7 @@ fn read(guest: &mut Guest, tag: &str) -> Cost {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn dax_reads_without_requests_and_eagerly_with_a_tenth_of_the_violations() {
     let dir = with_large_file();
     let share = |tag| dir.share(tag, &format!(",dax={tag},window=512M"));
@@ -37,6 +38,7 @@ fn dax_reads_without_requests_and_eagerly_with_a_tenth_of_the_violations() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn sequential_dax_writes_and_pmem_reads_take_few_violations_and_holes_stay() {
     const PAGES: u64 = (FILE_MIB * MIB / 4096) as u64;
     let dir = with_large_file();

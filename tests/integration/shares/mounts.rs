@@ -42,6 +42,7 @@ fn every_server_works_over_pci() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn every_server_works_over_mmio() {
     assert_every_server_works("mmio");
 }

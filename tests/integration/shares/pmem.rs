@@ -33,6 +33,7 @@ fn ext4_is_mapped_flushed_and_left_clean() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn one_erofs_of_any_size_is_the_root_of_two_vms_at_once() {
     let tree = Tree::new().with_executable("bin/greet", "#!/bin/sh\necho hello\n");
     let image = tree.erofs();

@@ -58,6 +58,7 @@ fn sparse_on_tmpfs(pieces: usize) -> NamedTempFile {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn only_a_sequential_read_is_mapped_ahead() {
     let dir = Dir::new();
     let contents = pattern(1, 16 * PIECE);
@@ -96,6 +97,7 @@ fn no_write_is_lost_once_the_device_has_stopped_watching() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn holes_on_tmpfs_are_not_filled_ahead_of_a_reader() {
     let image = sparse_on_tmpfs(4);
     let rig = Rig::new(image.path());

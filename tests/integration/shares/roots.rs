@@ -28,6 +28,7 @@ fn a_directory_boots_and_gains_only_what_the_guest_wrote() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_directory_boots_with_dax() {
     assert_only_the_guests_write_is_left(",dax", &["virtiofs", "rw", "dax=always"]);
 }

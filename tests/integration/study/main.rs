@@ -96,6 +96,7 @@ fn a_tiny_study_counts_what_tuning_removes_and_its_report_fits_a_phone() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn every_other_study_runs_into_one_report() {
     let out = tempfile::tempdir().unwrap();
     let scores = out.path().join("scores.csv");
@@ -127,6 +128,7 @@ fn every_other_study_runs_into_one_report() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn gvisor_a_peer_and_a_virtual_function_start() {
     let out = tempfile::tempdir().unwrap();
     let words = "startup --stacks gvisor,vfio,qemu --case alone --case ablation";
@@ -147,6 +149,7 @@ fn a_missing_program_is_named_with_its_package() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn an_interrupted_study_resumes_and_can_be_compared() {
     let out = tempfile::tempdir().unwrap();
     let words = "file-io --stacks host --operations read --file-mib 4 --rounds 3 --seconds 2";
