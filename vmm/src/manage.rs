@@ -5,8 +5,10 @@ use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
+use std::time::Duration;
 
 use turnstile_devices::rate_limit::{Limits, Rate};
+use turnstile_devices::virtio::balloon;
 use turnstile_devices::virtio::block::Block;
 use turnstile_devices::virtio::mem::{self, Mem};
 use turnstile_devices::virtio::vhost_user_block::{self, VhostUserBlock};
@@ -14,7 +16,7 @@ use turnstile_sys as sys;
 
 use crate::arch::Accesses;
 use crate::config::device::DeviceConfig;
-use crate::config::{Disk, Net, PluggableMemory, Pmem};
+use crate::config::{Balloon, Disk, Net, PluggableMemory, Pmem};
 use crate::error::{Context, Error};
 use crate::snapshot::SaveParts;
 use crate::vm::Vm;
@@ -79,6 +81,40 @@ impl Vm {
     /// Takes a device off the PCI bus, once its I/O is complete. The guest is not asked.
     pub fn unplug(&self, id: &str) -> Result<(), Error> {
         self.devices.unplug(id)
+    }
+
+    /// Asks the guest for its statistics now, and then at this interval. The statistics cannot be
+    /// switched on or off, so zero is accepted only by a balloon that has none.
+    pub fn set_balloon_statistics_interval(&self, interval: Duration) -> Result<(), Error> {
+        self.with_balloon(|device| device.set_statistics_interval(interval))
+    }
+
+    /// Asks the guest for its free pages, which it holds until the run is stopped. With
+    /// `acknowledge_on_stop` the run stops as soon as the guest has no more to give.
+    pub fn start_free_page_hinting(&self, acknowledge_on_stop: bool) -> Result<(), Error> {
+        self.with_balloon(|device| device.start_hinting(acknowledge_on_stop))
+    }
+
+    /// Lets the guest use the pages that it has hinted.
+    pub fn stop_free_page_hinting(&self) -> Result<(), Error> {
+        self.with_balloon(balloon::Balloon::stop_hinting)
+    }
+
+    /// The balloon's size, settings and counts, and what the guest last said.
+    pub fn balloon_status(&self) -> Result<balloon::Status, Error> {
+        self.with_balloon(|device| Ok(*sys::lock(&device.status())))
+    }
+
+    fn with_balloon<T>(
+        &self,
+        act: impl FnOnce(&mut balloon::Balloon) -> Result<T, balloon::Refusal>,
+    ) -> Result<T, Error> {
+        self.ending.check()?;
+        let Ok(handle) = self.devices.virtio_handle(Balloon::ID) else {
+            return Err(Error::setting("--balloon", "the VM has no balloon"));
+        };
+        let outcome = handle.update(act).context("reach the balloon")?;
+        outcome.map_err(|refusal| Error::setting("--balloon", refusal))
     }
 
     /// Asks the guest to plug or unplug blocks of its [`PluggableMemory`] until it has `bytes`.

@@ -5,17 +5,13 @@ use std::io;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use turnstile_devices::virtio::balloon::{self, BalloonOptions, Granule, Status};
-use turnstile_sys as sys;
+use turnstile_devices::virtio::balloon::{self, BalloonOptions, Granule};
 use turnstile_sys::sandbox::DevicePolicy;
 
 use super::device::{BuiltDevice, DeviceConfig, OpenContext, OpenDevice};
-use crate::Vm;
-use crate::error::{Context, Error};
+use crate::error::Error;
 use crate::memory::HugePages;
 use crate::meter::BalloonProbe;
-
-const SETTING: &str = "--balloon";
 
 /// A virtio-balloon device. The default is what `--balloon` gives.
 #[doc(hidden)]
@@ -58,7 +54,7 @@ impl DeviceConfig for Balloon {
     }
 
     fn setting(&self) -> &'static str {
-        SETTING
+        "--balloon"
     }
 
     fn guest_modules(&self) -> &'static [&'static str] {
@@ -97,42 +93,5 @@ impl DeviceConfig for Balloon {
             Ok(BuiltDevice { probe, ..BuiltDevice::new(device) })
         });
         Ok(OpenDevice { discards_ram: true, ..device })
-    }
-}
-
-#[doc(hidden)]
-impl Vm {
-    /// Asks the guest for its statistics now, and then at this interval. The statistics cannot be
-    /// switched on or off, so zero is accepted only by a balloon that has none.
-    pub fn set_balloon_statistics_interval(&self, interval: Duration) -> Result<(), Error> {
-        self.with_balloon(|device| device.set_statistics_interval(interval))
-    }
-
-    /// Asks the guest for its free pages, which it holds until the run is stopped. With
-    /// `acknowledge_on_stop` the run stops as soon as the guest has no more to give.
-    pub fn start_free_page_hinting(&self, acknowledge_on_stop: bool) -> Result<(), Error> {
-        self.with_balloon(|device| device.start_hinting(acknowledge_on_stop))
-    }
-
-    /// Lets the guest use the pages that it has hinted.
-    pub fn stop_free_page_hinting(&self) -> Result<(), Error> {
-        self.with_balloon(balloon::Balloon::stop_hinting)
-    }
-
-    /// The balloon's size, settings and counts, and what the guest last said.
-    pub fn balloon_status(&self) -> Result<Status, Error> {
-        self.with_balloon(|device| Ok(*sys::lock(&device.status())))
-    }
-
-    fn with_balloon<T>(
-        &self,
-        act: impl FnOnce(&mut balloon::Balloon) -> Result<T, balloon::Refusal>,
-    ) -> Result<T, Error> {
-        self.ending.check()?;
-        let Ok(handle) = self.devices.virtio_handle(Balloon::ID) else {
-            return Err(Error::setting(SETTING, "the VM has no balloon"));
-        };
-        let outcome = handle.update(act).context("reach the balloon")?;
-        outcome.map_err(|refusal| Error::setting(SETTING, refusal))
     }
 }

@@ -3,17 +3,13 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 
 use kvm_bindings::{KVM_MEM_LOG_DIRTY_PAGES, KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use turnstile_devices::GuestRam;
 use turnstile_devices::page_set::{PAGE_SIZE, PageSet};
 use turnstile_devices::window::Window;
-use turnstile_sys as sys;
-use vm_memory::GuestAddress;
 
-use super::vm::KvmVm;
 use crate::memory::{WindowRequest, Windows};
 
 #[derive(Default)]
@@ -58,7 +54,12 @@ impl Slots {
     /// # Safety
     ///
     /// As for [`Self::add`].
-    unsafe fn add_ram(&mut self, vm: &VmFd, ram: &GuestRam, pages: Range<usize>) -> io::Result<()> {
+    pub(super) unsafe fn add_ram(
+        &mut self,
+        vm: &VmFd,
+        ram: &GuestRam,
+        pages: Range<usize>,
+    ) -> io::Result<()> {
         let flags = if self.is_logging { KVM_MEM_LOG_DIRTY_PAGES } else { 0 };
         for span in ram.spans(pages) {
             let range = span.address.0..span.address.0 + span.byte_len() as u64;
@@ -71,7 +72,7 @@ impl Slots {
     /// # Safety
     ///
     /// As for [`Self::add`].
-    unsafe fn add_window(
+    pub(super) unsafe fn add_window(
         &mut self,
         vm: &VmFd,
         window: &Window,
@@ -113,66 +114,36 @@ impl Slots {
         self.taken.insert(range.start, Slot { region, pages });
         Ok(())
     }
-}
-
-impl KvmVm {
-    /// Lets the guest reach RAM that it has plugged.
-    pub(crate) fn add_ram(&self, range: Range<u64>) -> io::Result<()> {
-        let len = usize::try_from(range.end - range.start).map_err(io::Error::other)?;
-        for pages in self.memory.pages_at(GuestAddress(range.start), len) {
-            // SAFETY: `self` keeps the RAM mapped.
-            unsafe { sys::lock(&self.slots).add_ram(&self.fd, &self.memory, pages) }?;
-        }
-        Ok(())
-    }
-
-    /// Lets the guest, and the devices' system calls, reach the window of a device that joins it.
-    pub(crate) fn add_window(
-        &self,
-        window: &Arc<Window>,
-        request: &WindowRequest,
-    ) -> io::Result<()> {
-        self.memory.add_window(Arc::clone(window));
-        // SAFETY: the RAM, which `self` keeps, has the window now.
-        unsafe { sys::lock(&self.slots).add_window(&self.fd, window, request) }
-    }
-
-    /// The pages of RAM that the guest can reach, in ascending order.
-    pub(crate) fn ram_in_slots(&self) -> Vec<Range<usize>> {
-        sys::lock(&self.slots).taken.values().filter_map(|slot| slot.pages.clone()).collect()
-    }
 
     /// Deletes the slot that starts at the guest address `start`.
-    pub(crate) fn remove_slot(&self, start: u64) -> io::Result<()> {
-        let mut slots = sys::lock(&self.slots);
-        let region = slots.taken.get(&start).ok_or(io::ErrorKind::NotFound)?.region;
+    pub(super) fn remove(&mut self, vm: &VmFd, start: u64) -> io::Result<()> {
+        let region = self.taken.get(&start).ok_or(io::ErrorKind::NotFound)?.region;
         let empty = kvm_userspace_memory_region { memory_size: 0, ..region };
         // SAFETY: the call gives the guest no memory.
-        unsafe { self.fd.set_user_memory_region(empty) }?;
-        slots.taken.remove(&start);
-        slots.released.push(region.slot);
+        unsafe { vm.set_user_memory_region(empty) }?;
+        self.taken.remove(&start);
+        self.released.push(region.slot);
         Ok(())
     }
 
-    /// Has KVM note the pages of RAM that the guest writes, and the devices those that they write. From
-    /// then on KVM maps them 4 KiB at a time. No device may be at work.
-    pub(crate) fn start_dirty_log(&self) -> io::Result<()> {
-        let mut slots = sys::lock(&self.slots);
-        for slot in slots.taken.values_mut().filter(|slot| slot.pages.is_some()) {
+    pub(super) fn ram(&self) -> Vec<Range<usize>> {
+        self.taken.values().filter_map(|slot| slot.pages.clone()).collect()
+    }
+
+    pub(super) fn start_dirty_log(&mut self, vm: &VmFd) -> io::Result<()> {
+        for slot in self.taken.values_mut().filter(|slot| slot.pages.is_some()) {
             slot.region.flags = KVM_MEM_LOG_DIRTY_PAGES;
             // SAFETY: the slot has had this memory all along.
-            unsafe { self.fd.set_user_memory_region(slot.region) }?;
+            unsafe { vm.set_user_memory_region(slot.region) }?;
         }
-        self.memory.dirty_log();
-        slots.is_logging = true;
+        self.is_logging = true;
         Ok(())
     }
 
-    /// Moves KVM's notes to `dirty`.
-    pub(crate) fn take_dirty_log(&self, dirty: &PageSet) -> io::Result<()> {
-        for Slot { region, pages } in sys::lock(&self.slots).taken.values() {
+    pub(super) fn take_dirty_log(&self, vm: &VmFd, dirty: &PageSet) -> io::Result<()> {
+        for Slot { region, pages } in self.taken.values() {
             let Some(pages) = pages else { continue };
-            let log = self.fd.get_dirty_log(region.slot, pages.len() * PAGE_SIZE)?;
+            let log = vm.get_dirty_log(region.slot, pages.len() * PAGE_SIZE)?;
             dirty.insert_bitmap(pages.start, &log);
         }
         Ok(())

@@ -1,21 +1,24 @@
-//! One KVM virtual machine: its interrupt routes and eventfds. `slots.rs` has its memory.
+//! One KVM virtual machine: its memory, interrupt routes and eventfds.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use kvm_bindings::*;
 use kvm_ioctls::{DeviceFd, IoEventAddress, Kvm, NoDatamatch, VmFd};
 use turnstile_devices::GuestRam;
 use turnstile_devices::bus::Space;
 use turnstile_devices::hypervisor::{Doorbell, Gsi, Hypervisor, MsiMessage};
+use turnstile_devices::page_set::PageSet;
+use turnstile_devices::window::Window;
 use turnstile_sys::{self as sys, Event};
+use vm_memory::GuestAddress;
 
 use super::slots::Slots;
 use crate::arch;
 use crate::error::{Context, Error};
-use crate::memory::Windows;
+use crate::memory::{WindowRequest, Windows};
 
 /// KVM_MAX_IRQ_ROUTES.
 const MAX_ROUTES: u32 = 4096;
@@ -68,6 +71,50 @@ impl KvmVm {
             vfio_device: Mutex::default(),
             memory: memory.clone(),
         })
+    }
+
+    /// Lets the guest reach RAM that it has plugged.
+    pub(crate) fn add_ram(&self, range: Range<u64>) -> io::Result<()> {
+        let len = usize::try_from(range.end - range.start).map_err(io::Error::other)?;
+        for pages in self.memory.pages_at(GuestAddress(range.start), len) {
+            // SAFETY: `self` keeps the RAM mapped.
+            unsafe { sys::lock(&self.slots).add_ram(&self.fd, &self.memory, pages) }?;
+        }
+        Ok(())
+    }
+
+    /// Lets the guest, and the devices' system calls, reach the window of a device that joins it.
+    pub(crate) fn add_window(
+        &self,
+        window: &Arc<Window>,
+        request: &WindowRequest,
+    ) -> io::Result<()> {
+        self.memory.add_window(Arc::clone(window));
+        // SAFETY: the RAM, which `self` keeps, has the window now.
+        unsafe { sys::lock(&self.slots).add_window(&self.fd, window, request) }
+    }
+
+    /// Takes away the RAM, the window or the BAR that starts at the guest address `start`.
+    pub(crate) fn remove_slot(&self, start: u64) -> io::Result<()> {
+        sys::lock(&self.slots).remove(&self.fd, start)
+    }
+
+    /// The pages of RAM that the guest can reach, in ascending order.
+    pub(crate) fn ram_in_slots(&self) -> Vec<Range<usize>> {
+        sys::lock(&self.slots).ram()
+    }
+
+    /// Has KVM note the pages of RAM that the guest writes, and the devices those that they write. From
+    /// then on KVM maps them 4 KiB at a time. No device may be at work.
+    pub(crate) fn start_dirty_log(&self) -> io::Result<()> {
+        sys::lock(&self.slots).start_dirty_log(&self.fd)?;
+        self.memory.dirty_log();
+        Ok(())
+    }
+
+    /// Moves KVM's notes to `dirty`.
+    pub(crate) fn take_dirty_log(&self, dirty: &PageSet) -> io::Result<()> {
+        sys::lock(&self.slots).take_dirty_log(&self.fd, dirty)
     }
 }
 

@@ -5,6 +5,7 @@ mod devices;
 mod metrics;
 mod snapshots;
 
+use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::{env, fs};
@@ -247,6 +248,32 @@ fn metadata_comes_from_a_file_and_keeps_to_its_limit() {
     client.tell("PATCH", "/mmds", json!({ "a": null, "c": "3" }));
     assert_eq!(client.ask("PATCH", "/mmds", json!({ "d": "4" })).0, 413);
     assert_eq!(client.get("/mmds"), json!({ "b": "2", "c": "3" }));
+}
+
+#[test]
+fn each_of_the_users_filters_binds_its_own_threads() {
+    // Classic BPF: load the call's number, and trap if it is `call`.
+    let forbid = |call: libc::c_long| {
+        let give = |action: u32| u64::from(action) << 32 | 0x06;
+        let compare = call.cast_unsigned() << 32 | 1 << 24 | 0x15;
+        vec![0x20, compare, give(libc::SECCOMP_RET_TRAP), give(libc::SECCOMP_RET_ALLOW)]
+    };
+    for (category, call, status) in [
+        ("vcpu", libc::SYS_ioctl, 148),
+        ("vmm", libc::SYS_ppoll, 148),
+        ("api", libc::SYS_accept4, 148),
+        ("vcpu", libc::SYS_accept4, 0),
+    ] {
+        let scratch = Scratch::new();
+        let mut filters =
+            BTreeMap::from(["vmm", "api", "vcpu"].map(|it| (it, forbid(libc::SYS_mount))));
+        filters.insert(category, forbid(call));
+        scratch.write("filters", bitcode::serialize(&filters).unwrap());
+        let last = if status == 0 { Step::Hello } else { Step::Idle };
+        let mut command = configured(&scratch, &[read(0, 512), last], json!({}));
+        Process::run(command.args(["--api-sock", "api", "--seccomp-filter", "filters"]))
+            .assert_code(status);
+    }
 }
 
 #[test]
