@@ -1,6 +1,7 @@
 //! The memory balloon (5.5): RAM that the guest frees or is asked to give up goes back to the host,
 //! and the guest says how it uses the rest.
 
+mod hint_commands;
 mod hinting;
 mod pages;
 mod statistics;
@@ -12,8 +13,8 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+pub use hint_commands::Hinting;
 use hinting::HintService;
-pub use hinting::Hinting;
 pub use pages::Granule;
 use pages::Reclaimer;
 use serde::{Deserialize, Serialize};

@@ -166,7 +166,8 @@ impl Instance {
         let running = Running::new(Arc::new(prepared.start_paused()?), &config, transport)?;
         environment.started(&running.vm, policy)?;
         if let Some(broker) = &self.broker {
-            broker.announce_start(&config)?;
+            // This fails only if the broker has gone, which the wait for its next request reports.
+            let _ = broker.announce_start(&config);
         }
         self.config = config;
         self.new_taps.clear();
