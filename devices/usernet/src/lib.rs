@@ -1,0 +1,1 @@
+//! A guest's network without root: Ethernet frames in, the host's sockets out.

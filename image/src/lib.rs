@@ -1,0 +1,1 @@
+//! OCI images for Turnstile: pulls them, and keeps each as one erofs file.
