@@ -81,7 +81,7 @@ pub fn filter_calls(role: Role, policy: &Policy) -> io::Result<()> {
 }
 
 /// Takes every capability from this thread, and the means to regain one by running a program.
-fn drop_privileges() -> io::Result<()> {
+pub fn drop_privileges() -> io::Result<()> {
     let none = CapabilitySet::empty();
     set_no_new_privs(true)?;
     set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
