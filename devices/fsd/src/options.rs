@@ -1,5 +1,6 @@
 //! What to share, and how.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags};
@@ -63,7 +64,10 @@ pub struct Options {
     /// Whether mounts that the host makes in the directory later are shared too. The share must
     /// then be writable.
     pub follow_mounts: bool,
-    /// Names at the top of the share that the guest can mount on even if they do not exist.
+    /// The one name in the directory that the guest can reach, if it is not to have them all.
+    #[serde(default)]
+    pub only_file: Option<OsString>,
+    /// Paths in the share that the guest can mount on even if they do not exist.
     pub stand_ins: Vec<String>,
     /// The path in the share at and below which the guest's set-ID bits, device nodes and file
     /// capabilities reach the host. `*` stands for any one name, and an empty path for the whole
@@ -99,6 +103,7 @@ impl Options {
             large_requests: true,
             dax_readahead: true,
             follow_mounts: false,
+            only_file: None,
             stand_ins: Vec::new(),
             privileged: None,
             owner: (0, 0),

@@ -17,15 +17,29 @@ pub struct Account {
     pub home: String,
 }
 
+/// The group of a user whom `/etc/passwd` does not list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DefaultGroup {
+    /// The group with the user's own number.
+    Own,
+    /// Root's group, as in Docker. Images give it their files for that reason.
+    Root,
+}
+
 impl Account {
     /// Looks up `USER[:GROUP]`, each a name or a number.
-    pub fn find(wanted: &str) -> Result<Self> {
+    pub fn find(wanted: &str, default_group: DefaultGroup) -> Result<Self> {
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-        Self::find_in(wanted, &read("/etc/passwd"), &read("/etc/group"))
+        Self::find_in(wanted, default_group, &read("/etc/passwd"), &read("/etc/group"))
     }
 
     /// Does what [`find`](Self::find) does, given the text of both files.
-    pub fn find_in(wanted: &str, passwd: &str, group: &str) -> Result<Self> {
+    pub fn find_in(
+        wanted: &str,
+        default_group: DefaultGroup,
+        passwd: &str,
+        group: &str,
+    ) -> Result<Self> {
         let (user, only_group) = match wanted.split_once(':') {
             Some((user, group)) => (user, Some(group)),
             None => (wanted, None),
@@ -37,8 +51,10 @@ impl Account {
         let gid = match only_group {
             Some(name) => id(look_up(group, name).map_or(name, |entry| entry[2]))
                 .with_context(|| format!("--user: the guest's /etc/group has no group `{name}`"))?,
-            // A default of 0 would make an unknown user a member of root's group.
-            None => field(3).and_then(id).unwrap_or(uid),
+            None => field(3).and_then(id).unwrap_or(match default_group {
+                DefaultGroup::Own => uid,
+                DefaultGroup::Root => 0,
+            }),
         };
         let is_member = |entry: &Vec<&str>| {
             only_group.is_none() && entry[3].split(',').any(|member| Some(member) == field(0))
@@ -73,7 +89,8 @@ mod tests {
     fn find(wanted: &str) -> Result<(u32, u32, Vec<u32>, String)> {
         let passwd = "broken\nroot:x:0:0::/root:/bin/sh\nweb:x:33:34::/srv:/bin/false\n";
         let group = "web:x:34:web\nlog:x:4:backup,web\nother:x:5:webmaster\n";
-        let Account { uid, gid, groups, home } = Account::find_in(wanted, passwd, group)?;
+        let Account { uid, gid, groups, home } =
+            Account::find_in(wanted, DefaultGroup::Own, passwd, group)?;
         Ok((uid, gid, groups, home))
     }
 

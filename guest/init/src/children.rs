@@ -14,7 +14,7 @@ use crate::{console, sys};
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// For kill(2), every process but this one.
-const EVERY_PROCESS: i32 = -1;
+pub const EVERY_PROCESS: i32 = -1;
 
 /// A child that has ended.
 pub struct Exit {
@@ -29,12 +29,12 @@ pub fn reap() -> Vec<Exit> {
     iter::from_fn(|| try_wait().ok()?).collect()
 }
 
-/// Returns once every other process has gone or cannot be killed, and tells `ended` of each child.
+/// Follows a SIGTERM to [`EVERY_PROCESS`]. Returns once they have all gone or cannot be killed, and
+/// tells `ended` of each child.
 ///
 /// Only `on_terminals` get SIGHUP, since an interactive shell ignores SIGTERM. SIGHUP would kill
 /// any other process that is writing its data on SIGTERM.
-pub fn end_all(kill_timeout: Duration, on_terminals: &[Pid], mut ended: impl FnMut(Exit)) {
-    signal(EVERY_PROCESS, libc::SIGTERM);
+pub fn finish_all(kill_timeout: Duration, on_terminals: &[Pid], mut ended: impl FnMut(Exit)) {
     for leader in on_terminals {
         signal(leader.as_raw_nonzero().get(), libc::SIGHUP);
     }

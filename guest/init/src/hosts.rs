@@ -13,7 +13,7 @@ use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount
 
 use crate::mount_points::MountPoints;
 
-const PATH: &str = "/etc/hosts";
+pub const PATH: &str = "/etc/hosts";
 
 const CONTENTS: &[u8] = b"# Turnstile provides this file because the root has none.\n\
                           127.0.0.1\tlocalhost\n\

@@ -3,6 +3,9 @@
 /// PID 1, under the name that the kernel looks for.
 pub const INIT: &str = "/init";
 
+/// PID 1's program once the initramfs is out of reach.
+pub const OWN_EXECUTABLE: &str = "/proc/1/exe";
+
 /// A program that PID 1 executes in place of mounting a root disk, if it is there.
 pub const STAGE2: &str = "/stage2";
 

@@ -6,6 +6,7 @@
 
 pub mod account;
 pub mod clock;
+pub mod copy;
 mod filesystem;
 pub mod layout;
 pub mod mount_table;

@@ -6,23 +6,27 @@ mod button;
 mod children;
 mod cmdline;
 mod console;
+mod disks;
 mod host_clock;
 mod hosts;
 mod image_init;
 mod kernel_log;
 mod last_sync;
 mod lock_waits;
+mod modprobe;
 mod modules;
 mod mount_points;
 mod mounts;
 mod network;
 mod passthrough;
 mod power;
+mod resolv_conf;
 mod root;
 mod shadow;
 mod shell;
 mod sys;
 mod sysfs;
+mod tools;
 
 use std::convert::Infallible;
 use std::fs::File;
@@ -31,7 +35,7 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use turnstile_init::setup::Setup;
 use turnstile_init::{layout, protocol};
 
@@ -44,6 +48,9 @@ use network::Interfaces;
 use power::{End, RootChanges};
 
 fn main() -> ExitCode {
+    if !rustix::process::getpid().is_init() {
+        return tools::run();
+    }
     let Err(error) = boot();
     warn(&error);
     // The kernel panics when PID 1 exits, and drops what the console has yet to send.
@@ -52,7 +59,6 @@ fn main() -> ExitCode {
 }
 
 fn boot() -> Result<Infallible> {
-    ensure!(rustix::process::getpid().is_init(), "this program runs only as a guest's PID 1");
     mounts::mount_kernel_file_systems()?;
     modules::load_list(layout::BOOT_LIST);
     if Path::new(layout::STAGE2).exists() {
@@ -74,9 +80,7 @@ fn boot() -> Result<Infallible> {
         let entered = enter_root(&cmdline, &setup, &mut changes);
         best_effort(lock_waits::watch(Place::Thread));
         // An error must not end PID 1: the kernel's panic would bury the reason under its trace.
-        best_effort(
-            entered.and_then(|interfaces| agent::serve(setup.kill_timeout(), clock, interfaces)),
-        );
+        best_effort(entered.and_then(|interfaces| agent::serve(&setup, clock, interfaces)));
         return power::shut_down(End::PowerOff, &cmdline, changes);
     }
 
@@ -93,18 +97,23 @@ fn boot() -> Result<Infallible> {
     power::shut_down(end, &cmdline, changes)
 }
 
-/// Mounts the root and the shares, and moves into the root.
+/// Mounts the root, the shares and the disks, and moves into the root.
 fn enter_root(cmdline: &Cmdline, setup: &Setup, changes: &mut RootChanges) -> Result<Interfaces> {
     let RootChanges { points, hosts } = changes;
     let interfaces = beside_passthrough(setup, || {
         root::mount(cmdline, mount_points::NEW_ROOT)?;
-        let interfaces = network::configure(&setup.interfaces)?;
+        let interfaces = network::configure(setup)?;
         if setup.ephemeral {
-            mounts::cover_root()?;
+            mounts::cover_root(setup.layer_disk)?;
         }
         points.provide_at_top(&setup.mount_points())?;
         Ok(interfaces)
     })?;
+    let mounts = mounts::locate(&setup.mounts)?;
+    let modules = setup.modules.as_ref().filter(|modules| !modprobe::root_has_own(modules));
+    if modules.is_some() {
+        modprobe::serve_the_kernel();
+    }
     mounts::switch_root()?;
     if setup.ephemeral {
         best_effort(shadow::replace_unreadable());
@@ -113,7 +122,17 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, changes: &mut RootChanges) -> Re
     if stays_pid_1 {
         mounts::mount_api_file_systems(points, setup.agent);
     }
-    mounts::mount_shares(&setup.mounts, points)?;
+    if let Some(modules) = modules {
+        best_effort(modprobe::mount(modules, points));
+    }
+    if setup.image.is_some() {
+        // An image's own file describes the container that built it. Most images have none.
+        let _ = fs::remove_file(hosts::PATH);
+    }
+    if let Some(network) = &setup.user_network {
+        best_effort(resolv_conf::provide(&network.resolv_conf, setup.ephemeral, points));
+    }
+    mounts::mount_all(&mounts, points)?;
     // Under another init, nobody would take the file out of the root again.
     if stays_pid_1 || setup.ephemeral {
         *hosts = best_effort(Hosts::provide(points)).flatten();

@@ -19,7 +19,7 @@ pub const NEW_ROOT: &str = "/sysroot";
 
 #[derive(Default)]
 pub struct MountPoints {
-    /// The directories that were made in the user's file systems, oldest first.
+    /// The directories and empty files that were made in the user's file systems, oldest first.
     created: Vec<PathBuf>,
     /// The directories that are covered by a mirror, only to hold mount points.
     mirrors: Vec<PathBuf>,
@@ -67,6 +67,27 @@ impl MountPoints {
         fs::create_dir(target)
     }
 
+    /// Ensures that `target` is a file or a link.
+    pub fn provide_file(&mut self, target: &Path) -> io::Result<()> {
+        match target.symlink_metadata() {
+            Ok(metadata) if metadata.is_dir() => return Err(ErrorKind::IsADirectory.into()),
+            Ok(_) => return Ok(()),
+            Err(_) => {}
+        }
+        let Some(parent) = target.parent() else { return Ok(()) };
+        self.provide(parent)?;
+        match File::create_new(target) {
+            Ok(_) => self.created.push(target.to_owned()),
+            // The root cannot be covered any more.
+            Err(error) if parent.parent().is_none() => return Err(error),
+            Err(_) => {
+                self.cover(parent)?;
+                File::create_new(target)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Covers `dir` with a mirror, which takes new entries until [`Self::make_mirrors_read_only`].
     pub fn cover(&mut self, dir: &Path) -> io::Result<()> {
         mirror(dir)?;
@@ -86,12 +107,13 @@ impl MountPoints {
         Ok(())
     }
 
-    /// Removes the directories that were made.
+    /// Removes the mount points that were made.
     pub fn remove_created(self) {
-        for dir in self.created.iter().rev() {
-            while unmount(dir, UnmountFlags::DETACH).is_ok() {}
+        for path in self.created.iter().rev() {
+            while unmount(path, UnmountFlags::DETACH).is_ok() {}
+            let is_empty_file = path.metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
             // A directory that has gained files stays.
-            let _ = fs::remove_dir(dir);
+            let _ = if is_empty_file { fs::remove_file(path) } else { fs::remove_dir(path) };
         }
     }
 }

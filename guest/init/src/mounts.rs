@@ -1,20 +1,27 @@
 //! The guest's tree of mounts: pseudo file systems, the move into the root, and the way out.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::os::unix::fs::{MetadataExt, chown, chroot, symlink};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Access, access, statfs};
+use rustix::fs::{Access, CWD, access, statfs};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, mount, mount_move, mount_remount};
+use rustix::mount::{
+    MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, mount_move, mount_remount,
+    move_mount, open_tree, unmount,
+};
 use turnstile_init::layout;
 use turnstile_init::mount_table::{self, MountEntry};
-use turnstile_init::setup::Mount;
+use turnstile_init::setup::{Mount, MountSource};
 
 use crate::console::best_effort;
 use crate::mount_points::{MountPoints, NEW_ROOT};
+use crate::{disks, modules};
+
+/// Where the layer that covers the root is mounted, in the initramfs.
+const LAYER: &str = "/layer";
 
 const KERNEL_FILE_SYSTEMS: [(&str, &str); 3] =
     [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")];
@@ -52,11 +59,14 @@ pub fn switch_root() -> Result<()> {
         .context("cannot switch to the root")
 }
 
-/// Puts a layer in memory over [`NEW_ROOT`], which takes every change.
-pub fn cover_root() -> Result<()> {
+/// Puts a layer over [`NEW_ROOT`] that takes every change. The layer is on `disk`, or else in memory.
+pub fn cover_root(disk: Option<usize>) -> Result<()> {
     let cover = || {
-        fs::create_dir("/layer")?;
-        mount("tmpfs", "/layer", "tmpfs", MountFlags::empty(), c"size=75%")?;
+        fs::create_dir(LAYER)?;
+        match disk {
+            Some(index) => mount_layer_disk(index)?,
+            None => mount("tmpfs", LAYER, "tmpfs", MountFlags::empty(), c"size=75%")?,
+        }
         fs::create_dir("/layer/upper")?;
         fs::create_dir("/layer/work")?;
         // The root directory takes these from the upper layer.
@@ -66,24 +76,93 @@ pub fn cover_root() -> Result<()> {
         // Without redirects, no directory of the lower layer can be renamed.
         let layers = "upperdir=/layer/upper,workdir=/layer/work,redirect_dir=on";
         let options = CString::new(format!("lowerdir={NEW_ROOT},{layers}"))?;
-        io::Result::Ok(mount("overlay", NEW_ROOT, "overlay", MountFlags::empty(), &*options)?)
+        anyhow::Ok(mount("overlay", NEW_ROOT, "overlay", MountFlags::empty(), &*options)?)
     };
-    cover().context("--ephemeral: cannot mount the layer, which takes overlayfs and tmpfs")
+    cover().context(match disk {
+        Some(_) => "--image: cannot mount the layer, which takes overlayfs and ext4",
+        None => "--ephemeral: cannot mount the layer, which takes overlayfs and tmpfs",
+    })
 }
 
-pub fn mount_shares(shares: &[Mount], points: &mut MountPoints) -> Result<()> {
-    let mut shares: Vec<_> = shares.iter().collect();
-    // One share may be inside another.
-    shares.sort_by_key(|share| &share.target);
-    for Mount { tag, target, dax, read_only } in shares {
+/// Left alone, ext4 would write all of the disk's inode tables, and keep all of its bitmaps in memory.
+fn mount_layer_disk(index: usize) -> Result<()> {
+    let device = disks::wait_for(index)?;
+    let attempt =
+        |options| disks::mount(&device, LAYER.as_ref(), "ext4", MountFlags::empty(), options);
+    // Linux has the second option from 5.13 on, when it began to prefetch.
+    attempt(c"noinit_itable,no_prefetch_block_bitmaps").or_else(|_| attempt(c"noinit_itable"))
+}
+
+/// A [`Mount`] whose file system is known, and has its driver.
+pub struct Located<'a> {
+    mount: &'a Mount,
+    /// A share's tag, or a disk's node.
+    source: PathBuf,
+    kind: &'static str,
+}
+
+/// Comes before the switch to the root, which puts the drivers out of reach. The result is in the
+/// order of mounting, since one mount may be inside another.
+pub fn locate(mounts: &[Mount]) -> Result<Vec<Located<'_>>> {
+    let mut located = Vec::new();
+    for mount in mounts {
+        let (source, kind) = match &mount.source {
+            MountSource::Share { tag, .. } => (tag.into(), "virtiofs"),
+            MountSource::Disk(index) => {
+                let (device, kind) = disks::wait_for(*index)
+                    .and_then(|disk| disks::locate(&disk, "mount one in the command"))
+                    .with_context(|| format!("--disk at={}", mount.target.display()))?;
+                modules::load_list(kind.name());
+                (device, kind.name())
+            }
+        };
+        located.push(Located { mount, source, kind });
+    }
+    located.sort_by_key(|it| &it.mount.target);
+    Ok(located)
+}
+
+pub fn mount_all(mounts: &[Located<'_>], points: &mut MountPoints) -> Result<()> {
+    for Located { mount: Mount { source: what, target, read_only }, source, kind } in mounts {
         let place = target.display();
-        points.provide(target).context(format!("cannot make {place} for the share `{tag}`"))?;
         let flags = if *read_only { MountFlags::RDONLY } else { MountFlags::empty() };
+        let MountSource::Share { tag, dax, file } = what else {
+            points.provide(target).context(format!("cannot make {place} for a --disk"))?;
+            disks::mount(source, target, kind, flags, c"").context(format!("--disk at={place}"))?;
+            continue;
+        };
         let options = if *dax { Some(c"dax") } else { None };
-        mount(tag, target, "virtiofs", flags, options)
-            .context(format!("cannot mount the share `{tag}` at {place}"))?;
+        let mount_at = |target: &Path| Ok(mount(source, target, *kind, flags, options)?);
+        let provided =
+            if file.is_some() { points.provide_file(target) } else { points.provide(target) };
+        provided.context(format!("cannot make {place} for the share `{tag}`"))?;
+        match file {
+            Some(name) => mount_one_file(mount_at, name, target),
+            None => mount_at(target),
+        }
+        .context(format!("cannot mount the share `{tag}` at {place}"))?;
     }
     Ok(())
+}
+
+fn mount_one_file(
+    mount_share: impl FnOnce(&Path) -> io::Result<()>,
+    name: &OsStr,
+    target: &Path,
+) -> io::Result<()> {
+    let staging = Path::new("/dev/share");
+    fs::create_dir(staging)?;
+    mount_share(staging)?;
+    bind_file(&staging.join(name), target)?;
+    unmount(staging, UnmountFlags::DETACH)?;
+    fs::remove_dir(staging)
+}
+
+/// Mounts the file `source` on `target`. A link there is covered, since it may lead nowhere.
+pub fn bind_file(source: &Path, target: &Path) -> io::Result<()> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    let file = open_tree(CWD, source, flags)?;
+    Ok(move_mount(file, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 /// Mounts what programs expect of an init system. Each step may fail without a word, because a root

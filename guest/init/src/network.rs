@@ -2,9 +2,10 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv6Addr};
+use std::path::Path;
 
 use anyhow::{Context, Result};
-use turnstile_init::setup::Interface;
+use turnstile_init::setup::{Interface, Setup};
 use turnstile_netlink::{Netlink, find, format_mac};
 
 const LOOPBACK: u32 = 1;
@@ -13,13 +14,21 @@ const LINK_LOCAL_PREFIX: u8 = 64;
 /// The host's interfaces in its order, each with its index and the settings that it was given.
 pub struct Interfaces(Vec<(u32, Interface)>);
 
-pub fn configure(interfaces: &[Interface]) -> Result<Interfaces> {
+pub fn configure(setup: &Setup) -> Result<Interfaces> {
     // A kernel may have no networking at all.
     let _ = set_up(LOOPBACK, &[], &[], 0);
     let mut configured = Vec::new();
-    for (rank, interface) in (0..).zip(interfaces) {
+    for (rank, interface) in (0..).zip(&setup.interfaces) {
         let index = find(interface.mac).context("--net: this kernel has no virtio-net driver")?;
-        set_up(index, &interface.addresses, &interface.gateways, rank).context("--net")?;
+        let Interface { mut addresses, mut gateways, mac } = interface.clone();
+        // The user has not asked for the IPv6 address of `--net user`, so a kernel may do without.
+        if setup.user_network.as_ref().is_some_and(|network| network.mac == mac)
+            && !Path::new("/proc/net/if_inet6").exists()
+        {
+            addresses.retain(|(address, _)| address.is_ipv4());
+            gateways.retain(IpAddr::is_ipv4);
+        }
+        set_up(index, &addresses, &gateways, rank).context("--net")?;
         configured.push((index, interface.clone()));
     }
     Ok(Interfaces(configured))

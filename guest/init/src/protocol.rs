@@ -11,6 +11,7 @@
 //! Each message is one frame of `turnstile-frame`.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 pub use turnstile_frame::{encode, receive, send};
@@ -144,6 +145,8 @@ pub enum Request {
     SignalGroup(i32),
     /// The process's terminal has a new size.
     Resize(WindowSize),
+    /// Send SIGTERM to the process and to all that it has started, and SIGKILL after this time.
+    Terminate(Duration),
 }
 
 /// A message from the agent about a process. The first is `Started`, `ExecFailed` or `Refused`.

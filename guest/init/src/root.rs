@@ -1,22 +1,19 @@
 //! Finds the root file system and mounts it.
 
 use std::ffi::{CStr, CString};
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::io::Errno;
 use rustix::mount::MountFlags;
-use turnstile_init::{FileSystem, layout};
+use turnstile_init::layout;
 
 use crate::cmdline::Cmdline;
+use crate::disks::{DISK_TIMEOUT, appears, locate};
 use crate::{modules, sysfs};
 
-/// A virtio disk is there once its driver has loaded, but others are probed in the background.
-const DISK_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a pmem disk may take to appear once its drivers are bound.
 const PMEM_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -66,7 +63,10 @@ fn find_on_disk<'a>(disk: &Path, cmdline: &'a Cmdline) -> Result<(PathBuf, &'a s
     }
     match &cmdline.root_type {
         Some(kind) => Ok((disk.to_owned(), kind)),
-        None => locate(disk).map(|(device, kind)| (device, kind.name())),
+        None => {
+            let advice = format!("choose one: --cmdline root={}N", disk.display());
+            locate(disk, &advice).map(|(device, kind)| (device, kind.name()))
+        }
     }
 }
 
@@ -79,17 +79,6 @@ fn await_pmem() {
     for number in 0..sysfs::expected_pmem_count() {
         appears(format!("/dev/pmem{number}").as_ref(), PMEM_TIMEOUT);
     }
-}
-
-fn appears(disk: &Path, timeout: Duration) -> bool {
-    let deadline = Instant::now() + timeout;
-    while !sysfs::can_open(disk) {
-        if Instant::now() >= deadline {
-            return false;
-        }
-        thread::sleep(Duration::from_millis(5));
-    }
-    true
 }
 
 fn why_no_disk(cmdline: &Cmdline) -> String {
@@ -110,34 +99,4 @@ fn why_no_disk(cmdline: &Cmdline) -> String {
     } else {
         format!("{cause}. If it has modules, put them in lib/modules/RELEASE beside it")
     }
-}
-
-/// The disk itself if it holds a file system, or else the one partition that does.
-fn locate(disk: &Path) -> Result<(PathBuf, FileSystem)> {
-    if let Some(kind) = identify(disk)? {
-        return Ok((disk.to_owned(), kind));
-    }
-    let mut found = Vec::new();
-    for partition in partitions(disk) {
-        if let Some(kind) = identify(&partition)? {
-            found.push((partition, kind));
-        }
-    }
-    let disk = disk.display();
-    ensure!(found.len() < 2, "{disk} has several file systems; choose one: --cmdline root={disk}N");
-    found.pop().with_context(|| format!("{disk} holds no ext4, erofs or squashfs file system"))
-}
-
-fn identify(device: &Path) -> Result<Option<FileSystem>> {
-    let mut head = Vec::with_capacity(FileSystem::HEAD_LEN);
-    File::open(device)
-        .and_then(|file| file.take(FileSystem::HEAD_LEN as u64).read_to_end(&mut head))
-        .with_context(|| format!("cannot read {}", device.display()))?;
-    Ok(FileSystem::identify(&head))
-}
-
-fn partitions(disk: &Path) -> impl Iterator<Item = PathBuf> {
-    let dir = Path::new("/sys/class/block").join(disk.file_name().unwrap_or_default());
-    let partitions = sysfs::entries(dir).filter(|entry| entry.join("partition").exists());
-    partitions.map(|partition| sysfs::node(&partition))
 }

@@ -1,5 +1,6 @@
 //! What PID 1 is to make of the guest, beyond mounting its root.
 
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::{Component, PathBuf};
 use std::time::Duration;
@@ -18,16 +19,53 @@ pub const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Setup {
     /// Whether PID 1 runs the host's commands, in place of an init or a shell.
     pub agent: bool,
-    /// Whether writes to the root go to a layer in the guest's memory.
+    /// Whether writes to the root go to a layer on top of it.
     pub ephemeral: bool,
-    /// The shares to mount.
+    /// The index of the disk whose ext4 holds that layer, which is otherwise in the guest's memory.
+    pub layer_disk: Option<usize>,
+    /// How commands run, if the root is a container image.
+    pub image: Option<ImageDefaults>,
+    /// The disk with the kernel's modules.
+    pub modules: Option<ModulesDisk>,
+    /// The shares and disks to mount.
     pub mounts: Vec<Mount>,
     /// The network interfaces to bring up.
     pub interfaces: Vec<Interface>,
+    /// The interface whose other end is Turnstile's own network.
+    pub user_network: Option<UserNetwork>,
     /// The real devices to wait for.
     pub passthrough: Passthrough,
     /// How long a shutdown may take, if not [`DEFAULT_STOP_TIMEOUT`].
     pub stop_timeout: Option<Duration>,
+}
+
+/// What a container image says of the commands that run in it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ImageDefaults {
+    /// The variables, each as `NAME=VALUE`.
+    pub env: Vec<String>,
+    /// The working directory.
+    pub workdir: Option<String>,
+    /// `USER[:GROUP]`.
+    pub user: Option<String>,
+}
+
+/// A disk whose ext4 holds what belongs in `/lib/modules/RELEASE`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModulesDisk {
+    /// The disk's index among the guest's.
+    pub index: usize,
+    /// The kernel's release.
+    pub release: String,
+}
+
+/// What the guest must know of `--net user`, besides its [`Interface`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserNetwork {
+    /// The address of the interface.
+    pub mac: [u8; 6],
+    /// The text of `/etc/resolv.conf`.
+    pub resolv_conf: String,
 }
 
 /// The devices of the host's that the guest drives.
@@ -55,17 +93,31 @@ pub struct Device {
     pub timeout: Duration,
 }
 
-/// A share, and its place.
+/// A share or a disk, and its place.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
-    /// The share's virtio-fs tag.
-    pub tag: String,
+    /// What is mounted.
+    pub source: MountSource,
     /// The mount point: an absolute path, in UTF-8.
     pub target: PathBuf,
-    /// Whether files are mapped through the DAX window.
-    pub dax: bool,
     /// Whether the host refuses changes.
     pub read_only: bool,
+}
+
+/// What a [`Mount`] shows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MountSource {
+    /// A virtio-fs device.
+    Share {
+        /// The share's tag.
+        tag: String,
+        /// Whether files are mapped through the DAX window.
+        dax: bool,
+        /// The name of the one file to mount, in place of the whole share.
+        file: Option<OsString>,
+    },
+    /// The disk with this index among the guest's.
+    Disk(usize),
 }
 
 /// A network interface.
@@ -90,9 +142,18 @@ impl Setup {
         let mut names = vec!["dev", "proc", "sys"];
         if self.agent {
             names.extend(["etc", "run", "tmp"]);
+        } else if self.user_network.is_some() {
+            names.push("etc");
+        }
+        if self.modules.is_some() {
+            names.push("lib");
         }
         for mount in &self.mounts {
-            if let Some(Component::Normal(top)) = mount.target.components().nth(1)
+            let directory = match mount.source {
+                MountSource::Share { file: Some(_), .. } => mount.target.parent(),
+                _ => Some(mount.target.as_path()),
+            };
+            if let Some(Component::Normal(top)) = directory.and_then(|it| it.components().nth(1))
                 && let Some(top) = top.to_str()
                 && !names.contains(&top)
             {
@@ -100,5 +161,20 @@ impl Setup {
             }
         }
         names
+    }
+
+    /// The paths that the server of a shared root must make up if they are missing.
+    pub fn stand_ins(&self) -> Vec<String> {
+        let mut paths: Vec<_> = self.mount_points().into_iter().map(String::from).collect();
+        if let Some(ModulesDisk { release, .. }) = &self.modules {
+            // `/lib` is often a link to the second.
+            for lib in ["lib", "usr/lib"] {
+                paths.extend([format!("{lib}/modules"), format!("{lib}/modules/{release}")]);
+            }
+        }
+        if self.user_network.is_some() {
+            paths.push("etc/resolv.conf".into());
+        }
+        paths
     }
 }

@@ -67,7 +67,8 @@ fn supervise(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
             break End::PowerOff;
         }
     };
-    children::end_all(kill_timeout, &[shell], drop);
+    children::signal(children::EVERY_PROCESS, libc::SIGTERM);
+    children::finish_all(kill_timeout, &[shell], drop);
     Ok(end)
 }
 

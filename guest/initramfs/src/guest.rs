@@ -1,5 +1,7 @@
 //! Chooses the modules that a guest needs.
 
+use std::collections::BTreeSet;
+
 use turnstile_init::setup::Setup;
 use turnstile_init::{FileSystem, layout};
 
@@ -8,8 +10,8 @@ use crate::{Archive, Error, Modules, index};
 /// What a guest has.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Needs<'a> {
-    /// The first [`FileSystem::HEAD_LEN`] bytes of the guest's root, or none if that is a share.
-    pub root_head: &'a [u8],
+    /// The first [`FileSystem::HEAD_LEN`] bytes of each image that PID 1 is to mount.
+    pub heads: &'a [&'a [u8]],
     /// The drivers of the guest's devices, in the order of loading. A name may repeat.
     pub modules: &'a [&'a str],
     /// The modalias of each device that is passed through.
@@ -22,8 +24,8 @@ pub fn for_guest(
     needs: Needs<'_>,
     setup: &Setup,
 ) -> Result<Vec<u8>, Error> {
-    let file_systems: Vec<_> =
-        possible_file_systems(needs.root_head).into_iter().map(|kind| [kind.name()]).collect();
+    let kinds = needs.heads.iter().flat_map(|head| possible_file_systems(head));
+    let file_systems: BTreeSet<_> = kinds.map(|kind| [kind.name()]).collect();
     // First, so that a panic in any later module is reported as one.
     let mut boot = vec!["pvpanic_mmio"];
     // The agent is told to shut down, and needs no button.
@@ -33,6 +35,9 @@ pub fn for_guest(
     boot.extend(needs.modules);
     if setup.ephemeral {
         boot.push("overlay");
+    }
+    if setup.layer_disk.is_some() || setup.modules.is_some() {
+        boot.push("ext4");
     }
 
     let mut lists: Vec<(&str, &[&str])> =
@@ -75,7 +80,7 @@ mod tests {
         let unpacked = unpack(
             &for_guest(
                 Some(&Modules::at(dir.path())),
-                Needs { root_head: head, modules: &["virtio_blk"], ..Needs::default() },
+                Needs { heads: &[head], modules: &["virtio_blk"], ..Needs::default() },
                 &Setup::default(),
             )
             .unwrap(),

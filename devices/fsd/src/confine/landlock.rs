@@ -1,5 +1,6 @@
 //! Confinement by Landlock, for hosts that give no namespaces.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -26,6 +27,13 @@ pub(super) fn restrict_to(dir: &Path, read_only: bool) -> io::Result<OwnedFd> {
         error => io::Error::other(error),
     })?;
     Ok(root)
+}
+
+/// Leaves the process no file to open but `name` in `dir`.
+pub(super) fn restrict_to_file(dir: &OwnedFd, name: &OsStr, read_only: bool) -> io::Result<()> {
+    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    enforce(&rustix::fs::openat(dir, name, flags, Mode::empty())?, read_only)
+        .map_err(io::Error::other)
 }
 
 fn enforce(root: &OwnedFd, read_only: bool) -> Result<(), RulesetError> {

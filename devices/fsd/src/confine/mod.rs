@@ -50,6 +50,11 @@ pub(crate) fn enter(options: &Options) -> Result<Root, Error> {
             })?
         }
     };
+    if let Some(name) = &options.only_file
+        && let Err(error) = landlock::restrict_to_file(&dir, name, options.read_only)
+    {
+        log::info!("the server is confined to the file's directory, and not to the file: {error}");
+    }
     let kept = match (options.read_only, switches_users) {
         (true, _) => CapabilitySet::DAC_OVERRIDE,
         (false, true) if options.privileged.is_some() => KEPT | KEPT_IF_PRIVILEGED,

@@ -18,7 +18,7 @@ use turnstile_sys::lock;
 
 use super::acl_check::{self, CHANGE_NAMES, EXECUTE, READ, WRITE};
 use super::files::{listed_type, show_device};
-use super::stand_ins::{self, EMPTY_DIRECTORY};
+use super::stand_ins::EMPTY_DIRECTORY;
 use super::{Share, xattr};
 use crate::state::Mapping;
 
@@ -46,7 +46,7 @@ impl FileSystem for Share {
 
     fn getattr(&self, _: &Context, node: u64, handle: Option<u64>) -> Result<(stat64, Duration)> {
         if self.is_stand_in(node) {
-            return Ok(stand_ins::describe(node));
+            return Ok(self.describe_stand_in(node));
         }
         if let Some(handle) = handle
             && let Ok(file) = self.file(handle)
@@ -71,6 +71,8 @@ impl FileSystem for Share {
         handle: Option<u64>,
         valid: SetattrValid,
     ) -> Result<(stat64, Duration)> {
+        self.check_visible(node)?;
+        self.realise_stand_in(caller, node)?;
         if valid.contains(SetattrValid::SIZE) && handle.is_none() {
             self.check_acl(caller, node, WRITE)?;
         }
@@ -82,7 +84,7 @@ impl FileSystem for Share {
     }
 
     fn symlink(&self, caller: &Context, target: &CStr, parent: u64, name: &CStr) -> Result<Entry> {
-        self.check_acl(caller, parent, CHANGE_NAMES)?;
+        self.allow_name_change(caller, parent)?;
         self.make_symlink(caller, (parent, name), target)
     }
 
@@ -95,7 +97,7 @@ impl FileSystem for Share {
         device: u32,
         umask: u32,
     ) -> Result<Entry> {
-        self.check_acl(caller, parent, CHANGE_NAMES)?;
+        self.allow_name_change(caller, parent)?;
         self.make_node(caller, (parent, name), mode, device, umask)
     }
 
@@ -107,17 +109,17 @@ impl FileSystem for Share {
         mode: u32,
         umask: u32,
     ) -> Result<Entry> {
-        self.check_acl(caller, parent, CHANGE_NAMES)?;
+        self.allow_name_change(caller, parent)?;
         self.make_directory(caller, (parent, name), mode, umask)
     }
 
     fn unlink(&self, caller: &Context, parent: u64, name: &CStr) -> Result<()> {
-        self.check_acl(caller, parent, CHANGE_NAMES)?;
+        self.allow_name_change(caller, parent)?;
         self.remove((parent, name), AtFlags::empty())
     }
 
     fn rmdir(&self, caller: &Context, parent: u64, name: &CStr) -> Result<()> {
-        self.check_acl(caller, parent, CHANGE_NAMES)?;
+        self.allow_name_change(caller, parent)?;
         self.remove((parent, name), AtFlags::REMOVEDIR)
     }
 
@@ -130,13 +132,13 @@ impl FileSystem for Share {
         to: &CStr,
         flags: u32,
     ) -> Result<()> {
-        self.check_acl(caller, from_dir, CHANGE_NAMES)?;
-        self.check_acl(caller, to_dir, CHANGE_NAMES)?;
+        self.allow_name_change(caller, from_dir)?;
+        self.allow_name_change(caller, to_dir)?;
         self.move_name((from_dir, from), (to_dir, to), RenameFlags::from_bits_retain(flags))
     }
 
     fn link(&self, caller: &Context, node: u64, parent: u64, name: &CStr) -> Result<Entry> {
-        self.check_acl(caller, parent, CHANGE_NAMES)?;
+        self.allow_name_change(caller, parent)?;
         self.add_link(node, (parent, name))
     }
 
@@ -147,6 +149,7 @@ impl FileSystem for Share {
         flags: u32,
         fuse_flags: u32,
     ) -> Result<(Option<u64>, OpenOptions, Option<u32>)> {
+        self.check_visible(node)?;
         self.check_acl(caller, node, acl_check::for_open(flags))?;
         let opened = self.open_file(caller, node, flags, fuse_flags)?;
         Ok((Some(opened.handle), opened.caching, None))
@@ -159,7 +162,7 @@ impl FileSystem for Share {
         name: &CStr,
         how: CreateIn,
     ) -> Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
-        self.check_acl(caller, parent, CHANGE_NAMES)?;
+        self.allow_name_change(caller, parent)?;
         let (entry, opened) = self.create_file(caller, (parent, name), how)?;
         Ok((entry, Some(opened.handle), opened.caching, None))
     }
@@ -246,6 +249,9 @@ impl FileSystem for Share {
 
     fn opendir(&self, caller: &Context, node: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
         self.check_acl(caller, node, READ)?;
+        if self.is_stand_in(node) || self.options.only_file.is_some() {
+            return Ok((Some(EMPTY_DIRECTORY), OpenOptions::empty()));
+        }
         let handle = match self.open_directory(node) {
             Err(error) if self.appears_empty(&error) => EMPTY_DIRECTORY,
             handle => handle?,
@@ -347,6 +353,14 @@ impl FileSystem for Share {
             mappings.remove(range.moffset, range.len);
         }
         Ok(())
+    }
+}
+
+impl Share {
+    fn allow_name_change(&self, caller: &Context, directory: u64) -> Result<()> {
+        self.check_visible(directory)?;
+        self.realise_stand_in(caller, directory)?;
+        self.check_acl(caller, directory, CHANGE_NAMES)
     }
 }
 

@@ -18,6 +18,7 @@ mod mappings;
 mod mounts;
 mod names;
 mod nodes;
+mod only_file;
 mod owners;
 mod paths;
 mod privileges;

@@ -128,7 +128,10 @@ impl Share {
 
     /// The directory of a name from the guest, unless the name could lead out of it.
     pub(super) fn parent(&self, (parent, name): Name<'_>) -> io::Result<Inode> {
-        if host::is_entry_name(name) { self.inode(parent) } else { Err(Errno::INVAL.into()) }
+        if !host::is_entry_name(name) {
+            return Err(Errno::INVAL.into());
+        }
+        if self.shows_name(name) { self.inode(parent) } else { Err(Errno::NOENT.into()) }
     }
 
     /// The guest need not know the file, so it gets a temporary node.

@@ -70,6 +70,10 @@ impl Share {
     }
 
     pub(super) fn xattr_names(&self, node: u64) -> io::Result<Vec<u8>> {
+        if self.is_stand_in(node) {
+            return Ok(Vec::new());
+        }
+        self.check_visible(node)?;
         let inode = self.inode(node)?;
         let list = host::xattr_names(&inode)?;
         let mut names: Vec<_> = list.split_inclusive(|&byte| byte == 0).collect();
@@ -93,6 +97,7 @@ impl Share {
         flags: XattrFlags,
         clear_set_gid: bool,
     ) -> io::Result<()> {
+        self.check_visible(node)?;
         let inode = self.inode(node)?;
         match self.storage(&inode, name)? {
             Storage::Host => Ok(fs::setxattr(path_of(&inode), name, value, flags)?),
@@ -121,6 +126,7 @@ impl Share {
     }
 
     pub(super) fn remove_xattr(&self, node: u64, name: &CStr) -> io::Result<()> {
+        self.check_visible(node)?;
         let inode = self.inode(node)?;
         match self.storage(&inode, name)? {
             Storage::Host => Ok(fs::removexattr(path_of(&inode), name)?),

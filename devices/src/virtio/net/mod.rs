@@ -122,6 +122,8 @@ pub struct Net {
     control: Option<QueueThread<Vec<Ring>>>,
     /// The receivers of a suspended device, each of which may hold a frame.
     suspended: VecDeque<Receiver>,
+    /// What serves the other end of a [`Tap::socket`]. It is dropped after the threads.
+    peer: Option<Box<dyn Send>>,
 }
 
 impl Net {
@@ -152,7 +154,13 @@ impl Net {
             workers: Vec::new(),
             control: None,
             suspended: VecDeque::new(),
+            peer: None,
         }
+    }
+
+    /// Keeps what serves the other end of a [`Tap::socket`] for as long as the device exists.
+    pub fn keep_peer(&mut self, peer: impl Send + 'static) {
+        self.peer = Some(Box::new(peer));
     }
 
     /// Has the device answer the guest's requests for metadata, from its next activation on.

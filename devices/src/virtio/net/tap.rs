@@ -15,7 +15,7 @@ use super::offload::Offloads;
 /// Far more frames than a tap's queue holds, so that only a flood reaches it.
 const MAX_DISCARDED_FRAMES: usize = 1 << 14;
 
-/// A tap interface of the host's, with all its queues.
+/// A tap interface of the host's with all its queues, or a socket that acts as one.
 #[derive(Debug)]
 pub struct Tap {
     queues: Vec<Arc<TapQueue>>,
@@ -24,9 +24,23 @@ pub struct Tap {
     offloads: Offloads,
     mtu: u16,
     required_mac: Option<[u8; 6]>,
+    is_socket: bool,
 }
 
 impl Tap {
+    /// A datagram socket that does not block, on which each message is a frame with its header. The
+    /// other end must take frames without checksums, and send only complete ones.
+    pub fn socket(socket: OwnedFd, mtu: u16) -> Self {
+        Self {
+            queues: vec![Arc::new(TapQueue(socket))],
+            attached: Mutex::new(1),
+            offloads: Offloads(libc::TUN_F_CSUM),
+            mtu,
+            required_mac: None,
+            is_socket: true,
+        }
+    }
+
     pub(super) fn new(
         queues: Vec<TapQueue>,
         mtu: u32,
@@ -40,6 +54,7 @@ impl Tap {
             queues: queues.into_iter().map(Arc::new).collect(),
             mtu: mtu.try_into().unwrap_or(u16::MAX),
             required_mac,
+            is_socket: false,
         };
         tap.reset()?;
         Ok(tap)
@@ -95,7 +110,7 @@ impl Tap {
     }
 
     pub(super) fn set_offloads(&self, offloads: Offloads) -> io::Result<()> {
-        self.queues[0].set_offloads(offloads)
+        if self.is_socket { Ok(()) } else { self.queues[0].set_offloads(offloads) }
     }
 
     /// Has the host send to the first `pairs` queues alone.

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::io;
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::{fmt, io};
 
 use turnstile_sys as sys;
 
@@ -25,17 +26,44 @@ struct Expected {
     last_guest_port: u32,
 }
 
+/// Makes the connection for a guest that calls a port of the host's, or refuses it.
+struct Connector(Box<dyn Fn(u32) -> Option<UnixStream> + Send + Sync>);
+
+impl fmt::Debug for Connector {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Connector")
+    }
+}
+
 /// Joins connections from the guest to sockets of this process. Clones share one device, and do not
 /// keep it alive.
 #[derive(Clone, Debug)]
 pub struct LocalListeners {
     /// The connections by host port, or `None` once the device is gone.
     expected: Arc<Mutex<Option<HashMap<u32, Expected>>>>,
+    connector: Arc<OnceLock<Connector>>,
 }
 
 impl LocalListeners {
     pub(super) fn open() -> Self {
-        Self { expected: Arc::new(Mutex::new(Some(HashMap::new()))) }
+        Self { expected: Arc::new(Mutex::new(Some(HashMap::new()))), connector: Arc::default() }
+    }
+
+    /// Has `connect` called, on the device's thread, for each port whose socket would otherwise be
+    /// looked for in the file system. The first call stands.
+    pub fn set_connector(
+        &self,
+        connect: impl Fn(u32) -> Option<UnixStream> + Send + Sync + 'static,
+    ) {
+        self.connector.get_or_init(|| Connector(Box::new(connect)));
+    }
+
+    /// Connects to the host's `port`, whose socket is at `path` unless there is a connector.
+    pub(super) fn connect(&self, port: u32, path: &Path) -> Option<Socket> {
+        match self.connector.get() {
+            Some(Connector(connect)) => connect(port).map(Socket::new),
+            None => Socket::connect(&port_path(path, port)).ok(),
+        }
     }
 
     /// Calls [`Self::expect_on`] with a port that no program in the guest can guess.
@@ -101,6 +129,13 @@ impl LocalListeners {
     pub(super) fn close(&self) {
         *sys::lock(&self.expected) = None;
     }
+}
+
+/// The socket that a guest reaches by calling the host's `port`, where the device's own is at `path`.
+pub fn port_path(path: &Path, port: u32) -> PathBuf {
+    let mut path = path.as_os_str().to_owned();
+    path.push(format!("_{port}"));
+    path.into()
 }
 
 fn secret_port() -> io::Result<u32> {

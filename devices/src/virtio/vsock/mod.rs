@@ -27,7 +27,7 @@ use std::sync::Arc;
 use virtio_bindings::virtio_ids::VIRTIO_ID_VSOCK;
 
 pub use linger::Linger;
-pub use listeners::LocalListeners;
+pub use listeners::{LocalListeners, port_path};
 use packet::HOST_CID;
 use router::{Host, Router, SavedRouter};
 use turnstile_sys::sandbox::rules::{CONNECT_UNIX, SERVE_QUEUES, USE_SOCKETS};

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -275,9 +275,7 @@ impl Router {
             if !self.has_room() {
                 return None;
             }
-            let mut path = path.clone().into_os_string();
-            path.push(format!("_{port}"));
-            Socket::connect(Path::new(&path)).ok()
+            self.host.local_listeners.connect(port, path)
         });
         match socket.and_then(|socket| Some((self.events.watch(&socket).ok()?, socket))) {
             Some((token, socket)) => {

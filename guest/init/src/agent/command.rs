@@ -1,7 +1,7 @@
 //! One process of the host's, from its launch to the report of its end.
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -11,13 +11,14 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Resource, Rlimit, fchdir, ioctl_tiocsctty, setrlimit, setsid};
-use turnstile_init::account::Account;
+use turnstile_init::account::{Account, DefaultGroup};
 use turnstile_init::protocol::{self, HOST_LIMIT, Launch, Report, Request, Usage};
+use turnstile_init::setup::ImageDefaults;
 use turnstile_init::signals;
 
-use super::oom;
 use super::streams::Streams;
 use super::vsock::{self, error_text};
+use super::{oom, terminate};
 use crate::children::{self, Exit};
 use crate::kernel_log::KernelLog;
 use crate::sys::{self, PATH};
@@ -29,6 +30,8 @@ pub struct HostCommand {
     pub pid: Pid,
     pub is_main: bool,
     pub has_terminal: bool,
+    /// Whether the host has sent [`Request::Terminate`].
+    pub was_terminated: bool,
     host: File,
     streams: Streams,
     /// `None` if the kernel keeps no log.
@@ -37,11 +40,11 @@ pub struct HostCommand {
 
 impl HostCommand {
     /// Fetches a launch from the host's `port`. `None` if the host has been told why that failed.
-    pub fn start(port: u32) -> Result<Option<Self>> {
+    pub fn start(port: u32, image: Option<&ImageDefaults>) -> Result<Option<Self>> {
         let host = vsock::connect(port).context("cannot fetch a command")?;
         let launch: Launch = protocol::receive(&host, HOST_LIMIT)?;
         let oom_log = KernelLog::open().ok();
-        let (mut command, streams) = match prepare(&launch) {
+        let (mut command, streams) = match prepare(&launch, image) {
             Ok(prepared) => prepared,
             Err(error) => {
                 protocol::send(&host, &Report::Refused(error_text(&error)))?;
@@ -58,6 +61,7 @@ impl HostCommand {
                     pid: Pid::from_child(&child),
                     is_main: launch.is_main,
                     has_terminal: launch.terminal.is_some(),
+                    was_terminated: false,
                     host,
                     streams,
                     oom_log,
@@ -88,12 +92,16 @@ impl HostCommand {
     }
 
     /// Carries out one request. Fails if the host has closed the connection.
-    pub fn serve_request(&self) -> io::Result<()> {
+    pub fn serve_request(&mut self) -> io::Result<()> {
         let pid = self.pid.as_raw_nonzero().get();
         match protocol::receive(&self.host, HOST_LIMIT)? {
             Request::Signal(signal) => children::signal(pid, signal),
             Request::SignalGroup(signal) => children::signal(-pid, signal),
             Request::Resize(size) => self.streams.resize(size),
+            Request::Terminate(grace) => {
+                self.was_terminated = true;
+                terminate::start(pid, self.is_main, grace);
+            }
         }
         Ok(())
     }
@@ -118,9 +126,18 @@ impl HostCommand {
     }
 }
 
-fn prepare(launch: &Launch) -> Result<(Command, Streams)> {
-    let account = Account::find(launch.user.as_deref().unwrap_or("0"))?;
-    let workdir = Path::new(launch.workdir.as_deref().unwrap_or(OsStr::new("/")));
+fn prepare(launch: &Launch, image: Option<&ImageDefaults>) -> Result<(Command, Streams)> {
+    let no_defaults = ImageDefaults::default();
+    let defaults = image.unwrap_or(&no_defaults);
+    let user = launch.user.as_deref().or(defaults.user.as_deref()).unwrap_or("0");
+    let default_group = if image.is_some() { DefaultGroup::Root } else { DefaultGroup::Own };
+    let account = Account::find(user, default_group)?;
+    let default_workdir = OsStr::new(defaults.workdir.as_deref().unwrap_or("/"));
+    let workdir = Path::new(launch.workdir.as_deref().unwrap_or(default_workdir));
+    if image.is_some() {
+        // Docker makes the directory too. If it is still missing, opening it says so.
+        let _ = fs::create_dir_all(workdir);
+    }
     // Opened here, so that its absence is not taken for the program's.
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let directory = rustix::fs::open(workdir, flags, Mode::empty())
@@ -135,6 +152,10 @@ fn prepare(launch: &Launch) -> Result<(Command, Streams)> {
     if has_terminal {
         command.env("TERM", "xterm");
     }
+    if image.is_some() {
+        command.env("HOSTNAME", "localhost");
+    }
+    command.envs(defaults.env.iter().filter_map(|variable| variable.split_once('=')));
     command.envs(launch.env.iter().cloned());
     let enter = move || {
         setsid()?;

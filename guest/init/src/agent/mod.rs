@@ -7,6 +7,7 @@ mod oom;
 mod output;
 mod restore;
 mod streams;
+mod terminate;
 mod vsock;
 
 use std::time::Duration;
@@ -16,6 +17,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Resource, Rlimit, setrlimit};
 use turnstile_init::protocol::Order;
+use turnstile_init::setup::{ImageDefaults, Setup};
 use turnstile_init::signals::SignalFd;
 
 use crate::children::{self, Exit};
@@ -33,17 +35,16 @@ struct Agent {
     /// The commands on terminals that the host has let go of.
     orphans_on_terminals: Vec<Pid>,
     kill_timeout: Duration,
+    /// Whether every process has had SIGTERM already. Many take a second one as the order to hurry.
+    has_terminated_all: bool,
+    image: Option<ImageDefaults>,
     identity: Identity,
     /// Why the guest is unfit to run commands since its last restore.
     restore_error: Option<anyhow::Error>,
 }
 
 /// Returns once the host has asked for the end, and every other process has gone.
-pub fn serve(
-    kill_timeout: Duration,
-    clock: Option<HostClock>,
-    interfaces: Interfaces,
-) -> Result<()> {
+pub fn serve(setup: &Setup, clock: Option<HostClock>, interfaces: Interfaces) -> Result<()> {
     // Unlike the kernel's `(none)`, this name resolves in any root.
     rustix::system::sethostname(b"localhost")?;
     setrlimit(
@@ -56,7 +57,9 @@ pub fn serve(
         child_signals: SignalFd::catch(&[libc::SIGCHLD])?,
         commands: Vec::new(),
         orphans_on_terminals: Vec::new(),
-        kill_timeout,
+        kill_timeout: setup.kill_timeout(),
+        has_terminated_all: false,
+        image: setup.image.clone(),
         restore_error: None,
     };
     let outcome = agent.run();
@@ -107,7 +110,9 @@ impl Agent {
     fn start_command(&mut self, port: u32) {
         if let Some(error) = &self.restore_error {
             best_effort(HostCommand::refuse(port, error));
-        } else if let Some(Some(command)) = best_effort(HostCommand::start(port)) {
+        } else if let Some(Some(command)) =
+            best_effort(HostCommand::start(port, self.image.as_ref()))
+        {
             self.commands.push(command);
         }
     }
@@ -134,7 +139,11 @@ impl Agent {
         let on_terminals = self.commands.iter().filter(|command| command.has_terminal);
         let mut on_terminals: Vec<_> = on_terminals.map(|command| command.pid).collect();
         on_terminals.append(&mut self.orphans_on_terminals);
-        children::end_all(self.kill_timeout, &on_terminals, |exit| _ = self.report(&exit));
+        if !self.has_terminated_all {
+            children::signal(children::EVERY_PROCESS, libc::SIGTERM);
+        }
+        self.has_terminated_all = false;
+        children::finish_all(self.kill_timeout, &on_terminals, |exit| _ = self.report(&exit));
     }
 
     /// Tells the host of a command's end. Returns whether it was a main process.
@@ -145,6 +154,7 @@ impl Agent {
         };
         let command = self.commands.remove(index);
         command.report_end(exit);
+        self.has_terminated_all |= command.is_main && command.was_terminated;
         command.is_main
     }
 }
