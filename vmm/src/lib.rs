@@ -14,7 +14,7 @@
 //!
 //! The library never prints or exits, and has no global state or signal handler but that of
 //! [`DiskEngine::Mmap`]. Many VMs can share a process, and dropping a [`Vm`] frees all that it had.
-//! A program that shares directories calls [`serve_if_child`] first.
+//! A program that shares directories or has a [user network](Net::user) calls [`serve_if_child`] first.
 //!
 //! The library logs through the `log` crate, also from the VM's own threads. See [`Sandbox::On`] for
 //! what a logger may do there.
@@ -67,10 +67,18 @@ pub use turnstile_devices::rate_limit::Rate;
 pub use turnstile_devices::virtio::block::{
     Cache as DiskCache, Engine as DiskEngine, Format as DiskFormat, allow_mapped_disks,
 };
-pub use turnstile_fsd::serve_if_child;
+#[doc(hidden)]
+pub use turnstile_devices::virtio::vsock::port_path as vsock_port_path;
 pub use vm::Vm;
 
 const MIB: u64 = 1 << 20;
+
+/// If this process was started as the server of a [`Share`] or the helper of [`Net::user`], serves and
+/// never returns. Otherwise returns at once. Call it first in `main`, before there are threads.
+pub fn serve_if_child() {
+    turnstile_fsd::serve_if_child();
+    turnstile_usernet::serve_if_child();
+}
 
 /// The default kernel command line, for another VMM that Turnstile is compared with.
 #[doc(hidden)]

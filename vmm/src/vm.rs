@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use turnstile_devices::i8042::I8042;
 use turnstile_devices::virtio::balloon;
-use turnstile_devices::virtio::vsock::Linger;
+use turnstile_devices::virtio::vsock::{Linger, LocalListeners};
 use turnstile_sys::socket::SocketFile;
 use turnstile_sys::{self as sys, Event};
 
@@ -47,6 +48,7 @@ pub struct Vm {
     /// The owner removes this file, because the VM's own threads may not be allowed to.
     pub(crate) vsock_file: Mutex<Option<SocketFile>>,
     pub(crate) vsock_linger: Option<Arc<Linger>>,
+    pub(crate) vsock_listeners: Option<LocalListeners>,
     pub(crate) control: Option<JoinHandle<()>>,
 }
 
@@ -244,6 +246,18 @@ impl Vm {
     /// is about to exit needs to call this.
     pub fn flush_vsock(&self, timeout: Duration) -> usize {
         self.vsock_linger.as_ref().map_or(0, |linger| linger.wait(timeout))
+    }
+
+    /// Has `connect` make the connections that the guest asks for by vsock, in place of the sockets
+    /// beside the device's own. It runs on the device's confined thread.
+    #[doc(hidden)]
+    pub fn set_vsock_connector(
+        &self,
+        connect: impl Fn(u32) -> Option<UnixStream> + Send + Sync + 'static,
+    ) {
+        if let Some(listeners) = &self.vsock_listeners {
+            listeners.set_connector(connect);
+        }
     }
 
     /// Whether [`flush_vsock`](Self::flush_vsock) would wait for a reader.

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use turnstile_init::protocol::{self, GUEST_LIMIT, Launch, Report, Request, WindowSize};
 use turnstile_sys::{self as sys, Event, frame};
@@ -125,6 +126,14 @@ impl Process {
     /// Sends a signal to the process and to its group, as a terminal's keys do.
     pub fn signal_group(&self, signal: i32) -> Result<(), Error> {
         self.request(Request::SignalGroup(signal))
+    }
+
+    /// Sends SIGTERM to the process and to all that it has started, and SIGKILL to those that are left
+    /// after `grace`. For a [main process](crate::Command::main_process) SIGTERM goes to every process
+    /// in the guest, and it is the caller who kills.
+    #[doc(hidden)]
+    pub fn terminate(&self, grace: Duration) -> Result<(), Error> {
+        self.request(Request::Terminate(grace))
     }
 
     /// Changes the size of the process's terminal, if it has one.

@@ -4,7 +4,8 @@ use std::any::Any;
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::os::unix::net::UnixListener;
+use std::path::{Component, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -12,10 +13,11 @@ use turnstile_devices::GuestRam;
 use turnstile_devices::counters::DeviceCounters;
 use turnstile_devices::virtio::VirtioDevice;
 use turnstile_devices::window::Window;
-use turnstile_init::setup::Setup;
+use turnstile_init::setup::{Mount, Setup};
 use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::threads::Threads;
 
+use super::Net;
 use super::image::{OpenImage, StandIn};
 use super::saved::{SavedDevice, Saver};
 use crate::end::EndLatch;
@@ -50,8 +52,9 @@ pub(crate) trait DeviceConfig {
         Ok(())
     }
 
-    /// Adds what Turnstile's PID 1 is to do with a device that is not the root.
-    fn tell_pid_1(&self, _setup: &mut Setup) -> Result<(), Error> {
+    /// Adds what Turnstile's PID 1 is to do with a device that is not the root, and that has this
+    /// index among those of its kind.
+    fn tell_pid_1(&self, _index: usize, _setup: &mut Setup) -> Result<(), Error> {
         Ok(())
     }
 
@@ -80,6 +83,8 @@ pub enum HostResource<'a> {
         mac: &'a mut Option<[u8; 6]>,
         queues: &'a mut Option<u16>,
     },
+    /// An interface whose network runs in a helper, on the host's own sockets.
+    UserNetwork(&'a mut Net),
     /// The address of a function to pass through.
     PciFunction(&'a mut String),
 }
@@ -87,6 +92,8 @@ pub enum HostResource<'a> {
 /// A device's configuration, with its place among the VM's devices.
 pub(crate) struct PlacedDevice<'a> {
     pub(crate) id: String,
+    /// The device's index among those of its kind.
+    pub(crate) index: usize,
     /// The flag by which errors name the device, which may be `--rootfs`.
     pub(crate) setting: &'static str,
     pub(crate) is_root: bool,
@@ -139,6 +146,8 @@ pub(crate) struct OpenDevice {
     pub(crate) discards_ram: bool,
     /// The process that serves the device, and so maps the guest's memory.
     pub(crate) server: Option<ServerKind>,
+    /// Whether a child process that maps no memory is at the device's other end.
+    pub(crate) has_helper: bool,
     /// The kernel parameters that make the device the root. Empty unless it is.
     pub(crate) root_parameters: Vec<String>,
     pub(crate) build: Build,
@@ -157,6 +166,7 @@ impl OpenDevice {
             window: None,
             discards_ram: false,
             server: None,
+            has_helper: false,
             root_parameters: Vec::new(),
             build,
         }
@@ -180,6 +190,8 @@ pub(crate) enum Descriptor {
         mtu: u16,
         queues: u16,
     },
+    /// The socket of the vsock device.
+    Listener(UnixListener),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -227,4 +239,21 @@ pub(super) fn check_queues(queues: Option<u16>) -> Result<(), String> {
         None | Some(1..=MAX_QUEUES) => Ok(()),
         Some(queues) => Err(format!("queues={queues} is not from 1 to {MAX_QUEUES}")),
     }
+}
+
+/// Has PID 1 make `mount`, unless its place is no good.
+pub(super) fn add_mount(setup: &mut Setup, mount: Mount) -> Result<(), String> {
+    let target = &mount.target;
+    let goes_up = target.components().any(|part| part == Component::ParentDir);
+    if !target.is_absolute() || target.parent().is_none() || goes_up {
+        return Err(format!(
+            "at={} is not an absolute path below / without `..`",
+            target.display()
+        ));
+    }
+    if setup.mounts.iter().any(|earlier| earlier.target == *target) {
+        return Err(format!("two shares or disks are to be at {}", target.display()));
+    }
+    setup.mounts.push(mount);
+    Ok(())
 }

@@ -33,6 +33,7 @@ pub use cpu::{CpuConfig, CpuTemplate, StaticCpuTemplate};
 pub use device::HostResource;
 use device::{DeviceConfig, PlacedDevice};
 pub use disk::Disk;
+pub(crate) use disk::Purpose as DiskPurpose;
 pub use image::{Identity, OpenImage, StandIn};
 pub use memory::PluggableMemory;
 pub use net::{Net, parse_mac};
@@ -41,7 +42,10 @@ pub use pmem::Pmem;
 use rng::Rng;
 use serde::{Deserialize, Serialize};
 pub use share::{Dax, Share, ShareCache};
+#[doc(hidden)]
+pub use turnstile_init::setup::ImageDefaults;
 use turnstile_sys::sandbox::CustomFilters;
+pub use turnstile_usernet::{Allow, Publish};
 pub use vsock::Vsock;
 pub(crate) use vsock::VsockHostSide;
 
@@ -103,6 +107,10 @@ pub struct VmConfig {
     pub boots_plainly: bool,
     pub agent: bool,
     pub ephemeral: bool,
+    #[serde(default)]
+    pub image: Option<ImageDefaults>,
+    #[serde(default)]
+    pub kernel_modules: bool,
     pub stop_timeout: Option<Duration>,
     pub cpus: u32,
     #[serde(default)]
@@ -169,7 +177,7 @@ impl VirtioDevices {
                 None => id == "pmem0" && !has_own_initrd,
             };
             let setting = if is_root && root.is_some() { "--rootfs" } else { config.setting() };
-            placed.push(PlacedDevice { id, setting, is_root, config });
+            placed.push(PlacedDevice { id, index, setting, is_root, config });
         }
         placed
     }
@@ -308,6 +316,22 @@ impl VmBuilder {
     /// memory. Any number of VMs can then use one root.
     pub fn ephemeral(mut self, ephemeral: bool) -> Self {
         self.config.ephemeral = ephemeral;
+        self
+    }
+
+    /// Takes the root for a container image: the guest's changes go to an unnamed file on the host's
+    /// disk, and the agent's commands start with `defaults`.
+    #[doc(hidden)]
+    pub fn container_image(mut self, defaults: ImageDefaults) -> Self {
+        self.config.image = Some(defaults);
+        self.agent(true).ephemeral(true)
+    }
+
+    /// Gives a guest with the [agent](Self::agent) all of its kernel's modules, at
+    /// `/lib/modules/RELEASE`. They are on a read-only disk that follows the others, whose image
+    /// `mke2fs` makes once for Turnstile's cache. Without that program the guest goes without.
+    pub fn kernel_modules(mut self, kernel_modules: bool) -> Self {
+        self.config.kernel_modules = kernel_modules;
         self
     }
 
@@ -574,6 +598,7 @@ mod tests {
                 HostResource::Tap { name, .. } | HostResource::PciFunction(name) => {
                     std::mem::replace(name, "moved".into())
                 }
+                HostResource::UserNetwork(_) => unreachable!("the configuration has none"),
             };
             seen.push(format!("{setting} {name}"));
         }

@@ -154,8 +154,8 @@ impl DeviceConfig for Pmem {
             OpenImage { layers: vec![(file, Format::Raw)], identity, ..OpenImage::default() };
         if context.is_root {
             let len = usize::try_from(image.size()).unwrap_or(usize::MAX);
-            files.root_head = vec![0; len.min(FileSystem::HEAD_LEN)];
-            image.read_bytes(0, &mut files.root_head).context("read the root")?;
+            files.head = vec![0; len.min(FileSystem::HEAD_LEN)];
+            image.read_bytes(0, &mut files.head).context("read the root")?;
         }
         Ok(OpenDevice {
             descriptor: Some(Descriptor::Image(files)),

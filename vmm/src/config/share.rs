@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::net::UnixStream;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 use turnstile_devices::GuestRam;
 use turnstile_devices::virtio::fs::{self, Connection, Fs, FsOptions, TAG_LEN};
 use turnstile_fsd::{DeviceMemory, Options, Report, ReportFile, Server};
-use turnstile_init::setup::{Mount, Setup};
+use turnstile_init::setup::{Mount, MountSource, Setup};
 use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::socket;
 use vm_memory::{GuestAddress, VolatileSlice};
 
 use super::device::{
     BuildContext, BuiltDevice, DeviceConfig, HostResource, OpenContext, OpenDevice, ServerKind,
-    check_queues,
+    add_mount, check_queues,
 };
 use super::saved::{SaveContext, Saver};
 use crate::MIB;
@@ -93,13 +93,23 @@ impl Share {
         }
     }
 
+    /// Shares one regular file, and none of those beside it. Turnstile's PID 1 mounts the file itself
+    /// [`at`](Self::at) its place. `path` must not be a symbolic link.
+    pub fn file(tag: impl Into<String>, path: impl AsRef<Path>) -> Self {
+        let path = path.as_ref();
+        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty());
+        let mut share = Self::directory(tag, dir.unwrap_or(Path::new(".")));
+        share.options.only_file = Some(path.file_name().unwrap_or_default().into());
+        share
+    }
+
     /// Connects to any vhost-user virtio-fs server. Of the settings, [`at`](Self::at),
     /// [`dax`](Self::dax) and [`queues`](Self::queues) apply; the others are the server's, and are refused here.
     pub fn socket(tag: impl Into<String>, socket: impl Into<PathBuf>) -> Self {
         Self { socket: Some(socket.into()), ..Self::directory(tag, "") }
     }
 
-    /// The directory, or the socket.
+    /// The directory, that of a single file, or the socket.
     pub fn path(&self) -> &Path {
         self.socket.as_ref().unwrap_or(&self.options.dir)
     }
@@ -216,8 +226,7 @@ impl Share {
         options.dax_readahead = self.dax == Dax::Eager;
         options.queues = self.queues.unwrap_or(context.default_queues());
         if context.is_root && !context.setup.ephemeral {
-            options.stand_ins =
-                context.setup.mount_points().into_iter().map(String::from).collect();
+            options.stand_ins = context.setup.stand_ins();
         }
         options.check().map_err(|error| Error::setting(context.setting, error))?;
         Ok(Server::spawn(&options).map_err(io::Error::other).context("start the file server")?)
@@ -317,25 +326,16 @@ impl DeviceConfig for Share {
         check_queues(self.queues).map_err(refuse)
     }
 
-    fn tell_pid_1(&self, setup: &mut Setup) -> Result<(), Error> {
+    fn tell_pid_1(&self, _index: usize, setup: &mut Setup) -> Result<(), Error> {
         let target = match &self.target {
             Some(target) => PathBuf::from(target),
             None if setup.agent => PathBuf::from(format!("/mnt/{}", self.tag)),
             None => return Ok(()),
         };
-        let goes_up = target.components().any(|part| part == Component::ParentDir);
-        if !target.is_absolute() || target.parent().is_none() || goes_up {
-            let problem =
-                format!("at={} is not an absolute path below / without `..`", target.display());
-            return Err(Error::file(self.setting(), self.path(), problem));
-        }
-        if setup.mounts.iter().any(|earlier| earlier.target == target) {
-            let problem = format!("two shares are to be at {}", target.display());
-            return Err(Error::setting("--share", problem));
-        }
-        let read_only = self.options.read_only;
-        setup.mounts.push(Mount { tag: self.tag.clone(), target, dax: self.has_dax(), read_only });
-        Ok(())
+        let file = self.options.only_file.clone();
+        let source = MountSource::Share { tag: self.tag.clone(), dax: self.has_dax(), file };
+        add_mount(setup, Mount { source, target, read_only: self.options.read_only })
+            .map_err(|problem| Error::file(self.setting(), self.path(), problem))
     }
 
     fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {

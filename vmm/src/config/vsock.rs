@@ -11,8 +11,8 @@ use turnstile_devices::virtio::vsock::{self, Linger, LocalListeners, VsockOption
 use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::socket::SocketFile;
 
-use super::device::{BuiltDevice, DeviceConfig, HostResource, OpenContext, OpenDevice};
-use crate::error::Error;
+use super::device::{BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice};
+use crate::error::{Context, Error};
 
 /// The first address that is not reserved.
 const DEFAULT_CID: u32 = 3;
@@ -95,6 +95,7 @@ impl DeviceConfig for Vsock {
         let mut options =
             VsockOptions { name: context.id.into(), guest_cid: self.cid, socket: None };
         let mut socket_file = None;
+        let mut descriptor = None;
         if let Some(path) = &self.path {
             let (listener, file) = bind(path).map_err(|mut problem| {
                 if context.saved.is_some() {
@@ -102,10 +103,11 @@ impl DeviceConfig for Vsock {
                 }
                 Error::file(context.setting, path, problem)
             })?;
+            descriptor = Some(Descriptor::Listener(listener.try_clone().context("open --vsock")?));
             options.socket = Some((listener, path.clone()));
             socket_file = Some(file);
         }
-        Ok(OpenDevice::new(move |vm| {
+        let device = OpenDevice::new(move |vm| {
             let device = vsock::Vsock::new(options, vm.threads)?;
             let host_side = VsockHostSide {
                 listeners: device.local_listeners(),
@@ -113,7 +115,8 @@ impl DeviceConfig for Vsock {
                 socket_file,
             };
             Ok(BuiltDevice { host_side: Some(Box::new(host_side)), ..BuiltDevice::new(device) })
-        }))
+        });
+        Ok(OpenDevice { descriptor, ..device })
     }
 }
 

@@ -27,7 +27,9 @@ pub(super) fn run(
     let mut agent = None;
     let mut vsock_linger = None;
     let mut vsock_file = None;
+    let mut vsock_listeners = None;
     if let Some(vsock) = machine.vsock {
+        vsock_listeners = Some(vsock.listeners.clone());
         if machine.has_agent {
             let listening =
                 Agent::new(vsock.listeners, Arc::clone(&vm.ending), Arc::clone(&vm.timeline))
@@ -113,6 +115,7 @@ pub(super) fn run(
         meter: vm.meter,
         vsock_file: Mutex::new(vsock_file),
         vsock_linger,
+        vsock_listeners,
         control: Some(control),
     })
 }

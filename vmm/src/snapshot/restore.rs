@@ -39,11 +39,14 @@ impl Restore {
     }
 
     pub(super) fn new(snapshot: Arc<Snapshot>, working_set_dir: Option<PathBuf>) -> Self {
-        let config = VmConfig {
+        let mut config = VmConfig {
             counting: Counting::default(),
             sandbox: Sandbox::default(),
             ..snapshot.state.config.clone()
         };
+        for net in &mut config.virtio.nets {
+            net.unpublish();
+        }
         Self {
             snapshot,
             builder: config.into(),
@@ -56,7 +59,8 @@ impl Restore {
     }
 
     /// Replaces the next of the guest's network interfaces, from the first on. Each clone that runs
-    /// at the same time needs a tap of its own.
+    /// at the same time needs a tap of its own. A [user network](Net::user) that is not replaced keeps
+    /// its rules, and publishes no port.
     pub fn net(mut self, net: Net) -> Self {
         match self.builder.config.virtio.nets.get_mut(self.nets) {
             Some(saved) => *saved = net,
@@ -124,6 +128,16 @@ impl Restore {
         let given = &self.builder.config.virtio;
         if self.nets > saved.nets.len() {
             let problem = format!("the snapshot's guest has only {} interfaces", saved.nets.len());
+            return Err(Error::setting("--net", problem));
+        }
+        if saved
+            .nets
+            .iter()
+            .zip(&given.nets)
+            .take(self.nets)
+            .any(|(saved, given)| saved.is_user() != given.is_user())
+        {
+            let problem = "a tap can replace only a tap, and `user` only `user`";
             return Err(Error::setting("--net", problem));
         }
         if given.vsock.is_some() && saved.vsock.is_none() {

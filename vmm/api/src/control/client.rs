@@ -1,4 +1,4 @@
-//! Finds this user's running VMs, asks them for their statistics, and opens sessions with them.
+//! Finds the running VMs, asks them for their statistics, and opens sessions with them.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -11,10 +11,12 @@ use rustix::process::Pid;
 use turnstile_sys::socket::{connect_from, connect_now, is_socket, remove_if_abandoned};
 use turnstile_vmm::Stats;
 
-use super::{CLIENT_PREFIX, SESSION_PATH, directory};
+use super::{CLIENT_PREFIX, SESSION_PATH, directory, parse_id};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HEAD_LEN: usize = 4 << 10;
+/// Far more than the statistics of the largest VM.
+const MAX_STATS_BYTES: u64 = 32 << 20;
 
 /// What a VM has answered.
 pub struct Answer {
@@ -30,21 +32,36 @@ pub fn fetch_all_stats() -> BTreeMap<String, Option<Answer>> {
 }
 
 /// What `question` makes of each VM's socket, by the VM's ID, or `None` where it fails.
+///
+/// Root also asks the VMs of all other users, whose keys are `UID/ID`. Their answers may be forged.
 pub fn ask_all<T: Send + 'static>(
     question: fn(&Path) -> io::Result<T>,
 ) -> BTreeMap<String, Option<T>> {
-    let ask = move |(id, path): (String, PathBuf)| {
+    let ask = move |(id, path): (String, PathBuf), is_own: bool| {
         let answer = question(&path);
         if let Err(error) = &answer {
             log::debug!("the VM {id} does not answer: {error}");
-            // A socket that stays is listed as one that does not answer.
-            let _ = remove_if_abandoned(&path);
+            // Root removes nothing from a directory that another user can change meanwhile.
+            if !is_own && error.kind() == io::ErrorKind::ConnectionRefused {
+                return None;
+            }
+            if is_own {
+                // A socket that stays is listed as one that does not answer.
+                let _ = remove_if_abandoned(&path);
+            }
         }
         if path.exists() { Some((id, answer.ok())) } else { None }
     };
     // All are asked at once, so that a VM that is stopped delays the others by one timeout at most.
-    let asking: Vec<_> =
-        directory::sockets().into_iter().map(|socket| thread::spawn(move || ask(socket))).collect();
+    let mut asking = Vec::new();
+    for socket in directory::sockets() {
+        asking.push(thread::spawn(move || ask(socket, true)));
+    }
+    for socket in directory::sockets_of_others() {
+        if socket.0.split('/').all(|part| parse_id(part).is_ok()) {
+            asking.push(thread::spawn(move || ask(socket, false)));
+        }
+    }
     asking.into_iter().filter_map(|thread| thread.join().ok()?).collect()
 }
 
@@ -56,7 +73,7 @@ pub fn remove_stale_sockets() {
     }
 }
 
-/// The socket of the running VM with this ID, which [`parse_id`](super::parse_id) has passed.
+/// The socket of the running VM with this ID, which [`parse_id`] has passed.
 pub fn find_socket(id: &str) -> Option<PathBuf> {
     for directory in directory::existing() {
         let path = directory::socket_path(&directory, id);
@@ -107,7 +124,7 @@ pub fn fetch_stats(path: &Path) -> io::Result<Answer> {
     server.set_read_timeout(Some(TIMEOUT))?;
     server.write_all(b"GET /stats HTTP/1.1\r\nHost: localhost\r\n\r\n")?;
     let mut response = String::new();
-    server.read_to_string(&mut response)?;
+    (&server).take(MAX_STATS_BYTES).read_to_string(&mut response)?;
     let stats = serde_json::from_str(response.split_once("\r\n\r\n").unwrap_or_default().1)?;
     Ok(Answer { stats, process: turnstile_sys::socket::peer_process(&server) })
 }

@@ -80,17 +80,44 @@ pub fn existing() -> Vec<PathBuf> {
     candidates().into_iter().filter(|path| is_private(path)).collect()
 }
 
-/// The ID and the path of each socket.
+/// The name and the path of each socket of this user's. The name is the VM's ID.
 pub fn sockets() -> Vec<(String, PathBuf)> {
-    let entries = existing().into_iter().flat_map(|path| path.read_dir());
-    let paths = entries.flatten().flatten().map(|entry| entry.path());
-    let sockets =
-        paths.filter(|path| path.extension() == Some(EXTENSION.as_ref()) && is_socket(path));
-    sockets.filter_map(|path| Some((path.file_stem()?.to_str()?.to_owned(), path))).collect()
+    existing().iter().flat_map(|directory| sockets_in(directory)).collect()
+}
+
+/// For root, the sockets of all other users, each named `UID/ID`.
+pub fn sockets_of_others() -> Vec<(String, PathBuf)> {
+    if !geteuid().is_root() {
+        return Vec::new();
+    }
+    let runtime = entries(Path::new("/run/user")).map(|path| path.join("turnstile"));
+    let is_ours = |path: &PathBuf| path.to_string_lossy().starts_with("/tmp/turnstile-");
+    let mut sockets = Vec::new();
+    for directory in runtime.chain(entries(Path::new("/tmp")).filter(is_ours)) {
+        if let Some(owner @ 1..) = sole_user_of(&directory) {
+            sockets
+                .extend(sockets_in(&directory).map(|(id, path)| (format!("{owner}/{id}"), path)));
+        }
+    }
+    sockets
+}
+
+fn sockets_in(directory: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
+    let is_ours = |path: &PathBuf| path.extension() == Some(EXTENSION.as_ref()) && is_socket(path);
+    let with_id = |path: PathBuf| Some((path.file_stem()?.to_str()?.to_owned(), path));
+    entries(directory).filter(is_ours).filter_map(with_id)
+}
+
+fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
 fn is_private(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|metadata| {
-        metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0
-    })
+    sole_user_of(path) == Some(geteuid().as_raw())
+}
+
+/// The owner of a directory that is closed to everyone else.
+fn sole_user_of(path: &Path) -> Option<u32> {
+    let metadata = path.symlink_metadata().ok()?;
+    if metadata.is_dir() && metadata.mode() & 0o077 == 0 { Some(metadata.uid()) } else { None }
 }

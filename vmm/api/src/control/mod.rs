@@ -24,7 +24,7 @@ use turnstile_vmm::Stats;
 const MAX_ID_LEN: usize = 64;
 
 /// The number changes with the messages of a session, since a VM may outlive an upgrade of Turnstile.
-const SESSION_PATH: &str = "/session/1";
+const SESSION_PATH: &str = "/session/2";
 
 /// A session is only for a client whose own socket has an abstract name that starts like this. A VM
 /// with `--vsock` may connect to any socket, but its sandbox lets it bind none.

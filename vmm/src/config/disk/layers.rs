@@ -8,8 +8,8 @@ use std::path::Path;
 use turnstile_devices::virtio::block::{Format, Image, Layer, OpenOptions, Stack, create_overlay};
 use turnstile_init::FileSystem;
 
-use super::Disk;
 use super::saver::{Base, DiskSaver, MAX_SAVED_LAYERS, SavedDisk};
+use super::{Disk, Purpose};
 use crate::arch;
 use crate::config::device::OpenContext;
 use crate::config::image::{Identity, OpenImage, SavedImage, StandIn, scratch};
@@ -45,8 +45,8 @@ impl Disk {
         if self.overlays.is_empty() {
             files.identity = identity;
         }
-        if context.is_root {
-            files.root_head = stack.head(FileSystem::HEAD_LEN).map_err(refuse)?;
+        if context.is_root || matches!(self.purpose, Purpose::Mount(_)) {
+            files.head = stack.head(FileSystem::HEAD_LEN).map_err(refuse)?;
         }
         if self.ephemeral && !read_only {
             files.scratch = Some(self.add_ephemeral_layer(&mut stack, context)?);
@@ -79,7 +79,15 @@ impl Disk {
         let mut files = OpenImage::default();
         let (mut stack, base) = match base {
             SavedImage::Named(identity) => {
-                let layer = self.reopen_base(&identity, setting)?;
+                let layer = match self.reopen_base(&identity, setting) {
+                    Err(error) if matches!(self.purpose, Purpose::Modules(_)) => {
+                        context
+                            .warnings
+                            .push(format!("the guest can load no more modules: {error}"));
+                        self.blank_layer(shape.capacity, context)?
+                    }
+                    reopened => reopened?,
+                };
                 files.layers.push((duplicate(&layer)?, layer.format()));
                 files.identity = Some(identity);
                 (Stack::new(layer), Base::Named(identity))
@@ -193,6 +201,14 @@ impl Disk {
         }
         let image = identity.reopen(&self.path, self.open.direct);
         self.base_layer(image.map_err(|problem| self.error(setting, problem))?, setting)
+    }
+
+    /// Takes the place of an image from the cache, whose loss must not make a snapshot useless.
+    fn blank_layer(&self, capacity: u64, context: &OpenContext<'_>) -> Result<Layer, Error> {
+        let setting = context.setting;
+        let file = scratch::create(capacity, &self.path, &mut Vec::new());
+        let image = scratch::as_image(file.map_err(|error| self.error(setting, error))?, false);
+        Ok(Layer::raw(image.map_err(|error| self.error(setting, error))?))
     }
 
     fn open_stand_in(

@@ -16,10 +16,12 @@ use turnstile_devices::virtio::block::{
     Image, OpenOptions, SERIAL_LEN,
 };
 use turnstile_devices::virtio::vhost_user_block;
+use turnstile_init::setup::{ModulesDisk, Mount, MountSource, Setup};
 use turnstile_sys::sandbox::DevicePolicy;
 
 use super::device::{
-    BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice, check_queues,
+    BuiltDevice, Descriptor, DeviceConfig, HostResource, OpenContext, OpenDevice, add_mount,
+    check_queues,
 };
 use super::image::{InPlaceSaver, StandIn};
 use super::saved::Saver;
@@ -43,6 +45,8 @@ pub struct Disk {
     /// Whether `path` is the socket of a vhost-user server.
     #[serde(default)]
     is_vhost_user: bool,
+    #[serde(default)]
+    pub(crate) purpose: Purpose,
     #[serde(skip)]
     stand_in: Option<StandIn>,
     queues: Option<u16>,
@@ -52,6 +56,21 @@ pub struct Disk {
     serial: Option<String>,
     limits: Limits,
     write_limits: Limits,
+}
+
+/// What Turnstile's PID 1 does with a disk that is not the root.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Purpose {
+    /// PID 1 leaves the disk alone.
+    #[default]
+    None,
+    /// The disk is mounted at this path.
+    Mount(String),
+    /// The disk takes the changes to a container image.
+    Layer,
+    /// The disk holds the modules of the kernel with this release.
+    Modules(String),
 }
 
 impl Disk {
@@ -65,6 +84,7 @@ impl Disk {
             ephemeral: false,
             in_place: false,
             is_vhost_user: false,
+            purpose: Purpose::None,
             stand_in: None,
             queues: None,
             cache: DiskCache::default(),
@@ -104,6 +124,11 @@ impl Disk {
     /// on the host's disk until the VM ends. Any number of VMs can then share the image.
     pub fn ephemeral(self, ephemeral: bool) -> Self {
         Self { ephemeral, ..self }
+    }
+
+    /// Has Turnstile's PID 1 mount the disk's ext4, erofs or squashfs at this absolute path.
+    pub fn at(self, path: impl Into<String>) -> Self {
+        Self { purpose: Purpose::Mount(path.into()), ..self }
     }
 
     /// Refuses the guest's writes. Other VMs may then read the image too.
@@ -193,7 +218,7 @@ impl DeviceConfig for Disk {
     }
 
     fn setting(&self) -> &'static str {
-        "--disk"
+        if self.purpose == Purpose::Layer { "--image" } else { "--disk" }
     }
 
     fn guest_modules(&self) -> &'static [&'static str] {
@@ -228,7 +253,26 @@ impl DeviceConfig for Disk {
         check_queues(self.queues).map_err(refuse)
     }
 
+    fn tell_pid_1(&self, index: usize, setup: &mut Setup) -> Result<(), Error> {
+        match &self.purpose {
+            Purpose::None => {}
+            Purpose::Mount(target) => {
+                let source = MountSource::Disk(index);
+                let mount = Mount { source, target: target.into(), read_only: self.open.read_only };
+                add_mount(setup, mount).map_err(|problem| self.error(self.setting(), problem))?;
+            }
+            Purpose::Layer => setup.layer_disk = Some(index),
+            Purpose::Modules(release) => {
+                setup.modules = Some(ModulesDisk { index, release: release.clone() });
+            }
+        }
+        Ok(())
+    }
+
     fn open(&self, mut context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        if context.is_root && self.purpose != Purpose::None {
+            return Err(self.error(context.setting, "the root is at /; leave out at="));
+        }
         if self.is_vhost_user {
             return self.connect(context);
         }

@@ -23,8 +23,8 @@ pub struct OpenImage {
     pub scratch: Option<File>,
     /// The identity of the image, if that is the only one of `layers` and never changes.
     pub identity: Option<Identity>,
-    /// The first bytes of the guest's root, if this is it and the guest has yet to boot.
-    pub(crate) root_head: Vec<u8>,
+    /// The image's first bytes, if a guest that has yet to boot is to mount it.
+    pub(crate) head: Vec<u8>,
 }
 
 /// The block devices that stand in for an [`OpenImage`] on the emulated host.

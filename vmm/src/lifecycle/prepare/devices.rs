@@ -32,8 +32,7 @@ pub(super) fn open(
     setup: &mut Setup,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<PreparedDevice>, Error> {
-    let count = config.virtio.list().len() + config.passthrough.devices.len();
-    check_capacity(count, config.transport)?;
+    check_capacity(config, 0)?;
 
     let has_own_initrd = config.has_own_initrd();
     let devices = config.virtio.placed(config.root, has_own_initrd);
@@ -41,7 +40,7 @@ pub(super) fn open(
     for device in &devices {
         device.config.check(device.setting, &mut taken)?;
         if !device.is_root {
-            device.config.tell_pid_1(setup)?;
+            device.config.tell_pid_1(device.index, setup)?;
         }
     }
 
@@ -85,8 +84,10 @@ pub(crate) fn window_requests(devices: &[PreparedDevice]) -> Vec<WindowRequest> 
     devices.iter().filter_map(|device| device.opened.window).collect()
 }
 
-fn check_capacity(count: usize, transport: Transport) -> Result<(), Error> {
-    let capacity = match transport {
+/// Fails unless the transport has room for the VM's devices, and for `spare` more.
+pub(super) fn check_capacity(config: &mut VmConfig, spare: usize) -> Result<(), Error> {
+    let count = config.virtio.list().len() + config.passthrough.devices.len() + spare;
+    let capacity = match config.transport {
         Transport::Pci => PciRoot::CAPACITY,
         Transport::Mmio => MmioSlot::all().count(),
     };

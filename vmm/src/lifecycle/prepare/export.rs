@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 
 use turnstile_initramfs::Modules;
@@ -11,7 +12,7 @@ use turnstile_sys::sandbox::Policy;
 use super::initrd::Initrd;
 use super::{BootSource, Prepared, Source, sandbox};
 use crate::config::device::Descriptor;
-use crate::config::{HostResource, OpenImage};
+use crate::config::{HostResource, OpenImage, VmConfig};
 use crate::snapshot::{RelayedWorkingSet, SnapshotOrigin};
 
 #[doc(hidden)]
@@ -45,9 +46,10 @@ impl Prepared {
         let leads_out = |(_, resource): &(_, HostResource<'_>)| match resource {
             HostResource::Kernel(_) | HostResource::Initrd(_) | HostResource::Image { .. } => false,
             HostResource::Directory(options) => !options.read_only,
-            HostResource::Tap { .. } | HostResource::Socket(_) | HostResource::PciFunction(_) => {
-                true
-            }
+            HostResource::Tap { .. }
+            | HostResource::UserNetwork(_)
+            | HostResource::Socket(_)
+            | HostResource::PciFunction(_) => true,
         };
         matches!(self.source, Source::Restore(_))
             && !self.config.host_resources().iter().any(leads_out)
@@ -79,9 +81,22 @@ impl Prepared {
         self.resources.guest.modules.as_ref().map(Modules::dir)
     }
 
-    /// Ends the shares' servers. The emulated host gets others, without DAX.
-    pub fn close_shares(&mut self) {
-        self.resources.virtio.retain(|device| device.opened.server.is_none());
+    /// The configuration, with the devices that Turnstile has added.
+    pub fn config(&self) -> &VmConfig {
+        &self.config
+    }
+
+    /// Ends the shares' servers and the network's helper. The emulated host gets others.
+    pub fn end_helpers(&mut self) {
+        self.resources.virtio.retain(|it| it.opened.server.is_none() && !it.opened.has_helper);
+    }
+
+    /// The socket on which the host's programs call the guest by vsock.
+    pub fn vsock_listener(&self) -> Option<&UnixListener> {
+        self.resources.virtio.iter().find_map(|device| match &device.opened.descriptor {
+            Some(Descriptor::Listener(listener)) => Some(listener),
+            _ => None,
+        })
     }
 
     /// Each tap, with the guest's MAC address, the MTU and the number of queues.

@@ -34,25 +34,24 @@ impl Initrd {
     pub(super) fn supply(
         config: &mut VmConfig,
         modules: Option<&Modules>,
-        root: &PreparedDevice,
+        devices: &[PreparedDevice],
         passthrough: &VfioResources,
         setup: &Setup,
     ) -> Result<Self, turnstile_initramfs::Error> {
-        let root_head = match &root.opened.descriptor {
-            Some(Descriptor::Image(image)) => image.root_head.as_slice(),
-            _ => &[],
-        };
+        let mut heads = Vec::new();
+        for device in devices {
+            if let Some(Descriptor::Image(image)) = &device.opened.descriptor {
+                heads.push(image.head.as_slice());
+            }
+        }
         let mut drivers = Vec::new();
         for (_, device) in config.virtio.list() {
             drivers.extend(device.guest_modules());
         }
-        let needs = Needs { root_head, modules: &drivers, passthrough: &passthrough.modaliases() };
+        let needs =
+            Needs { heads: &heads, modules: &drivers, passthrough: &passthrough.modaliases() };
         let bytes = turnstile_initramfs::for_guest(modules, needs, setup)?;
-        debug!(
-            "the initrd is Turnstile's, of {} bytes, and mounts {} as the root",
-            bytes.len(),
-            root.id
-        );
+        debug!("the initrd is Turnstile's, of {} bytes", bytes.len());
         Ok(Self::Supplied(bytes))
     }
 }

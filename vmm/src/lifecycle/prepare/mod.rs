@@ -5,6 +5,7 @@ mod cmdline;
 mod devices;
 mod export;
 mod initrd;
+mod own_disks;
 mod pid_1;
 mod restore;
 mod sandbox;
@@ -102,6 +103,9 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
     if config.agent && config.virtio.vsock.is_none() {
         config.virtio.vsock = Some(Vsock::without_socket());
     }
+    let release = kernel.headers.release.as_ref();
+    let modules = release.and_then(|release| Modules::find(&kernel_path, release));
+    own_disks::add(&mut config, release.zip(modules.as_ref()))?;
     let mut setup = setup_for(&config);
     let virtio = devices::open(&mut config, files, cpus, None, &mut setup, &mut warnings)?;
     let backing = backing_for(&config, &virtio);
@@ -110,18 +114,16 @@ pub(super) fn prepare(builder: VmBuilder) -> Result<Prepared, Error> {
     setup.passthrough = passthrough.for_pid_1(1 + virtio.len());
 
     let root = virtio.iter().find(|device| !device.opened.root_parameters.is_empty());
-    let release = kernel.headers.release.as_ref();
     if let Some(reason) = pid_1::why_absent(&config, root.is_some(), release.is_some()) {
         pid_1::refuse_requests(&setup, reason)?;
         // Nobody in this guest will ask for the functions, so they must be there from the start.
         passthrough.fast_start.probe = false;
     }
-    let modules = release.and_then(|release| Modules::find(&kernel_path, release));
     let initrd = match (&config.initrd, root) {
         (Some(path), _) => Some(Initrd::open(path)?),
-        (None, Some(root)) if release.is_some() => {
+        (None, Some(_)) if release.is_some() => {
             let supplied =
-                Initrd::supply(&mut config, modules.as_ref(), root, &passthrough, &setup);
+                Initrd::supply(&mut config, modules.as_ref(), &virtio, &passthrough, &setup);
             Some(supplied.map_err(|error| Error::file("--kernel", &kernel_path, error))?)
         }
         _ => None,
@@ -165,6 +167,7 @@ fn setup_for(config: &VmConfig) -> Setup {
     Setup {
         agent: config.agent,
         ephemeral: config.ephemeral,
+        image: config.image.clone(),
         stop_timeout: config.stop_timeout,
         ..Setup::default()
     }
@@ -198,7 +201,9 @@ fn make_paths_absolute(config: &mut VmConfig) {
             | HostResource::Image { path, .. }
             | HostResource::Socket(path) => path,
             HostResource::Directory(options) => &mut options.dir,
-            HostResource::Tap { .. } | HostResource::PciFunction(_) => continue,
+            HostResource::Tap { .. }
+            | HostResource::UserNetwork(_)
+            | HostResource::PciFunction(_) => continue,
         };
         // This fails only if the working directory is gone, and the path then leads nowhere.
         if let Ok(absolute) = std::path::absolute(&*path) {

@@ -1,6 +1,6 @@
 //! Refuses what only Turnstile's PID 1 would do, for a guest that does without it.
 
-use turnstile_init::setup::Setup;
+use turnstile_init::setup::{MountSource, Setup};
 
 use crate::config::VmConfig;
 use crate::error::Error;
@@ -24,8 +24,10 @@ pub(super) fn why_absent(
 
 /// Fails with `reason` for the first setting that asks anything of PID 1.
 pub(super) fn refuse_requests(setup: &Setup, reason: &str) -> Result<(), Error> {
-    let net_has_ip =
-        setup.interfaces.iter().any(|it| !it.addresses.is_empty() || !it.gateways.is_empty());
+    // A guest can get the addresses of `--net user` by DHCP.
+    let mut taps = setup.interfaces.iter().filter(|it| it.mac != turnstile_usernet::GUEST_MAC);
+    let net_has_ip = taps.any(|it| !it.addresses.is_empty() || !it.gateways.is_empty());
+    let mounts_disk = setup.mounts.iter().any(|it| matches!(it.source, MountSource::Disk(_)));
     let device_has_ip = setup
         .passthrough
         .devices
@@ -34,6 +36,7 @@ pub(super) fn refuse_requests(setup: &Setup, reason: &str) -> Result<(), Error> 
     let requests = [
         ("COMMAND", setup.agent),
         ("--ephemeral", setup.ephemeral),
+        ("--disk at=", mounts_disk),
         ("--share at=", !setup.mounts.is_empty()),
         ("--net ip=", net_has_ip),
         ("--device ip=", device_has_ip),

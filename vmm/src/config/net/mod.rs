@@ -1,5 +1,7 @@
 //! The configuration of one network interface.
 
+mod user;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::net::IpAddr;
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use turnstile_devices::rate_limit::{Limits, Rate};
 use turnstile_devices::virtio::net::mmds::{Settings, Store};
 use turnstile_devices::virtio::net::{self, NetOptions, Offloads, Pairs, Tap, TapError};
-use turnstile_init::setup::{Interface, Setup};
+use turnstile_init::setup::{Interface, Setup, UserNetwork};
 use turnstile_netlink::format_mac;
 use turnstile_sys::sandbox::DevicePolicy;
 
@@ -25,11 +27,14 @@ use crate::error::{Context, Error};
 /// The first byte of the MAC addresses that Turnstile chooses.
 const LOCAL_UNICAST: u8 = 2;
 
-/// A virtio-net device on a tap device of the host's.
+/// A virtio-net device, on a tap device of the host's or on a [network of its own](Self::user).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[must_use]
 pub struct Net {
     tap: String,
+    /// The settings of Turnstile's own network, if that takes the place of a tap.
+    #[serde(default)]
+    user: Option<turnstile_usernet::Options>,
     /// The address that the user chose.
     mac: Option<[u8; 6]>,
     ip: IpConfig,
@@ -68,6 +73,7 @@ impl Net {
         let limits = Limits::default();
         Self {
             tap: name.into(),
+            user: None,
             mac: None,
             ip: IpConfig::default(),
             queues: None,
@@ -263,8 +269,18 @@ impl Net {
         Ok(tap)
     }
 
+    fn device_options(&self, id: &str, mac: [u8; 6]) -> NetOptions {
+        NetOptions {
+            name: id.into(),
+            mac,
+            receive_limits: self.receive_limits,
+            transmit_limits: self.transmit_limits,
+        }
+    }
+
     fn refuse(&self, problem: impl std::fmt::Display) -> Error {
-        Error::setting(self.setting(), format!("tap={}: {problem}", self.tap))
+        let name = if self.is_user() { "user".into() } else { format!("tap={}", self.tap) };
+        Error::setting(self.setting(), format!("{name}: {problem}"))
     }
 }
 
@@ -282,10 +298,13 @@ impl DeviceConfig for Net {
     }
 
     fn policy(&self) -> &'static DevicePolicy {
-        &net::POLICY
+        if self.is_user() { &user::POLICY } else { &net::POLICY }
     }
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
+        if self.is_user() {
+            return Some(HostResource::UserNetwork(self));
+        }
         Some(HostResource::Tap {
             name: &mut self.tap,
             mac: &mut self.mac,
@@ -295,6 +314,7 @@ impl DeviceConfig for Net {
 
     fn check(&self, _setting: &'static str, taken: &mut BTreeSet<String>) -> Result<(), Error> {
         self.ip.check().map_err(|problem| self.refuse(problem))?;
+        self.check_user()?;
         let mac = self.guest_mac();
         let is_pattern = self.creates_tap && self.tap.contains("%d");
         if !is_pattern && !taken.insert(format!("tap {}", self.tap)) {
@@ -310,13 +330,20 @@ impl DeviceConfig for Net {
         }
     }
 
-    fn tell_pid_1(&self, setup: &mut Setup) -> Result<(), Error> {
+    fn tell_pid_1(&self, _index: usize, setup: &mut Setup) -> Result<(), Error> {
         let IpConfig { addresses, gateways } = self.ip.clone();
         setup.interfaces.push(Interface { mac: self.guest_mac(), addresses, gateways });
+        if self.is_user() {
+            let resolv_conf = turnstile_usernet::guest_resolv_conf();
+            setup.user_network = Some(UserNetwork { mac: self.guest_mac(), resolv_conf });
+        }
         Ok(())
     }
 
     fn open(&self, context: OpenContext<'_>) -> Result<OpenDevice, Error> {
+        if let Some(options) = &self.user {
+            return self.open_user(options, &context);
+        }
         let default_queues = context.default_queues();
         let (mut tap, view) = match &context.saved {
             Some(saved) => {
@@ -333,12 +360,7 @@ impl DeviceConfig for Net {
             let IpConfig { addresses, gateways } = view.ip.clone();
             *interface = Interface { mac, addresses, gateways };
         }
-        let options = NetOptions {
-            name: context.id.into(),
-            mac,
-            receive_limits: self.receive_limits,
-            transmit_limits: self.transmit_limits,
-        };
+        let options = self.device_options(context.id, mac);
         let name = self.tap.clone();
         let metadata = self.metadata.clone();
         let queue = tap.first_queue().try_clone_to_owned().context("open a tap")?;
