@@ -9,6 +9,7 @@ use crate::args::VmArgs;
 pub const DETAILS: &str = "\
 Disk options follow the path, after commas. Write a comma in a path or a value twice: a,,b.img
   ro                      Read-only. Other VMs may then read the image too
+  at=PATH                 Mount its ext4, erofs or squashfs there
   ephemeral               Leave the image as it is; writes go to an unnamed file on the host's disk
   overlay=FILE            Leave the image as it is; writes go to this qcow2 file, made if missing
   direct                  Bypass the host's page cache
@@ -33,6 +34,8 @@ Share options:
   queues=N, poll=off      As for disks
 
 Network options:
+  user                    In place of tap=: reach the public addresses that the host can
+  allow=CIDR[:PORT]       With user: reach only these, which may be private. May be repeated
   tap=NAME                An existing tap device
   mac=MAC                 [default: a local one that follows from NAME]
   ip=ADDRESS/PREFIX       An IPv4 or IPv6 address for the guest. May be repeated
@@ -76,16 +79,21 @@ pub struct Cli {
 
 #[derive(Clone, Debug, Subcommand)]
 pub enum Command {
-    /// List your VMs
+    /// List your VMs; root's list has every user's
     Ps(crate::manage::ps::Options),
     /// Run a command in a running VM
     Exec(crate::run::exec::Options),
+    /// Copy files between the host and a running VM
+    Cp(crate::manage::cp::Options),
     /// Print the output of a detached VM
     Logs(crate::manage::logs::Options),
     /// Shut VMs down, and wait until they have ended
     Stop(crate::manage::stop::Options),
     /// Save a running VM in a folder, from which --restore starts clones
     Snapshot(crate::manage::snapshot::Options),
+    /// Pull, list and remove the container images that --image runs
+    #[command(subcommand)]
+    Image(crate::image::Subcommand),
     /// Report what this host offers, and how to get what is missing
     Doctor,
     /// Fetch the distribution's kernel, which is then the default, and print its path

@@ -9,6 +9,8 @@ use turnstile_sys::ActionError;
 pub const GUEST_CRASHED: u8 = 1;
 /// The status of `logs`, `stop` and `snapshot` for an unknown ID, as in Docker.
 pub const NO_SUCH_VM: u8 = 1;
+/// The status of `cp` and `image` after any failure, as in Docker.
+pub const FAILED: u8 = 1;
 pub const BAD_CONFIGURATION: u8 = 2;
 pub const HOST_FAILED: u8 = 125;
 pub const CANNOT_RUN: u8 = 126;

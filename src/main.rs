@@ -10,6 +10,7 @@ mod failure;
 mod firecracker;
 mod heap;
 mod helper;
+mod image;
 mod kernel;
 mod logger;
 mod manage;
@@ -57,12 +58,13 @@ fn main() -> ExitCode {
         Err(error) => return refuse(&error, &words),
     };
     logger::log_to_stderr(cli.log_level);
-    let has_command =
-        cli.vm.run.command.is_given() || matches!(cli.command, Some(Command::Exec(_)));
+    let has_command = cli.vm.has_command() || matches!(cli.command, Some(Command::Exec(_)));
     exit_code(has_command, || match cli.command {
         None => run::run(cli.vm),
         Some(Command::Ps(options)) => manage::ps::run(options),
         Some(Command::Exec(options)) => run::exec::run(options),
+        Some(Command::Cp(options)) => manage::cp::run(&options),
+        Some(Command::Image(subcommand)) => image::run(subcommand),
         Some(Command::Logs(options)) => manage::logs::run(&options),
         Some(Command::Stop(options)) => manage::stop::run(&options),
         Some(Command::Snapshot(options)) => manage::snapshot::run(&options),

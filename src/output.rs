@@ -35,6 +35,26 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<u8, Failure> {
     Ok(0)
 }
 
+/// Text from a guest, an image or another user, without the characters that would steer a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// The titles and then each row as a line, in columns.
+pub fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut lines = vec![titles.map(String::from)];
+    lines.extend(rows.map(|cells| cells.map(|cell| printable(&cell))));
+    let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..N).map(width).collect();
+    let mut text = String::new();
+    for line in &lines {
+        let padded = line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}   "));
+        text += padded.collect::<String>().trim_end();
+        text.push('\n');
+    }
+    text
+}
+
 /// A reader that has had enough is no failure.
 pub fn ignore_broken_pipe(written: io::Result<()>) -> io::Result<()> {
     match written {

@@ -1,10 +1,11 @@
 //! Where a VM comes from: a kernel to boot, or a snapshot.
 
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use turnstile::{Error, Prepared, Restore, Vm, VmBuilder, VmConfig};
 
-use crate::args::VmArgs;
+use crate::args::{self, VmArgs};
 use crate::failure::Failure;
 
 pub enum Source {
@@ -13,27 +14,23 @@ pub enum Source {
 }
 
 impl Source {
-    /// The VM that the flags describe, without a console. With `--restore`, this reads the snapshot's state.
-    pub fn new(args: &VmArgs) -> Result<Self, Failure> {
-        let Some(dir) = &args.restore else { return Ok(Self::Boot(args.builder().into())) };
-        let mut restore =
-            Vm::restore(dir)?.sandbox(args.run.sandbox.level()).counting(args.counting());
+    /// The guest of the snapshot in `dir`, as the flags change it, without a console.
+    pub fn restored(dir: &Path, args: &VmArgs) -> Result<Self, Failure> {
+        let restore = Vm::restore(dir)?;
         if args.run.command.is_given() && !restore.config().agent {
             return Err(Failure::configuration(format!(
                 "COMMAND: the guest in {} has no agent; save one that was started with --detach or a COMMAND",
                 dir.display()
             )));
         }
-        if args.prefault {
-            restore = restore.prefault(true);
-        }
-        for net in &args.nets {
-            restore = restore.net(net.clone());
-        }
-        if let Some(vsock) = &args.vsock {
-            restore = restore.vsock(vsock.clone());
-        }
+        let mut restore = apply_flags(restore, args);
+        args::publish(&mut restore.config_mut().virtio.nets, &args.publish)?;
         Ok(Self::Snapshot(restore.into()))
+    }
+
+    /// A guest that has booted already as the flags describe, without a console.
+    pub fn booted(restore: Restore, args: &VmArgs) -> Self {
+        Self::Snapshot(apply_flags(restore, args).into())
     }
 
     pub fn config(&self) -> &VmConfig {
@@ -58,4 +55,18 @@ impl Source {
             Self::Snapshot(restore) => restore.prepare(),
         }
     }
+}
+
+fn apply_flags(restore: Restore, args: &VmArgs) -> Restore {
+    let mut restore = restore.sandbox(args.run.sandbox.level()).counting(args.counting());
+    if args.prefault {
+        restore = restore.prefault(true);
+    }
+    for net in &args.nets {
+        restore = restore.net(net.clone());
+    }
+    if let Some(vsock) = &args.vsock {
+        restore = restore.vsock(vsock.clone());
+    }
+    restore
 }

@@ -6,19 +6,22 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{ArgGroup, Args};
 use serde::{Deserialize, Serialize};
 use turnstile::Command;
 
 use super::size::parse_interval;
 use crate::terminal::{Purpose, Size};
 
-#[derive(Clone, Debug, Args, Serialize, Deserialize)]
-#[command(next_help_heading = "With a COMMAND")]
+/// The group of the arguments that give a run a command.
+pub const RUNNABLE: &str = "runnable";
+
+#[derive(Clone, Debug, Default, Args, Serialize, Deserialize)]
+#[command(next_help_heading = "With a COMMAND", group = ArgGroup::new(RUNNABLE).multiple(true))]
 pub struct CommandArgs {
     /// Run it on a terminal of the guest's
-    #[arg(short, long, requires = "words")]
+    #[arg(short, long, requires = RUNNABLE)]
     pub tty: bool,
 
     /// With --detach, keep its input open. Otherwise the input is always connected
@@ -26,28 +29,43 @@ pub struct CommandArgs {
     pub interactive: bool,
 
     /// Set a variable; a bare NAME takes its value from here. May be repeated
-    #[arg(short, long, value_name = "NAME[=VALUE]", requires = "words")]
+    #[arg(short, long, value_name = "NAME[=VALUE]", requires = RUNNABLE)]
     #[arg(value_parser = OsStringValueParser::new().try_map(check_variable))]
     env: Vec<OsString>,
 
-    /// Where it starts [default: the current directory if that is in the root, else /]
-    #[arg(short, long, value_name = "DIR", requires = "words")]
+    /// Where it starts [default: the image's, or the current directory if that is in the root, else /]
+    #[arg(short, long, value_name = "DIR", requires = RUNNABLE)]
     workdir: Option<OsString>,
 
-    /// Whom it runs as, by number or by a name that the root knows [default: root]
-    #[arg(short, long, value_name = "USER[:GROUP]", requires = "words")]
+    /// Whom it runs as, by number or by a name that the root knows [default: the image's, else root]
+    #[arg(short, long, value_name = "USER[:GROUP]", requires = RUNNABLE)]
     pub user: Option<String>,
 
-    /// Kill it after this time, such as 90s or 10m
-    #[arg(long, value_name = "TIME", value_parser = parse_interval, requires = "words")]
+    /// After this time, such as 90s or 10m, send its processes SIGTERM, and then SIGKILL
+    #[arg(long, value_name = "TIME", value_parser = parse_interval, requires = RUNNABLE)]
     pub timeout: Option<Duration>,
 
     /// Run this in the guest, with its streams and exit status as Turnstile's own
-    #[arg(last = true, value_name = "COMMAND", help_heading = None)]
+    #[arg(last = true, value_name = "COMMAND", help_heading = None, group = RUNNABLE)]
     words: Vec<OsString>,
+
+    /// The signal that the command gets in place of SIGTERM, if its image names one.
+    #[arg(skip)]
+    pub stop_signal: Option<i32>,
 }
 
 impl CommandArgs {
+    /// A program that runs as root in `/`, whatever the VM's own command does.
+    pub fn as_root(words: Vec<OsString>) -> Self {
+        Self { words, user: Some("0:0".into()), workdir: Some("/".into()), ..Self::default() }
+    }
+
+    /// Puts `entrypoint` before the words, and takes `default` if none are given.
+    pub fn complete(&mut self, entrypoint: &[OsString], default: &[OsString]) {
+        let words = if self.is_given() { &self.words } else { default };
+        self.words = [entrypoint, words].concat();
+    }
+
     pub fn is_given(&self) -> bool {
         !self.words.is_empty()
     }
@@ -118,9 +136,12 @@ fn current_dir_in(root: &Path) -> Option<PathBuf> {
     if is_mounted_over { None } else { Some(Path::new("/").join(inside)) }
 }
 
-/// Whether there is a COMMAND among arguments that cannot be parsed.
+/// Whether there is a COMMAND or an image among arguments that cannot be parsed.
 pub fn seems_given(args: &[OsString]) -> bool {
-    args.windows(3).any(|words| words[0] != "--cmdline" && words[1] == "--")
+    let names_image =
+        |word: &OsString| word == "--image" || word.as_bytes().starts_with(b"--image=");
+    args.iter().any(names_image)
+        || args.windows(3).any(|words| words[0] != "--cmdline" && words[1] == "--")
 }
 
 fn split(variable: &OsStr) -> Option<(&OsStr, &OsStr)> {

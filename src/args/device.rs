@@ -41,6 +41,10 @@ enum DmaMap {
 }
 
 impl PassthroughArgs {
+    pub fn has_devices(&self) -> bool {
+        !self.devices.is_empty()
+    }
+
     pub(super) fn add_to(&self, mut builder: VmBuilder) -> VmBuilder {
         for device in &self.devices {
             builder = builder.device(device.clone());

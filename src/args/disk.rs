@@ -9,6 +9,7 @@ use super::size::{parse_bandwidth, parse_frequency};
 
 const FORMS: &[&str] = &[
     "ro",
+    "at=PATH",
     "direct",
     "queues=N",
     "cache=writeback|unsafe",
@@ -32,6 +33,7 @@ pub fn parse(text: OsString) -> Result<Disk, String> {
 fn apply(disk: Disk, key: &str, value: Option<&str>) -> Option<Disk> {
     Some(match (key, value) {
         ("ro", None) => disk.read_only(true),
+        ("at", Some(path)) => disk.at(path),
         ("direct", None) => disk.direct(true),
         ("queues", Some(count)) => disk.queues(count.parse().ok()?),
         ("cache", Some("writeback")) => disk.cache(DiskCache::Writeback),

@@ -7,10 +7,12 @@ mod command;
 mod device;
 mod disk;
 mod fields;
+mod image;
 mod net;
 mod share;
 mod share_defaults;
 mod size;
+mod volume;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,16 +20,23 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 pub use command::{CommandArgs, seems_given as seems_to_have_command};
+pub use net::publish;
 use serde::{Deserialize, Serialize};
 pub use share::Root;
 pub use size::{parse_interval, parse_mib};
-use turnstile::{Counting, Disk, HostResource, Net, Pmem, Share, Vm, VmBuilder, VmConfig, Vsock};
+use turnstile::{
+    Counting, Disk, HostResource, Net, Pmem, Publish, Share, Vm, VmBuilder, VmConfig, Vsock,
+};
 
+use crate::failure::Failure;
 use crate::sandbox::SandboxArgs;
 
 /// The flags for what a snapshot has settled.
-const FIXED_BY_SNAPSHOT: [&str; 20] = [
+const FIXED_BY_SNAPSHOT: [&str; 23] = [
     "kernel",
+    "image",
+    "volumes",
+    "no_modules",
     "rootfs",
     "ephemeral",
     "initrd",
@@ -51,11 +60,14 @@ const FIXED_BY_SNAPSHOT: [&str; 20] = [
 
 #[derive(Clone, Debug, Args)]
 pub struct VmArgs {
+    #[command(flatten)]
+    pub image: image::ImageArgs,
+
     /// An ELF with a PVH note, a Linux vmlinux or a bzImage [default: what `turnstile kernel` fetched]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
 
-    /// The root: an image, with the disk options, or a directory, with the share options
+    /// The root: a disk image, with the disk options, or a directory, with the share options
     #[arg(long, value_name = "IMAGE|DIR", value_parser = OsStringValueParser::new().try_map(share::parse_rootfs))]
     pub rootfs: Option<Root>,
 
@@ -70,6 +82,10 @@ pub struct VmArgs {
     /// An initial RAM disk, in place of the one that Turnstile supplies to mount the root
     #[arg(long, value_name = "FILE")]
     pub initrd: Option<PathBuf>,
+
+    /// Give a guest with a COMMAND no disk of its kernel's modules, and so no /lib/modules
+    #[arg(long)]
+    pub no_modules: bool,
 
     /// Added to the kernel's default command line; wins where both set a key
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -108,6 +124,11 @@ pub struct VmArgs {
     #[arg(long, value_name = "FILE[,ro]", value_parser = OsStringValueParser::new().try_map(share::parse_pmem))]
     pub pmem: Vec<Pmem>,
 
+    /// Mount a file or a directory of the host's in the guest. May be repeated
+    #[arg(short = 'v', long = "volume", value_name = "HOST:GUEST[:ro]")]
+    #[arg(value_parser = OsStringValueParser::new().try_map(volume::parse))]
+    pub volumes: Vec<volume::Volume>,
+
     /// A directory that the guest can mount, with the options below. May be repeated
     #[arg(long = "share", value_name = "TAG=DIR[,OPTION...]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(share::parse_directory))]
@@ -118,9 +139,13 @@ pub struct VmArgs {
     #[arg(value_parser = OsStringValueParser::new().try_map(share::parse_socket))]
     pub servers: Vec<Share>,
 
-    /// A network interface on a tap device, with the options below. May be repeated
-    #[arg(long = "net", value_name = "tap=NAME[,OPTION...]", value_parser = net::parse)]
+    /// A network that needs no root, or an interface on a tap device, with the options below. May be repeated
+    #[arg(long = "net", value_name = "user|tap=NAME[,OPTION...]", value_parser = net::parse)]
     pub nets: Vec<Net>,
+
+    /// With --net user, lead a port of 127.0.0.1, or of ADDRESS, to the guest. May be repeated
+    #[arg(short, long, value_name = "[ADDRESS:]HOSTPORT:GUESTPORT[/udp]")]
+    pub publish: Vec<Publish>,
 
     /// Connect programs of the host and the guest through this Unix socket, as Firecracker does
     #[arg(long, value_name = "SOCKET[,cid=N]", value_parser = OsStringValueParser::new().try_map(net::parse_vsock))]
@@ -233,14 +258,27 @@ impl From<Counters> for Counting {
 
 impl VmArgs {
     /// Fills in what depends on this process's environment and directory.
-    pub fn fill_in_defaults(&mut self) {
+    pub fn fill_in_defaults(&mut self) -> Result<(), Failure> {
         let root = if let Some(Root::Directory(share)) = &self.rootfs { Some(share) } else { None };
         self.run.command.fill_in_defaults(root.map(Share::path));
-        share_defaults::apply(&mut self.rootfs, &mut self.shares, &self.run.command);
+        let volumes = self.volumes.iter().enumerate();
+        self.shares.extend(volumes.map(|(index, volume)| volume.to_share(index)));
+        let image = self.image.stored.as_ref();
+        share_defaults::apply(&mut self.rootfs, image, &mut self.shares, &self.run.command);
         // The library does this too, but the server for an emulated host is started before it.
         if let Some(Root::Directory(root)) = &mut self.rootfs {
             *root = root.clone().for_root(self.ephemeral);
         }
+        // A snapshot may bring the network that the ports are for.
+        if self.restore.is_none() {
+            publish(&mut self.nets, &self.publish)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the run has a command, or will get one from its image.
+    pub fn has_command(&self) -> bool {
+        self.run.command.is_given() || self.image.image.is_some()
     }
 
     /// Takes on what the snapshot of `--restore` has settled, as far as the reports depend on it.
@@ -300,6 +338,7 @@ impl VmArgs {
             .cmdline(self.cmdline.clone().unwrap_or_default())
             .agent(self.wants_agent())
             .ephemeral(self.ephemeral)
+            .kernel_modules(!self.no_modules)
             .stop_timeout(self.run.stop_timeout)
             .rng(self.rng)
             .balloon(self.balloon)
@@ -324,6 +363,7 @@ impl VmArgs {
         if let Some(initrd) = &self.initrd {
             builder = builder.initrd(initrd);
         }
+        builder = self.image.add_to(builder, self.passthrough.has_devices());
         match &self.rootfs {
             Some(Root::Image(disk)) => builder = builder.rootfs(disk.clone()),
             Some(Root::Directory(share)) => builder = builder.root_share(share.clone()),
@@ -361,5 +401,6 @@ impl VmArgs {
             .chain(&self.snapshot_inputs)
             .map(PathBuf::as_path)
             .chain(images)
+            .chain(self.image.image.as_deref().map(Path::new))
     }
 }

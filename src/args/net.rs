@@ -1,32 +1,52 @@
-//! The values of `--net` and `--vsock`.
+//! The values of `--net`, `--publish` and `--vsock`.
 
 use std::ffi::OsString;
 use std::net::IpAddr;
 
-use turnstile::{Net, Vsock, parse_mac};
+use turnstile::{Net, Publish, Vsock, parse_mac};
 
 use super::fields::{self, key_and_value};
 use super::size::{parse_bandwidth, parse_frequency};
+use crate::failure::Failure;
 
-const FORMS: &[&str] = &[
-    "tap=NAME",
-    "mac=XX:XX:XX:XX:XX:XX",
-    "ip=ADDRESS/PREFIX",
-    "gateway=ADDRESS",
-    "queues=N",
-    "rx-bandwidth=N(B|K|M|G)",
-    "tx-bandwidth=N(B|K|M|G)",
-    "rx-pps=N",
-    "tx-pps=N",
-];
+const TAP_FORMS: &[&str] =
+    &["tap=NAME", "mac=XX:XX:XX:XX:XX:XX", "ip=ADDRESS/PREFIX", "gateway=ADDRESS", "queues=N"];
+
+const USER_FORMS: &[&str] = &["allow=CIDR[:PORT]"];
+
+const LIMIT_FORMS: &[&str] =
+    &["rx-bandwidth=N(B|K|M|G)", "tx-bandwidth=N(B|K|M|G)", "rx-pps=N", "tx-pps=N"];
 
 pub fn parse(text: &str) -> Result<Net, String> {
     let mut options: Vec<_> = text.split(',').collect();
+    if options.extract_if(.., |option| *option == "user").count() > 0 {
+        return parse_user(options);
+    }
     let taps = options.extract_if(.., |option| key_and_value(option).0 == "tap");
     let [(_, Some(tap))] = taps.map(key_and_value).collect::<Vec<_>>()[..] else {
-        return Err("expected one tap=NAME".into());
+        return Err("expected `user` or one tap=NAME".into());
     };
-    fields::apply_all(Net::tap(tap), options, FORMS, apply)
+    fields::apply_all(Net::tap(tap), options, &[TAP_FORMS, LIMIT_FORMS].concat(), apply)
+}
+
+fn parse_user(mut options: Vec<&str>) -> Result<Net, String> {
+    let mut net = Net::user();
+    for option in options.extract_if(.., |option| option.starts_with("allow=")) {
+        let rule = key_and_value(option).1.unwrap_or_default().parse();
+        net = net.allow(rule.map_err(|error| format!("`{option}`: {error}"))?);
+    }
+    fields::apply_all(net, options, &[USER_FORMS, LIMIT_FORMS].concat(), apply)
+}
+
+/// Has the user network among `nets` publish `ports`.
+pub fn publish(nets: &mut [Net], ports: &[Publish]) -> Result<(), Failure> {
+    for port in ports {
+        let Some(net) = nets.iter_mut().find(|net| net.is_user()) else {
+            return Err(Failure::configuration(format!("-p {port}: the guest has no --net user")));
+        };
+        *net = net.clone().publish(port.clone());
+    }
+    Ok(())
 }
 
 pub fn parse_vsock(text: OsString) -> Result<Vsock, String> {
@@ -73,9 +93,13 @@ mod tests {
     #[test]
     fn a_wrong_option_is_shown_beside_the_right_form() {
         let error = |text| parse(text).unwrap_err();
-        assert_eq!(["tap0", "tap=a,tap=b", ""].map(error), ["expected one tap=NAME"; 3]);
+        assert_eq!(["tap0", "tap=a,tap=b", ""].map(error), ["expected `user` or one tap=NAME"; 3]);
         assert_eq!(error("tap=t,ip=10.0.0.2"), "`ip=10.0.0.2` must be `ip=ADDRESS/PREFIX`");
         assert!(error("tap=t,mac=02:00:00:00:00").ends_with("`mac=XX:XX:XX:XX:XX:XX`"));
+        assert!(error("user,allow=10.0.0.0/33").starts_with("`allow=10.0.0.0/33`: "));
+        assert!(
+            error("user,ip=10.0.0.2/24").contains("not one of the options allow=CIDR[:PORT], rx")
+        );
         assert_eq!(parse_vsock("s,cid=x".into()).unwrap_err(), "`cid=x` must be `cid=N`");
     }
 }

@@ -7,21 +7,31 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 use turnstile::Share;
-use turnstile_init::account::Account;
+use turnstile_image::Image;
+use turnstile_init::account::{Account, DefaultGroup};
 
 use super::command::CommandArgs;
 use super::share::Root;
 
 /// The files of the user who runs Turnstile become those of the user who runs the COMMAND.
-pub(super) fn apply(root: &mut Option<Root>, shares: &mut [Share], command: &CommandArgs) {
-    let Some(user) = &command.user else { return };
-    // Only the guest can look a name up in an image.
+pub(super) fn apply(
+    root: &mut Option<Root>,
+    image: Option<&Image>,
+    shares: &mut [Share],
+    command: &CommandArgs,
+) {
+    let of_image = image.and_then(|image| image.config.user.as_ref());
+    let Some(user) = command.user.as_ref().or(of_image) else { return };
+    // Only the guest can look a name up on a disk.
     let read = |path| match &root {
         Some(Root::Directory(root)) => read_in_root(root.path(), path).unwrap_or_default(),
         _ => String::new(),
     };
-    let Ok(Account { uid, gid, .. }) =
-        Account::find_in(user, &read("/etc/passwd"), &read("/etc/group"))
+    let (default_group, (passwd, group)) = match image {
+        Some(image) => (DefaultGroup::Root, image.account_files().unwrap_or_default()),
+        None => (DefaultGroup::Own, (read("/etc/passwd"), read("/etc/group"))),
+    };
+    let Ok(Account { uid, gid, .. }) = Account::find_in(user, default_group, &passwd, &group)
     else {
         return log::debug!("the host cannot look up --user {user}, so shares keep their owners");
     };

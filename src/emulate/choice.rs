@@ -1,6 +1,7 @@
 //! Decides whether a VM runs on this host's KVM or on the emulated host.
 
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 use std::{fs, io};
 
 use turnstile::{Host, Vm};
@@ -57,6 +58,11 @@ pub fn refuse_servers_early(args: &VmArgs) -> Result<(), Failure> {
         return Err(Failure::configuration(format!("--fs {}: {problem}", server.path().display())));
     }
     Ok(())
+}
+
+/// The time allowed for a boot. It is so long that only a hang reaches it.
+pub fn boot_timeout() -> Duration {
+    Duration::from_mins(if turnstile_emulator::is_emulated_host() { 10 } else { 1 })
 }
 
 /// The command with which this user gets to use `/dev/kvm`.

@@ -3,14 +3,16 @@
 
 use std::fmt::Display;
 use std::fs;
+use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use log::LevelFilter;
 use serde::{Deserialize, Serialize};
-use turnstile::{HostResource, Prepared, StandIn, Vm, VmConfig};
+use turnstile::{HostResource, Prepared, StandIn, Vm, VmConfig, Vsock};
 use turnstile_emulator::Emulator;
 use turnstile_fsd::{Cache, Options, Server};
 use turnstile_sys::Context;
+use turnstile_usernet::Network;
 
 use super::nets::Macvtap;
 use super::{disks, shares, staging};
@@ -24,6 +26,7 @@ use crate::source::Source;
 const JOB_FILE: &str = "/emulator/vm";
 const KERNEL_FILE: &str = "/emulator/kernel";
 const INITRD_FILE: &str = "/emulator/initrd";
+const VSOCK_FILE: &str = "/emulator/vsock";
 
 /// The virtio-fs tag of the snapshot that is restored.
 const SNAPSHOT_TAG: &str = "snapshot";
@@ -42,17 +45,24 @@ pub struct Job {
     stderr_is_raw: bool,
 }
 
+/// The processes on this host that serve the emulated one.
+pub(super) struct Helpers {
+    pub servers: Vec<Server>,
+    pub network: Option<Network>,
+}
+
 impl Job {
-    /// Gives the emulated host what `vm` has open, and nothing else of this host's. Returns the
-    /// servers of the shares, which must be kept while it runs.
+    /// Gives the emulated host what `vm` has open, and nothing else of this host's. The result must
+    /// be kept while it runs.
     pub(super) fn send(
         args: &VmArgs,
-        mut config: VmConfig,
         vm: &Prepared,
         has_staging: bool,
         emulator: &mut Emulator,
-    ) -> Result<Vec<Server>, Failure> {
+    ) -> Result<Helpers, Failure> {
+        let mut config = vm.config().clone();
         let mut servers = Vec::new();
+        let mut network = None;
         let mut share_tags = Vec::new();
         if has_staging {
             share_tags.push(staging::TAG.into());
@@ -101,6 +111,12 @@ impl Job {
                     *queues = Some(pairs);
                     macvtaps.push(macvtap);
                 }
+                HostResource::UserNetwork(net) => {
+                    let (macvtap, helper) = Macvtap::export_user(macvtaps.len(), net, emulator)?;
+                    macvtaps.push(macvtap);
+                    network = Some(helper);
+                }
+                HostResource::Socket(path) if flag == "--vsock" => *path = VSOCK_FILE.into(),
                 HostResource::Socket(path) => return Err(refuse(flag, path.display(), "a socket")),
                 HostResource::PciFunction(address) => {
                     return Err(refuse(flag, address, "a device"));
@@ -119,7 +135,12 @@ impl Job {
             stderr_is_raw: STDERR_IS_RAW.load(Ordering::Relaxed),
         };
         emulator.input_file(JOB_FILE, serde_json::to_vec(&job).context("encode the VM")?);
-        Ok(servers)
+        Ok(Helpers { servers, network })
+    }
+
+    /// The socket of the vsock device on the emulated host, if the user has asked for one.
+    pub fn vsock_path(&self) -> Option<&Path> {
+        self.config.virtio.vsock.as_ref().map(Vsock::path).filter(|path| *path == VSOCK_FILE)
     }
 
     /// The job of this process, if it is the inner one.

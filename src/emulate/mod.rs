@@ -5,6 +5,7 @@
 //! which runs the VM.
 
 mod choice;
+mod dialer;
 mod disks;
 mod job;
 mod nets;
@@ -17,13 +18,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
-use turnstile::{Prepared, RelayedWorkingSet, Sandbox, VmConfig};
+use turnstile::{Prepared, RelayedWorkingSet, Sandbox};
 use turnstile_api::control::StatsSource;
 use turnstile_emulator::{Confinement, Emulator, Installation, RunHandle, SignalKind};
 use turnstile_fsd::{Options, Server};
 use turnstile_sys::Context;
+use turnstile_sys::threads::Threads;
 
 use crate::args::{HugePages, VmArgs};
 use crate::control::Backend;
@@ -33,7 +36,9 @@ use crate::signals::{Listener, RepeatedSignals, Signals};
 use crate::terminal::Sizes;
 use crate::threads;
 
-pub use choice::{Choice, choose_host, kvm_access_fix, refuse_servers_early};
+pub use choice::{Choice, boot_timeout, choose_host, kvm_access_fix, refuse_servers_early};
+pub use dialer::Dialer;
+use job::Helpers;
 pub use job::Job;
 use side_channel::Inner;
 pub use side_channel::Outer;
@@ -51,18 +56,17 @@ pub struct Relays {
 /// An emulated host that has been given a VM, and is ready to boot.
 pub struct EmulatedVm {
     emulator: Emulator,
-    /// The servers of the VM's shares, which must outlive the run.
-    servers: Vec<Server>,
+    helpers: Helpers,
     staging: Option<Arc<Staging>>,
     working_set: Option<RelayedWorkingSet>,
     inner: Arc<Inner>,
     has_command: bool,
+    stop_timeout: Duration,
 }
 
 impl EmulatedVm {
     pub fn new(
         args: &VmArgs,
-        config: &VmConfig,
         vm: &mut Prepared,
         fallback_reason: Option<String>,
         relays: Relays,
@@ -94,9 +98,14 @@ impl EmulatedVm {
             }
             Err(failure) => Err(failure.message),
         };
-        servers.extend(Job::send(args, config.clone(), vm, staging.is_ok(), &mut emulator)?);
+        let mut helpers = Job::send(args, vm, staging.is_ok(), &mut emulator)?;
+        helpers.servers.extend(servers);
         let inner = Inner::connect(&mut emulator, staging.clone(), relays.sizes, relays.on_up)
             .context("reach the emulated host")?;
+        if let Some((listener, vsock)) = vm.vsock_listener().zip(vm.config().virtio.vsock.as_ref())
+        {
+            inner.relay_vsock(listener, vsock.path()).context("relay --vsock")?;
+        }
 
         if let Some(why) = fallback_reason {
             say!("using a slow, emulated host: {why}");
@@ -104,8 +113,15 @@ impl EmulatedVm {
         if !loads_plugin {
             log::warn!("this QEMU can crash a Linux guest; `turnstile doctor` says which do not");
         }
-        let has_command = args.run.command.is_given();
-        Ok(Self { emulator, servers, staging: staging.ok(), working_set, inner, has_command })
+        Ok(Self {
+            emulator,
+            helpers,
+            staging: staging.ok(),
+            working_set,
+            inner,
+            has_command: args.run.command.is_given(),
+            stop_timeout: args.run.stop_timeout,
+        })
     }
 
     /// A source that asks the inner process, and waits for it to have started the VM.
@@ -121,7 +137,12 @@ impl EmulatedVm {
     /// Boots the emulated host, waits for the inner process to end, and returns the exit status.
     pub fn run(self, signals: &Signals) -> Result<u8, Failure> {
         let handle = self.emulator.handle();
-        shares::watch(&self.servers, &handle)?;
+        shares::watch(&self.helpers.servers, &handle)?;
+        if let Some(network) = &self.helpers.network {
+            let run = handle.clone();
+            let report = move || run.abort("the helper of --net user has ended".into());
+            network.on_failure(&Threads::default(), report).context("start a thread")?;
+        }
         let status = signals.listen(|signals| {
             let signals = signals.clone();
             threads::spawn("relay", move || relay_signals(&signals, &handle, self.has_command))?;
@@ -138,7 +159,8 @@ impl EmulatedVm {
         if let Some(staging) = &self.staging {
             staging.remove();
         }
-        status
+        let status = status?;
+        self.inner.flush_vsock(self.stop_timeout).map(|()| status)
     }
 }
 

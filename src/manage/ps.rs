@@ -1,4 +1,4 @@
-//! `turnstile ps`: lists this user's VMs.
+//! `turnstile ps`: lists this user's VMs, and for root those of every user.
 
 use std::io;
 use std::path::Path;
@@ -22,7 +22,7 @@ pub struct Options {
     #[arg(short, long)]
     all: bool,
 
-    /// Print only the IDs
+    /// Print only the IDs of your own VMs
     #[arg(short, long, conflicts_with = "json")]
     quiet: bool,
 
@@ -69,9 +69,9 @@ pub fn run(options: Options) -> Result<u8, Failure> {
     output::print(if options.json {
         serde_json::to_string_pretty(&rows).context("list the VMs")? + "\n"
     } else if options.quiet {
-        rows.into_iter().map(|row| row.id + "\n").collect()
+        rows.into_iter().filter(|row| !row.id.contains('/')).map(|row| row.id + "\n").collect()
     } else {
-        table(&rows)
+        output::table(TITLES, rows.iter().map(cells))
     })
 }
 
@@ -116,20 +116,6 @@ fn describe_ended(id: &str) -> Row {
     row
 }
 
-fn table(rows: &[Row]) -> String {
-    let mut lines = vec![TITLES.map(String::from)];
-    lines.extend(rows.iter().map(cells));
-    let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
-    let widths: Vec<_> = (0..TITLES.len()).map(width).collect();
-    let mut text = String::new();
-    for line in &lines {
-        let padded = line.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}   "));
-        text += padded.collect::<String>().trim_end();
-        text.push('\n');
-    }
-    text
-}
-
 fn cells(row: &Row) -> [String; TITLES.len()] {
     let status = match (row.state, row.exit_status) {
         (State::Running, _) => format!("Up {}", age(row.uptime_seconds.unwrap_or(0))),
@@ -139,8 +125,7 @@ fn cells(row: &Row) -> [String; TITLES.len()] {
     };
     let number = |number: Option<u32>| number.map_or("-".into(), |number| number.to_string());
     let memory = row.memory_bytes.map_or("-".into(), bytes);
-    // A script may have many lines.
-    let command = row.command.join(" ").replace(char::is_control, " ").chars().take(40).collect();
+    let command = row.command.join(" ").chars().take(40).collect();
     [row.id.clone(), status, number(row.pid), number(row.cpus), memory, command]
 }
 

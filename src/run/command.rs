@@ -13,6 +13,7 @@ use super::running::RunningVm;
 use super::streams;
 use super::watch::{AbortReason, Watch};
 use crate::args::{CommandArgs, RunArgs};
+use crate::emulate::boot_timeout;
 use crate::failure::{self, Failure};
 use crate::output::say;
 use crate::signals::Signals;
@@ -42,7 +43,8 @@ pub fn run(
     let RunningVm { vm, record, is_disposable, .. } = running;
     let size = sizes.as_ref().map(|sizes| sizes.recv().unwrap_or_default());
     let (run, outcome, shut_down) = signals.listen(|signals| {
-        let watch = Watch::new(signals, sizes, args.stop_timeout)?;
+        let mut watch = Watch::new(signals, sizes, args.stop_timeout)?;
+        watch.stop_signal = args.command.stop_signal;
         let mut run = Run { vm, watch, record, has_started: false, is_disposable: *is_disposable };
         let outcome = run.execute(&args.command, size, input, on_start);
         if let Err(error) = &outcome {
@@ -148,11 +150,6 @@ fn record_error(error: &RunError, record: &CommandRecord) {
         }
         _ => {}
     }
-}
-
-/// The time allowed for a boot. It is so long that only a hang reaches it.
-pub fn boot_timeout() -> Duration {
-    Duration::from_mins(if turnstile_emulator::is_emulated_host() { 10 } else { 1 })
 }
 
 /// Says what happened, and returns the exit status.

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use turnstile::Vm;
 use turnstile_sys::{Context, wait_readable};
 
-use super::command::{boot_timeout, explain};
+use super::command::explain;
 use super::process::RunError;
 use super::watch::AbortReason;
+use crate::emulate::boot_timeout;
 use crate::failure::Failure;
 use crate::signals::{Listener, Signals};
 use crate::threads;

@@ -24,20 +24,26 @@ use turnstile_sys::Context;
 use crate::args::{RunArgs, VmArgs};
 use crate::control::Server;
 use crate::detach::{self, Launcher, Side};
-use crate::emulate::{self, Choice, EmulatedVm, Job, Relays, Stager};
+use crate::emulate::{self, Choice, Dialer, EmulatedVm, Job, Relays, Stager};
 use crate::failure::{self, Failure};
-use crate::heap;
 use crate::report::{ReportFiles, Reports};
 use crate::sandbox::SandboxArgs;
 use crate::signals::{self, Signals};
 use crate::source::Source;
 use crate::terminal::{self, Sizes, Stdin};
+use crate::{heap, image};
 
 const SET_UP_CONSOLE: &str = "set up the console";
 
 /// Runs the VM that the flags describe, and returns the exit status.
 pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
-    // Detaching, the report files and the cleaner fork, so they come before any thread.
+    // A pull shows its progress to the caller, so it comes before detaching.
+    if let Err(failure) = image::provide(&mut args) {
+        // This leaves no report of an earlier run.
+        ReportFiles::open(&args)?;
+        return Err(failure);
+    }
+    // Detaching, the boot cache, the report files and the cleaner fork, so they come before any thread.
     let mut launcher = None;
     if args.run.detach {
         match detach::detach(&args.run)? {
@@ -45,16 +51,14 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
             Side::Vm(to_launcher) => launcher = Some(to_launcher),
         }
     }
-    args.fill_in_defaults();
     // A snapshot that cannot be read leaves no report of an earlier run either.
-    let source = Source::new(&args);
+    let source = args.fill_in_defaults().and_then(|()| find_source(&args));
     if let Ok(Source::Snapshot(restore)) = &source {
         args.take_from_snapshot(restore.config());
     }
     let report_files = ReportFiles::open(&args)?;
     let source = source?;
-    let config = source.config().clone();
-    let cleaner = start_cleaner(&config)?;
+    let cleaner = start_cleaner(source.config())?;
     let signals = set_up_process(args.run.sandbox, failure::HOST_FAILED)?;
     let stdin =
         Stdin::open(args.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
@@ -71,18 +75,19 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
     let on_up = report_up(launcher, reports.id())?;
 
     let origin = prepared.snapshot_origin().seal();
+    let config = prepared.config().clone();
 
     let status = match emulate::choose_host(args.emulate, prepared.is_linux())? {
         Choice::Kvm => {
-            let vm = RunningVm::start(prepared, &args.run, &signals)?;
+            let vm = RunningVm::start(prepared, &args.run, &signals, |_| {})?;
             let sessions = Server::handler(Arc::clone(&vm) as _, &args.run, &config, origin, false);
             reports.start(vm.stats_source(), sessions)?;
             wait(&vm, &args.run, input, sizes, &signals, on_up)?
         }
         Choice::Emulated { fallback_reason } => {
-            prepared.close_shares();
+            prepared.end_helpers();
             let relays = Relays { input, sizes, on_up: Box::new(on_up) };
-            let vm = EmulatedVm::new(&args, &config, &mut prepared, fallback_reason, relays)?;
+            let vm = EmulatedVm::new(&args, &mut prepared, fallback_reason, relays)?;
             let sessions = Server::handler(vm.backend(), &args.run, &config, origin, true);
             reports.start(vm.stats_source(), sessions)?;
             vm.run(&signals)?
@@ -98,6 +103,7 @@ pub fn run(mut args: VmArgs) -> Result<u8, Failure> {
 pub fn run_inner(job: Job) -> Result<u8, Failure> {
     let source = job.set_up()?;
     let stager = Stager::start()?;
+    let dialer = job.vsock_path().map(Dialer::start).transpose()?;
     let signals = set_up_process(job.run.sandbox, failure::HOST_FAILED)?;
     let stdin =
         Stdin::open(job.run.command.terminal_purpose(), &signals).context(SET_UP_CONSOLE)?;
@@ -106,9 +112,23 @@ pub fn run_inner(job: Job) -> Result<u8, Failure> {
     let (outer, sizes) = emulate::Outer::connect().context("reach the outer process")?;
     let sizes = if job.run.command.tty { Some(sizes) } else { None };
 
-    let vm = RunningVm::start(prepared, &job.run, &signals)?;
-    let outer = outer.serve(Arc::clone(&vm) as _, vm.stats_source(), stager)?;
-    wait(&vm, &job.run, input, sizes, &signals, || outer.report_up())
+    let vm = RunningVm::start(prepared, &job.run, &signals, |vm| {
+        vm.set_vsock_connector(outer.vsock_connector());
+    })?;
+    let outer = outer.serve(Arc::clone(&vm) as _, vm.stats_source(), stager, dialer)?;
+    let status = wait(&vm, &job.run, input, sizes, &signals, || outer.report_up())?;
+    outer.flush_vsock(job.run.stop_timeout).map(|()| status)
+}
+
+fn find_source(args: &VmArgs) -> Result<Source, Failure> {
+    if let Some(dir) = &args.restore {
+        return Source::restored(dir, args);
+    }
+    let builder = args.builder();
+    Ok(match image::boot_cache::find(args, builder.config()) {
+        Some(restore) => Source::booted(restore, args),
+        None => Source::Boot(builder.into()),
+    })
 }
 
 /// Readies this process to run a VM. A forbidden system call will end it with `violation_status`.

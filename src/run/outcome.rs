@@ -18,7 +18,7 @@ pub const KILLED: u8 = 128 + 9;
 pub struct CommandOutcome {
     pub status: ExitStatus,
     pub usage: Option<Usage>,
-    /// Whether it was sent SIGKILL because its `--timeout` had run out.
+    /// Whether it was signalled because its `--timeout` had run out.
     pub has_timed_out: bool,
     /// Whether the signal that killed it is one that the user sent through Turnstile.
     pub was_signalled_by_user: bool,
@@ -50,6 +50,10 @@ impl Cause {
 
 impl CommandOutcome {
     pub fn exit_status(&self) -> u8 {
+        // A command that leaves on SIGTERM with status 0 has still not done its work.
+        if self.has_timed_out {
+            return KILLED;
+        }
         let code = self.status.code().or(self.status.signal().map(|signal| 128 + signal));
         code.and_then(|code| code.try_into().ok()).unwrap_or(failure::HOST_FAILED)
     }
@@ -61,7 +65,7 @@ impl CommandOutcome {
         match self.usage {
             Some(usage) if was_killed && usage.was_oom_killed => Cause::OutOfMemory,
             Some(usage) if reports_a_kill && usage.oom_kills > 0 => Cause::OutOfMemory,
-            _ if was_killed && self.has_timed_out => Cause::Timeout,
+            _ if self.has_timed_out => Cause::Timeout,
             _ if self.status.signal().is_some() => Cause::Signal,
             _ => Cause::Exit,
         }

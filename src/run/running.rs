@@ -25,15 +25,18 @@ pub struct RunningVm {
 }
 
 impl RunningVm {
-    /// The guest runs its first instruction only once this thread and that for snapshots are confined.
+    /// The guest runs its first instruction only once this thread and that for snapshots are confined,
+    /// and `before_start` has returned.
     pub fn start(
         mut prepared: Prepared,
         args: &RunArgs,
         signals: &Signals,
+        before_start: impl FnOnce(&Vm),
     ) -> Result<Arc<Self>, Failure> {
         let snapshot_thread = SnapshotThread::start(args.sandbox, prepared.policy())?;
         let is_disposable = prepared.is_disposable();
         let vm = Arc::new(prepared.start_paused()?);
+        before_start(&vm);
         sandbox::enter()?;
         snapshot_thread.wait_until_confined();
         // Resuming fails only if the VM has ended, and then `wait` says why.

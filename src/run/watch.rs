@@ -44,6 +44,8 @@ enum Stage {
 }
 
 pub struct Watch {
+    /// The signal that the command gets in place of SIGTERM.
+    pub stop_signal: Option<i32>,
     sender: Sender<Event>,
     events: Receiver<Event>,
     waits: u32,
@@ -52,6 +54,8 @@ pub struct Watch {
     stop_timeout: Duration,
     /// Why the run must end within `stop_timeout`, if it must.
     stop_reason: Option<AbortReason>,
+    /// Whether the command has had the SIGTERM of its timeout.
+    is_terminating: bool,
     repeated_signals: RepeatedSignals,
     /// The signals that have been passed on to the command.
     forwarded: BTreeSet<i32>,
@@ -74,6 +78,8 @@ impl Watch {
             relay(sizes.into_iter().map(Event::Resize), sender.clone())?;
         }
         Ok(Self {
+            stop_signal: None,
+            is_terminating: false,
             sender,
             events,
             waits: 0,
@@ -106,6 +112,10 @@ impl Watch {
     ///
     /// A command that has ended on the user's request leaves the guest `--stop-timeout`.
     pub fn set_draining(&mut self, fatal_signal: Option<i32>) {
+        if self.is_terminating && self.stop_reason.is_none() {
+            self.stop_reason = Some(AbortReason::Timeout);
+            self.allow_stop_timeout();
+        }
         let request = match fatal_signal {
             Some(signal @ (libc::SIGHUP | libc::SIGINT | libc::SIGQUIT)) => signal,
             _ => libc::SIGTERM,
@@ -138,7 +148,7 @@ impl Watch {
     }
 
     pub fn has_timed_out(&self) -> bool {
-        self.stop_reason == Some(AbortReason::Timeout)
+        self.is_terminating || self.stop_reason == Some(AbortReason::Timeout)
     }
 
     /// Runs `wait` on a thread of its own and returns its result, unless the run is aborted first.
@@ -170,6 +180,15 @@ impl Watch {
     fn on_deadline(&mut self) -> Result<(), AbortReason> {
         match (&self.stage, self.stop_reason) {
             (Stage::Booting, _) => Err(AbortReason::SlowBoot),
+            (Stage::Running(process), None) if !self.is_terminating => {
+                // The rest of `--stop-timeout` is for those that outlive the command, and for the disks.
+                let grace = self.stop_timeout / 3;
+                // If the VM has ended, the wait says so.
+                let _ = process.terminate(grace);
+                self.is_terminating = true;
+                self.deadline = Instant::now().checked_add(grace);
+                Ok(())
+            }
             (Stage::Draining { is_in_time: true }, None | Some(AbortReason::Timeout))
                 if streams::are_waiting_for_reader() =>
             {
@@ -195,9 +214,11 @@ impl Watch {
             }
             Stage::Running(process) if !self.repeated_signals.count(signal) => {
                 self.forwarded.insert(signal.into());
+                let stop_signal = self.stop_signal.unwrap_or(libc::SIGTERM);
                 // If the VM has ended, the wait says so.
                 let _ = match signal.into() {
                     key @ (libc::SIGINT | libc::SIGQUIT) => process.signal_group(key),
+                    libc::SIGTERM => process.signal(stop_signal),
                     other => process.signal(other),
                 };
                 Ok(())

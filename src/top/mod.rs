@@ -1,4 +1,4 @@
-//! `turnstile top`: the live rates of this user's VMs.
+//! `turnstile top`: the live rates of this user's VMs, and for root of every user's.
 
 mod screen;
 mod view;
@@ -13,7 +13,7 @@ use watcher::Watcher;
 
 use crate::args::parse_interval;
 use crate::failure::Failure;
-use crate::output::ignore_broken_pipe;
+use crate::output::{ignore_broken_pipe, printable};
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Options {
@@ -42,5 +42,5 @@ fn print_once(interval: Duration) -> io::Result<()> {
     view::sort(&mut readings, view::DEFAULT_SORT);
     let details = readings.iter().flat_map(view::details);
     let lines = view::overview(&readings).into_iter().chain(details);
-    io::stdout().write_all(lines.map(|line| line + "\n").collect::<String>().as_bytes())
+    io::stdout().write_all(lines.map(|line| printable(&line) + "\n").collect::<String>().as_bytes())
 }

@@ -14,6 +14,7 @@ use turnstile_sys as sys;
 
 use super::view;
 use super::watcher::{Reading, Watcher};
+use crate::output::printable;
 use crate::signals::{Listener, Signals};
 use crate::threads;
 use crate::units::counted;
@@ -141,7 +142,7 @@ impl State {
         let mut frame = Vec::new();
         for row in 0..height {
             let (style, line) = lines.next().unwrap_or((Attribute::Reset, String::new()));
-            let line: String = line.chars().take(width.into()).collect();
+            let line: String = printable(&line).chars().take(width.into()).collect();
             queue!(frame, cursor::MoveTo(0, row), Clear(ClearType::CurrentLine))?;
             queue!(frame, SetAttribute(style), Print(line), SetAttribute(Attribute::Reset))?;
         }

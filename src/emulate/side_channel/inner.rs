@@ -6,14 +6,17 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::Duration;
 
 use turnstile::Process;
 use turnstile_api::control::StatsSource;
 use turnstile_emulator::Mux;
 use turnstile_sys::Context;
 
+use super::connections::{Connections, Streams};
 use super::{Call, MAX_MESSAGE_BYTES, Message, ProcessStreams, add_session_sink};
 use crate::control::{Backend, Exec};
+use crate::emulate::dialer::Dialer;
 use crate::emulate::stager::Stager;
 use crate::failure::Failure;
 use crate::terminal::{Size, Sizes};
@@ -24,7 +27,11 @@ pub struct Outer {
     mux: Mux<Message>,
     port: File,
     sizes: Sender<Size>,
+    guest_calls: (Sender<GuestCall>, Receiver<GuestCall>),
 }
+
+/// A port of the host's that the guest connects to, and where the connection is awaited.
+type GuestCall = (u32, Sender<UnixStream>);
 
 /// A side channel that is being served. Dropping this sends the final statistics.
 pub struct Served {
@@ -37,6 +44,8 @@ struct Service {
     vm: Arc<dyn Backend>,
     stats: StatsSource,
     stager: Stager,
+    dialer: Option<Dialer>,
+    connections: Connections,
 }
 
 impl Outer {
@@ -44,7 +53,21 @@ impl Outer {
     pub fn connect() -> io::Result<(Self, Sizes)> {
         let (port, to_outer) = turnstile_emulator::open_side_channel()?;
         let (sender, sizes) = mpsc::channel();
-        Ok((Self { mux: Mux::new(to_outer), port, sizes: sender }, sizes))
+        Ok((
+            Self { mux: Mux::new(to_outer), port, sizes: sender, guest_calls: mpsc::channel() },
+            sizes,
+        ))
+    }
+
+    /// The function by which the vsock device reaches the real host's sockets. It waits for the outer
+    /// process, so that the guest is refused where nobody listens.
+    pub fn vsock_connector(&self) -> impl Fn(u32) -> Option<UnixStream> + Send + Sync + use<> {
+        let calls = self.guest_calls.0.clone();
+        move |port| {
+            let (sender, connection) = mpsc::channel();
+            calls.send((port, sender)).ok()?;
+            connection.recv().ok()
+        }
     }
 
     /// Answers in the background, until the outer process has gone.
@@ -53,9 +76,16 @@ impl Outer {
         vm: Arc<dyn Backend>,
         stats: StatsSource,
         stager: Stager,
+        dialer: Option<Dialer>,
     ) -> Result<Served, Failure> {
-        let Self { mux, port, sizes } = self;
-        let service = Arc::new(Service { mux, vm, stats, stager });
+        let Self { mux, port, sizes, guest_calls: (_, guest_calls) } = self;
+        let connections = Connections::new(mux.clone(), false);
+        let service = Arc::new(Service { mux, vm, stats, stager, dialer, connections });
+        let (answer, host_answers) = mpsc::channel();
+        if service.dialer.is_some() {
+            let service = Arc::clone(&service);
+            threads::spawn("vsock-relay", move || service.call_host(&guest_calls, &host_answers))?;
+        }
         let (let_go_on, go_on) = mpsc::channel();
         let served = Served { service: Arc::clone(&service), go_on };
         threads::spawn("side-channel", move || {
@@ -64,10 +94,14 @@ impl Outer {
                 // Nobody receives once the command has ended.
                 Message::Resize(size) => _ = sizes.send(size),
                 Message::GoOn => _ = let_go_on.send(()),
+                Message::HostAnswer(listens) => _ = answer.send(listens),
                 Message::Kill => service.vm.kill(),
                 Message::Resume => service.vm.resume(),
                 Message::EndAsSaved => service.vm.end_as_saved(),
-                Message::Answer(..) | Message::Up | Message::FinalStats(_) => {}
+                Message::Answer(..)
+                | Message::Up
+                | Message::FinalStats(_)
+                | Message::CallHost { .. } => {}
             })
         })?;
         Ok(served)
@@ -80,6 +114,11 @@ impl Served {
         self.service.tell(Message::Up);
         // Receiving fails only if the outer process has gone.
         let _ = self.go_on.recv();
+    }
+
+    /// Once the VM has ended, waits until the outer process has all that the guest sent by vsock.
+    pub fn flush_vsock(&self, timeout: Duration) -> Result<(), Failure> {
+        self.service.connections.flush(timeout)
     }
 }
 
@@ -103,6 +142,7 @@ impl Service {
     fn answer(&self, number: u64, call: Call) {
         let answer = match call {
             Call::Spawn(exec) => return self.spawn(number, exec),
+            Call::CallGuest => return self.call_guest(number),
             Call::Stats => self.stats_json(),
             Call::CheckSnapshot => self.vm.snapshot_file_names().map(|_| String::new()),
             Call::Save { stop } => self.stager.save(&*self.vm, stop).map(|()| String::new()),
@@ -127,6 +167,37 @@ impl Service {
                 Some(source) => self.mux.add_source(stream, source),
                 // The outer process has a sink for each stream, which waits for its end.
                 None => self.mux.add_source(stream, io::empty()),
+            }
+        }
+    }
+
+    fn call_guest(&self, call: u64) {
+        let streams = Streams::of_call(call);
+        let connect = || {
+            let socket = self.dialer.as_ref().ok_or(io::ErrorKind::NotFound)?.connect()?;
+            self.connections.add_sink(streams, &socket).map(|()| socket)
+        };
+        let (answer, socket) = match connect().context("reach the vsock device") {
+            Ok(socket) => (Ok(String::new()), Some(socket)),
+            Err(error) => (Err(error.into()), None),
+        };
+        self.tell(Message::Answer(call, answer));
+        self.connections.add_source(streams, socket);
+    }
+
+    /// Asks the outer process for each connection of the guest's in turn.
+    fn call_host(&self, calls: &Receiver<GuestCall>, answers: &Receiver<bool>) {
+        for (number, (port, device)) in (0..u32::MAX).cycle().zip(calls) {
+            let streams = Streams::of_guest(number);
+            let Ok((ours, theirs)) = UnixStream::pair() else { continue };
+            if self.connections.add_sink(streams, &ours).is_err() {
+                continue;
+            }
+            self.tell(Message::CallHost { number, port });
+            if answers.recv() == Ok(true) {
+                self.connections.add_source(streams, Some(ours));
+                // The device always waits for its answer.
+                let _ = device.send(theirs);
             }
         }
     }

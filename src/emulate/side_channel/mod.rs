@@ -1,9 +1,10 @@
 //! Carries what the outer process is asked about the VM to the inner one: statistics, window sizes,
-//! `exec`, `stop` and `snapshot`.
+//! `exec`, `stop`, `snapshot` and the connections of `--vsock`.
 //!
 //! The side channel has a [`Mux`] of its own. The outer process makes numbered calls, which the inner
 //! one answers in any order. A guest that has taken over the emulated host can forge the answers.
 
+mod connections;
 mod inner;
 mod outer;
 
@@ -33,6 +34,8 @@ enum Message {
     EndAsSaved,
     /// The launcher has been told that the VM is up.
     GoOn,
+    /// Whether a program listens for the last [`Self::CallHost`].
+    HostAnswer(bool),
 
     // From the inner process.
     /// The text is the statistics' JSON, or empty.
@@ -41,6 +44,11 @@ enum Message {
     Up,
     /// These come unasked, since the inner process is gone by the time that they are wanted.
     FinalStats(String),
+    /// The guest connects to the host's `port` by vsock. The inner process numbers these connections.
+    CallHost {
+        number: u32,
+        port: u32,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,6 +56,8 @@ enum Call {
     Stats,
     /// The process's sockets are joined to the call's [`ProcessStreams`].
     Spawn(Exec),
+    /// A program has connected to the socket of `--vsock`.
+    CallGuest,
     CheckSnapshot,
     /// The snapshot goes to the staging directory.
     Save {

@@ -2,15 +2,19 @@
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use turnstile::{Process, Stats};
 use turnstile_emulator::{Emulator, Mux};
+use turnstile_sys::socket::connect_now;
 use turnstile_sys::{Context, lock};
 
+use super::connections::{Connections, Streams};
 use super::{Call, MAX_MESSAGE_BYTES, Message, ProcessStreams, add_session_sink};
 use crate::control::{Backend, Exec, NamedFiles, SaveOptions};
 use crate::emulate::staging::Staging;
@@ -19,6 +23,9 @@ use crate::terminal::Sizes;
 use crate::threads;
 
 type Answer = Result<String, Failure>;
+
+/// As many as the vsock device has. Only an emulated host that its guest has taken over asks for more.
+const MAX_VSOCK_CONNECTIONS: usize = 1024;
 
 /// The outer process's view of the inner one. A call waits for that to have started the VM.
 pub struct Inner {
@@ -29,6 +36,9 @@ pub struct Inner {
     final_stats: OnceLock<Stats>,
     /// Where snapshots are staged, or why there is no such place.
     staging: Result<Arc<Staging>, String>,
+    /// The socket of `--vsock`.
+    vsock_path: OnceLock<PathBuf>,
+    connections: Connections,
 }
 
 impl Inner {
@@ -42,8 +52,11 @@ impl Inner {
         let (side_in, to_inner) = io::pipe()?;
         let (from_inner, side_out) = io::pipe()?;
         emulator.side_channel(side_in, side_out);
+        let mux = Mux::new(to_inner);
         let inner = Arc::new(Self {
-            mux: Mux::new(to_inner),
+            connections: Connections::new(mux.clone(), true),
+            vsock_path: OnceLock::new(),
+            mux,
             next_call: AtomicU64::new(0),
             waiting: Mutex::new(Some(HashMap::new())),
             final_stats: OnceLock::new(),
@@ -72,6 +85,54 @@ impl Inner {
         self.final_stats.get().cloned()
     }
 
+    /// Joins the clients of `listener` to the guest, and the guest to the sockets beside `path`.
+    pub fn relay_vsock(self: &Arc<Self>, listener: &UnixListener, path: &Path) -> io::Result<()> {
+        self.vsock_path.get_or_init(|| path.into());
+        let listener = listener.try_clone()?;
+        let inner = Arc::clone(self);
+        threads::spawn("vsock-relay", move || {
+            for client in listener.incoming() {
+                if let Err(error) = client.and_then(|client| inner.call_guest(client)) {
+                    log::debug!("cannot relay a client of --vsock: {error}");
+                    // A lack of descriptors would fail again at once.
+                    std::thread::sleep(Duration::from_millis(100));
+                }
+            }
+        })?;
+        Ok(())
+    }
+
+    /// Once the emulated host has ended, waits until the programs have all that the guest sent by vsock.
+    pub fn flush_vsock(&self, timeout: Duration) -> Result<(), Failure> {
+        self.connections.flush(timeout)
+    }
+
+    fn call_guest(&self, client: UnixStream) -> io::Result<()> {
+        let call = self.new_call();
+        self.connections.add_sink(Streams::of_call(call), &client)?;
+        if self.call(call, Call::CallGuest).is_ok() {
+            self.connections.add_source(Streams::of_call(call), Some(client));
+        } else if lock(&self.waiting).is_none() {
+            // The side channel may have closed before the sink was added.
+            self.mux.close();
+        }
+        Ok(())
+    }
+
+    fn call_host(&self, streams: Streams, port: u32) {
+        let connect = |path: &PathBuf| {
+            let socket = connect_now(&turnstile::vsock_port_path(path, port))?;
+            socket.set_nonblocking(false)?;
+            self.connections.add_sink(streams, &socket).map(|()| socket)
+        };
+        let socket = match self.vsock_path.get() {
+            Some(path) if self.connections.count() < MAX_VSOCK_CONNECTIONS => connect(path).ok(),
+            _ => None,
+        };
+        self.tell(Message::HostAnswer(socket.is_some()));
+        self.connections.add_source(streams, socket);
+    }
+
     fn receive(&self, port: PipeReader, on_up: impl FnOnce()) {
         let mut on_up = Some(on_up);
         let cause = self.mux.receive(port, MAX_MESSAGE_BYTES, |message| match message {
@@ -87,6 +148,7 @@ impl Inner {
                     self.tell(Message::GoOn);
                 }
             }
+            Message::CallHost { number, port } => self.call_host(Streams::of_guest(number), port),
             Message::FinalStats(json) => {
                 if let Ok(stats) = serde_json::from_str(&json) {
                     self.final_stats.get_or_init(|| stats);

@@ -41,7 +41,7 @@ fn a_client_that_could_be_a_sandboxed_vm_gets_no_session() {
         client.read(&mut [0; 64]).unwrap_or(0)
     };
     let mut unnamed = UnixStream::connect(&path).unwrap();
-    unnamed.write_all(b"POST /session/1 HTTP/1.1\r\n\r\n").unwrap();
+    unnamed.write_all(b"POST /session/2 HTTP/1.1\r\n\r\n").unwrap();
     let mut head = Vec::new();
     while !head.ends_with(b"\r\n\r\n") {
         head.push(0);

@@ -17,6 +17,7 @@ mod firecracker;
 #[allow(dead_code, unused_imports, reason = "these tests use a part")]
 mod guests;
 mod hosts;
+mod jobs;
 mod library;
 mod network;
 mod passthrough;

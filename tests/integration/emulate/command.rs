@@ -73,14 +73,6 @@ fn a_terminal_follows_the_window() {
 }
 
 #[test]
-fn a_vsock_socket_cannot_cross_and_is_refused_by_name() {
-    let dir = Dir::new();
-    let output = Process::run(shell(&["--vsock", "v"], "").current_dir(dir.path("")));
-    assert!(output.assert_code(125).stderr.contains("--vsock v: a socket cannot reach"));
-    assert!(!dir.path("v").exists());
-}
-
-#[test]
 #[ignore = "it needs /dev/net/tun and user namespaces on this machine; `scripts/test --long` runs it"]
 fn a_tap_crosses_with_its_mtu() {
     let make_tap = "PATH=$PATH:/usr/sbin; ip tuntap add tap0 mode tap multi_queue && \

@@ -12,9 +12,14 @@ mod counters;
 mod disks;
 mod doctor;
 mod ends;
+#[path = "../images/job.rs"]
+mod job;
 mod linux;
 mod log;
 mod shares;
 mod snapshots;
 mod support;
+#[path = "../images/unprivileged.rs"]
+mod unprivileged;
 mod user;
+mod vsock;

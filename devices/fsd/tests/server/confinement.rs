@@ -122,3 +122,29 @@ fn a_read_only_share_refuses_every_change() {
     let (_server, mut guest) = site.serve_with(|it| (it.read_only, it.dax) = (true, true));
     assert_read_only(&site, &mut guest);
 }
+
+#[test]
+fn a_share_of_one_file_shows_and_changes_nothing_beside_it() {
+    let site = Site::new();
+    fs::write(site.path("sibling"), "secret").unwrap();
+    let (_server, mut guest) = site.serve_with(|it| it.only_file = Some("file".into()));
+    let file = guest.node("file");
+    let fh = guest.open(file, READ_WRITE).unwrap();
+    guest.write(fh, 0, b"C").unwrap();
+    assert_eq!(site.text("file"), "Contents");
+
+    let before = (snapshot(&site.share()), site.surroundings(), site.share().metadata().unwrap().permissions());
+    assert_eq!(guest.lookup(ROOT, "sibling").err(), Some(Errno::NOENT));
+    assert_eq!(guest.list(ROOT), []);
+    let refused = [
+        guest.open(ROOT, READ_ONLY).err(),
+        guest.create(ROOT, "new").err(),
+        guest.link(file, ROOT, "new").err(),
+        guest.unlink(ROOT, "file").err(),
+        guest.rename((ROOT, "file"), (ROOT, "sibling"), 0).err(),
+        guest.chmod(ROOT, 0o777).err(),
+        guest.setxattr(ROOT, "user.a", b"b").err(),
+    ];
+    assert_eq!(refused, [Some(Errno::ACCESS); 7]);
+    assert_eq!((snapshot(&site.share()), site.surroundings(), site.share().metadata().unwrap().permissions()), before);
+}

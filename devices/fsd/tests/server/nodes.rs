@@ -128,6 +128,22 @@ fn a_root_has_stand_ins_for_what_it_lacks() {
 }
 
 #[test]
+fn a_stand_in_on_the_way_to_the_modules_becomes_real_when_the_guest_writes_there() {
+    let site = Site::new();
+    fs::create_dir(site.path("usr")).unwrap();
+    let paths = ["proc", "usr/lib", "usr/lib/modules"];
+    let (_server, mut guest) = site.serve_with(|it| it.stand_ins = paths.map(String::from).into());
+    assert_eq!(guest.lookup(ROOT, "lib").err(), Some(Errno::NOENT));
+    let [proc, made_up] = ["proc", "usr/lib/modules"].map(|path| guest.node(path));
+    assert!(!site.path("usr/lib").exists());
+
+    assert_eq!([proc, made_up].map(|dir| guest.mkdir(dir, "new")), [Err(Errno::STALE); 2]);
+    let real = guest.node("usr/lib/modules");
+    guest.mkdir(real, "new").unwrap();
+    assert!(site.path("usr/lib/modules/new").is_dir() && !site.path("proc").exists());
+}
+
+#[test]
 fn a_known_name_shows_what_the_host_has_changed_or_put_there() {
     let site = Site::new();
     let (_server, mut guest) = site.serve();

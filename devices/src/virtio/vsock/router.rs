@@ -20,7 +20,6 @@ use super::linger::Linger;
 use super::listeners::LocalListeners;
 use super::packet::{Header, Op, Ports, Space};
 use super::rx::Rx;
-use super::socket::Socket;
 use super::transport_reset::TransportReset;
 use super::tx::Packet;
 use crate::counters::QueueCounters;
