@@ -10,8 +10,11 @@ use serde::{Deserialize, Serialize};
 use turnstile_sys::{Context, descriptors, frame, sandbox};
 
 use crate::allow::Allow;
+use crate::firewall::Firewall;
+use crate::link::Link;
 use crate::options::Framing;
 use crate::publish::GuestPort;
+use crate::stack::Stack;
 use crate::{confine, logging, resolv_conf};
 
 pub(crate) const PROCESS_NAME: &std::ffi::CStr = c"turnstile-net";
@@ -58,18 +61,18 @@ fn serve() -> io::Result<()> {
     leave_parent()?;
     let control = UnixStream::from(rustix::io::dup(rustix::stdio::stdout())?);
     match start(&control) {
-        Ok(()) => {
+        Ok(stack) => {
             frame::send(&control, &Ok::<(), String>(()))?;
-            turnstile_sys::descriptors::receive(&control).map(drop).or(Ok(()))
+            stack.run(&control)
         }
         // The parent may have given up first, over a port. Otherwise it reports the error.
         Err(error) => frame::send(&control, &Err::<(), _>(error.to_string())).or(Ok(())),
     }
 }
 
-fn start(control: &UnixStream) -> io::Result<()> {
+fn start(control: &UnixStream) -> io::Result<Stack> {
     let mut listeners = Vec::new();
-    let (_allow, _framing) = loop {
+    let (allow, framing) = loop {
         let (request, sockets) = descriptors::receive_message(control, MAX_MESSAGE_BYTES)
             .context("take the published ports")?;
         match request {
@@ -77,8 +80,11 @@ fn start(control: &UnixStream) -> io::Result<()> {
             Request::Start { allow, framing } => break (allow, framing),
         }
     };
-    resolv_conf::name_servers();
-    confine::enter()
+    let firewall = Firewall::new(allow, resolv_conf::name_servers())?;
+    let link = Link::new(rustix::io::dup(rustix::stdio::stdin())?, framing)?;
+    let stack = Stack::new(link, firewall, listeners)?;
+    confine::enter()?;
+    Ok(stack)
 }
 
 /// Closes what was inherited, and ignores the signals that a terminal or a service manager sends to

@@ -17,7 +17,12 @@ const HELPER: DevicePolicy = DevicePolicy {
         Rule::ArgumentIn(Sysno::socket, 0, &[libc::AF_INET, libc::AF_INET6]),
         Rule::Calls(&[Sysno::connect, Sysno::accept4, Sysno::shutdown]),
         Rule::Calls(&[Sysno::sendto, Sysno::recvfrom]),
-        Rule::Calls(&[Sysno::setsockopt, Sysno::getsockopt, Sysno::getsockname]),
+        Rule::Calls(&[
+            Sysno::setsockopt,
+            Sysno::getsockopt,
+            Sysno::getsockname,
+            Sysno::getpeername,
+        ]),
         Rule::Ioctls(&[libc::TIOCOUTQ]),
     ],
     ..DevicePolicy::NONE

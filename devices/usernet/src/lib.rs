@@ -10,12 +10,24 @@ mod addresses;
 mod allow;
 mod child;
 mod confine;
+mod datagram;
+mod dhcp;
 mod error;
+mod firewall;
+mod flow;
+mod gateway;
+mod link;
 mod logging;
 mod network;
 mod options;
+mod packet;
+mod poller;
 mod publish;
 mod resolv_conf;
+mod stack;
+mod tcp;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use addresses::{GATEWAYS, GUEST_ADDRESSES, GUEST_MAC, MTU};
 pub use allow::Allow;

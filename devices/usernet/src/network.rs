@@ -5,7 +5,7 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::Arc;
@@ -19,10 +19,10 @@ use turnstile_sys::{Context, descriptors, frame, wait_readable};
 
 use crate::child::{CHILD_VARIABLE, HAS_ENTRY_POINT, MAX_MESSAGE_BYTES, PROCESS_NAME, Request};
 use crate::error::Error;
+use crate::link;
 use crate::logging::HelperLog;
 use crate::options::{Framing, Options};
-
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::stack::DRAIN_TIMEOUT;
 
 /// The system calls of [`Network::on_failure`]'s thread, and of a thread that drops a [`Network`].
 pub const POLICY: DevicePolicy = DevicePolicy {
@@ -37,9 +37,6 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A helper that has not ended by then is stopped or stuck, and is killed.
 const STOP_TIMEOUT: Duration = DRAIN_TIMEOUT.saturating_add(Duration::from_secs(2));
-
-/// What each end of the link may have in flight. Linux lowers this to `net.core.wmem_max`.
-const LINK_BUFFER_BYTES: usize = 16 << 20;
 
 /// The helper process that is one guest's network.
 ///
@@ -64,7 +61,7 @@ impl Network {
         if !HAS_ENTRY_POINT.load(Ordering::Relaxed) {
             return Err(Error::NoEntryPoint);
         }
-        let (link, helper_link) = link_pair().context("make its link")?;
+        let (link, helper_link) = link::pair().context("make its link")?;
         let network = Self::spawn(helper_link).context("start its helper")?;
         for ports in &options.publish {
             for bound in ports.bind() {
@@ -162,13 +159,4 @@ impl Drop for Network {
         self.log.forward();
         log::debug!("the user network's helper {} has ended: {status:?}", self.id());
     }
-}
-
-pub(crate) fn link_pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    let (first, second) = UnixDatagram::pair()?;
-    for end in [&first, &second] {
-        end.set_nonblocking(true)?;
-        rustix::net::sockopt::set_socket_send_buffer_size(end, LINK_BUFFER_BYTES)?;
-    }
-    Ok((first.into(), second.into()))
 }
