@@ -7,7 +7,8 @@ use std::process::Command;
 
 use turnstile_lab::{Output, Process};
 
-use crate::guests::{Tree, snapshot};
+use crate::guests::Tree;
+use crate::guests::snapshot::{Snapshot, differences};
 use crate::shell;
 
 #[track_caller]
@@ -18,7 +19,7 @@ fn run(dir: &Path, args: &[&str]) -> Output {
 #[test]
 fn one_guest_has_its_disks_a_file_and_modules_takes_copies_and_times_a_command_out() {
     let root = Tree::new();
-    let before = snapshot::of(root.path());
+    let before = Snapshot::of(root.path());
     let (ext4, erofs) = (root.ext4(), root.erofs());
     let here = tempfile::tempdir().unwrap();
     let here = here.path();
@@ -64,7 +65,7 @@ fn one_guest_has_its_disks_a_file_and_modules_takes_copies_and_times_a_command_o
     run(here, &["stop", "jobs"]).assert_code(0);
     assert_eq!(ext4.read("/note"), "kept\n");
     ext4.assert_clean_ext4();
-    assert_eq!(snapshot::of(root.path()), before);
+    assert_eq!(differences(&Snapshot::of(root.path()), &before), [""; 0]);
 }
 
 #[test]
@@ -80,14 +81,14 @@ fn a_timeout_gives_each_process_one_sigterm_and_time_to_finish() {
 #[ignore = "it boots Linux four times; `scripts/test --long` runs it"]
 fn modprobe_and_the_name_server_work_in_every_kind_of_root_and_leave_it_as_it_was() {
     let tree = Tree::new();
-    let before = snapshot::of(tree.path());
+    let before = Snapshot::of(tree.path());
     let (ext4, erofs) = (tree.ext4(), tree.erofs());
     let script = "modprobe dummy && grep -c ^dummy /proc/modules && grep nameserver /etc/resolv.conf";
     for root in [ext4.path(), erofs.path(), tree.path()] {
         let output = Process::run(&mut shell(root, &["--net", "user"], script)).assert_code(0);
         assert_eq!((&*output.stdout, &*output.stderr), ("1\nnameserver 10.0.2.3\n", ""));
     }
-    assert_eq!(snapshot::of(tree.path()), before);
+    assert_eq!(differences(&Snapshot::of(tree.path()), &before), [""; 0]);
     assert_eq!(ext4.read("/etc/resolv.conf"), "");
 
     // What the guest makes in a directory that was only made up is kept.
