@@ -19,6 +19,7 @@ pub use replies::replies;
 pub use session::session;
 pub use snapshot::snapshot;
 pub use text::text;
+pub use turnstile_usernet::testing::fuzz as usernet;
 
 /// The fuzzer's bytes. After their end it gives zeroes.
 struct Input<'a>(Unstructured<'a>);

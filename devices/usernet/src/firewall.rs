@@ -140,7 +140,8 @@ impl Check<'_> {
             return self.has_rule(meant, Some(*range));
         }
         // What the host serves on a public address may count on a firewall that only outsiders pass.
-        let is_foreign_or_named = |it: IpAddr| self.has_rule(it, Some(it.into())) || !(self.is_own)(it);
+        let is_foreign_or_named =
+            |it: IpAddr| self.has_rule(it, Some(it.into())) || !(self.is_own)(it);
         (self.rules.is_empty() || self.has_rule(address, None) || self.has_rule(meant, None))
             && is_foreign_or_named(address)
             && inner.is_none_or(is_foreign_or_named)
