@@ -30,7 +30,7 @@ const IDLE_VMS: u32 = 10;
 pub fn make_image(bench: &Bench<'_>) -> Result<()> {
     ImageBuilder::new()
         .layer(LayerBuilder::new().host_path("", &bench.tree))
-        .write_layout(&bench.dir.join(LAYOUT));
+        .write_layout(bench.dir.join(LAYOUT));
     Ok(())
 }
 

@@ -20,7 +20,6 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 pub use command::{CommandArgs, seems_given as seems_to_have_command};
-pub use net::publish;
 use serde::{Deserialize, Serialize};
 pub use share::Root;
 pub use size::{parse_interval, parse_mib};
@@ -404,3 +403,15 @@ impl VmArgs {
             .chain(self.image.image.as_deref().map(Path::new))
     }
 }
+
+/// Has the user network among `nets` publish `ports`.
+pub fn publish(nets: &mut [Net], ports: &[Publish]) -> Result<(), Failure> {
+    for port in ports {
+        let Some(net) = nets.iter_mut().find(|net| net.is_user()) else {
+            return Err(Failure::configuration(format!("-p {port}: the guest has no --net user")));
+        };
+        *net = net.clone().publish(port.clone());
+    }
+    Ok(())
+}
+

@@ -1,13 +1,12 @@
-//! The values of `--net`, `--publish` and `--vsock`.
+//! The values of `--net` and `--vsock`.
 
 use std::ffi::OsString;
 use std::net::IpAddr;
 
-use turnstile::{Net, Publish, Vsock, parse_mac};
+use turnstile::{Net, Vsock, parse_mac};
 
 use super::fields::{self, key_and_value};
 use super::size::{parse_bandwidth, parse_frequency};
-use crate::failure::Failure;
 
 const TAP_FORMS: &[&str] =
     &["tap=NAME", "mac=XX:XX:XX:XX:XX:XX", "ip=ADDRESS/PREFIX", "gateway=ADDRESS", "queues=N"];
@@ -36,17 +35,6 @@ fn parse_user(mut options: Vec<&str>) -> Result<Net, String> {
         net = net.allow(rule.map_err(|error| format!("`{option}`: {error}"))?);
     }
     fields::apply_all(net, options, &[USER_FORMS, LIMIT_FORMS].concat(), apply)
-}
-
-/// Has the user network among `nets` publish `ports`.
-pub fn publish(nets: &mut [Net], ports: &[Publish]) -> Result<(), Failure> {
-    for port in ports {
-        let Some(net) = nets.iter_mut().find(|net| net.is_user()) else {
-            return Err(Failure::configuration(format!("-p {port}: the guest has no --net user")));
-        };
-        *net = net.clone().publish(port.clone());
-    }
-    Ok(())
 }
 
 pub fn parse_vsock(text: OsString) -> Result<Vsock, String> {

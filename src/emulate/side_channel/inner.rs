@@ -142,7 +142,7 @@ impl Service {
     fn answer(&self, number: u64, call: Call) {
         let answer = match call {
             Call::Spawn(exec) => return self.spawn(number, exec),
-            Call::CallGuest => return self.call_guest(number),
+            Call::ConnectToGuest => return self.call_guest(number),
             Call::Stats => self.stats_json(),
             Call::CheckSnapshot => self.vm.snapshot_file_names().map(|_| String::new()),
             Call::Save { stop } => self.stager.save(&*self.vm, stop).map(|()| String::new()),

@@ -57,7 +57,7 @@ enum Call {
     /// The process's sockets are joined to the call's [`ProcessStreams`].
     Spawn(Exec),
     /// A program has connected to the socket of `--vsock`.
-    CallGuest,
+    ConnectToGuest,
     CheckSnapshot,
     /// The snapshot goes to the staging directory.
     Save {

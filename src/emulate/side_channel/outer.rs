@@ -110,7 +110,7 @@ impl Inner {
     fn call_guest(&self, client: UnixStream) -> io::Result<()> {
         let call = self.new_call();
         self.connections.add_sink(Streams::of_call(call), &client)?;
-        if self.call(call, Call::CallGuest).is_ok() {
+        if self.call(call, Call::ConnectToGuest).is_ok() {
             self.connections.add_source(Streams::of_call(call), Some(client));
         } else if lock(&self.waiting).is_none() {
             // The side channel may have closed before the sink was added.

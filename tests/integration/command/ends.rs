@@ -120,7 +120,8 @@ fn a_command_that_ignores_signals_is_killed_by_three_and_its_disk_is_left_clean(
 #[test]
 fn a_timeout_kills_the_command_and_says_so() {
     let root = Tree::new();
-    let (stderr, end) = killed(&root, &["--timeout", "1s", "--stop-timeout", "9"], "trap '' TERM; exec sleep 1000");
+    let (stderr, end) =
+        killed(&root, &["--timeout", "1s", "--stop-timeout", "9"], "trap '' TERM; exec sleep 1000");
     assert!(stderr.contains("--timeout"), "{stderr}");
     assert_eq!((&*end.cause, end.code, end.signal), ("timeout", None, Some(9)));
 }

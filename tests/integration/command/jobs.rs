@@ -28,12 +28,26 @@ fn one_guest_has_its_disks_a_file_and_modules_takes_copies_and_times_a_command_o
     fs::set_permissions(here.join("tree/sub/script"), fs::Permissions::from_mode(0o755)).unwrap();
     fs::write(here.join("config"), "old\n").unwrap();
     let disks = [ext4.with_options("at=/data"), erofs.with_options("ro,at=/data/mnt")];
-    let flags = ["-d", "--id", "jobs", "--disk", &disks[0], "--disk", &disks[1], "-v", "config:/etc/app/config"];
+    let flags = [
+        "-d",
+        "--id",
+        "jobs",
+        "--disk",
+        &disks[0],
+        "--disk",
+        &disks[1],
+        "-v",
+        "config:/etc/app/config",
+    ];
     run(here, &[&flags[..], &["--rootfs", root.path().to_str().unwrap()]].concat()).assert_code(0);
-    let exec = |script: &str| run(here, &["exec", "jobs", "sh", "-c", script]).assert_code(0).stdout;
+    let exec =
+        |script: &str| run(here, &["exec", "jobs", "sh", "-c", script]).assert_code(0).stdout;
 
     assert_eq!(exec("echo kept > /data/note; ls /data/mnt/bin/busybox"), "/data/mnt/bin/busybox\n");
-    assert_eq!(exec("cat /etc/app/config; echo new > /etc/app/config; ls /etc/app"), "old\nconfig\n");
+    assert_eq!(
+        exec("cat /etc/app/config; echo new > /etc/app/config; ls /etc/app"),
+        "old\nconfig\n"
+    );
     assert_eq!(fs::read_to_string(here.join("config")).unwrap(), "new\n");
     // The first module is asked for by name, and the second by the kernel.
     let script = "modprobe dummy; mount -t binfmt_misc none /mnt; umount /mnt; cut -d ' ' -f 1 /proc/modules";
@@ -58,7 +72,8 @@ fn one_guest_has_its_disks_a_file_and_modules_takes_copies_and_times_a_command_o
     exec("sleep 1000 > /dev/null 2>&1 &");
     let script = "setsid sh -c 'trap \"echo child; exit\" TERM; while :; do sleep 0.1; done' &
                   trap 'wait; echo parent; exit 0' TERM; wait";
-    let timed_out = run(here, &["exec", "--timeout", "3s", "jobs", "sh", "-c", script]).assert_code(137);
+    let timed_out =
+        run(here, &["exec", "--timeout", "3s", "jobs", "sh", "-c", script]).assert_code(137);
     assert_eq!(timed_out.stdout, "child\nparent\n");
     assert_eq!(exec("ps | grep -c '[s]leep 1000'"), "1\n");
 
@@ -83,7 +98,8 @@ fn modprobe_and_the_name_server_work_in_every_kind_of_root_and_leave_it_as_it_wa
     let tree = Tree::new();
     let before = Snapshot::of(tree.path());
     let (ext4, erofs) = (tree.ext4(), tree.erofs());
-    let script = "modprobe dummy && grep -c ^dummy /proc/modules && grep nameserver /etc/resolv.conf";
+    let script =
+        "modprobe dummy && grep -c ^dummy /proc/modules && grep nameserver /etc/resolv.conf";
     for root in [ext4.path(), erofs.path(), tree.path()] {
         let output = Process::run(&mut shell(root, &["--net", "user"], script)).assert_code(0);
         assert_eq!((&*output.stdout, &*output.stderr), ("1\nnameserver 10.0.2.3\n", ""));

@@ -53,7 +53,8 @@ fn a_whole_job_pulls_installs_builds_serves_and_is_cloned() {
     let started = started.timeout(JOB_TIMEOUT).finish().assert_code(0);
     assert!(started.stderr.contains("pulling "), "{started:?}");
     drop(registry);
-    let mut log = Process::spawn(&mut user.command("logs --follow", &[&server])).timeout(JOB_TIMEOUT);
+    let mut log =
+        Process::spawn(&mut user.command("logs --follow", &[&server])).timeout(JOB_TIMEOUT);
     log.wait_for("echo built by");
     assert_eq!(fetch(8000), "built by make\n");
     assert_eq!(fs::read_to_string(user.path("work/index.html")).unwrap(), "built by make\n");
@@ -68,17 +69,23 @@ fn a_whole_job_pulls_installs_builds_serves_and_is_cloned() {
     for (port, id) in &clones {
         assert_eq!(fetch(*port), "built by make\n");
         let script = "cat /own; make --version | head -c 8; wget -qO- http://mirror.test/Packages | head -c 7";
-        assert_eq!(user.output("exec", &[id, "sh", "-c", script]), format!("{port}\nGNU MakePackage"));
+        assert_eq!(
+            user.output("exec", &[id, "sh", "-c", script]),
+            format!("{port}\nGNU MakePackage")
+        );
     }
     user.output("stop", &clones.iter().map(|(_, id)| id.as_str()).collect::<Vec<_>>());
 }
 
 /// An image with this machine's own apt and dpkg, whose only source is the mirror.
 fn debian(tree: &Path) -> ImageBuilder {
-    let tools = ["apt-get", "dpkg", "dpkg-deb", "dpkg-split", "tar"].map(|name| program::find(name).unwrap());
-    let methods = ["http", "store", "copy"].map(|name| Path::new("/usr/lib/apt/methods").join(name));
+    let tools = ["apt-get", "dpkg", "dpkg-deb", "dpkg-split", "tar"]
+        .map(|name| program::find(name).unwrap());
+    let methods =
+        ["http", "store", "copy"].map(|name| Path::new("/usr/lib/apt/methods").join(name));
     for tool in &tools {
-        program::install(tool, tree, &Path::new("/usr/bin").join(tool.file_name().unwrap())).unwrap();
+        program::install(tool, tree, &Path::new("/usr/bin").join(tool.file_name().unwrap()))
+            .unwrap();
     }
     for method in &methods {
         program::install(method, tree, method).unwrap();
@@ -98,21 +105,27 @@ fn debian(tree: &Path) -> ImageBuilder {
     for name in ["rm", "diff", "ldconfig", "start-stop-daemon"] {
         settings = settings.symlink(format!("bin/{name}"), "busybox");
     }
-    ImageBuilder::new().layer(busybox()).layer(LayerBuilder::new().host_path("", tree)).layer(settings)
+    ImageBuilder::new()
+        .layer(busybox())
+        .layer(LayerBuilder::new().host_path("", tree))
+        .layer(settings)
 }
 
 /// Serves a repository whose one package has this machine's `make`.
 fn start_mirror(dir: &Path) -> Process {
     let package = dir.join("package");
-    let control = "Package: make\nVersion: 1\nArchitecture: amd64\nMaintainer: tests\nDescription: make\n";
-    program::copy_into(&program::find("make").unwrap(), &package, "/usr/bin/make".as_ref()).unwrap();
+    let control =
+        "Package: make\nVersion: 1\nArchitecture: amd64\nMaintainer: tests\nDescription: make\n";
+    program::copy_into(&program::find("make").unwrap(), &package, "/usr/bin/make".as_ref())
+        .unwrap();
     // Some builds of make link this, which the C library has taken over.
     let extra = PathBuf::from("/lib/x86_64-linux-gnu/libdl.so.2");
     program::copy_into(&extra, &package, &extra).unwrap();
     fs::create_dir(package.join("DEBIAN")).unwrap();
     fs::write(package.join("DEBIAN/control"), control).unwrap();
     let deb = dir.join("make.deb");
-    Process::run(Command::new("dpkg-deb").args(["-Zgzip", "--build"]).args([&package, &deb])).assert_code(0);
+    Process::run(Command::new("dpkg-deb").args(["-Zgzip", "--build"]).args([&package, &deb]))
+        .assert_code(0);
     let bytes = fs::read(deb).unwrap();
     let digest = turnstile_image::testing::sha256(&bytes).replace("sha256:", "SHA256: ");
     let index = format!("{control}Filename: ./make.deb\nSize: {}\n{digest}\n", bytes.len());
@@ -121,7 +134,9 @@ fn start_mirror(dir: &Path) -> Process {
     ip("address add 10.7.0.1/32 dev lo");
     let mut httpd = Command::new(cached("root/tree/bin/busybox"));
     let httpd = Process::spawn(httpd.args(["httpd", "-f", "-p", "10.7.0.1:80", "-h"]).arg(dir));
-    eventually("the mirror listens", || TcpStream::connect((std::net::Ipv4Addr::from(MIRROR), 80)).ok());
+    eventually("the mirror listens", || {
+        TcpStream::connect((std::net::Ipv4Addr::from(MIRROR), 80)).ok()
+    });
     httpd
 }
 
@@ -136,10 +151,22 @@ fn start_name_server(resolv_conf: &Path) {
         let mut query = [0; 512];
         while let Ok((_, client)) = socket.recv_from(&mut query) {
             // RFC 1035, 4.1: the question is a name that ends in a zero, a type and a class.
-            let name_end = HEADER_LEN + query[HEADER_LEN..].iter().position(|byte| *byte == 0).unwrap() + 1;
+            let name_end =
+                HEADER_LEN + query[HEADER_LEN..].iter().position(|byte| *byte == 0).unwrap() + 1;
             let wants_address = query[name_end..][..2] == TYPE_A;
             let mut reply = query[..name_end + 4].to_vec();
-            reply[2..HEADER_LEN].copy_from_slice(&[0x81, 0x80, 0, 1, 0, wants_address.into(), 0, 0, 0, 0]);
+            reply[2..HEADER_LEN].copy_from_slice(&[
+                0x81,
+                0x80,
+                0,
+                1,
+                0,
+                wants_address.into(),
+                0,
+                0,
+                0,
+                0,
+            ]);
             if wants_address {
                 reply.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4].iter().chain(&MIRROR));
             }

@@ -31,7 +31,8 @@ fn a_guest_reaches_what_is_allowed_serves_its_ports_and_ends_with_its_helper() {
     ip("address add 10.1.0.1/32 dev lo");
     ip("address add fd11::1/128 dev lo");
     let [loopback, private, six] =
-        [("127.0.0.1", "loopback"), ("10.1.0.1", "private"), ("fd11::1", "six")].map(|(at, text)| greet(at, text));
+        [("127.0.0.1", "loopback"), ("10.1.0.1", "private"), ("fd11::1", "six")]
+            .map(|(at, text)| greet(at, text));
     let script = format!(
         "for to in '10.0.2.2 {loopback}' '10.1.0.1 {private}' 'fd11::1 {six}'; do
              nc $to 2> /dev/null || echo closed
@@ -47,12 +48,14 @@ fn a_guest_reaches_what_is_allowed_serves_its_ports_and_ends_with_its_helper() {
         ("--net user -p 80:80".into(), "-p 127.0.0.1:80:80"),
         ("-p 8000:80".into(), "has no --net user"),
     ] {
-        let stderr = user.run(&format!("--image ./app {flags} -- true"), &[]).assert_code(125).stderr;
+        let stderr =
+            user.run(&format!("--image ./app {flags} -- true"), &[]).assert_code(125).stderr;
         assert!(stderr.contains(problem), "{stderr}");
     }
 
     let serve = "httpd -p 80 && cat /etc/resolv.conf && echo ready && sleep 1000";
-    let mut vm = Process::spawn(&mut user.command("--image ./app --net user -p 8000:80 --", &[serve]));
+    let mut vm =
+        Process::spawn(&mut user.command("--image ./app --net user -p 8000:80 --", &[serve]));
     assert!(vm.wait_for("ready").contains("nameserver 10.0.2.3"));
     assert_eq!(fetch(8000), "page");
 

@@ -35,9 +35,11 @@ fn application() -> ImageBuilder {
 fn an_image_runs_by_dockers_rules_and_from_then_on_out_of_the_boot_cache() {
     let user = User::new();
     application().write_layout(user.path("work/app"));
-    let run = |flags: &str, script: &[&str]| user.output(&format!("--image ./app {flags} --"), script);
+    let run =
+        |flags: &str, script: &[&str]| user.output(&format!("--image ./app {flags} --"), script);
 
-    let defaults = "image image /srv /made/here /bin:/opt\nuid=33(web) gid=34(web) groups=4(log),34(web)\n";
+    let defaults =
+        "image image /srv /made/here /bin:/opt\nuid=33(web) gid=34(web) groups=4(log),34(web)\n";
     assert_eq!(run("", &[]), defaults);
     let replaced = "image flag / /other /bin:/opt\nuid=1000 gid=0 groups=0\n";
     assert_eq!(run("-e B=flag -u 1000 -w /other", &[]), replaced);
@@ -47,7 +49,8 @@ fn an_image_runs_by_dockers_rules_and_from_then_on_out_of_the_boot_cache() {
     let stderr = user.run("--image ./app --entrypoint=", &[]).assert_code(125).stderr;
     assert!(stderr.contains("no entry point and no command"), "{stderr}");
 
-    let look = "stat -c '%u %g %a %h' /opt/kept; head -c 2 /opt/zero | wc -c; grep -c localhost /etc/hosts
+    let look =
+        "stat -c '%u %g %a %h' /opt/kept; head -c 2 /opt/zero | wc -c; grep -c localhost /etc/hosts
                 touch /tmp/new; ls /sys/class/net";
     assert_eq!(run("", &[look]), "100000 200000 4755 2\n2\n2\nlo\n");
 
@@ -68,9 +71,13 @@ fn stays_and_outlives_its_image(user: &User) {
     let script = "trap 'echo stopping; exit 4' USR1; echo ready; while :; do sleep 0.2; done";
     user.output(&format!("--image ./app --detach --id {id} --"), &[script]);
     eventually("it is ready", || user.output("logs", &[&id]).contains("ready").then_some(()));
-    assert_eq!(user.output("exec", &[&id, "sh", "-c", "echo $A $PWD; whoami"]), "image /made/here\nweb\n");
+    assert_eq!(
+        user.output("exec", &[&id, "sh", "-c", "echo $A $PWD; whoami"]),
+        "image /made/here\nweb\n"
+    );
 
-    let as_root = |words: &[&str]| Process::run(Command::new(env!("CARGO_BIN_EXE_turnstile")).args(words));
+    let as_root =
+        |words: &[&str]| Process::run(Command::new(env!("CARGO_BIN_EXE_turnstile")).args(words));
     for words in [&["ps"][..], &["top", "--once", "--interval", "10ms"]] {
         let listed = as_root(words).assert_code(0).stdout;
         assert!(listed.contains(&format!("{NOBODY}/{id} ")), "{listed}");
@@ -106,9 +113,15 @@ fn volumes_belong_to_the_images_user_and_show_the_hosts_changes_in_every_run() {
 
     fs::write(user.path("work/config"), "three").unwrap();
     let flags = "--image ../app -v config:/config:ro -v .:/a -v .:/a/b -u 0 --";
-    assert_eq!(user.output(flags, &["cat /config /a/b/config; ! echo 2> /dev/null > /config"]), "threethree");
+    assert_eq!(
+        user.output(flags, &["cat /config /a/b/config; ! echo 2> /dev/null > /config"]),
+        "threethree"
+    );
     let script = "grep -c ' / overlay' /proc/mounts; ls /dev/pmem0";
-    assert_eq!(user.output("--image ../app --no-boot-cache --transport mmio --", &[script]), "1\n/dev/pmem0\n");
+    assert_eq!(
+        user.output("--image ../app --no-boot-cache --transport mmio --", &[script]),
+        "1\n/dev/pmem0\n"
+    );
 }
 
 #[test]
@@ -117,7 +130,8 @@ fn an_image_needs_no_shell_no_etc_and_no_tmp_and_may_be_far_larger_than_the_memo
     let user = User::new();
     let program = LayerBuilder::new().host_path("cat", cached("root/tree/bin/busybox"));
     ImageBuilder::new().layer(program).entrypoint(&["/cat"]).write_layout(user.path("work/bare"));
-    let output = user.run("--image ./bare --net user -- /etc/resolv.conf /etc/hosts", &[]).assert_code(0);
+    let output =
+        user.run("--image ./bare --net user -- /etc/resolv.conf /etc/hosts", &[]).assert_code(0);
     assert!(output.stdout.contains("nameserver 10.0.2.3") && output.stdout.contains("localhost"));
 
     fs::File::create(user.path("zeroes")).unwrap().set_len(1100 << 20).unwrap();

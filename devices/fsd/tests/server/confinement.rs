@@ -133,7 +133,11 @@ fn a_share_of_one_file_shows_and_changes_nothing_beside_it() {
     guest.write(fh, 0, b"C").unwrap();
     assert_eq!(site.text("file"), "Contents");
 
-    let before = (snapshot(&site.share()), site.surroundings(), site.share().metadata().unwrap().permissions());
+    let before = (
+        snapshot(&site.share()),
+        site.surroundings(),
+        site.share().metadata().unwrap().permissions(),
+    );
     assert_eq!(guest.lookup(ROOT, "sibling").err(), Some(Errno::NOENT));
     assert_eq!(guest.list(ROOT), []);
     let refused = [
@@ -146,5 +150,12 @@ fn a_share_of_one_file_shows_and_changes_nothing_beside_it() {
         guest.setxattr(ROOT, "user.a", b"b").err(),
     ];
     assert_eq!(refused, [Some(Errno::ACCESS); 7]);
-    assert_eq!((snapshot(&site.share()), site.surroundings(), site.share().metadata().unwrap().permissions()), before);
+    assert_eq!(
+        (
+            snapshot(&site.share()),
+            site.surroundings(),
+            site.share().metadata().unwrap().permissions()
+        ),
+        before
+    );
 }
