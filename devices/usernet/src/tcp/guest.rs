@@ -117,7 +117,7 @@ impl GuestSocket {
             io.link.block_until_read();
         }
         self.send_segments(io);
-        let now = self.clock(io);
+        let now = self.timer_clock(io);
         let mut delay = self.interface.poll_delay(now, &self.sockets);
         if delay.is_none() && self.socket().send_queue() > 0 {
             self.restart_timer(io);
@@ -125,7 +125,7 @@ impl GuestSocket {
         }
         match delay.map(Duration::from) {
             Some(Duration::ZERO) if io.link.is_blocked() => return false,
-            Some(delay) if self.socket().state() != State::TimeWait => {
+            Some(delay) if self.has_timers() => {
                 self.timer = Some(io.now + delay.max(Duration::from_millis(1)));
             }
             _ => {}
@@ -184,17 +184,24 @@ impl GuestSocket {
 
     /// Returns whether there was one to send.
     fn send_segment(&mut self, io: &mut Io) -> bool {
-        let now = self.clock(io);
+        let now = self.timer_clock(io);
         let mut device = device(&self.key, &mut io.link, &mut self.sent_ack);
         self.interface.poll_egress(now, &mut device, &mut self.sockets) != PollResult::None
     }
 
-    /// The clock stands still in TIME-WAIT, at whose end smoltcp would discard unread data.
-    fn clock(&mut self, io: &Io) -> smoltcp::time::Instant {
-        match self.socket().state() {
-            State::TimeWait => smoltcp::time::Instant::ZERO,
-            _ => smoltcp::time::Instant::ZERO + io.now.duration_since(self.created).into(),
-        }
+    /// Whether smoltcp's timers count. Once the guest has acknowledged the FIN they only do harm: a
+    /// leftover window probe would be sent without end, and TIME-WAIT's end discards unread data.
+    fn has_timers(&mut self) -> bool {
+        !matches!(self.socket().state(), State::FinWait2 | State::TimeWait)
+    }
+
+    fn clock(&self, io: &Io) -> smoltcp::time::Instant {
+        smoltcp::time::Instant::ZERO + io.now.duration_since(self.created).into()
+    }
+
+    /// The time for sending, at which no timer has run out unless timers count.
+    fn timer_clock(&mut self, io: &Io) -> smoltcp::time::Instant {
+        if self.has_timers() { self.clock(io) } else { smoltcp::time::Instant::ZERO }
     }
 }
 

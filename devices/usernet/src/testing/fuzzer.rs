@@ -27,7 +27,10 @@ pub fn fuzz(bytes: &[u8]) {
     let Fuzzer { mut rig, peers, .. } = fuzzer;
     drop(peers);
     rig.advance(Duration::ZERO);
+    let mut rounds = 0;
     while rig.link.recv(&mut [0]).is_ok() {
+        rounds += 1;
+        assert!(rounds < 1000, "the stack sends without end");
         rig.segments();
         rig.advance(Duration::ZERO);
     }

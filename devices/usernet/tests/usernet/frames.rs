@@ -104,3 +104,21 @@ fn a_half_closed_connection_that_the_guest_has_forgotten_is_found_out() {
     rig.send(&stream, TcpControl::Rst, &[]);
     assert_eq!(rig.timeout(), None);
 }
+
+#[test]
+fn window_probes_stop_once_the_guest_has_taken_everything() {
+    let mut rig = Rig::default();
+    let (mut stream, mut peer) = rig.connect(1);
+    stream.window = 0;
+    rig.send(&stream, TcpControl::None, &[]);
+    peer.write_all(b"x").unwrap();
+    peer.shutdown(std::net::Shutdown::Write).unwrap();
+    wait_until("a probe carries the byte and the FIN", || {
+        rig.advance(MINUTE);
+        rig.segments().iter().any(|(probe, _)| probe.control == TcpControl::Fin)
+    });
+    stream.ack += 2;
+    rig.send(&stream, TcpControl::None, &[]);
+    rig.advance(2 * MINUTE);
+    assert_eq!((rig.segments().len(), rig.timeout()), (0, None));
+}
