@@ -24,8 +24,7 @@ impl Source {
             )));
         }
         let mut restore = apply_flags(restore, args);
-        args::publish(&mut restore.config_mut().virtio.nets, &args.publish)
-            ?;
+        args::publish(&mut restore.config_mut().virtio.nets, &args.publish)?;
         Ok(Self::Snapshot(restore.into()))
     }
 

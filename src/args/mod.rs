@@ -414,4 +414,3 @@ pub fn publish(nets: &mut [Net], ports: &[Publish]) -> Result<(), Failure> {
     }
     Ok(())
 }
-

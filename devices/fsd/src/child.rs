@@ -8,12 +8,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use log::LevelFilter;
-use rustix::process::{getegid, geteuid, getgid, getuid};
+use rustix::process::getuid;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 use serde::{Deserialize, Serialize};
-use turnstile_sys::{descriptors, frame};
+use turnstile_sys::child_log::log_to_stderr;
+use turnstile_sys::{descriptors, frame, reexec};
 
-use crate::logging::log_to_stderr;
 use crate::remote_memory::RemoteClient;
 use crate::report::ReportFile;
 use crate::service::Service;
@@ -50,7 +50,7 @@ pub fn serve_if_child() {
     let Ok(level) = std::env::var(CHILD_VARIABLE) else {
         return HAS_ENTRY_POINT.store(true, Ordering::Relaxed);
     };
-    log_to_stderr(level.parse().unwrap_or(LevelFilter::Off));
+    log_to_stderr("turnstile-fsd", level.parse().unwrap_or(LevelFilter::Off));
     let status = match drop_executable_privileges().and_then(|()| serve()) {
         Ok(status) => status,
         Err(error) => {
@@ -62,11 +62,8 @@ pub fn serve_if_child() {
     unsafe { libc::_exit(status) }
 }
 
-/// Anyone can set the variable, so the server must have no rights that come from the executable.
+/// Anyone can set the variable, so the server must have no capabilities that come from the executable.
 fn drop_executable_privileges() -> io::Result<()> {
-    if getuid() != geteuid() || getgid() != getegid() {
-        return Err(io::ErrorKind::PermissionDenied.into());
-    }
     // SAFETY: the call only reads the auxiliary vector.
     if unsafe { libc::getauxval(libc::AT_SECURE) } != 0 && !getuid().is_root() {
         let none = CapabilitySet::empty();
@@ -84,7 +81,8 @@ pub(crate) fn has_entry_point() -> bool {
 
 /// Returns the exit status.
 fn serve() -> io::Result<i32> {
-    detach_from_parent();
+    // SAFETY: this runs first in `main`.
+    unsafe { reexec::leave_parent(c"turnstile-fsd") }?;
     let frontend = UnixStream::from(rustix::io::dup(rustix::stdio::stdin())?);
     let control = UnixStream::from(rustix::io::dup(rustix::stdio::stdout())?);
     let (StartMessage { options, dir }, files) =
@@ -100,26 +98,4 @@ fn serve() -> io::Result<i32> {
     let Ok(service) = service else { return Ok(1) };
     service.run(frontend).map_err(io::Error::other)?;
     Ok(0)
-}
-
-/// Drops the descriptors and the signal mask that were inherited, and ignores the terminal's signals.
-///
-/// The signals that shut the VM down are ignored too. A service manager sends them to every process,
-/// and the guest needs its server until it has written its last data.
-fn detach_from_parent() {
-    use libc::{SIGALRM, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
-    use libc::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU};
-    let of_terminal = [SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU];
-    let of_shutdown = [SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU];
-    // The name only helps those who read `ps`.
-    let _ = rustix::thread::set_name(c"turnstile-fsd");
-    // SAFETY: nothing in this process owns a descriptor yet, no handler is installed, and a
-    // zeroed set is an empty one.
-    unsafe {
-        libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
-        for signal in of_terminal.into_iter().chain(of_shutdown) {
-            libc::signal(signal, libc::SIG_IGN);
-        }
-        libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), std::ptr::null_mut());
-    }
 }

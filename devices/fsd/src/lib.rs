@@ -7,7 +7,6 @@ mod child;
 mod confine;
 mod error;
 mod fuse;
-mod logging;
 mod mapping;
 mod options;
 mod remote_memory;
@@ -24,7 +23,6 @@ mod window;
 
 pub use child::serve_if_child;
 pub use error::Error;
-pub use logging::log_to_stderr;
 pub use options::{Cache, Options, parse_owner};
 pub use remote_memory::DeviceMemory;
 pub use report::{Report, ReportFile};

@@ -82,7 +82,7 @@ impl Flags {
 
 fn main() -> ExitCode {
     let flags = Flags::parse();
-    turnstile_fsd::log_to_stderr(flags.log_level);
+    turnstile_sys::child_log::log_to_stderr("turnstile-fsd", flags.log_level);
     let options = flags.options();
     let (status, message) = match options.check().map(|()| accept(&flags.socket)) {
         Err(error) => (2, error.to_string()),

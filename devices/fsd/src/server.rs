@@ -18,11 +18,11 @@ use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
 };
 use turnstile_devices::virtio::fs::POLICY;
+use turnstile_sys::child_log::ChildLog;
 use turnstile_sys::threads::{CpuTime, Role, Threads};
 use turnstile_sys::{Context, descriptors, frame};
 
 use crate::child::{self, MAX_MESSAGE_BYTES, StartMessage};
-use crate::logging::ChildLog;
 use crate::remote_memory::{self, DeviceMemory};
 use crate::report::ReportFile;
 use crate::statistics::{Operation, Statistics, Transfers};
@@ -175,7 +175,7 @@ impl Server {
             .spawn()?;
         let server = Self {
             process: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?,
-            log: Arc::new(ChildLog::new(log, child.id())),
+            log: Arc::new(ChildLog::new(log, format!("file server {}", child.id()))),
             child,
             dir: options.dir.clone(),
             cache: options.cache,

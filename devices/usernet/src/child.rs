@@ -5,9 +5,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use log::LevelFilter;
-use rustix::process::{getegid, geteuid, getgid, getuid};
 use serde::{Deserialize, Serialize};
-use turnstile_sys::{Context, descriptors, frame, sandbox};
+use turnstile_sys::{Context, child_log, descriptors, frame, reexec, sandbox};
 
 use crate::allow::Allow;
 use crate::firewall::Firewall;
@@ -15,7 +14,7 @@ use crate::link::Link;
 use crate::options::Framing;
 use crate::publish::GuestPort;
 use crate::stack::Stack;
-use crate::{confine, logging, resolv_conf};
+use crate::{confine, resolv_conf};
 
 pub(crate) const PROCESS_NAME: &std::ffi::CStr = c"turnstile-net";
 
@@ -41,7 +40,9 @@ pub(crate) static HAS_ENTRY_POINT: AtomicBool = AtomicBool::new(false);
 /// returns at once. Call it first in `main`, before there are threads.
 pub fn serve_if_child() {
     match std::env::var(CHILD_VARIABLE) {
-        Ok(level) => logging::log_to_parent(level.parse().unwrap_or(LevelFilter::Off)),
+        Ok(level) => {
+            child_log::log_to_stderr("turnstile-net", level.parse().unwrap_or(LevelFilter::Off))
+        }
         Err(_) => return HAS_ENTRY_POINT.store(true, Ordering::Relaxed),
     }
     let result = serve();
@@ -53,12 +54,10 @@ pub fn serve_if_child() {
 }
 
 fn serve() -> io::Result<()> {
-    // Anyone can set the variable, so the helper must have no rights that come from the executable.
-    if (getuid(), getgid()) != (geteuid(), getegid()) {
-        return Err(io::Error::other("the helper does not run from a set-ID program"));
-    }
+    // SAFETY: this runs first in `main`.
+    unsafe { reexec::leave_parent(PROCESS_NAME) }?;
     sandbox::drop_privileges()?;
-    leave_parent()?;
+    descriptors::allow_all();
     let control = UnixStream::from(rustix::io::dup(rustix::stdio::stdout())?);
     match start(&control) {
         Ok(stack) => {
@@ -85,23 +84,4 @@ fn start(control: &UnixStream) -> io::Result<Stack> {
     let stack = Stack::new(link, firewall, listeners)?;
     confine::enter()?;
     Ok(stack)
-}
-
-/// Closes what was inherited, and ignores the signals that a terminal or a service manager sends to
-/// all of a VM's processes: the guest needs its network while it shuts down.
-fn leave_parent() -> io::Result<()> {
-    use libc::{SIGALRM, SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM};
-    use libc::{SIGTSTP, SIGTTIN, SIGTTOU, SIGUSR1, SIGUSR2, SIGXCPU};
-    let of_jobs = [SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU];
-    for signal in of_jobs.into_iter().chain([SIGTERM, SIGPIPE, SIGALRM, SIGUSR1, SIGUSR2, SIGXCPU])
-    {
-        // SAFETY: no handler is installed.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
-    }
-    // SAFETY: nothing in this process owns a descriptor yet.
-    if unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } != 0 {
-        Err(io::Error::last_os_error()).context("close the descriptors that it inherited")?;
-    }
-    descriptors::allow_all();
-    Ok(rustix::thread::set_name(PROCESS_NAME)?)
 }

@@ -17,7 +17,6 @@ mod firewall;
 mod flow;
 mod gateway;
 mod link;
-mod logging;
 mod network;
 mod options;
 mod packet;

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use turnstile_sys::child_log::ChildLog;
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 use turnstile_sys::{Context, descriptors, frame, wait_readable};
@@ -20,7 +21,6 @@ use turnstile_sys::{Context, descriptors, frame, wait_readable};
 use crate::child::{CHILD_VARIABLE, HAS_ENTRY_POINT, MAX_MESSAGE_BYTES, PROCESS_NAME, Request};
 use crate::error::Error;
 use crate::link;
-use crate::logging::HelperLog;
 use crate::options::{Framing, Options};
 use crate::stack::DRAIN_TIMEOUT;
 
@@ -47,7 +47,7 @@ pub struct Network {
     /// The sandbox allows signals through this, and not by a process ID.
     pidfd: OwnedFd,
     control: UnixStream,
-    log: Arc<HelperLog>,
+    log: Arc<ChildLog>,
     is_stopping: Arc<AtomicBool>,
 }
 
@@ -73,7 +73,7 @@ impl Network {
         network.request(&Request::Start { allow: options.allow.clone(), framing }, &[])?;
         network.answer()?;
         log::debug!("started the user network's helper {}", network.id());
-        network.log.forward();
+        network.log.forward_pending();
         Ok((network, link))
     }
 
@@ -94,7 +94,7 @@ impl Network {
         let is_stopping = Arc::clone(&self.is_stopping);
         let watch = move || {
             // Only the helper has the pipe's other end, which closes however the helper ends.
-            while wait_readable([log.pipe.as_fd()], None).is_ok() && log.forward() {}
+            while log.forward_next() {}
             if !is_stopping.load(Ordering::Acquire) {
                 report();
             }
@@ -107,7 +107,7 @@ impl Network {
         control.set_read_timeout(Some(START_TIMEOUT))?;
         control.set_write_timeout(Some(START_TIMEOUT))?;
         let (log, stderr) = io::pipe()?;
-        rustix::io::ioctl_fionbio(&log, true)?;
+        // The helper must not wait for a parent that reads its log late.
         rustix::io::ioctl_fionbio(&stderr, true)?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0(OsStr::from_bytes(PROCESS_NAME.to_bytes())).current_dir("/").process_group(0);
@@ -120,7 +120,7 @@ impl Network {
             pidfd: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?,
             child,
             control,
-            log: Arc::new(HelperLog::new(log)),
+            log: Arc::new(ChildLog::new(log, "user network".into())),
             is_stopping: Arc::default(),
         })
     }
@@ -156,7 +156,7 @@ impl Drop for Network {
             log::debug!("cannot kill the user network's helper: {error}");
         }
         let status = self.child.wait();
-        self.log.forward();
+        self.log.forward_pending();
         log::debug!("the user network's helper {} has ended: {status:?}", self.id());
     }
 }

@@ -3,12 +3,14 @@
 //! This crate is internal to Turnstile and makes no promise of stability.
 
 mod child;
+pub mod child_log;
 mod context;
 pub mod descriptors;
 mod event;
 mod launcher;
 mod poll;
 mod random;
+pub mod reexec;
 pub mod sandbox;
 pub mod socket;
 mod spawn;

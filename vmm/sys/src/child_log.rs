@@ -1,5 +1,5 @@
-//! The server's log. The server writes lines to its stderr. If it is a child, that is a pipe, and
-//! the parent hands each line to its own logger: a confined process gets no descriptor for the
+//! The log of a confined server. The server writes lines to its stderr. If it is a child, that is a
+//! pipe, and the parent hands each line to its own logger: a confined process gets no descriptor for the
 //! user's terminal or log file.
 
 use std::io::{self, PipeReader, Read, Write};
@@ -7,9 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-const PREFIX: &str = "turnstile-fsd: ";
-
-/// A guest can cause messages, by resetting its device or mounting again and again.
+/// A guest can cause messages, as by resetting its device again and again.
 const MAX_MESSAGES: usize = 10_000;
 
 /// A pipe's capacity, so that one read takes whole lines.
@@ -25,7 +23,10 @@ impl LogLimit {
     }
 }
 
-struct StderrLogger(LogLimit);
+struct StderrLogger {
+    program: &'static str,
+    budget: LogLimit,
+}
 
 impl Log for StderrLogger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
@@ -34,9 +35,9 @@ impl Log for StderrLogger {
     }
 
     fn log(&self, record: &Record<'_>) {
-        if self.enabled(record.metadata()) && self.0.admits_one_more() {
+        if self.enabled(record.metadata()) && self.budget.admits_one_more() {
             let level = record.level().as_str().to_lowercase();
-            let line = format!("{PREFIX}{level}: {}\n", record.args());
+            let line = format!("{}: {level}: {}\n", self.program, record.args());
             // A message is dropped if stderr is full or closed.
             let _ = io::stderr().write_all(line.as_bytes());
         }
@@ -45,29 +46,31 @@ impl Log for StderrLogger {
     fn flush(&self) {}
 }
 
-/// Sends this process's log to stderr, up to `level`. A logger that is installed already stays.
-pub fn log_to_stderr(level: LevelFilter) {
-    static LOGGER: StderrLogger = StderrLogger(LogLimit(AtomicUsize::new(0)));
-    if log::set_logger(&LOGGER).is_ok() {
+/// Sends this process's log to stderr, up to `level`, in lines that start with `program`. A logger
+/// that is installed already stays.
+pub fn log_to_stderr(program: &'static str, level: LevelFilter) {
+    let logger = StderrLogger { program, budget: LogLimit::default() };
+    if log::set_logger(Box::leak(Box::new(logger))).is_ok() {
         log::set_max_level(level);
     }
 }
 
 /// The parent's end of a child's stderr.
-pub(crate) struct ChildLog {
+pub struct ChildLog {
     pipe: PipeReader,
-    child: u32,
+    name: String,
     budget: LogLimit,
 }
 
 impl ChildLog {
-    pub fn new(pipe: PipeReader, child: u32) -> Self {
-        Self { pipe, child, budget: LogLimit::default() }
+    /// Each message is logged after `name`.
+    pub fn new(pipe: PipeReader, name: String) -> Self {
+        Self { pipe, name, budget: LogLimit::default() }
     }
 
     /// Logs the lines that have arrived, without waiting for more.
     pub fn forward_pending(&self) {
-        if turnstile_sys::is_readable(&self.pipe) {
+        if crate::is_readable(&self.pipe) {
             self.forward_next();
         }
     }
@@ -81,7 +84,7 @@ impl ChildLog {
             let (level, message) = parse(line).unwrap_or((Level::Error, line));
             if !message.is_empty() && self.budget.admits_one_more() {
                 let message = message.replace(char::is_control, " ");
-                log::log!(level, "file server {}: {message}", self.child);
+                log::log!(level, "{}: {message}", self.name);
             }
         }
         true
@@ -89,6 +92,6 @@ impl ChildLog {
 }
 
 fn parse(line: &str) -> Option<(Level, &str)> {
-    let (level, message) = line.strip_prefix(PREFIX)?.split_once(": ")?;
+    let (level, message) = line.split_once(": ")?.1.split_once(": ")?;
     Some((level.parse().ok()?, message))
 }
