@@ -12,6 +12,8 @@ use rustls::pki_types::pem::PemObject;
 use serde::Deserialize;
 use ureq::http::{Request, Uri, header};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{DefaultConnector, NextTimeout};
 use ureq::{Agent, Body};
 
 use super::retry::{Failure, parse_retry_after};
@@ -132,10 +134,8 @@ impl Transport {
     fn agent(&self, target: &Uri) -> Result<Agent> {
         let proxy = proxy::for_url(target)?;
         let mut agents = self.agents.lock().unwrap_or_else(PoisonError::into_inner);
-        // A global timeout, or one for resolving, would make `ureq` start threads that it never
-        // joins. The resolver has a timeout of its own.
         let agent = agents.entry(proxy.clone()).or_insert_with(|| {
-            Agent::config_builder()
+            let config = Agent::config_builder()
                 .tls_config(self.tls.clone())
                 .proxy(proxy)
                 .user_agent(concat!("turnstile/", env!("CARGO_PKG_VERSION")))
@@ -144,8 +144,8 @@ impl Transport {
                 .timeout_connect(Some(CONNECT_TIMEOUT))
                 .timeout_per_read(Some(IDLE_TIMEOUT))
                 .timeout_per_write(Some(IDLE_TIMEOUT))
-                .build()
-                .new_agent()
+                .build();
+            Agent::with_parts(config, DefaultConnector::new(), BlockingResolver)
         });
         Ok(agent.clone())
     }
@@ -170,20 +170,38 @@ impl Transport {
             message += "; it seems to speak plain HTTP, which is only for loopback";
             return Failure::Permanent(Error::origin(message));
         }
-        let was_cut = matches!(error, ureq::Error::Io(cause) if matches!(
-            cause.kind(),
-            io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe
-        ));
-        if was_cut || self.has_connected.load(Ordering::Relaxed) {
+        if was_cut(error) || self.has_connected.load(Ordering::Relaxed) {
             return Failure::transient(Error::origin(message));
         }
         Failure::Permanent(Error::origin(message))
     }
 }
 
+/// Looks names up on the caller's thread, within the system resolver's own timeout. To keep one
+/// of its own, as it does for a proxy's name, `ureq` would start a thread that it never joins.
+#[derive(Debug)]
+struct BlockingResolver;
+
+impl Resolver for BlockingResolver {
+    fn resolve(
+        &self,
+        url: &Uri,
+        config: &ureq::config::Config,
+        _: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, ureq::Error> {
+        DefaultResolver::default().resolve(url, config, NextTimeout::default())
+    }
+}
+
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc is slow to build")]
 pub(crate) fn crypto_provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn was_cut(error: &ureq::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    let ureq::Error::Io(cause) = error else { return false };
+    matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
 fn tls_error(error: &ureq::Error) -> Option<&rustls::Error> {

@@ -181,7 +181,8 @@ impl ImageBuilder {
 }
 
 fn descriptor(kind: &str, digest: &str, size: u64) -> Value {
-    json!({"mediaType": format!("application/vnd.oci.image.{kind}"), "digest": digest, "size": size})
+    let media_type = format!("application/vnd.oci.image.{kind}");
+    json!({"mediaType": media_type, "digest": digest, "size": size})
 }
 
 fn write_document(document: &Value, kind: &str, blobs: &Path) -> Value {

@@ -152,7 +152,7 @@ impl Drop for Registry {
     }
 }
 
-/// Signs JSON web tokens with the server's key, whose certificate the registry's authority vouches for.
+/// Signs JSON web tokens with the server's key, which the registry's authority vouches for.
 struct Issuer {
     key: EcdsaKeyPair,
     header: Value,
