@@ -45,7 +45,7 @@ fn a_guest_reaches_what_is_allowed_serves_its_ports_and_ends_with_its_helper() {
 
     for (flags, problem) in [
         (format!("--net user -p {loopback}:80"), "in use"),
-        ("--net user -p 80:80".into(), "-p 127.0.0.1:80:80"),
+        ("--net user -p 80:80".into(), "no right to bind port 80"),
         ("-p 8000:80".into(), "has no --net user"),
     ] {
         let stderr =

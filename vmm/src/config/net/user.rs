@@ -87,7 +87,7 @@ impl Net {
     ) -> Result<OpenDevice, Error> {
         let (network, link) = match Network::start(options, Framing::Virtio) {
             Ok(started) => started,
-            Err(error) if error.is_configuration() => return Err(self.refuse(error)),
+            Err(error) if error.is_configuration() => return Err(Error::setting("--net", error)),
             Err(error) => return Err(io::Error::other(error)).context("start --net user")?,
         };
         let tap = Tap::socket(link, MTU);
