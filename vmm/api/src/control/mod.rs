@@ -17,6 +17,7 @@ pub use client::{
 pub use directory::{
     create as directory, existing as existing_directories, warning as directory_warning,
 };
+pub use prometheus::{CONTENT_TYPE as METRICS_CONTENT_TYPE, MetricsPage};
 use turnstile_sys::socket::SocketFile;
 use turnstile_vmm::Stats;
 

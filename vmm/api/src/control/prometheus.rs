@@ -6,74 +6,99 @@ use std::fmt::Display;
 use turnstile_vmm::Stats;
 use turnstile_vmm::stats::{Balloon, Counts, Device, Latency, Passthrough, Share, Vcpu};
 
+/// The media type of a [`MetricsPage`].
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4";
+
 /// Every scrape has these buckets: from a microsecond to a minute.
 const BUCKET_BITS: std::ops::RangeInclusive<u32> = 10..=36;
 
 /// A metric's name after `turnstile_`, and its help. A name that ends in `_total` is a counter's.
 type Metric<'a> = (&'a str, &'a str);
 
-/// Gathers the samples of each metric, which the format wants together.
-struct Page<'a> {
-    id: &'a str,
+/// The metrics of any number of VMs, with the samples of each metric together, as the format wants.
+#[derive(Default)]
+pub struct MetricsPage {
+    /// The labels of the VM that is being added.
+    vm_labels: String,
     families: BTreeMap<String, String>,
 }
 
 pub fn render(id: &str, stats: &Stats) -> String {
-    let mut page = Page { id, families: BTreeMap::new() };
-    page.add(
-        ("uptime_seconds", "The time since the VM was configured"),
-        "",
-        seconds(stats.elapsed_ns),
-    );
-    page.add(("memory_bytes", "The size of the guest's RAM"), "", stats.memory_bytes);
-    page.add(
-        ("host_emulated", "Whether the host is emulated, so that times are not real"),
-        "",
-        u8::from(stats.host.emulated),
-    );
-    for vcpu in &stats.vcpus {
-        page.add_vcpu(vcpu);
-    }
-    for device in &stats.devices {
-        page.add_device(device);
-    }
-    for share in &stats.shares {
-        page.add_share(share);
-    }
-    for device in &stats.passthrough {
-        page.add_passthrough(device);
-    }
-    if let Some(balloon) = &stats.balloon {
-        page.add_balloon(balloon);
-    }
-    if let Some(pages) = stats.pages {
-        let metric = ("pages", "Pages that KVM has mapped for the guest");
-        for (size, count) in [("4k", pages.size_4k), ("2m", pages.size_2m), ("1g", pages.size_1g)] {
-            page.add(metric, &label("size", size), count);
-        }
-    }
-    for (name, count) in stats.kvm.iter().flatten() {
-        page.add((&format!("kvm_{name}_total"), "KVM's own counter of that name"), "", count);
-    }
-    for thread in stats.threads.iter().flatten() {
-        for (mode, time) in
-            [("user", thread.user_ns), ("system", thread.system_ns), ("guest", thread.guest_ns)]
-        {
-            let labels = label("thread", &thread.name) + &label("mode", mode);
-            page.add(("thread_cpu_seconds_total", "CPU time by thread"), &labels, seconds(time));
-        }
-    }
-    for stage in &stats.timeline {
-        page.add(
-            ("start_seconds", "When each stage of the start was done"),
-            &label("stage", &stage.stage),
-            seconds(stage.done_ns),
-        );
-    }
-    page.families.into_values().collect()
+    let mut page = MetricsPage::default();
+    page.add_vm(id, &[], stats);
+    page.into_text()
 }
 
-impl Page<'_> {
+impl MetricsPage {
+    /// Adds a VM's samples. Each has `id` as its label `vm`, and then `labels`.
+    pub fn add_vm(&mut self, id: &str, labels: &[(&str, &str)], stats: &Stats) {
+        self.vm_labels = format!("vm=\"{}\"", escape(id));
+        for (key, value) in labels {
+            self.vm_labels += &label(key, value);
+        }
+        self.add(
+            ("uptime_seconds", "The time since the VM was configured"),
+            "",
+            seconds(stats.elapsed_ns),
+        );
+        self.add(("memory_bytes", "The size of the guest's RAM"), "", stats.memory_bytes);
+        self.add(
+            ("host_emulated", "Whether the host is emulated, so that times are not real"),
+            "",
+            u8::from(stats.host.emulated),
+        );
+        for vcpu in &stats.vcpus {
+            self.add_vcpu(vcpu);
+        }
+        for device in &stats.devices {
+            self.add_device(device);
+        }
+        for share in &stats.shares {
+            self.add_share(share);
+        }
+        for device in &stats.passthrough {
+            self.add_passthrough(device);
+        }
+        if let Some(balloon) = &stats.balloon {
+            self.add_balloon(balloon);
+        }
+        if let Some(pages) = stats.pages {
+            let metric = ("pages", "Pages that KVM has mapped for the guest");
+            for (size, count) in
+                [("4k", pages.size_4k), ("2m", pages.size_2m), ("1g", pages.size_1g)]
+            {
+                self.add(metric, &label("size", size), count);
+            }
+        }
+        for (name, count) in stats.kvm.iter().flatten().filter(|(name, _)| is_metric_name(name)) {
+            self.add((&format!("kvm_{name}_total"), "KVM's own counter of that name"), "", count);
+        }
+        for thread in stats.threads.iter().flatten() {
+            for (mode, time) in
+                [("user", thread.user_ns), ("system", thread.system_ns), ("guest", thread.guest_ns)]
+            {
+                let labels = label("thread", &thread.name) + &label("mode", mode);
+                self.add(
+                    ("thread_cpu_seconds_total", "CPU time by thread"),
+                    &labels,
+                    seconds(time),
+                );
+            }
+        }
+        for stage in &stats.timeline {
+            self.add(
+                ("start_seconds", "When each stage of the start was done"),
+                &label("stage", &stage.stage),
+                seconds(stage.done_ns),
+            );
+        }
+    }
+
+    /// The page as it is served.
+    pub fn into_text(self) -> String {
+        self.families.into_values().collect()
+    }
+
     fn add_vcpu(&mut self, vcpu: &Vcpu) {
         let labels = &label("vcpu", vcpu.id);
         let exits = &vcpu.exits;
@@ -263,15 +288,33 @@ impl Page<'_> {
         let name = format!("turnstile_{name}");
         let header = || format!("# HELP {name} {help}.\n# TYPE {name} {kind}\n");
         let family = self.families.entry(name.clone()).or_insert_with(header);
-        *family += &format!("{name}{suffix}{{vm=\"{}\"{labels}}} {value}\n", self.id);
+        *family += &format!("{name}{suffix}{{{}{labels}}} {value}\n", self.vm_labels);
     }
 }
 
-/// No value needs escaping: all are Turnstile's or KVM's own names.
 fn label(key: &str, value: impl Display) -> String {
-    format!(",{key}=\"{value}\"")
+    format!(",{key}=\"{}\"", escape(&value.to_string()))
+}
+
+/// Statistics may come from another process, and one VM's must not spoil a page of many.
+fn escape(value: &str) -> String {
+    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
+fn is_metric_name(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 fn seconds(nanos: u64) -> f64 {
     nanos as f64 / 1e9
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_cannot_end_its_sample() {
+        assert_eq!(label("pod", "a\"} 1\nb\\"), r#",pod="a\"} 1\nb\\""#);
+    }
 }

@@ -50,7 +50,7 @@ fn route(request: &Request, id: &str, source: &StatsSource) -> Response {
         return Response::json("200 OK", serde_json::json!(stats).to_string() + "\n");
     }
     let body = prometheus::render(id, &stats);
-    Response::new("200 OK", "text/plain; version=0.0.4", body)
+    Response::new("200 OK", prometheus::CONTENT_TYPE, body)
 }
 
 fn text(status: &'static str, text: &str) -> Response {
