@@ -9,15 +9,18 @@ use turnstile_lab::{Output, Process};
 
 pub const STATE: &str = "/run/cluster";
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
+/// The installer's image, which the node imports when it starts.
+pub const IMAGE_ARCHIVE: &str = "/run/node-image.tar";
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kubernetes/cluster.sh");
 
-const START_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-const TIMEOUT: Duration = Duration::from_secs(8 * 60);
+const START_TIMEOUT: Duration = Duration::from_secs(40 * 60);
+const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Each poll takes the one processor from what it waits for.
 const POLL_INTERVAL: Duration = Duration::from_secs(4);
 
 pub fn start() {
-    Process::spawn(Command::new(SCRIPT).arg("up")).timeout(START_TIMEOUT).finish().assert_code(0);
+    let up = Process::spawn(Command::new(SCRIPT).args(["up", IMAGE_ARCHIVE]));
+    up.timeout(START_TIMEOUT).finish().assert_code(0);
 }
 
 pub fn restart(daemon: &str) {

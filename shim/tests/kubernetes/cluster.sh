@@ -1,5 +1,5 @@
 #!/bin/bash
-# cluster.sh up
+# cluster.sh up IMAGE_ARCHIVE
 # cluster.sh restart containerd|kubelet
 #
 # A Kubernetes cluster of one node, for the emulated host alone: nothing here is undone. `up` leaves
@@ -146,6 +146,8 @@ authentication: {x509: {clientCAFile: $state/ca.crt}}
 evictionHard: {memory.available: 1Mi}
 imageGCHighThresholdPercent: 100
 makeIPTablesUtilChains: false
+nodeLeaseDurationSeconds: 1200
+nodeStatusUpdateFrequency: 1m
 resolvConf: ""
 runtimeRequestTimeout: 10m
 END
@@ -163,9 +165,11 @@ up() {
     have nft || fail "this needs nft, of the package nftables"
     prepare_host
     make_credentials
-    start_api_server
     start_containerd
     import_tools
+    # Even an idle cluster takes much of the one processor, so this comes first.
+    ctr --namespace k8s.io images import "$1"
+    start_api_server
     wait_on kube-apiserver api /readyz
     start_node
     touch ready

@@ -19,13 +19,19 @@ const NODE: &str = "/api/v1/nodes/node";
 const INSTALLER_PODS: &str = "/api/v1/namespaces/turnstile/pods";
 const LATER_EDIT: &str = "\n[debug]\nlevel = 'info'\n";
 
+pub fn the_image_builds() {
+    succeed(
+        Command::new(NODE_IMAGE)
+            .arg(Path::new(BUILT_SHIM).parent().unwrap())
+            .arg(cluster::IMAGE_ARCHIVE),
+    );
+}
+
 pub fn the_manifest_installs() {
     fs::write(format!("{STATE}/files-before"), node_files()).unwrap();
     fs::copy(CONFIG, format!("{STATE}/config-before")).unwrap();
-    let archive = format!("{STATE}/turnstile-node.tar");
-    succeed(Command::new(NODE_IMAGE).arg(Path::new(BUILT_SHIM).parent().unwrap()).arg(&archive));
-    succeed(Command::new("ctr").args(["--namespace", "k8s.io", "images", "import", &archive]));
-    kubectl(&["apply", "-f", MANIFEST]);
+    // Validating would have the API server build its whole schema, which outlasts kubectl's patience.
+    kubectl(&["apply", "--validate=false", "-f", MANIFEST]);
 
     // The emulated host has no systemd, so the test is the operator.
     wait_for_warning("restart containerd by hand");

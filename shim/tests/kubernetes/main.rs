@@ -24,8 +24,9 @@ macro_rules! steps {
 #[test]
 #[ignore = "long: it runs a Kubernetes cluster on the emulated host"]
 fn kubernetes_installs_turnstile_runs_pods_on_it_and_removes_it() {
-    assert!(run_step("cluster::start", cluster::start));
     let steps = steps![
+        installer::the_image_builds,
+        cluster::start,
         installer::the_manifest_installs,
         limits::a_job_completes,
         limits::a_pod_with_requests_only_can_use_them,
@@ -56,6 +57,7 @@ fn kubernetes_installs_turnstile_runs_pods_on_it_and_removes_it() {
     let mut failed = Vec::new();
     for (name, step) in steps {
         if chosen.split(',').any(|part| name.contains(part)) && !run_step(name, step) {
+            assert_ne!(name, "cluster::start", "the other steps need the cluster");
             failed.push(name);
         }
     }
@@ -66,7 +68,8 @@ fn run_step(name: &str, step: fn()) -> bool {
     let start = Instant::now();
     let has_passed = panic::catch_unwind(step).is_ok();
     let outcome = if has_passed { "ok" } else { "FAILED" };
+    let line = format!("step {name} ... {outcome}, {} s\n", start.elapsed().as_secs());
     // The harness would hold back what `eprintln!` prints until the test has ended.
-    writeln!(io::stderr(), "step {name} ... {outcome}, {} s", start.elapsed().as_secs()).unwrap();
+    io::stderr().write_all(line.as_bytes()).unwrap();
     has_passed
 }
