@@ -19,6 +19,9 @@ const SHIM_CONFIG_HEADER: &str = "# turnstile-node overwrites this from the Conf
 /// written first, so it also marks `PREFIX` as the installer's.
 const MADE_DIRECTORIES: &str = "/opt/turnstile/made-directories";
 
+/// The directories that shims make, and leave empty.
+const SHIM_DIRECTORIES: [&str; 2] = ["/run/turnstile", "/run/turnstile-pod"];
+
 pub fn check_kvm() -> Result<()> {
     let host = Host::probe().context("this node cannot run Turnstile pods")?;
     ensure!(
@@ -94,9 +97,9 @@ pub fn remove() -> Result<()> {
     if files::read(SHIM_CONFIG.as_ref())?.is_some_and(|text| text.starts_with(SHIM_CONFIG_HEADER)) {
         fs::remove_file(SHIM_CONFIG).with_context(|| format!("cannot remove {SHIM_CONFIG}"))?;
     }
-    for directory in made_directories.lines() {
+    for directory in made_directories.lines().chain(SHIM_DIRECTORIES) {
         if let Err(error) = fs::remove_dir(directory) {
-            log::info!("{directory} stays: {error}");
+            log::info!("not removing {directory}: {error}");
         }
     }
     fs::remove_dir_all(PREFIX).with_context(|| format!("cannot remove {PREFIX}"))?;

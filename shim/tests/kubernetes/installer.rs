@@ -104,6 +104,7 @@ pub fn the_removal_leaves_the_node_as_it_was() {
     let saved = |name: &str| fs::read_to_string(format!("{STATE}/{name}")).unwrap();
     assert_eq!(fs::read_to_string(CONFIG).unwrap(), saved("config-before") + LATER_EDIT);
     assert_eq!(node_files(), saved("files-before"));
+    assert!(!Path::new("/run/turnstile-pod").exists());
     assert_eq!(saved("systemctl-calls"), "restart containerd\n");
     assert_eq!(label(), Value::Null);
     for kind in ["clusterroles", "clusterrolebindings"] {
@@ -146,7 +147,7 @@ fn mock_systemd() {
 
 /// The names, modes and owners in the places that the installer writes to.
 fn node_files() -> String {
-    let list = "find /etc/containerd /etc/turnstile /opt/turnstile /run/turnstile-* -printf '%p %m %u\\n' | sort";
+    let list = "find /etc/containerd /etc/turnstile /opt/turnstile /run/turnstile-node* -printf '%p %m %u\\n' | sort";
     succeed(Command::new("sh").args(["-c", list]))
 }
 
