@@ -84,6 +84,9 @@ fn next_entry(source: impl Read, trust: Trust<'_>) -> Result<Option<Entry>> {
 fn place_of(top: &Entry, destination: &Path, trust: Trust<'_>) -> Result<PathBuf> {
     let shown = destination.display();
     let is_directory = top.kind == Kind::Directory;
+    let wants_contents =
+        matches!(trust, Trust::Only(source) if source.as_os_str().as_bytes().ends_with(b"/."));
+    ensure!(is_directory || !wants_contents, "the source is not a directory");
     if !destination.is_dir() {
         ensure!(
             !is_directory || !destination.exists(),
@@ -91,11 +94,11 @@ fn place_of(top: &Entry, destination: &Path, trust: Trust<'_>) -> Result<PathBuf
         );
         let names_directory = destination.as_os_str().as_bytes().ends_with(b"/");
         ensure!(is_directory || !names_directory, "{shown}: there is no such directory");
-        return Ok(destination.into());
+        return file_to_replace(top, destination, trust);
     }
     let name = match trust {
         Trust::Full => top.path.as_os_str(),
-        Trust::Only(source) if source.as_os_str().as_bytes().ends_with(b"/.") => OsStr::new(""),
+        Trust::Only(_) if wants_contents => OsStr::new(""),
         Trust::Only(source) => source.file_name().unwrap_or_default(),
     };
     let place = destination.join(name);
@@ -105,6 +108,26 @@ fn place_of(top: &Entry, destination: &Path, trust: Trust<'_>) -> Result<PathBuf
         bail!("{}: a directory cannot replace a link", place.display());
     }
     Ok(place)
+}
+
+/// The path of a copy that takes the name `destination`.
+fn file_to_replace(top: &Entry, destination: &Path, trust: Trust<'_>) -> Result<PathBuf> {
+    let shown = destination.display();
+    if let Ok(metadata) = destination.metadata() {
+        ensure!(metadata.is_file(), "{shown}: it is neither a file nor a directory");
+    }
+    match trust {
+        Trust::Full => Ok(destination.canonicalize().unwrap_or_else(|_| destination.into())),
+        // The same command would then write to wherever the link leads.
+        Trust::Only(_) if matches!(top.kind, Kind::Symlink(_)) => {
+            bail!("the source is a link; follow it with -L, or copy it into a directory")
+        }
+        // An earlier copy may have left it there.
+        Trust::Only(_) if destination.is_symlink() => {
+            bail!("{shown}: it is a link; give the file that it leads to")
+        }
+        Trust::Only(_) => Ok(destination.into()),
+    }
 }
 
 /// Returns whether it has made a directory.

@@ -1,4 +1,5 @@
 use std::fs;
+use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
@@ -49,6 +50,9 @@ fn the_destination_follows_the_rules_of_docker_cp() {
         ("tree/file", "gone/", "no such directory"),
         ("tree/file", "gone/name", "No such file"),
         ("gone", "out", "gone: No such file"),
+        ("tree/file", "/dev/null", "neither a file nor a directory"),
+        ("tree/locked/inner", "tree/link", "give the file that it leads to"),
+        ("tree/link", "new", "follow it with -L"),
     ] {
         let error = format!("{:#}", copy(&site(), source, destination).unwrap_err());
         assert!(error.contains(problem), "{error}");
@@ -115,4 +119,51 @@ fn a_copy_that_is_cut_short_leaves_the_old_file() {
     receive(&stream[..stream.len() / 2], &old, Trust::Full).unwrap_err();
     assert_eq!(fs::read(&old).unwrap(), b"inner");
     assert_eq!(old.parent().unwrap().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_copy_into_a_guest_writes_to_where_a_link_leads() {
+    let site = site();
+    let mut stream = Vec::new();
+    send(&site.path().join("tree/locked/inner"), false, &mut stream).unwrap();
+    receive(&stream[..], &site.path().join("tree/link"), Trust::Full).unwrap();
+    assert_eq!(fs::read(site.path().join("tree/file")).unwrap(), b"inner");
+}
+
+/// Replaces `tree/locked` with a link to `secrets` as soon as it has been told of that directory.
+struct SwappingGuest<'a> {
+    site: &'a Path,
+    received: Vec<u8>,
+}
+
+impl SwappingGuest<'_> {
+    fn has_received(&self, text: &str) -> bool {
+        self.received.windows(text.len()).any(|bytes| bytes == text.as_bytes())
+    }
+}
+
+impl Write for SwappingGuest<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.received.extend(bytes);
+        let locked = self.site.join("tree/locked");
+        if self.has_received("locked") && !locked.is_symlink() {
+            fs::remove_dir_all(&locked)?;
+            symlink("../secrets", locked)?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_directory_that_becomes_a_link_during_the_copy_is_not_followed() {
+    let site = site();
+    fs::create_dir(site.path().join("secrets")).unwrap();
+    fs::write(site.path().join("secrets/key"), "private").unwrap();
+    let mut guest = SwappingGuest { site: site.path(), received: Vec::new() };
+    send(&site.path().join("tree"), false, &mut guest).unwrap_err();
+    assert!(!guest.has_received("private"));
 }
