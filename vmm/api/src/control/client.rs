@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 use turnstile_sys::socket::{connect_from, connect_now, is_socket, remove_if_abandoned};
@@ -17,6 +20,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HEAD_LEN: usize = 4 << 10;
 /// Far more than the statistics of the largest VM.
 const MAX_STATS_BYTES: u64 = 32 << 20;
+const MAX_THREADS_FOR_STRANGERS: usize = 16;
 
 /// What a VM has answered.
 pub struct Answer {
@@ -37,32 +41,63 @@ pub fn fetch_all_stats() -> BTreeMap<String, Option<Answer>> {
 pub fn ask_all<T: Send + 'static>(
     question: fn(&Path) -> io::Result<T>,
 ) -> BTreeMap<String, Option<T>> {
-    let ask = move |(id, path): (String, PathBuf), is_own: bool| {
+    let ask = move |(id, path): (String, PathBuf)| {
         let answer = question(&path);
         if let Err(error) = &answer {
             log::debug!("the VM {id} does not answer: {error}");
-            // Root removes nothing from a directory that another user can change meanwhile.
-            if !is_own && error.kind() == io::ErrorKind::ConnectionRefused {
-                return None;
-            }
-            if is_own {
-                // A socket that stays is listed as one that does not answer.
-                let _ = remove_if_abandoned(&path);
-            }
+            // A socket that stays is listed as one that does not answer.
+            let _ = remove_if_abandoned(&path);
         }
         if path.exists() { Some((id, answer.ok())) } else { None }
     };
     // All are asked at once, so that a VM that is stopped delays the others by one timeout at most.
     let mut asking = Vec::new();
     for socket in directory::sockets() {
-        asking.push(thread::spawn(move || ask(socket, true)));
+        asking.push(thread::spawn(move || ask(socket)));
     }
-    for socket in directory::sockets_of_others() {
-        if socket.0.split('/').all(|part| parse_id(part).is_ok()) {
-            asking.push(thread::spawn(move || ask(socket, false)));
+    let mut answers = ask_strangers(directory::sockets_of_others(), question, TIMEOUT);
+    answers.extend(asking.into_iter().filter_map(|thread| thread.join().ok()?));
+    answers
+}
+
+/// Takes `patience` at most, however many sockets there are and however slowly they answer. It
+/// removes none, since another user can change their directory meanwhile.
+fn ask_strangers<T: Send + 'static>(
+    sockets: Vec<(String, PathBuf)>,
+    question: fn(&Path) -> io::Result<T>,
+    patience: Duration,
+) -> BTreeMap<String, Option<T>> {
+    // A thread outlives this call if its socket never finishes the answer.
+    static THREADS: AtomicUsize = AtomicUsize::new(0);
+    let deadline = Instant::now() + patience;
+    let time_left = || deadline.checked_duration_since(Instant::now());
+    let (sender, replies) = mpsc::channel();
+    let mut answers = BTreeMap::new();
+    let has_valid_id = |(id, _): &(String, _)| id.split('/').all(|part| parse_id(part).is_ok());
+    for (id, path) in sockets.into_iter().filter(has_valid_id) {
+        answers.insert(id.clone(), None);
+        while THREADS.load(Relaxed) >= MAX_THREADS_FOR_STRANGERS && time_left().is_some() {
+            thread::sleep(Duration::from_millis(1));
         }
+        if time_left().is_none() {
+            continue;
+        }
+        THREADS.fetch_add(1, Relaxed);
+        let sender = sender.clone();
+        thread::spawn(move || {
+            // This fails once the time is up.
+            let _ = sender.send((id, question(&path)));
+            THREADS.fetch_sub(1, Relaxed);
+        });
     }
-    asking.into_iter().filter_map(|thread| thread.join().ok()?).collect()
+    drop(sender);
+    while let Some((id, reply)) = time_left().and_then(|left| replies.recv_timeout(left).ok()) {
+        match reply.map_err(|error| error.kind()) {
+            Err(io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) => answers.remove(&id),
+            reply => answers.insert(id, reply.ok()),
+        };
+    }
+    answers
 }
 
 /// Removes the sockets of VMs that were killed outright.
@@ -127,4 +162,21 @@ pub fn fetch_stats(path: &Path) -> io::Result<Answer> {
     (&server).take(MAX_STATS_BYTES).read_to_string(&mut response)?;
     let stats = serde_json::from_str(response.split_once("\r\n\r\n").unwrap_or_default().1)?;
     Ok(Answer { stats, process: turnstile_sys::socket::peer_process(&server) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_users_sockets_that_never_finish_their_answer_are_listed_as_silent() {
+        let sockets = (0..1000).map(|index| (format!("7/vm{index}"), PathBuf::new())).collect();
+        let never = |_: &Path| -> io::Result<()> {
+            loop {
+                thread::park();
+            }
+        };
+        let answers = ask_strangers(sockets, never, Duration::from_millis(50));
+        assert_eq!(answers.into_values().collect::<Vec<_>>(), [None; 1000]);
+    }
 }
