@@ -10,6 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread;
+use std::time::SystemTime;
 
 use turnstile::{
     Counting, HugePages, Net, Restore, Sandbox, SnapshotOptions, Vm, VmBuilder, VmConfig,
@@ -23,6 +24,10 @@ use crate::threads;
 
 /// How many sets of settings are kept for one image. A snapshot takes about 100 MiB.
 const MAX_SNAPSHOTS: usize = 4;
+
+/// The file with the names of the last snapshots that were missed, the latest first.
+const MISSES: &str = "misses";
+const MAX_MISSES: usize = 64;
 
 /// The guest that `config` describes, from the cache, or `None` if it is to be booted. A missing
 /// snapshot is made first. The process must have no other thread.
@@ -64,7 +69,8 @@ fn restore(args: &VmArgs, config: &VmConfig, cache: &Path) -> io::Result<Restore
     saved.virtio.nets.fill(Net::user());
     let host_boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
     let host_boot = host_boot.trim();
-    let dir = cache.join(format!("{host_boot}.{:016x}", key(args, &saved)?));
+    let name = format!("{host_boot}.{:016x}", key(args, &saved)?);
+    let dir = cache.join(&name);
     if !dir.exists() {
         match emulate::choose_host(args.emulate, true) {
             Ok(Choice::Kvm) => {}
@@ -72,8 +78,12 @@ fn restore(args: &VmArgs, config: &VmConfig, cache: &Path) -> io::Result<Restore
         }
         fs::create_dir_all(cache)?;
         let lock = File::open(cache)?;
-        lock.lock()?;
-        // Another run may have made it while this one waited.
+        lock.try_lock().map_err(|_| io::Error::other("another run is saving a snapshot"))?;
+        // A job's volume is often a directory that is made for that one job.
+        if !args.volumes.is_empty() && !was_missed_before(cache, &name)? {
+            return Err(io::Error::other("these volumes are new"));
+        }
+        // Another run may have made it just before the lock was taken.
         if !dir.exists() {
             make_room(cache, host_boot)?;
             save_in_helper(VmBuilder::from(saved).sandbox(config.sandbox), &dir)?;
@@ -84,6 +94,7 @@ fn restore(args: &VmArgs, config: &VmConfig, cache: &Path) -> io::Result<Restore
         let _ = fs::remove_dir_all(&dir);
         io::Error::other(error)
     })?;
+    File::open(&dir)?.set_modified(SystemTime::now())?;
     log::debug!("the guest is restored from {}", dir.display());
     Ok(restore)
 }
@@ -111,14 +122,22 @@ fn key(args: &VmArgs, config: &VmConfig) -> io::Result<u64> {
     Ok(key.finish())
 }
 
-/// Removes what earlier boots of the host have left, and the oldest snapshot if there are too many.
+/// Also notes this miss.
+fn was_missed_before(cache: &Path, name: &str) -> io::Result<bool> {
+    let misses = fs::read_to_string(cache.join(MISSES)).unwrap_or_default();
+    let latest: Vec<_> = [name].into_iter().chain(misses.lines()).take(MAX_MISSES).collect();
+    fs::write(cache.join(MISSES), latest.join("\n"))?;
+    Ok(misses.lines().any(|missed| missed == name))
+}
+
+/// Removes what earlier boots of the host have left, and the snapshot that has gone unused longest.
 fn make_room(cache: &Path, host_boot: &str) -> io::Result<()> {
     let mut current: Vec<(_, PathBuf)> = Vec::new();
     for entry in fs::read_dir(cache)? {
         let entry = entry?;
         if entry.file_name().to_string_lossy().starts_with(host_boot) {
             current.push((entry.metadata()?.modified()?, entry.path()));
-        } else {
+        } else if entry.file_name() != MISSES {
             fs::remove_dir_all(entry.path())?;
         }
     }

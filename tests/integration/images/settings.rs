@@ -54,6 +54,8 @@ fn an_image_runs_by_dockers_rules_and_from_then_on_out_of_the_boot_cache() {
                 touch /tmp/new; ls /sys/class/net";
     assert_eq!(run("", &[look]), "100000 200000 4755 2\n2\n2\nlo\n");
 
+    assert_eq!(run("", &["httpd -p 80 && echo bound"]), "bound\n");
+
     // More than the guest's memory is written, and the next guest has none of it.
     let fill = "echo changed > /opt/kept; dd if=/dev/zero of=/large bs=1M count=150 2> /dev/null; cat /opt/kept";
     assert_eq!(run("--memory 128M -u 0", &[fill]), "changed\n");
@@ -75,6 +77,8 @@ fn stays_and_outlives_its_image(user: &User) {
         user.output("exec", &[&id, "sh", "-c", "echo $A $PWD; whoami"]),
         "image /made/here\nweb\n"
     );
+
+    user.run("exec --workdir /mistyped", &[&id, "/bin/busybox", "true"]).assert_code(125);
 
     let as_root =
         |words: &[&str]| Process::run(Command::new(env!("CARGO_BIN_EXE_turnstile")).args(words));
@@ -100,15 +104,19 @@ fn stays_and_outlives_its_image(user: &User) {
 }
 
 #[test]
-#[ignore = "it boots Linux three times; `scripts/test --long` runs it"]
+#[ignore = "it boots Linux four times; `scripts/test --long` runs it"]
 fn volumes_belong_to_the_images_user_and_show_the_hosts_changes_in_every_run() {
     let user = User::new();
     application().write_layout(user.path("app"));
     let flags = "--image ../app -v .:/src -w /src --";
     assert_eq!(user.output(flags, &["echo one > made; stat -c %u:%g . made"]), "33:34\n33:34\n");
     assert_eq!(user.path("work/made").metadata().unwrap().uid(), NOBODY);
-    fs::write(user.path("work/made"), "two").unwrap();
-    assert_eq!(user.output(flags, &["cat made; rm made"]), "two");
+    // The second run saves the snapshot, and the third is a clone of it.
+    for text in ["two", "three"] {
+        fs::write(user.path("work/made"), text).unwrap();
+        let output = user.run(&format!("--log-level debug {flags}"), &["cat made; rm made"]);
+        assert!(output.stdout == text && output.stderr.contains("is restored from"), "{output:?}");
+    }
     assert_eq!(user.path("work").read_dir().unwrap().count(), 0);
 
     fs::write(user.path("work/config"), "three").unwrap();
@@ -117,6 +125,7 @@ fn volumes_belong_to_the_images_user_and_show_the_hosts_changes_in_every_run() {
         user.output(flags, &["cat /config /a/b/config; ! echo 2> /dev/null > /config"]),
         "threethree"
     );
+    assert!(user.path("work/b").is_dir(), "another VM may have a volume mounted on it");
     let script = "grep -c ' / overlay' /proc/mounts; ls /dev/pmem0";
     assert_eq!(
         user.output("--image ../app --no-boot-cache --transport mmio --", &[script]),
@@ -129,9 +138,10 @@ fn volumes_belong_to_the_images_user_and_show_the_hosts_changes_in_every_run() {
 fn an_image_needs_no_shell_no_etc_and_no_tmp_and_may_be_far_larger_than_the_memory() {
     let user = User::new();
     let program = LayerBuilder::new().host_path("cat", cached("root/tree/bin/busybox"));
-    ImageBuilder::new().layer(program).entrypoint(&["/cat"]).write_layout(user.path("work/bare"));
-    let output =
-        user.run("--image ./bare --net user -- /etc/resolv.conf /etc/hosts", &[]).assert_code(0);
+    ImageBuilder::new().layer(program).entrypoint(&[""]).write_layout(user.path("work/bare"));
+    let output = user
+        .run("--image ./bare --net user -- /cat /etc/resolv.conf /etc/hosts", &[])
+        .assert_code(0);
     assert!(output.stdout.contains("nameserver 10.0.2.3") && output.stdout.contains("localhost"));
 
     fs::File::create(user.path("zeroes")).unwrap().set_len(1100 << 20).unwrap();
