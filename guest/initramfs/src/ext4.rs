@@ -3,7 +3,7 @@
 //! Nearly every kernel has ext4 built in, so mounting one costs the guest no module.
 
 use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -13,6 +13,7 @@ use std::{env, io};
 use crate::{Modules, cache_dir};
 
 const BLOCK: u64 = 4096;
+const DRAFT: &str = "draft-";
 
 /// The most that a guest can write to a container image's root. Only what it does write takes space.
 const LAYER_BYTES: u64 = 64 << 30;
@@ -28,17 +29,35 @@ pub fn empty_layer() -> io::Result<PathBuf> {
     cached("layer-1.ext4", |file| format(file, LAYER_BYTES, &["-G", "512", "-i", "8192"]))
 }
 
-/// A file system that holds all of `modules`.
+/// A file system that holds all of `modules`. It replaces those of the directory's earlier contents.
 pub fn modules_image(modules: &Modules) -> io::Result<PathBuf> {
     let index = modules.dir().join("modules.dep").metadata()?;
-    let mut key = DefaultHasher::new();
-    (modules.dir(), index.len(), index.mtime(), index.mtime_nsec()).hash(&mut key);
-    cached(&format!("modules-{:016x}.ext4", key.finish()), |file| {
+    let hasher = BuildHasherDefault::<DefaultHasher>::new();
+    let prefix = format!("modules-{:016x}-", hasher.hash_one(modules.dir()));
+    let version = hasher.hash_one((index.len(), index.mtime(), index.mtime_nsec()));
+    let name = format!("{prefix}{version:016x}.ext4");
+    cached(&name, |file| {
+        remove_outdated(file.parent().unwrap_or(file), &prefix, &name)?;
         let (files, bytes) = measure(modules.dir())?;
         let size = (bytes + bytes / 8 + (4 << 20)).next_multiple_of(BLOCK);
         let dir = modules.dir().to_str().ok_or(io::ErrorKind::InvalidFilename)?;
         format(file, size, &["-N", &(files + 64).to_string(), "-d", dir])
     })
+}
+
+/// Removes the images whose names start with `prefix`, but for `current`, and the drafts of killed runs.
+fn remove_outdated(dir: &Path, prefix: &str, current: &str) -> io::Result<()> {
+    for entry in fs::read_dir(dir)?.flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let age =
+            entry.metadata().and_then(|it| it.created()).ok().and_then(|it| it.elapsed().ok());
+        let is_abandoned = name.starts_with(DRAFT) && age > Some(Duration::from_secs(3600));
+        if is_abandoned || (name.starts_with(prefix) && name != current) {
+            // Another run may have been quicker.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    Ok(())
 }
 
 /// The number of entries below `dir`, and the bytes that they take with their inodes.
@@ -70,7 +89,7 @@ fn cached(name: &str, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<
     }
     log::debug!("making {}", path.display());
     let draft = fs::create_dir_all(&dir)
-        .and_then(|()| tempfile::NamedTempFile::new_in(&dir))
+        .and_then(|()| tempfile::NamedTempFile::with_prefix_in(DRAFT, &dir))
         .map_err(|error| io::Error::other(format!("{}: {error}", dir.display())))?;
     make(draft.path())?;
     draft.as_file().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(TIME))?;
@@ -106,4 +125,21 @@ fn format(file: &Path, bytes: u64, options: &[&str]) -> io::Result<()> {
         return Ok(());
     }
     Err(io::Error::other(format!("mke2fs: {}", String::from_utf8_lossy(&output.stderr).trim())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn new_modules_replace_only_the_earlier_images_of_their_directory() {
+        let dir = tempfile::tempdir().unwrap();
+        let names = ["modules-a-1", "modules-a-2", "modules-b-1", "draft-new"];
+        let paths = names.map(|name| dir.path().join(name));
+        for path in &paths {
+            File::create(path).unwrap();
+        }
+        remove_outdated(dir.path(), "modules-a-", "modules-a-2").unwrap();
+        assert_eq!(paths.map(|path| path.exists()), [false, true, true, true]);
+    }
 }
