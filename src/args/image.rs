@@ -52,6 +52,10 @@ impl ImageArgs {
         match &self.entrypoint {
             Some(program) if program.is_empty() => {}
             Some(program) => command.complete(std::slice::from_ref(program), &[]),
+            // This is how an image clears the entry point of its base.
+            None if image.config.entrypoint == [""] => {
+                command.complete(&[], &words(&image.config.cmd));
+            }
             None => command.complete(&words(&image.config.entrypoint), &words(&image.config.cmd)),
         }
         if !command.is_given() {

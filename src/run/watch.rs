@@ -215,6 +215,9 @@ impl Watch {
             Stage::Running(process) if !self.repeated_signals.count(signal) => {
                 self.forwarded.insert(signal.into());
                 let stop_signal = self.stop_signal.unwrap_or(libc::SIGTERM);
+                if i32::from(signal) == libc::SIGTERM {
+                    self.forwarded.insert(stop_signal);
+                }
                 // If the VM has ended, the wait says so.
                 let _ = match signal.into() {
                     key @ (libc::SIGINT | libc::SIGQUIT) => process.signal_group(key),

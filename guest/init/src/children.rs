@@ -29,18 +29,22 @@ pub fn reap() -> Vec<Exit> {
     iter::from_fn(|| try_wait().ok()?).collect()
 }
 
-/// Follows a SIGTERM to [`EVERY_PROCESS`]. Returns once they have all gone or cannot be killed, and
-/// tells `ended` of each child.
+/// Follows a SIGTERM to [`EVERY_PROCESS`] at `start`. Returns once they have all gone or cannot be
+/// killed, and tells `ended` of each child.
 ///
 /// Only `on_terminals` get SIGHUP, since an interactive shell ignores SIGTERM. SIGHUP would kill
 /// any other process that is writing its data on SIGTERM.
-pub fn finish_all(kill_timeout: Duration, on_terminals: &[Pid], mut ended: impl FnMut(Exit)) {
+pub fn finish_all(
+    start: Instant,
+    kill_timeout: Duration,
+    on_terminals: &[Pid],
+    mut ended: impl FnMut(Exit),
+) {
     for leader in on_terminals {
         signal(leader.as_raw_nonzero().get(), libc::SIGHUP);
     }
     // A stopped job acts on nothing until it continues.
     signal(EVERY_PROCESS, libc::SIGCONT);
-    let start = Instant::now();
     let mut has_killed = false;
     loop {
         match try_wait() {

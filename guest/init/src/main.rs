@@ -128,6 +128,9 @@ fn enter_root(cmdline: &Cmdline, setup: &Setup, changes: &mut RootChanges) -> Re
     if setup.image.is_some() {
         // An image's own file describes the container that built it. Most images have none.
         let _ = fs::remove_file(hosts::PATH);
+        // Images count on these as Docker sets them. A kernel without IPv4 has neither.
+        let _ = fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+        let _ = fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
     }
     if let Some(network) = &setup.user_network {
         best_effort(resolv_conf::provide(&network.resolv_conf, setup.ephemeral, points));

@@ -23,6 +23,8 @@ pub struct MountPoints {
     created: Vec<PathBuf>,
     /// The directories that are covered by a mirror, only to hold mount points.
     mirrors: Vec<PathBuf>,
+    /// Where shares are mounted.
+    shares: Vec<PathBuf>,
 }
 
 impl MountPoints {
@@ -53,7 +55,7 @@ impl MountPoints {
         if !is_spare {
             match fs::create_dir(target) {
                 Ok(()) => {
-                    self.created.push(target.to_owned());
+                    self.note_created(target);
                     return Ok(());
                 }
                 // The target is a file.
@@ -77,7 +79,7 @@ impl MountPoints {
         let Some(parent) = target.parent() else { return Ok(()) };
         self.provide(parent)?;
         match File::create_new(target) {
-            Ok(_) => self.created.push(target.to_owned()),
+            Ok(_) => self.note_created(target),
             // The root cannot be covered any more.
             Err(error) if parent.parent().is_none() => return Err(error),
             Err(_) => {
@@ -86,6 +88,18 @@ impl MountPoints {
             }
         }
         Ok(())
+    }
+
+    /// Mount points that are made in this share stay. Removing one would detach what other VMs have
+    /// mounted on it.
+    pub fn note_share(&mut self, target: &Path) {
+        self.shares.push(target.to_owned());
+    }
+
+    fn note_created(&mut self, path: &Path) {
+        if !self.shares.iter().any(|share| path.starts_with(share)) {
+            self.created.push(path.to_owned());
+        }
     }
 
     /// Covers `dir` with a mirror, which takes new entries until [`Self::make_mirrors_read_only`].

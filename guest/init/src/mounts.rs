@@ -141,6 +141,7 @@ pub fn mount_all(mounts: &[Located<'_>], points: &mut MountPoints) -> Result<()>
             None => mount_at(target),
         }
         .context(format!("cannot mount the share `{tag}` at {place}"))?;
+        points.note_share(target);
     }
     Ok(())
 }

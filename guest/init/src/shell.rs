@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -68,7 +68,7 @@ fn supervise(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
         }
     };
     children::signal(children::EVERY_PROCESS, libc::SIGTERM);
-    children::finish_all(kill_timeout, &[shell], drop);
+    children::finish_all(Instant::now(), kill_timeout, &[shell], drop);
     Ok(end)
 }
 

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
@@ -30,8 +31,8 @@ pub struct HostCommand {
     pub pid: Pid,
     pub is_main: bool,
     pub has_terminal: bool,
-    /// Whether the host has sent [`Request::Terminate`].
-    pub was_terminated: bool,
+    /// When the host sent [`Request::Terminate`].
+    pub terminated_at: Option<Instant>,
     host: File,
     streams: Streams,
     /// `None` if the kernel keeps no log.
@@ -61,7 +62,7 @@ impl HostCommand {
                     pid: Pid::from_child(&child),
                     is_main: launch.is_main,
                     has_terminal: launch.terminal.is_some(),
-                    was_terminated: false,
+                    terminated_at: None,
                     host,
                     streams,
                     oom_log,
@@ -99,7 +100,7 @@ impl HostCommand {
             Request::SignalGroup(signal) => children::signal(-pid, signal),
             Request::Resize(size) => self.streams.resize(size),
             Request::Terminate(grace) => {
-                self.was_terminated = true;
+                self.terminated_at = Some(Instant::now());
                 terminate::start(pid, self.is_main, grace);
             }
         }
@@ -134,7 +135,7 @@ fn prepare(launch: &Launch, image: Option<&ImageDefaults>) -> Result<(Command, S
     let account = Account::find(user, default_group)?;
     let default_workdir = OsStr::new(defaults.workdir.as_deref().unwrap_or("/"));
     let workdir = Path::new(launch.workdir.as_deref().unwrap_or(default_workdir));
-    if image.is_some() {
+    if image.is_some() && (launch.is_main || launch.workdir.is_none()) {
         // Docker makes the directory too. If it is still missing, opening it says so.
         let _ = fs::create_dir_all(workdir);
     }

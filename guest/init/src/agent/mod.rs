@@ -10,7 +10,7 @@ mod streams;
 mod terminate;
 mod vsock;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -35,8 +35,8 @@ struct Agent {
     /// The commands on terminals that the host has let go of.
     orphans_on_terminals: Vec<Pid>,
     kill_timeout: Duration,
-    /// Whether every process has had SIGTERM already. Many take a second one as the order to hurry.
-    has_terminated_all: bool,
+    /// When every process had SIGTERM, if it has. Many take a second one as the order to hurry.
+    all_terminated_at: Option<Instant>,
     image: Option<ImageDefaults>,
     identity: Identity,
     /// Why the guest is unfit to run commands since its last restore.
@@ -58,7 +58,7 @@ pub fn serve(setup: &Setup, clock: Option<HostClock>, interfaces: Interfaces) ->
         commands: Vec::new(),
         orphans_on_terminals: Vec::new(),
         kill_timeout: setup.kill_timeout(),
-        has_terminated_all: false,
+        all_terminated_at: None,
         image: setup.image.clone(),
         restore_error: None,
     };
@@ -139,11 +139,13 @@ impl Agent {
         let on_terminals = self.commands.iter().filter(|command| command.has_terminal);
         let mut on_terminals: Vec<_> = on_terminals.map(|command| command.pid).collect();
         on_terminals.append(&mut self.orphans_on_terminals);
-        if !self.has_terminated_all {
+        let since = self.all_terminated_at.take().unwrap_or_else(|| {
             children::signal(children::EVERY_PROCESS, libc::SIGTERM);
-        }
-        self.has_terminated_all = false;
-        children::finish_all(self.kill_timeout, &on_terminals, |exit| _ = self.report(&exit));
+            Instant::now()
+        });
+        children::finish_all(since, self.kill_timeout, &on_terminals, |exit| {
+            _ = self.report(&exit)
+        });
     }
 
     /// Tells the host of a command's end. Returns whether it was a main process.
@@ -154,7 +156,9 @@ impl Agent {
         };
         let command = self.commands.remove(index);
         command.report_end(exit);
-        self.has_terminated_all |= command.is_main && command.was_terminated;
+        if command.is_main {
+            self.all_terminated_at = self.all_terminated_at.or(command.terminated_at);
+        }
         command.is_main
     }
 }
