@@ -25,6 +25,8 @@ const MODES: [&[&str]; 4] = [&[], &["--net", "user"], &["-v", "tree:/src"], &["-
 /// What a run leaves to the background is done by then.
 const SETTLE: Duration = Duration::from_millis(500);
 const DAEMON_TIMEOUT: Duration = Duration::from_mins(10);
+/// With a volume, it takes two runs to save the boot, and a third to record the working set.
+const WARM_UP_RUNS: usize = 3;
 const IDLE_VMS: u32 = 10;
 
 pub fn make_image(bench: &Bench<'_>) -> Result<()> {
@@ -48,8 +50,7 @@ pub fn time(bench: &Bench<'_>) -> Result<String> {
     }
     let mut series = Vec::new();
     for (name, mut command) in contenders {
-        // The first run imports the image and saves its boot, and the second records the working set.
-        for _ in 0..2 {
+        for _ in 0..WARM_UP_RUNS {
             output_of(&mut command)?;
         }
         series.push((Series::new(name), command));
@@ -84,7 +85,9 @@ pub fn weigh(bench: &Bench<'_>) -> Result<String> {
         let run = |more: &[&str]| {
             output_of(bench.turnstile().args(["--image", LAYOUT]).args(flags).args(more))
         };
-        run(&["--", "true"])?;
+        for _ in 0..WARM_UP_RUNS {
+            run(&["--", "true"])?;
+        }
         let before = proportional_mib_of_descendants()?;
         let mut ids = Vec::new();
         let mut totals = Vec::new();
