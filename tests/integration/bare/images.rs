@@ -123,7 +123,7 @@ fn odd_paths_work() {
 fn a_wrong_option_is_refused_with_the_right_form() {
     let scratch = Scratch::new();
     for (option, hint) in [
-        ("readonly", "ro, direct"),
+        ("readonly", "ro, at=PATH, direct"),
         ("cache=none", "writeback|unsafe"),
         ("format=vmdk", "format=raw|qcow2"),
         ("queues=0", "1 to 64"),

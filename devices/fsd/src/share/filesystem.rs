@@ -249,7 +249,7 @@ impl FileSystem for Share {
 
     fn opendir(&self, caller: &Context, node: u64, _: u32) -> Result<(Option<u64>, OpenOptions)> {
         self.check_acl(caller, node, READ)?;
-        if self.is_stand_in(node) || self.options.only_file.is_some() {
+        if self.way_to_modules(node).is_some() || self.options.only_file.is_some() {
             return Ok((Some(EMPTY_DIRECTORY), OpenOptions::empty()));
         }
         let handle = match self.open_directory(node) {

@@ -75,13 +75,17 @@ impl Share {
         has_name && self.is_at(parent.id, directory, paths)
     }
 
+    /// The path of `node`, if it stands in on the way to the kernel's modules. Only these can be opened:
+    /// PID 1 puts a tmpfs on a `/tmp` or a `/run` that cannot.
+    pub(super) fn way_to_modules(&self, node: u64) -> Option<String> {
+        let paths = read(&self.stand_ins);
+        path_of(node, &paths).filter(|path| path.split('/').any(|it| it == "lib")).map(String::from)
+    }
+
     /// Makes a real directory of `node`, if it stands in on the way to the modules. The result is then
     /// `ESTALE`, on which Linux looks the path up again and repeats its call.
     pub(super) fn realise_stand_in(&self, caller: &Context, node: u64) -> io::Result<()> {
-        let path = path_of(node, &read(&self.stand_ins)).map(String::from);
-        let Some(path) = path.filter(|path| path.split('/').any(|name| name == "lib")) else {
-            return Ok(());
-        };
+        let Some(path) = self.way_to_modules(node) else { return Ok(()) };
         let mut directory = ROOT_ID;
         for name in path.split('/') {
             let name = CString::new(name)?;

@@ -136,6 +136,7 @@ fn a_stand_in_on_the_way_to_the_modules_becomes_real_when_the_guest_writes_there
     assert_eq!(guest.lookup(ROOT, "lib").err(), Some(Errno::NOENT));
     let [proc, made_up] = ["proc", "usr/lib/modules"].map(|path| guest.node(path));
     assert!(!site.path("usr/lib").exists());
+    assert_eq!([proc, made_up].map(|dir| guest.opendir(dir).is_ok()), [false, true]);
 
     assert_eq!([proc, made_up].map(|dir| guest.mkdir(dir, "new")), [Err(Errno::STALE); 2]);
     let real = guest.node("usr/lib/modules");
