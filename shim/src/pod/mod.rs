@@ -257,7 +257,8 @@ fn configure_vm(
     let root = Share::directory("pod", root).follow_mounts(true).privileged_at("containers/*/root");
     let mut vm = Vm::builder().root_share(root.dax(dax)).agent(true).cmdline(&config.cmdline);
     vm = vm.cpus(config.cpus).memory_mib(config.memory_mib).sandbox(Sandbox::On).hot_plug(true);
-    vm = vm.counting(config.counters);
+    // The modules are in the pod's directory.
+    vm = vm.counting(config.counters).kernel_modules(false);
     if let Some(kernel) = &config.kernel {
         vm = vm.kernel(kernel);
     }
