@@ -2,16 +2,21 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
 
 use turnstile_sys::Context;
 
+use crate::dns::DnsRelay;
+use crate::lease::Leases;
+use crate::loopback::LoopbackListener;
 use crate::netlink::Netlink;
-use crate::plan::{self, Plan};
+use crate::plan::Plan;
 use crate::tap::{self, Tap};
+use crate::watch::Watcher;
+use crate::wiring::{self, Update, Wiring};
 use crate::{namespace, policy};
 
 /// The name of an abstract socket that the user of a namespace binds there. Each namespace has its
@@ -22,10 +27,8 @@ const LOCK_NAME: &str = "turnstile-pod-network";
 #[derive(Debug)]
 pub struct Joined {
     namespace: File,
-    netlink: Netlink,
-    taps: Vec<Tap>,
-    virtual_functions: Vec<String>,
-    plan: Plan,
+    leases: Leases,
+    wiring: Wiring,
     /// While this is held, every tap in the namespace is this guest's.
     _lock: UnixListener,
 }
@@ -34,54 +37,61 @@ impl Joined {
     /// The taps. The guest needs an interface on each in this order, since ipvlans of one parent
     /// share a MAC.
     pub fn taps(&self) -> &[Tap] {
-        &self.taps
+        &self.wiring.taps
     }
 
     /// The PCI addresses of the functions that `turnstile-cni` gave the pod, to be passed through.
     pub fn virtual_functions(&self) -> &[String] {
-        &self.virtual_functions
+        &self.wiring.virtual_functions
     }
 
-    /// What the guest must set up.
+    /// All that a new guest must set up, as of the last join or refresh.
     pub fn plan(&self) -> &Plan {
-        &self.plan
+        &self.wiring.plan
     }
 
     /// Fails, as [`join`] would, if the namespace has since got policy that the guest escapes.
     pub fn check_policy(&self) -> io::Result<()> {
-        let path = format!("/proc/self/fd/{}", self.namespace.as_raw_fd());
-        namespace::within(path.as_ref(), || {
+        self.inside(|| {
             // Two threads may check at once, so each has a connection of its own.
             let netlink = Netlink::open()?;
             policy::check(&netlink, &netlink.links()?)
         })
     }
 
-    fn attach_all(&mut self) -> io::Result<()> {
-        detach_all(&self.netlink)?;
-        let links = self.netlink.links()?;
-        policy::check(&self.netlink, &links)?;
-        self.plan = Plan::read(&self.netlink, &links)?;
-        for (link, mac) in plan::carried(&links) {
-            if let Some(address) = link.virtual_function() {
-                log::debug!("the interface {} stands for the function {address}", link.name);
-                self.virtual_functions.push(address.to_owned());
-            } else {
-                let name = tap::attach(&self.netlink, link)
-                    .context(format_args!("give {} a tap", link.name))?;
-                log::debug!("the interface {} is redirected to the tap {name}", link.name);
-                self.taps.push(Tap { name, mac });
-            }
-        }
-        Ok(())
+    /// Wires new interfaces, removes the taps of those that have gone, checks the policy and reads
+    /// the plan anew. An interface that is not yet up, or still has Docker's temporary name, waits
+    /// for a later call.
+    ///
+    /// What a call that fails has done is reported by the next that succeeds.
+    pub fn refresh(&mut self) -> io::Result<Update> {
+        namespace::within_open(&self.namespace, || self.wiring.refresh())
     }
-}
 
-impl Drop for Joined {
-    fn drop(&mut self) {
-        if let Err(error) = detach_all(&self.netlink) {
-            log::warn!("a tap stays until the namespace's next VM: {error}");
-        }
+    /// Watches for changes from now on. A [`refresh`](Self::refresh) after this call finds those
+    /// that came before.
+    pub fn watch(&self) -> io::Result<Watcher> {
+        self.inside(|| Watcher::open(&self.leases))
+    }
+
+    /// Runs `work` on a thread in the namespace. Sockets and taps that it opens stay there.
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+        namespace::within_open(&self.namespace, work)
+    }
+
+    /// Brings `lo` up in the namespace, and takes every TCP connection to 127.0.0.1 there.
+    pub fn listen_on_loopback(&self) -> io::Result<LoopbackListener> {
+        self.inside(|| LoopbackListener::open(self.namespace.as_fd(), &self.leases))
+    }
+
+    /// Whether Docker's DNS server was at 127.0.0.11 in the namespace at the last join or refresh.
+    pub fn has_embedded_dns(&self) -> bool {
+        self.wiring.has_resolver
+    }
+
+    /// Makes the host's half of the relay through which the guest reaches Docker's DNS server.
+    pub fn dns_relay(&self) -> io::Result<DnsRelay> {
+        Ok(DnsRelay::new(self.leases.grant(self.namespace.try_clone()?)))
     }
 }
 
@@ -92,16 +102,12 @@ impl Drop for Joined {
 /// Ethernet, and one with firewall rules or traffic filters that the guest would escape.
 pub fn join(namespace: &Path) -> io::Result<Joined> {
     namespace::within(namespace, || {
-        let mut joined = Joined {
+        Ok(Joined {
             _lock: lock()?,
             namespace: File::open("/proc/thread-self/ns/net")?,
-            netlink: Netlink::open()?,
-            taps: Vec::new(),
-            virtual_functions: Vec::new(),
-            plan: Plan::default(),
-        };
-        joined.attach_all()?;
-        Ok(joined)
+            leases: Leases::new()?,
+            wiring: Wiring::new()?,
+        })
     })
 }
 
@@ -112,11 +118,11 @@ pub fn clear(namespace: &Path) -> io::Result<()> {
     if !netlink.links()?.iter().any(|link| tap::served_by(link).is_some()) {
         return Ok(());
     }
-    match namespace::within(namespace, lock) {
-        Ok(_lock) => detach_all(&netlink),
+    namespace::within(namespace, || match lock() {
+        Ok(_lock) => wiring::clear(&netlink),
         Err(error) if error.kind() == io::ErrorKind::ResourceBusy => Ok(()),
         Err(error) => Err(error),
-    }
+    })
 }
 
 /// Reserves this thread's namespace for one guest.
@@ -128,11 +134,4 @@ fn lock() -> io::Result<UnixListener> {
         )),
         result => Ok(result.context("lock the network namespace")?),
     }
-}
-
-fn detach_all(netlink: &Netlink) -> io::Result<()> {
-    for link in netlink.links()? {
-        tap::detach(netlink, &link)?;
-    }
-    Ok(())
 }

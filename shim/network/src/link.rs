@@ -13,7 +13,7 @@ use crate::netlink::{Message, Netlink};
 /// Starts the alias of a dummy that stands for a virtual function. Its PCI address follows.
 pub(crate) const VF_ALIAS_PREFIX: &str = "turnstile-vf=";
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Link {
     pub(crate) index: u32,
     pub(crate) name: String,
@@ -35,6 +35,17 @@ impl Link {
             return None;
         }
         self.alias.strip_prefix(VF_ALIAS_PREFIX)
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.flags.contains(LinkFlags::Up)
+    }
+
+    /// Whether this has the name under which Docker moves an interface into a container and out of
+    /// it: `veth` and seven hexadecimal digits, for macvlan and ipvlan too.
+    pub(crate) fn has_temporary_name(&self) -> bool {
+        let digits = self.name.strip_prefix("veth").unwrap_or_default();
+        digits.len() == 7 && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
     }
 
     fn parse(message: LinkMessage) -> Self {

@@ -22,6 +22,18 @@ pub(crate) fn within<T: Send>(
     })
 }
 
+/// Runs `work` on a thread in a namespace that [`within`] has accepted before.
+pub(crate) fn within_open<T: Send>(
+    namespace: &File,
+    work: impl FnOnce() -> io::Result<T> + Send,
+) -> io::Result<T> {
+    on_own_thread(|| {
+        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))
+            .context("enter the pod's network namespace")?;
+        work()
+    })
+}
+
 /// Runs `work` on a thread in a new namespace, which then goes.
 pub(crate) fn within_new<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     on_own_thread(|| {

@@ -23,28 +23,70 @@ pub struct Tap {
     pub mac: [u8; 6],
 }
 
+impl Tap {
+    pub(crate) fn interface_index(&self) -> Option<u32> {
+        index_in(&self.name)
+    }
+}
+
+fn index_in(name: &str) -> Option<u32> {
+    name.strip_prefix(NAME_PREFIX)?.parse().ok()
+}
+
 /// The index of the interface that `link` serves, if it is one of these taps.
 pub(crate) fn served_by(link: &Link) -> Option<u32> {
     if link.kind != Some(InfoKind::Tun) {
         return None;
     }
-    link.name.strip_prefix(NAME_PREFIX)?.parse().ok()
+    index_in(&link.name)
 }
 
 /// Makes a tap for `interface`, wires the two together, and returns the tap's name. The thread must
-/// be in their namespace.
-pub(crate) fn attach(netlink: &Netlink, interface: &Link) -> io::Result<String> {
+/// be in their namespace. A failure leaves no tap.
+pub(crate) fn attach(
+    netlink: &Netlink,
+    interface: &Link,
+    has_resolver: bool,
+) -> io::Result<String> {
     let name = format!("{NAME_PREFIX}{}", interface.index);
     create(&name).context("make one with /dev/net/tun")?;
     let tap = netlink.link_named(&name)?.ok_or(io::ErrorKind::NotFound)?;
+    if let Err(error) = set_up(netlink, interface, &tap, has_resolver) {
+        detach(netlink, &tap)?;
+        return Err(error);
+    }
+    Ok(name)
+}
+
+fn set_up(netlink: &Netlink, interface: &Link, tap: &Link, has_resolver: bool) -> io::Result<()> {
     // The host must not solicit routers from the guest. A kernel without IPv6 has no such file.
-    let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/disable_ipv6"), "1");
-    netlink.set_link(tap.index, LinkAttribute::Mtu(interface.mtu)).context("set its MTU")?;
+    let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{}/disable_ipv6", tap.name), "1");
     netlink.disable_queueing(tap.index).context("set its qdisc")?;
     netlink.set_link_flag(tap.index, LinkFlags::Up, true).context("bring it up")?;
     netlink.redirect(tap.index, interface.index)?;
-    netlink.redirect(interface.index, tap.index)?;
-    Ok(name)
+    // A filter whose tap was deleted by hand would come first, and drop everything.
+    netlink.delete_filters(interface.index)?;
+    connect(netlink, interface, tap, has_resolver)
+}
+
+/// Gives `tap` the interface's MTU, and the interface those of its filters that it lacks.
+pub(crate) fn connect(
+    netlink: &Netlink,
+    interface: &Link,
+    tap: &Link,
+    has_resolver: bool,
+) -> io::Result<()> {
+    if tap.mtu != interface.mtu {
+        netlink.set_link(tap.index, LinkAttribute::Mtu(interface.mtu)).context("set its MTU")?;
+    }
+    // An interface loses its filters if it leaves the namespace, however briefly.
+    if !netlink.is_redirected(interface.index)? {
+        netlink.redirect(interface.index, tap.index)?;
+    }
+    if has_resolver {
+        netlink.spare_resolver_replies(interface.index, tap.index)?;
+    }
+    Ok(())
 }
 
 /// Undoes as much of [`attach`] as was done. Other links are left alone.

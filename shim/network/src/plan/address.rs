@@ -11,6 +11,7 @@ use netlink_packet_route::address::{
 use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 
+use crate::error::tolerate;
 use crate::netlink::{Message, Netlink};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +38,28 @@ impl Address {
     pub(super) fn is_derived_from(&self, [a, b, c, d, e, f]: [u8; 6]) -> bool {
         let derived = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f];
         self.local.addr() == IpAddr::from(derived)
+    }
+
+    fn message(&self, index: u32) -> AddressMessage {
+        let local = self.local.addr();
+        let mut flags = AddressFlags::empty();
+        // The address is the pod's already, and would be of no use for the second that detection
+        // takes.
+        flags.set(AddressFlags::Nodad, local.is_ipv6());
+        flags.set(AddressFlags::Noprefixroute, self.no_prefix_route);
+
+        let mut message = AddressMessage::default();
+        message.header.family = family(local);
+        message.header.prefix_len = self.local.prefix_len();
+        message.header.scope = self.scope.into();
+        message.header.index = index;
+        message.attributes = vec![
+            AddressAttribute::Local(local),
+            AddressAttribute::Address(self.peer.unwrap_or(local)),
+            AddressAttribute::Flags(flags),
+        ];
+        message.attributes.extend(self.broadcast.map(AddressAttribute::Broadcast));
+        message
     }
 
     fn parse(message: AddressMessage) -> Option<Self> {
@@ -87,26 +110,14 @@ impl Netlink {
     }
 
     pub(crate) fn add_address(&self, index: u32, address: &Address) -> io::Result<()> {
-        let local = address.local.addr();
-        let mut flags = AddressFlags::empty();
-        // The address is the pod's already, and would be of no use for the second that detection
-        // takes.
-        flags.set(AddressFlags::Nodad, local.is_ipv6());
-        flags.set(AddressFlags::Noprefixroute, address.no_prefix_route);
-
-        let mut message = AddressMessage::default();
-        message.header.family = family(local);
-        message.header.prefix_len = address.local.prefix_len();
-        message.header.scope = address.scope.into();
-        message.header.index = index;
-        message.attributes = vec![
-            AddressAttribute::Local(local),
-            AddressAttribute::Address(address.peer.unwrap_or(local)),
-            AddressAttribute::Flags(flags),
-        ];
-        message.attributes.extend(address.broadcast.map(AddressAttribute::Broadcast));
-        self.create_or_replace(Message::NewAddress(message))
+        self.create_or_replace(Message::NewAddress(address.message(index)))
             .context(format_args!("add the address {}", address.local))?;
+        Ok(())
+    }
+
+    pub(super) fn delete_address(&self, index: u32, address: &Address) -> io::Result<()> {
+        tolerate(&[libc::EADDRNOTAVAIL], self.change(Message::DelAddress(address.message(index))))
+            .context(format_args!("delete the address {}", address.local))?;
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 
 use super::address::family;
+use crate::error::tolerate;
 use crate::netlink::{Message, Netlink};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +20,18 @@ pub(super) struct Neighbour {
 }
 
 impl Neighbour {
+    fn message(&self, index: u32) -> NeighbourMessage {
+        let mut message = NeighbourMessage::default();
+        message.header.family = family(self.address);
+        message.header.ifindex = index;
+        message.header.state = NeighbourState::Permanent;
+        message.attributes = vec![
+            NeighbourAttribute::Destination(self.address.into()),
+            NeighbourAttribute::LinkLayerAddress(self.mac.into()),
+        ];
+        message
+    }
+
     fn parse(message: NeighbourMessage) -> Option<Self> {
         let mut address = None;
         let mut mac = None;
@@ -54,16 +67,14 @@ impl Netlink {
     }
 
     pub(super) fn add_neighbour(&self, index: u32, neighbour: &Neighbour) -> io::Result<()> {
-        let mut message = NeighbourMessage::default();
-        message.header.family = family(neighbour.address);
-        message.header.ifindex = index;
-        message.header.state = NeighbourState::Permanent;
-        message.attributes = vec![
-            NeighbourAttribute::Destination(neighbour.address.into()),
-            NeighbourAttribute::LinkLayerAddress(neighbour.mac.into()),
-        ];
-        self.create_or_replace(Message::NewNeighbour(message))
+        self.create_or_replace(Message::NewNeighbour(neighbour.message(index)))
             .context(format_args!("add the neighbour {}", neighbour.address))?;
+        Ok(())
+    }
+
+    pub(super) fn delete_neighbour(&self, index: u32, neighbour: &Neighbour) -> io::Result<()> {
+        tolerate(&[libc::ENOENT], self.change(Message::DelNeighbour(neighbour.message(index))))
+            .context(format_args!("delete the neighbour {}", neighbour.address))?;
         Ok(())
     }
 }

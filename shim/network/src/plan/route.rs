@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 
 use super::address::family;
-use crate::error::unsupported;
+use crate::error::{tolerate, unsupported};
 use crate::link::Link;
 use crate::netlink::{Message, Netlink};
 
@@ -80,7 +80,8 @@ impl Route {
     fn is_built_in(&self) -> bool {
         let link_local =
             matches!(self.destination.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local());
-        self.is_automatic() && (self.table == u32::from(RT_TABLE_LOCAL) || link_local)
+        let loopback = self.destination.addr().is_loopback();
+        self.is_automatic() && (self.table == u32::from(RT_TABLE_LOCAL) || link_local || loopback)
     }
 
     fn parse(message: &RouteMessage, any: IpAddr, links: &[Link]) -> io::Result<Self> {
@@ -206,6 +207,15 @@ impl Hop {
 impl Netlink {
     /// Lists the routes, but for those that a kernel keeps or learns by itself.
     pub(crate) fn routes(&self, links: &[Link]) -> io::Result<Vec<Route>> {
+        self.parse_routes(links)?.into_iter().collect()
+    }
+
+    /// Lists those of the [routes](Self::routes) that a plan could have, and that use only `links`.
+    pub(super) fn plain_routes(&self, links: &[Link]) -> io::Result<Vec<Route>> {
+        Ok(self.parse_routes(links)?.into_iter().flatten().collect())
+    }
+
+    fn parse_routes(&self, links: &[Link]) -> io::Result<Vec<io::Result<Route>>> {
         let mut routes = Vec::new();
         for reply in self.dump(Message::GetRoute(RouteMessage::default())).context("list routes")? {
             let Message::NewRoute(message) = reply else { continue };
@@ -216,10 +226,10 @@ impl Netlink {
                 _ => continue,
             };
             if !header.flags.contains(RouteFlags::Cloned) && header.protocol != RouteProtocol::Ra {
-                routes.push(Route::parse(&message, any, links)?);
+                routes.push(Route::parse(&message, any, links));
             }
         }
-        routes.retain(|route| !route.is_built_in());
+        routes.retain(|route| !route.as_ref().is_ok_and(Route::is_built_in));
         Ok(routes)
     }
 
@@ -230,7 +240,7 @@ impl Netlink {
     }
 
     pub(super) fn delete_route(&self, route: &Route, links: &[Link]) -> io::Result<()> {
-        self.change(Message::DelRoute(route.message(links)?))
+        tolerate(&[libc::ESRCH], self.change(Message::DelRoute(route.message(links)?)))
             .context(format_args!("delete the route to {}", route.destination))?;
         Ok(())
     }

@@ -37,6 +37,13 @@ impl Netlink {
         Ok(rules)
     }
 
+    pub(super) fn delete_rule(&self, rule: &Rule) -> io::Result<()> {
+        let message = RuleMessage::parse(&rule.0[..]).map_err(io::Error::other)?;
+        tolerate(&[libc::ENOENT], self.change(Message::DelRule(message)))
+            .context("delete a routing rule")?;
+        Ok(())
+    }
+
     pub(super) fn add_rule(&self, rule: &Rule) -> io::Result<()> {
         let message = RuleMessage::parse(&rule.0[..]).map_err(io::Error::other)?;
         tolerate(&[libc::EEXIST], self.create(Message::NewRule(message)))

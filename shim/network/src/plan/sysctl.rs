@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use turnstile_sys::Context;
 
 use crate::namespace;
+use crate::resolver::{HostPorts, PORT_RANGE_SYSCTL};
 
 const ROOT: &str = "/proc/sys/net";
 
@@ -21,13 +22,28 @@ const COMMON: [&str; 2] = ["all", "default"];
 
 /// Values by their path below [`ROOT`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Sysctls(BTreeMap<String, String>);
+pub(crate) struct Sysctls(BTreeMap<String, String>);
 
-impl Sysctls {
-    /// The settings in which this thread's namespace differs from a new one.
-    pub(super) fn read_changed() -> io::Result<Self> {
-        let pod = read_all()?;
-        let fresh = namespace::within_new(read_all)?;
+/// Finds the settings in which a namespace differs from a new one.
+#[derive(Debug)]
+pub(crate) struct SysctlReader {
+    fresh: BTreeMap<String, String>,
+    /// The last result. A setting stays in it, so that a guest also follows it back to its default.
+    last: Sysctls,
+}
+
+impl SysctlReader {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self { fresh: namespace::within_new(read_all)?, last: Sysctls::default() })
+    }
+
+    /// Reads this thread's namespace, as it would be without `host_ports`.
+    pub(crate) fn read(&mut self, host_ports: Option<&HostPorts>) -> io::Result<Sysctls> {
+        let mut pod = read_all()?;
+        if let Some(host_ports) = host_ports {
+            pod.insert(PORT_RANGE_SYSCTL.into(), host_ports.original.clone());
+        }
+        let fresh = &self.fresh;
         let mut changed = BTreeMap::new();
         for (path, value) in &pod {
             let initial = fresh.get(path).or_else(|| fresh.get(&with_interface(path, "default")));
@@ -37,13 +53,16 @@ impl Sysctls {
                 let common = with_interface(path, name);
                 pod.get(&common) != fresh.get(&common)
             });
-            if initial != Some(value) || is_overridden {
+            if initial != Some(value) || is_overridden || self.last.0.contains_key(path) {
                 changed.insert(path.clone(), value.clone());
             }
         }
-        Ok(Self(changed))
+        self.last = Sysctls(changed);
+        Ok(self.last.clone())
     }
+}
 
+impl Sysctls {
     /// The settings of one interface. `None` selects those of no particular interface.
     pub(super) fn of(&self, interface: Option<&str>) -> Self {
         let mut selected = self.0.clone();
@@ -52,8 +71,12 @@ impl Sysctls {
         Self(selected)
     }
 
-    pub(super) fn apply(&self) -> io::Result<()> {
+    /// Writes the settings that differ from those in `old`.
+    pub(super) fn apply(&self, old: &Self) -> io::Result<()> {
         for (path, value) in &self.0 {
+            if old.0.get(path) == Some(value) {
+                continue;
+            }
             let file = Path::new(ROOT).join(path);
             if fs::read_to_string(&file).is_ok_and(|present| present == *value) {
                 continue;

@@ -8,6 +8,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use turnstile_netlink::field;
 use turnstile_sys::Context;
 
+use super::entries;
 use crate::error::bypassed;
 
 /// `XT_TABLE_MAXNAMELEN`. Each request starts with the table's name.
@@ -73,9 +74,15 @@ pub(super) fn check() -> io::Result<()> {
             tables => tables.context(format_args!("list the tables of {name}tables-legacy"))?,
         };
         for table in tables.lines() {
-            let chain = family
-                .chain_in_use(table)
-                .context(format_args!("read the table {table} of {name}tables-legacy"))?;
+            let chain = loop {
+                match family.chain_in_use(table) {
+                    // The table was replaced between the two requests for it.
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    result => break result,
+                }
+            };
+            let chain =
+                chain.context(format_args!("read the table {table} of {name}tables-legacy"))?;
             if let Some(chain) = chain {
                 return Err(bypassed(format_args!(
                     "{name}tables-legacy rules in chain {chain} of table {table}"
@@ -87,7 +94,8 @@ pub(super) fn check() -> io::Result<()> {
 }
 
 impl Family {
-    /// The first built-in chain that has a rule, or a policy other than ACCEPT.
+    /// The first built-in chain that has a policy other than ACCEPT, or a rule that is not for
+    /// Docker's DNS server.
     fn chain_in_use(&self, table: &str) -> io::Result<Option<&'static str>> {
         let socket = socket_with(self.domain, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
         // After the name, `ipt_getinfo` has these words: valid_hooks, hook_entry[hooks],
@@ -112,7 +120,12 @@ impl Family {
             let last_entry = word(1 + hooks + hook)? as usize;
             let policy =
                 field(&entries, ENTRIES_OFFSET + last_entry + self.entry_len + VERDICT_OFFSET)?;
-            if first_entry != last_entry || i32::from_ne_bytes(policy) != ACCEPT {
+            let rules = first_entry..last_entry;
+            let are_harmless = rules.is_empty()
+                || (self.name == "ip"
+                    && table == "nat"
+                    && entries::are_for_resolver(&entries[ENTRIES_OFFSET..], chain, rules)?);
+            if !are_harmless || i32::from_ne_bytes(policy) != ACCEPT {
                 return Ok(Some(chain));
             }
         }

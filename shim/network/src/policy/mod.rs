@@ -3,6 +3,9 @@
 //! Frames go between an interface and its tap without entering the namespace's IP stack, so
 //! netfilter and IPsec never see them.
 
+mod docker;
+mod entries;
+mod expressions;
 mod iptables;
 mod nftables;
 mod tc;

@@ -2,10 +2,11 @@
 
 use std::io;
 
-use netlink_packet_core::{NLA_HEADER_SIZE, NlasIterator};
 use rustix::net::netlink::NETFILTER;
 use turnstile_sys::Context;
 
+use super::docker::c_string;
+use super::expressions;
 use crate::error::bypassed;
 use crate::netlink::{self, RawMessage};
 
@@ -17,6 +18,8 @@ const NFTA_CHAIN_NAME: u16 = 3;
 const NFTA_CHAIN_POLICY: u16 = 5;
 const NFTA_RULE_TABLE: u16 = 1;
 const NFTA_RULE_CHAIN: u16 = 2;
+const NFTA_RULE_EXPRESSIONS: u16 = 4;
+const NFPROTO_IPV4: u8 = 2;
 const NF_DROP: u32 = 0;
 
 /// The `nfgenmsg` that starts a request for all address families.
@@ -24,9 +27,15 @@ const ALL_FAMILIES: [u8; 4] = [0; 4];
 
 /// Tables and chains that are empty, and accept everything, are what a flush leaves. They pass.
 pub(super) fn check() -> io::Result<()> {
-    if let Some(rule) = dump(NFT_MSG_GETRULE)?.first() {
-        let table = text(rule, NFTA_RULE_TABLE);
-        let chain = text(rule, NFTA_RULE_CHAIN);
+    for rule in dump(NFT_MSG_GETRULE)? {
+        let table = text(&rule, NFTA_RULE_TABLE);
+        let chain = text(&rule, NFTA_RULE_CHAIN);
+        if rule.payload.first() == Some(&NFPROTO_IPV4)
+            && let Some(rule) = attribute(&rule, NFTA_RULE_EXPRESSIONS).and_then(expressions::parse)
+            && rule.is_for_resolver(&table, &chain)
+        {
+            continue;
+        }
         return Err(bypassed(format_args!(
             "nftables or iptables-nft rules in chain {chain} of table {table}"
         )));
@@ -50,13 +59,9 @@ fn dump(command: u16) -> io::Result<Vec<RawMessage>> {
 }
 
 fn attribute(message: &RawMessage, kind: u16) -> Option<&[u8]> {
-    let attributes = NlasIterator::new(message.payload.get(ALL_FAMILIES.len()..)?);
-    let attribute = attributes.map_while(Result::ok).find(|it| it.kind() == kind)?;
-    let len = attribute.length().into();
-    attribute.into_inner().get(NLA_HEADER_SIZE..len)
+    turnstile_netlink::attribute(message.payload.get(ALL_FAMILIES.len()..)?, kind)
 }
 
 fn text(message: &RawMessage, kind: u16) -> String {
-    let bytes = attribute(message, kind).unwrap_or_default();
-    String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
+    c_string(attribute(message, kind).unwrap_or_default())
 }

@@ -16,8 +16,7 @@ use crate::error::bypassed;
 use crate::link::Link;
 use crate::netlink::{Message, Netlink};
 use crate::plan::{self, LOOPBACK_INDEX};
-use crate::redirect::REDIRECT_PRIORITY;
-use crate::tap;
+use crate::redirect::OWN_PRIORITIES;
 
 /// From `linux/tc_act/tc_gact.h` and `linux/pkt_cls.h`.
 const TCA_GACT_PARMS: u16 = 2;
@@ -29,15 +28,12 @@ const ACTION_OFFSET: usize = 8;
 pub(super) fn check(netlink: &Netlink, links: &[Link]) -> io::Result<()> {
     check_unused_links(netlink, links)?;
     for (link, _) in plan::carried(links) {
-        if tap::served_by(link).is_some() {
-            continue;
-        }
         let name = &link.name;
         let filters = netlink.ingress_filters(link.index);
         for filter in filters.context(format_args!("list the filters of {name}"))? {
             let priority = filter.header.info >> 16;
-            if priority > REDIRECT_PRIORITY
-                || (priority < REDIRECT_PRIORITY && !only_drops(&filter))
+            if priority > *OWN_PRIORITIES.end()
+                || (priority < *OWN_PRIORITIES.start() && !only_drops(&filter))
             {
                 let kind = kind(&filter);
                 return Err(bypassed(format_args!(
