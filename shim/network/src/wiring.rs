@@ -178,6 +178,7 @@ impl Wiring {
                 None => self.netlink.stop_redirecting(index)?,
             }
             log::debug!("the tap {} has lost its interface", tap.name);
+            self.untouched = None;
             self.taps.retain(|other| *other != tap);
             if let Some(name) = self.names.remove(&index) {
                 self.reported.forget(&name);

@@ -195,7 +195,9 @@ impl Found<'_> {
 
     fn has_new_address_for(&self, route: &Route) -> bool {
         let Some(old) = self.old else { return true };
-        missing_from(&old.addresses, &self.interface.addresses)
+        // An address gets its route only once the link is up.
+        let routed: &[Address] = if old.up { &old.addresses } else { &[] };
+        missing_from(routed, &self.interface.addresses)
             .any(|address| address.local.trunc() == route.destination)
     }
 }

@@ -49,7 +49,7 @@ pub fn assert_gateway_answers(pod: &Namespace, tap: &Tap) {
 }
 
 /// Joins, and then loses all descriptors without a destructor's running, as a killed shim does.
-fn join_and_crash(pod: &Namespace) {
+pub fn join_and_crash(pod: &Namespace) {
     let path = pod.path.clone();
     let shim = thread::spawn(move || {
         // SAFETY: no descriptor passes between this thread and the others.

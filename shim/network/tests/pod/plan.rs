@@ -10,7 +10,7 @@ use turnstile_pod_network::{Plan, join};
 use crate::rig::{Namespace, Node, mac_text};
 
 /// All that ip(8) shows, but for what differs between kernels or from moment to moment.
-fn settings(namespace: &Namespace) -> Vec<String> {
+pub fn settings(namespace: &Namespace) -> Vec<String> {
     let mut lines = Vec::new();
     let listings = "address show\nroute show table all\nrule show\nneighbour show nud permanent";
     for listing in namespace.ip(listings).lines() {

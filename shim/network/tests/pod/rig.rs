@@ -104,6 +104,19 @@ impl Node {
         })
     }
 
+    /// Gives a pod that exists an `eth0` with those addresses, whose peer is its gateway.
+    pub fn connect(&self, pod: &Namespace) {
+        self.namespace.ip(&format!(
+            "link add gateway up type veth peer name eth0 netns {}
+            address add 192.0.2.1/24 dev gateway
+            address add 2001:db8::1/64 dev gateway nodad",
+            pod.path.display()
+        ));
+        pod.ip("address add 192.0.2.2/24 dev eth0
+            address add 2001:db8::2/64 dev eth0 nodad
+            link set eth0 up");
+    }
+
     /// A new pod with an `eth0` from a stock plug-in.
     pub fn pod(&self, plugin: &str) -> Namespace {
         self.pod_of_chain(plugin, &[])
