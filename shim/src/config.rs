@@ -12,7 +12,7 @@ const PATH_VARIABLE: &str = "TURNSTILE_SHIM_CONFIG";
 const DEFAULT_PATH: &str = "/etc/turnstile/shim.toml";
 const VERSION: u32 = 1;
 
-const PREFIX: &str = "io.turnstile.";
+pub const PREFIX: &str = "io.turnstile.";
 const ANNOTATIONS: [&str; 3] = ["cpus", "memory-mib", "rootfs"];
 
 /// How a container's root reaches the guest.
@@ -33,14 +33,15 @@ pub struct Config {
     pub runtime: PathBuf,
     pub pool: Option<PathBuf>,
     pub cpus: u32,
+    pub spare_cpus: u32,
     pub memory_mib: u64,
-    overhead_mib: u64,
+    pub overhead_mib: u64,
     pub rootfs: Rootfs,
     allowed_rootfs: Vec<Rootfs>,
     pub disk_mib: u64,
     pub counters: Counting,
-    max_cpus: u32,
-    max_memory_mib: u64,
+    pub max_cpus: u32,
+    pub max_memory_mib: u64,
     annotations: Vec<String>,
 }
 
@@ -48,6 +49,7 @@ pub struct Config {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
     pub cpus: Option<u64>,
+    pub requested_cpus: u64,
     pub memory_bytes: Option<u64>,
 }
 
@@ -60,6 +62,7 @@ impl Default for Config {
             runtime: "/usr/bin/crun".into(),
             pool: None,
             cpus: 1,
+            spare_cpus: 3,
             memory_mib: 512,
             overhead_mib: 160,
             rootfs: Rootfs::Fs,
@@ -108,7 +111,8 @@ impl Config {
         limits: Limits,
         annotations: &BTreeMap<String, String>,
     ) -> Result<Self> {
-        self.cpus = limits.cpus.map_or(self.cpus, |cpus| cpus.try_into().unwrap_or(u32::MAX));
+        let cpus = limits.cpus.unwrap_or(self.cpus.into()).max(limits.requested_cpus);
+        self.cpus = cpus.try_into().unwrap_or(u32::MAX);
         if let Some(bytes) = limits.memory_bytes {
             self.memory_mib = bytes.div_ceil(1 << 20).saturating_add(self.overhead_mib);
         }
@@ -182,10 +186,12 @@ mod tests {
 
     #[test]
     fn limits_size_the_vm_and_annotations_outrank_them() {
-        let limits = Limits { cpus: Some(3), memory_bytes: Some(100 << 20) };
+        let limits = Limits { cpus: Some(3), requested_cpus: 1, memory_bytes: Some(100 << 20) };
         let vm = for_pod("", limits, ("rootfs", "fs-dax")).unwrap();
         assert_eq!((vm.cpus, vm.memory_mib, vm.rootfs), (3, 260, Rootfs::FsDax));
         assert_eq!(for_pod("", limits, ("cpus", "2")).unwrap().cpus, 2);
+        let requests = Limits { requested_cpus: 4, ..limits };
+        assert_eq!(for_pod("", requests, ("rootfs", "fs")).unwrap().cpus, 4);
     }
 
     #[test]

@@ -12,9 +12,9 @@ use containerd_shim::{
 use turnstile_sys::socket::remove_if_abandoned;
 
 use crate::logging;
-use crate::pod::Cgroup;
+use crate::pod::{self, Cgroup};
 use crate::spec::Spec;
-use crate::task::{Events, KILLED, Service};
+use crate::task::{Events, Hooks, KILLED, Service};
 
 pub struct Lifecycle {
     id: String,
@@ -56,7 +56,8 @@ impl Shim for Lifecycle {
 
     /// The VM and the mounts end with the shim. This removes its cgroup, its taps and its sockets.
     fn delete_shim(&mut self) -> Result<DeleteResponse> {
-        if let Ok(spec) = Spec::load(Path::new("."))
+        let spec = Spec::load(Path::new("."));
+        if let Ok(spec) = &spec
             && spec.sandbox_id().is_none_or(|id| id == self.id)
         {
             // The cgroup's removal comes first, since it waits for the VM to release the rest.
@@ -67,9 +68,11 @@ impl Shim for Lifecycle {
             if let Some(Err(error)) = spec.network_namespace().map(turnstile_pod_network::clear) {
                 eprintln!("cannot remove the pod's taps: {error}");
             }
-            turnstile_api::control::remove_stale_sockets();
+            pod::remove_stale();
             remove_if_dead(&read_address().unwrap_or_default())?;
         }
+        // This runs `poststop`, unless the shim has.
+        drop(spec.and_then(|spec| Hooks::new(&self.id, &spec)));
         Ok(DeleteResponse {
             exit_status: KILLED,
             exited_at: Some(timestamp()?).into(),

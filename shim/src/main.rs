@@ -13,6 +13,7 @@ mod oom;
 mod pod;
 mod rpc;
 mod spec;
+mod stand_in;
 mod task;
 mod vm;
 
@@ -25,6 +26,7 @@ fn main() -> ExitCode {
     turnstile_vmm::serve_if_child();
     turnstile_vmm::allow_mapped_disks();
     let outcome = match env::args().nth(1).as_deref() {
+        None if env::var_os(stand_in::VARIABLE).is_some() => stand_in::serve(),
         Some(vm::ROLE) => vm::serve(),
         Some(guest::ROLE) => guest::serve(),
         Some("--check-config") => config::Config::load().map(|config| println!("{config:#?}")),

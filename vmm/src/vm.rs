@@ -17,7 +17,7 @@ use turnstile_sys::socket::SocketFile;
 use turnstile_sys::{self as sys, Event};
 
 use crate::agent::{Agent, Command, Output, Process};
-use crate::config::{Balloon, Disk, PciDevice, VmBuilder};
+use crate::config::{Balloon, Disk, Net, PciDevice, VmBuilder};
 use crate::console;
 use crate::device_manager::DeviceManager;
 use crate::end::{End, EndLatch};
@@ -147,6 +147,12 @@ impl Vm {
     pub fn add_open_disk(&self, disk: &Disk, image: File) -> Result<String, Error> {
         let name = disk.path().display().to_string();
         self.devices.hot_add_virtio(disk, name, Some(image), self.hot_plug_agent()?)
+    }
+
+    /// Adds a network interface whose tap is open already, as [`add_disk`](Self::add_disk) adds a disk.
+    #[doc(hidden)]
+    pub fn add_open_net(&self, net: &Net, tap: File) -> Result<String, Error> {
+        self.devices.hot_add_virtio(net, "a tap".into(), Some(tap), self.hot_plug_agent()?)
     }
 
     /// Passes a device through as [`add_disk`](Self::add_disk) adds a disk, which pins all of the

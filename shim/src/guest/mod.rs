@@ -1,8 +1,12 @@
 //! What runs in the guest, on top of PID 1: one agent for the pod, and one for each process.
 
+mod memory_volume;
 mod mounts;
 mod pod_agent;
+mod port_forward;
 mod process_agent;
+mod processes;
+mod projection;
 pub mod protocol;
 mod relay;
 mod signals;
@@ -36,9 +40,12 @@ pub fn serve() -> Result<()> {
     oom::set_score("-1000")?;
     // A plain file has no buffer, which would read ahead of a frame.
     let input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let output = || io::stdout().as_fd().try_clone_to_owned().map(File::from);
     match rpc::receive(&input)? {
         Role::PodAgent => pod_agent::serve(&input),
         Role::ProcessAgent(config) => process_agent::serve(&config, input),
+        Role::Connect(port) => Ok(port_forward::relay(port, input, output()?)?),
+        Role::DnsRelay => Ok(turnstile_pod_network::relay_dns_in_guest(input, output()?)?),
         Role::Shutdown => signals::terminate_all(),
     }
 }
@@ -63,11 +70,13 @@ fn cgroup(container: &str) -> PathBuf {
     Path::new(CGROUPS).join(container)
 }
 
-fn runtime(verb: &str) -> Command {
+/// The OCI runtime, with the score that the processes which it makes are to inherit.
+fn runtime(verb: &str, oom_score_adj: i64) -> Command {
     let mut command = Command::new(RUNTIME);
     // The runtime's warnings would otherwise be taken for the container's.
     command.args(["--root", "/run/runtime", "--log", "/dev/null", verb]);
+    let score = oom_score_adj.to_string();
     // SAFETY: the closure only makes system calls.
-    unsafe { command.pre_exec(|| oom::set_score("0")) };
+    unsafe { command.pre_exec(move || oom::set_score(&score)) };
     command
 }

@@ -11,10 +11,15 @@ use rustix::fs::{major, minor};
 use turnstile_init::signals::kill;
 
 use super::protocol::{CgroupFiles, PodRequest};
-use super::{MODPROBE, cgroup, disk_root, mounts, runtime, signals};
+use super::{
+    MODPROBE, cgroup, disk_root, memory_volume, mounts, processes, projection, runtime, signals,
+};
 use crate::rpc;
 
 pub fn serve(requests: &File) -> Result<()> {
+    // Linux refuses an allocation that is larger than its memory, which in a VM is little more than
+    // the container's limit. On the host it would succeed, and the limit would hold for its use.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     loop {
         serve_request(rpc::receive(requests)?)?;
     }
@@ -25,6 +30,15 @@ fn serve_request(request: PodRequest) -> io::Result<()> {
     let outcome = match request {
         PodRequest::Mount { path, restrictions } => mounts::mount(&path, &restrictions),
         PodRequest::Unmount(path) => mounts::unmount_all(&path),
+        PodRequest::MountMemory { volume, target } => memory_volume::mount(&volume, &target),
+        PodRequest::Project { source, version, target } => {
+            projection::update(&source, &version, &target).map_err(Into::into)
+        }
+        PodRequest::RemoveProjection(target) => fs::remove_dir_all(target).map_err(Into::into),
+        PodRequest::SetOnlineCpus(count) => set_online_cpus(count),
+        PodRequest::ListProcesses(container) => {
+            return rpc::reply(io::stderr(), io::Result::Ok(processes::list(&cgroup(&container))));
+        }
         PodRequest::MountDisk { container, node, restrictions } => {
             mounts::mount_disk(&node, &disk_root(&container), restrictions)
         }
@@ -38,20 +52,22 @@ fn serve_request(request: PodRequest) -> io::Result<()> {
             run(Command::new(MODPROBE).args(["--all", "ip_tables", "ip6_tables"]), "")
         }
         PodRequest::SetSysctls(settings) => set_sysctls(&settings),
-        PodRequest::Start(container) => run(runtime("start").arg(container), ""),
+        PodRequest::Start(container) => run(runtime("start", 0).arg(container), ""),
         PodRequest::Signal { pid, signal } => kill(pid, signal).map_err(Into::into),
         PodRequest::SignalAll { container, signal } => {
             signals::kill_cgroup(&cgroup(&container), signal)
         }
-        PodRequest::Pause(container) => run(runtime("pause").arg(container), ""),
-        PodRequest::Resume(container) => run(runtime("resume").arg(container), ""),
+        PodRequest::Pause(container) => run(runtime("pause", 0).arg(container), ""),
+        PodRequest::Resume(container) => run(runtime("resume", 0).arg(container), ""),
         PodRequest::Update { container, resources } => {
-            run(runtime("update").args(["--resources", "/dev/stdin", &container]), &resources)
+            run(runtime("update", 0).args(["--resources", "/dev/stdin", &container]), &resources)
         }
         PodRequest::ReadCgroup { container, files } => {
             return rpc::reply(io::stderr(), io::Result::Ok(read_cgroup(&container, files)));
         }
-        PodRequest::Delete(container) => run(runtime("delete").args(["--force", &container]), ""),
+        PodRequest::Delete(container) => {
+            run(runtime("delete", 0).args(["--force", &container]), "")
+        }
     };
     rpc::reply(io::stderr(), outcome)
 }
@@ -60,6 +76,18 @@ fn set_sysctls(settings: &BTreeMap<String, String>) -> Result<()> {
     for (key, value) in settings {
         fs::write(format!("/proc/sys/{}", key.replace('.', "/")), value)
             .with_context(|| format!("linux.sysctl: cannot set {key}"))?;
+    }
+    Ok(())
+}
+
+fn set_online_cpus(count: u32) -> Result<()> {
+    for index in 1.. {
+        let switch = format!("/sys/devices/system/cpu/cpu{index}/online");
+        if index >= count && !fs::exists(&switch)? {
+            break;
+        }
+        fs::write(switch, if index < count { "1" } else { "0" })
+            .with_context(|| format!("the guest cannot start or stop CPU {index}"))?;
     }
     Ok(())
 }

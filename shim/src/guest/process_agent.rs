@@ -61,7 +61,8 @@ pub fn serve(config: &ProcessConfig, input: File) -> Result<()> {
 fn start(config: &ProcessConfig, scratch: &Path) -> Result<(Pid, Streams)> {
     fs::create_dir(scratch)?;
     let [pid_file, process_file, socket] = ["pid", "process", "console"].map(|it| scratch.join(it));
-    let mut command = runtime(if config.exec.is_some() { "exec" } else { "create" });
+    let verb = if config.exec.is_some() { "exec" } else { "create" };
+    let mut command = runtime(verb, config.oom_score_adj);
     match &config.exec {
         Some(process) => {
             fs::write(&process_file, process)?;

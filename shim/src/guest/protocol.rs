@@ -20,6 +20,9 @@ pub const ERRORS: u8 = 1;
 /// The terminal's rows and columns follow, each as a little-endian `u16`.
 pub const RESIZE: u8 = 2;
 
+/// The link by which the kubelet makes a version of a ConfigMap or a Secret the current one.
+pub const CURRENT_VERSION: &str = "..data";
+
 /// The first message to a copy of the shim in the guest.
 #[derive(Serialize, Deserialize)]
 pub enum Role {
@@ -27,6 +30,10 @@ pub enum Role {
     PodAgent,
     /// Start a process, reply with its ID, and then send each [`ProcessEvent`].
     ProcessAgent(ProcessConfig),
+    /// Connect stdin and stdout to this TCP port of the guest's loopback.
+    Connect(u16),
+    /// Stand in for Docker's DNS server.
+    DnsRelay,
     /// End all containers, and exit when their process agents have.
     Shutdown,
 }
@@ -38,6 +45,7 @@ pub struct ProcessConfig {
     pub container: String,
     /// The OCI process to add to the container, as JSON. `None` creates the container.
     pub exec: Option<String>,
+    pub oom_score_adj: i64,
     pub has_stdin: bool,
     pub has_terminal: bool,
     /// What to sync when the process has ended.
@@ -69,6 +77,19 @@ pub enum PodRequest {
         restrictions: TreeRestrictions,
     },
     Unmount(PathBuf),
+    /// Makes `target` a directory or a file of a volume in the guest's memory.
+    MountMemory {
+        volume: MemoryVolume,
+        target: PathBuf,
+    },
+    /// Makes `version`, a directory in the shared volume `source`, the contents of `target`.
+    Project {
+        source: PathBuf,
+        version: PathBuf,
+        target: PathBuf,
+    },
+    RemoveProjection(PathBuf),
+    SetOnlineCpus(u32),
     MountDisk {
         container: String,
         node: PathBuf,
@@ -102,7 +123,26 @@ pub enum PodRequest {
         container: String,
         files: Vec<String>,
     },
+    /// The reply is a list of [`ProcessEntry`].
+    ListProcesses(String),
     Delete(String),
+}
+
+/// An `emptyDir` in memory, or a `subPath` of one.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemoryVolume {
+    /// The same for all mounts of one volume.
+    pub id: u64,
+    /// For the tmpfs, which is mounted when it is first used and lasts as long as the pod.
+    pub options: String,
+    pub sub_path: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ProcessEntry {
+    pub pid: u32,
+    pub uid: u32,
+    pub command: String,
 }
 
 /// The contents of a cgroup's files, by name.

@@ -1,14 +1,17 @@
 //! The disks and the host's PCI functions that come and go with a container.
 
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustix::fs::makedev;
 
 use super::client::GuestClient;
 use crate::guest::protocol::PodRequest;
-use crate::spec::{Node, Spec};
-use crate::vm::VmRequest;
+use crate::spec::{BlockDevice, Node, Spec};
+use crate::vm::{DiskUse, VmRequest};
 
 /// A device in the guest. One that was added is taken away when this is dropped.
 pub struct AttachedDevice {
@@ -18,8 +21,22 @@ pub struct AttachedDevice {
 }
 
 impl AttachedDevice {
-    pub fn disk(client: &Arc<GuestClient>, image: &Path) -> Result<Self> {
-        Ok(Self { client: Arc::clone(client), id: client.vm.add_disk(image)?, is_added: true })
+    pub fn disk(client: &Arc<GuestClient>, image: &Path, purpose: DiskUse) -> Result<Self> {
+        let is_writable = purpose != DiskUse::ReadOnlyVolume;
+        let file = File::options().read(true).write(is_writable).open(image)?;
+        let id = client.vm.add_with(&VmRequest::AddDisk(image.into(), purpose), file)?;
+        Ok(Self { client: Arc::clone(client), id, is_added: true })
+    }
+
+    pub fn block(client: &Arc<GuestClient>, device: BlockDevice) -> Result<Self> {
+        let BlockDevice { major, minor, is_read_only } = device;
+        let details = fs::read_to_string(format!("/sys/dev/block/{major}:{minor}/uevent"))?;
+        let name = details.lines().find_map(|line| line.strip_prefix("DEVNAME="));
+        let node = Path::new("/dev").join(name.context("it has no name")?);
+        let is_it = node.metadata().is_ok_and(|it| it.rdev() == makedev(major, minor));
+        ensure!(is_it, "{} is not the device {major}:{minor}", node.display());
+        let purpose = if is_read_only { DiskUse::ReadOnlyVolume } else { DiskUse::Volume };
+        Self::disk(client, &node, purpose)
     }
 
     /// Adds the PCI function, unless the VM has had it from the start.
@@ -37,12 +54,17 @@ impl AttachedDevice {
         self.client.vm.request(&VmRequest::DisksOf(self.id.clone()))
     }
 
-    /// The device's disks, for a container that was granted the IOMMU group `group`.
-    pub fn nodes(&self, group: u32) -> Result<Vec<Node>> {
+    /// The device's disks, for a container that was granted it under the path `granted`.
+    pub fn nodes(&self, granted: &str) -> Result<Vec<Node>> {
         let mut nodes = Vec::new();
         for path in self.disks()? {
             let (major, minor) = self.client.query(&PodRequest::ReadDeviceNumbers(path.clone()))?;
-            nodes.push(Node { path: path.display().to_string(), major, minor, group });
+            nodes.push(Node {
+                path: path.display().to_string(),
+                major,
+                minor,
+                granted: granted.into(),
+            });
         }
         Ok(nodes)
     }
@@ -76,4 +98,10 @@ pub fn granted(spec: &Spec) -> Result<Vec<(u32, String)>> {
         }
     }
     Ok(functions)
+}
+
+/// Whether any function of the host's is bound to VFIO.
+pub fn host_has_functions() -> bool {
+    let mut nodes = fs::read_dir("/dev/vfio").into_iter().flatten().flatten();
+    nodes.any(|node| node.file_name() != "vfio")
 }

@@ -15,6 +15,7 @@ use super::root;
 use crate::guest::protocol::PodRequest;
 use crate::mount_flags::Restrictions;
 use crate::spec::Spec;
+use crate::vm::DiskUse;
 
 /// A sparse ext4 image that the guest has mounted, until this is dropped.
 pub struct Disk {
@@ -38,7 +39,7 @@ impl Disk {
             .and_then(|file| file.set_len(mib.saturating_mul(1 << 20)))
             .with_context(|| format!("cannot make {}", image.display()))?;
         let restrictions = copy_root(request, spec, &image)?;
-        let device = AttachedDevice::disk(client, &image)?;
+        let device = AttachedDevice::disk(client, &image, DiskUse::Root)?;
         // The VM has the image open, and frees its space by closing it.
         fs::remove_file(&image)?;
         let node = device.disks()?.pop().context("the guest has lost the container's disk")?;

@@ -6,21 +6,27 @@ mod devices;
 mod directory;
 mod disk;
 mod export;
+mod label;
+mod member;
+mod memory_volume;
+mod network;
+mod port_forward;
 mod programs;
+mod projection;
 mod root;
+mod size;
+mod volumes;
+mod weak_map;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::fs;
-use std::hash::Hash;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use containerd_shim::api::CreateTaskRequest;
-use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use turnstile_pod_network::Joined;
 use turnstile_sys::lock;
 use turnstile_vmm::{Dax, Net, PciDevice, Sandbox, Share, Vm, VmBuilder};
@@ -28,64 +34,67 @@ use turnstile_vmm::{Dax, Net, PciDevice, Sandbox, Share, Vm, VmBuilder};
 pub use cgroup::Cgroup;
 pub use client::GuestClient;
 use devices::AttachedDevice;
-use directory::{Entry, PodDirectory, Tree};
+use directory::{Entry, PodDirectory};
 use disk::Disk;
 use export::Export;
+use label::Label;
+pub use label::remove_stale;
+use member::{GuestPids, Member};
+use network::Network;
+use size::Sizer;
+use volumes::{Volume, Volumes};
+use weak_map::WeakMap;
 
 use crate::config::{Config, Rootfs};
 use crate::guest;
-use crate::guest::protocol::{PodRequest, ProcessConfig, WritableMount};
-use crate::mount_flags::TreeRestrictions;
-use crate::spec::{Bind, Place, Spec};
+use crate::guest::protocol::{PodRequest, WritableMount};
+use crate::spec::{BlockDevice, CRI_APPARMOR_PROFILE, Node, Place, Spec};
 use crate::vm::VmProcess;
-
-/// A source's mount, device and inode, and whether it is recursive and read-only.
-type VolumeKey = (u64, u64, u64, bool, bool);
 
 /// Dropping the pod, after its containers' resources, stops the VM, and then undoes the rest.
 pub struct Pod {
+    _label: Option<Label>,
     pub client: Arc<GuestClient>,
+    pub network: Network,
+    pub sizer: Arc<Sizer>,
     config: Config,
     directory: Arc<PodDirectory>,
-    /// Containers that mount one source see one file system, so its locks and caches are shared.
-    volumes: WeakMap<VolumeKey, Export>,
+    volumes: Volumes,
     /// The PCI functions, by address.
     functions: WeakMap<String, AttachedDevice>,
-    name_count: AtomicU64,
-    sandbox_pid: OnceLock<i32>,
+    block_devices: WeakMap<BlockDevice, AttachedDevice>,
+    member_count: AtomicU64,
+    guest_pids: GuestPids,
+    /// The highest of its containers' scores.
+    oom_score_adj: AtomicI64,
     _programs: Vec<Entry>,
-    network: Option<Joined>,
     _cgroup: Option<Cgroup>,
 }
 
 /// A container's files and devices, which go when this is dropped.
 pub struct ContainerResources {
-    /// What the guest calls the container.
-    pub name: String,
     pub writable_mounts: Vec<WritableMount>,
     _config: Entry,
     _disk: Option<Disk>,
     _root: Option<Export>,
-    _volumes: Vec<Arc<Export>>,
-    _functions: Vec<Arc<AttachedDevice>>,
+    _volumes: Vec<Volume>,
+    _devices: Vec<Arc<AttachedDevice>>,
     _bundle: Entry,
+    pub member: Member,
 }
 
-/// Values that last for as long as any container has them.
-struct WeakMap<K, T>(Mutex<HashMap<K, Weak<T>>>);
-
 impl Pod {
-    /// Boots a VM that suits its first container.
-    pub fn start(request: &CreateTaskRequest, spec: &Spec) -> Result<Self> {
-        let config = Config::load()?.for_pod(spec.limits(), &spec.annotations())?;
-        let network = match spec.network_namespace() {
-            Some(path) => {
-                Some(turnstile_pod_network::join(path).context("cannot join the pod's network")?)
-            }
-            None => None,
-        };
+    /// Boots a VM that suits its first container. `prepare_network` gets the ID of the VM's process
+    /// before the boot, so that the interfaces which it gives that process are there from the start.
+    pub fn start(
+        request: &CreateTaskRequest,
+        spec: &Spec,
+        prepare_network: impl FnOnce(u32) -> Result<()>,
+    ) -> Result<Self> {
+        let host_config = Config::load()?;
+        let annotations = spec.annotations();
+        let config = host_config.clone().for_pod(spec.limits(), &annotations)?;
         let directory = PodDirectory::new().context("cannot make the pod's directory")?;
-        let builder = configure_vm(&config, spec, directory.view(), network.as_ref())?;
         let mut programs = programs::install(&directory, &config.runtime)?;
 
         // The cgroup is declared before the VM, so that a failure drops it after the VM.
@@ -93,28 +102,48 @@ impl Pod {
             Some(path) => Some(Cgroup::named(path)?),
             None => None,
         };
-        let vm = directory.inside(VmProcess::spawn).context("cannot start the VM's process")?;
+        let vm = directory.inside(|| VmProcess::spawn(spec.network_namespace()));
+        let vm = vm.context("cannot start the VM's process")?;
         if let Some(cgroup) = &cgroup {
             cgroup.add_process(vm.pid())?;
         }
+        prepare_network(vm.pid())?;
+        let joined = network::join(vm.pid())?;
+
+        let is_sandbox = spec.sandbox_id().is_some();
+        let mut functions: BTreeSet<_> =
+            devices::granted(spec)?.into_iter().map(|(_, address)| address).collect();
+        functions.extend(joined.virtual_functions().iter().cloned());
+        let may_get_functions =
+            !functions.is_empty() || (is_sandbox && devices::host_has_functions());
+        let sizer = Sizer::new(&host_config, &config, &annotations, may_get_functions);
+        let builder = configure_vm(&config, directory.view(), &joined, functions);
+        let builder = sizer.configure(builder, &config.cmdline)?;
         let name = spec.pod_name().unwrap_or(&request.id);
-        if let Some(modules) = vm.boot(name, spec.network_namespace(), builder.config())? {
-            programs.extend(programs::install_modules(&directory, &modules)?);
+        let booted = vm.boot(name, apparmor_profile(spec), builder.config())?;
+        if let Some(modules) = &booted.modules {
+            programs.extend(programs::install_modules(&directory, modules)?);
         }
+        let label = match (&booted.id, spec.pod_namespace()) {
+            (Some(id), Some(namespace)) => Some(Label::write(id, namespace, name)?),
+            _ => None,
+        };
         let client = Arc::new(GuestClient::new(vm)?);
-        if let Some(network) = &network {
-            client.request(&PodRequest::SetUpNetwork(network.plan().clone()))?;
-        }
+        let network = Network::start(joined, &client, is_sandbox)?;
         Ok(Self {
+            _label: label,
             client,
+            network,
+            sizer: Arc::new(sizer),
             config,
             directory,
-            volumes: WeakMap(Mutex::default()),
-            functions: WeakMap(Mutex::default()),
-            name_count: AtomicU64::new(0),
-            sandbox_pid: OnceLock::new(),
+            volumes: Volumes::default(),
+            functions: WeakMap::default(),
+            block_devices: WeakMap::default(),
+            member_count: AtomicU64::new(0),
+            guest_pids: GuestPids::default(),
+            oom_score_adj: AtomicI64::new(i64::MIN),
             _programs: programs,
-            network,
             _cgroup: cgroup,
         })
     }
@@ -124,30 +153,18 @@ impl Pod {
         self.client.vm.pid()
     }
 
-    /// Refuses a later container that would not get the namespaces or the policy that it expects.
+    /// Refuses a later container that would not get the network or the policy that it expects.
     pub fn check_member(&self, spec: &Spec) -> Result<()> {
         let identity = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino()));
-        for (kind, path) in spec.namespaces_to_join() {
-            let name = if kind == "network" { "net" } else { kind };
-            let sandbox = PathBuf::from(format!("/proc/{}/ns/{name}", self.pid()));
-            // The VM's process has the host's other namespaces, so only the path tells those apart.
-            let is_sandboxes = path == sandbox
-                || (kind == "network" && identity(path).ok() == Some(identity(&sandbox)?));
+        if let Some(path) = spec.network_namespace() {
+            let sandbox = identity(format!("/proc/{}/ns/net", self.pid()).as_ref())?;
             ensure!(
-                is_sandboxes,
-                "linux.namespaces: the {kind} namespace {} is not its sandbox's",
+                identity(path).ok() == Some(sandbox),
+                "linux.namespaces: the network namespace {} is not its sandbox's",
                 path.display()
             );
         }
-        self.check_network()
-    }
-
-    /// Fails if the pod's network namespace has got firewall rules or filters since the VM started.
-    pub fn check_network(&self) -> Result<()> {
-        match &self.network {
-            Some(network) => network.check_policy().context("cannot use the pod's network"),
-            None => Ok(()),
-        }
+        self.network.refresh()
     }
 
     /// Gives the guest a container's root, mounts, devices and configuration.
@@ -156,13 +173,15 @@ impl Pod {
         request: &CreateTaskRequest,
         spec: &Spec,
     ) -> Result<ContainerResources> {
-        let name = self.next_name();
-        let bundle = self.directory.make(&guest::bundle(&name), |_| Ok(()))?;
+        let index = self.member_count.fetch_add(1, Ordering::Relaxed);
+        let member = Member::new(index, &self.client, &self.sizer, &self.guest_pids)?;
+        let name = &member.name;
+        let bundle = self.directory.make(&guest::bundle(name), |_| Ok(()))?;
         let mut writable_mounts = Vec::new();
         let mut root = None;
         let mut disk = None;
         if self.config.rootfs == Rootfs::Blk {
-            disk = Some(Disk::create(&self.client, &name, request, spec, self.config.disk_mib)?);
+            disk = Some(Disk::create(&self.client, name, request, spec, self.config.disk_mib)?);
         } else {
             let path = bundle.path().join("root");
             let (entry, restrictions) =
@@ -173,28 +192,22 @@ impl Pod {
             }
         }
 
-        let mut functions = Vec::new();
-        let mut nodes = Vec::new();
-        for (group, address) in devices::granted(spec)? {
-            let attach = || AttachedDevice::function(&self.client, &address);
-            let function = self.functions.get(address.clone(), attach).context("linux.devices")?;
-            nodes.extend(function.nodes(group)?);
-            functions.push(function);
-        }
+        let (devices, nodes) = self.attach_devices(spec).context("linux.devices")?;
         let mut volumes = Vec::new();
         let place = Place {
-            root: root.as_ref().map_or_else(|| guest::disk_root(&name), |it| it.path().into()),
+            root: root.as_ref().map_or_else(|| guest::disk_root(name), |it| it.path().into()),
             cgroup: format!("/{name}"),
-            sandbox_pid: self.sandbox_pid.get().copied(),
+            guest_pids: lock(&self.guest_pids).clone(),
             nodes,
         };
         let (json, sysctls) = spec.for_guest(&place, |destination, bind| {
             let is_writable = !bind.is_read_only;
-            let volume = volumes.push_mut(self.volume(bind)?);
-            if is_writable {
-                writable_mounts.extend(volume.writable_mounts(destination));
+            let volume =
+                volumes.push_mut(self.volumes.open(bind, &self.client, &self.directory)?);
+            if let (true, Volume::Shared(export)) = (is_writable, &volume) {
+                writable_mounts.extend(export.writable_mounts(destination));
             }
-            Ok((volume.path().into(), volume.restrictions()))
+            Ok(volume.source())
         })?;
         if spec.may_administer_network() {
             // If this fails, iptables-legacy fails in the container and says what it lacks.
@@ -203,94 +216,84 @@ impl Pod {
         if !sysctls.is_empty() {
             self.client.request(&PodRequest::SetSysctls(sysctls))?;
         }
+        // A sandbox does nothing, and its limits and its score are not the pod's.
+        if spec.sandbox_id() != Some(&request.id) {
+            self.make_room(name, spec)?;
+        }
         Ok(ContainerResources {
             _config: self.directory.write(&bundle.path().join("config.json"), &json.to_string())?,
-            name,
             writable_mounts,
             _disk: disk,
             _root: root,
             _volumes: volumes,
-            _functions: functions,
+            _devices: devices,
             _bundle: bundle,
+            member,
         })
     }
 
-    /// Returns the guest's ID of the process, and its agent's input, output and events.
-    pub fn start_process(&self, config: ProcessConfig) -> Result<(i32, [UnixStream; 3])> {
-        let (pid, streams) = self.client.start_process(config)?;
-        // The pod's first process is its sandbox.
-        self.sandbox_pid.get_or_init(|| pid);
-        Ok((pid, streams))
+    /// Sizes the VM for a new container, and has the host's OOM killer treat the VM as it would that.
+    fn make_room(&self, container: &str, spec: &Spec) -> Result<()> {
+        if let Err(error) = self.sizer.set(&self.client, container, spec.demand()) {
+            log::warn!("a container starts with less than it has asked for: {error:#}");
+        }
+        let score = spec.process_defaults().oom_score_adj;
+        let score = self.oom_score_adj.fetch_max(score, Ordering::Relaxed).max(score);
+        fs::write(format!("/proc/{}/oom_score_adj", self.pid()), score.to_string())
+            .context("process.oomScoreAdj")
     }
 
-    fn volume(&self, bind: Bind) -> Result<Arc<Export>> {
-        let source = fs::metadata(&bind.source)?;
-        let mount = statx(CWD, &bind.source, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
-        let key =
-            |is_read_only| (mount, source.dev(), source.ino(), bind.is_recursive, is_read_only);
-        // What the guest can write anyway is left to its runtime to protect.
-        let is_read_only = bind.is_read_only && !self.volumes.has(&key(false));
-        self.volumes.get(key(is_read_only), || {
-            let path = Path::new("/volumes").join(self.next_name());
-            let restrictions = TreeRestrictions::of(&bind.source, bind.is_recursive)?;
-            let entry =
-                self.directory.attach(&path, Tree::copy(&Bind { is_read_only, ..bind })?)?;
-            Export::new(&self.client, entry, restrictions)
-        })
-    }
-
-    /// No name is used twice, since the guest may remember what was there.
-    fn next_name(&self) -> String {
-        self.name_count.fetch_add(1, Ordering::Relaxed).to_string()
+    fn attach_devices(&self, spec: &Spec) -> Result<(Vec<Arc<AttachedDevice>>, Vec<Node>)> {
+        let mut attached = Vec::new();
+        let mut nodes = Vec::new();
+        for (group, address) in devices::granted(spec)? {
+            let attach = || AttachedDevice::function(&self.client, &address);
+            let function = attached.push_mut(self.functions.get(address.clone(), attach)?);
+            nodes.extend(function.nodes(&format!("/dev/vfio/{group}"))?);
+        }
+        for (path, device) in spec.block_devices() {
+            let attach = || AttachedDevice::block(&self.client, device).context(path.to_owned());
+            let disk = attached.push_mut(self.block_devices.get(device, attach)?);
+            let whole = disk.nodes(path)?.into_iter().min_by_key(|node| node.path.len());
+            nodes.push(Node { path: path.into(), ..whole.context("the guest has lost a disk")? });
+        }
+        Ok((attached, nodes))
     }
 }
 
-/// The VM of a pod whose directory is `root`.
+/// The profile for the VM's process. A sandbox has none, so it gets the one that its containers will
+/// ask for, if the host has loaded that.
+fn apparmor_profile(spec: &Spec) -> Option<&str> {
+    if spec.sandbox_id().is_none() {
+        return spec.apparmor_profile();
+    }
+    let loaded = fs::read_to_string("/sys/kernel/security/apparmor/profiles").ok()?;
+    loaded.contains(&format!("{CRI_APPARMOR_PROFILE} (")).then_some(CRI_APPARMOR_PROFILE)
+}
+
+/// The VM of a pod whose directory is `root`, but for its size.
 fn configure_vm(
     config: &Config,
-    spec: &Spec,
     root: &Path,
-    network: Option<&Joined>,
-) -> Result<VmBuilder> {
+    network: &Joined,
+    functions: BTreeSet<String>,
+) -> VmBuilder {
     let dax = if config.rootfs == Rootfs::FsDax { Dax::Eager } else { Dax::Off };
     // A snapshot is the container's own, while a volume is shared with the host.
     let root = Share::directory("pod", root).follow_mounts(true).privileged_at("containers/*/root");
-    let mut vm = Vm::builder().root_share(root.dax(dax)).agent(true).cmdline(&config.cmdline);
-    vm = vm.cpus(config.cpus).memory_mib(config.memory_mib).sandbox(Sandbox::On).hot_plug(true);
-    vm = vm.counting(config.counters);
+    let mut vm = Vm::builder().root_share(root.dax(dax)).agent(true);
+    vm = vm.sandbox(Sandbox::On).hot_plug(true).counting(config.counters);
     if let Some(kernel) = &config.kernel {
         vm = vm.kernel(kernel);
     }
     if let Some(pool) = &config.pool {
         vm = vm.pool(pool);
     }
-    let mut functions: BTreeSet<_> =
-        devices::granted(spec)?.into_iter().map(|(_, address)| address).collect();
-    if let Some(network) = network {
-        functions.extend(network.virtual_functions().iter().cloned());
-        for tap in network.taps() {
-            vm = vm.net(Net::tap(&tap.name).mac(tap.mac));
-        }
+    for tap in network.taps() {
+        vm = vm.net(Net::tap(&tap.name).mac(tap.mac));
     }
     for address in functions {
         vm = vm.device(PciDevice::new(address));
     }
-    Ok(vm)
-}
-
-impl<K: Hash + Eq, T> WeakMap<K, T> {
-    fn has(&self, key: &K) -> bool {
-        lock(&self.0).get(key).is_some_and(|value| value.strong_count() > 0)
-    }
-
-    fn get(&self, key: K, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let mut values = lock(&self.0);
-        values.retain(|_, value| value.strong_count() > 0);
-        if let Some(value) = values.get(&key).and_then(Weak::upgrade) {
-            return Ok(value);
-        }
-        let value = Arc::new(make()?);
-        values.insert(key, Arc::downgrade(&value));
-        Ok(value)
-    }
+    vm
 }

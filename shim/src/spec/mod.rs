@@ -3,6 +3,9 @@
 //! The configuration is kept as JSON, and not in the types of `oci-spec`, so that a setting
 //! unknown here still reaches the runtime.
 
+mod demand;
+mod devices;
+mod process;
 mod translate;
 
 use std::collections::BTreeMap;
@@ -10,8 +13,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+pub use demand::Demand;
+pub use devices::{BlockDevice, Node};
+pub use process::{CRI_APPARMOR_PROFILE, ProcessDefaults, check_process};
 use serde_json::Value;
-pub use translate::{Bind, Node, Place, resources_in_guest};
+pub use translate::{Bind, Place, resources_in_guest};
 
 use crate::config::Limits;
 
@@ -19,19 +25,12 @@ const CRI: &str = "io.kubernetes.cri.";
 
 /// What only the host could apply, and would not confine a process in a guest.
 const HOST_ONLY: [&str; 5] = [
-    "/hooks",
+    "/hooks/createContainer",
     "/linux/mountLabel",
     "/linux/intelRdt",
     "/linux/netDevices",
     "/linux/seccomp/listenerPath",
 ];
-const HOST_ONLY_IN_A_PROCESS: [&str; 2] = ["apparmorProfile", "selinuxLabel"];
-
-/// Character devices whose numbers mean the same in every kernel: memory, terminals, tun and FUSE.
-fn is_universal(device: &Value) -> bool {
-    let numbers = (device["major"].as_u64(), device["minor"].as_u64());
-    device["type"] == "c" && matches!(numbers, (Some(1 | 5), _) | (Some(10), Some(200 | 229)))
-}
 
 pub struct Spec {
     json: Value,
@@ -63,6 +62,18 @@ impl Spec {
         self.cri("sandbox-name")
     }
 
+    pub fn pod_namespace(&self) -> Option<&str> {
+        self.cri("sandbox-namespace")
+    }
+
+    pub fn bundle(&self) -> &Path {
+        &self.bundle
+    }
+
+    pub fn hooks(&self) -> &Value {
+        &self.json["hooks"]
+    }
+
     /// The pod's limits if the container is a sandbox, or else its own.
     pub fn limits(&self) -> Limits {
         let limit = |annotation, pointer: &str| {
@@ -75,6 +86,11 @@ impl Spec {
         let period = limit("sandbox-cpu-period", "/cpu/period").unwrap_or(100_000);
         Limits {
             cpus: limit("sandbox-cpu-quota", "/cpu/quota").map(|quota| quota.div_ceil(period)),
+            // The kubelet asks for 1,024 shares for each processor that the pod requests.
+            requested_cpus: self
+                .cri("sandbox-cpu-shares")
+                .and_then(|it| it.parse().ok())
+                .map_or(0, |shares: u64| shares.div_ceil(1024)),
             memory_bytes: limit("sandbox-memory", "/memory/limit"),
         }
     }
@@ -102,18 +118,6 @@ impl Spec {
             .map(Path::new)
     }
 
-    /// The type and the path of each namespace that the container does not get anew.
-    pub fn namespaces_to_join(&self) -> impl Iterator<Item = (&str, &Path)> {
-        self.list("namespaces").filter_map(|namespace| {
-            Some((namespace["type"].as_str()?, Path::new(path_of(namespace)?)))
-        })
-    }
-
-    /// The IOMMU groups that the container is granted.
-    pub fn vfio_groups(&self) -> impl Iterator<Item = u32> {
-        self.list("devices").filter_map(vfio_group)
-    }
-
     /// Refuses, by name, what cannot be had in a guest.
     pub fn check(&self) -> Result<()> {
         if let Some(pointer) = HOST_ONLY.iter().find(|it| self.json.pointer(it).is_some_and(is_set))
@@ -139,10 +143,7 @@ impl Spec {
         }
         let has_network = self.list("namespaces").any(|namespace| namespace["type"] == "network");
         ensure!(has_network, "linux.namespaces: a VM cannot share the host's network");
-        match self.list("devices").find(|device| !is_vfio(device) && !is_universal(device)) {
-            Some(device) => bail!("linux.devices: {} cannot be passed to a VM", device["path"]),
-            None => Ok(()),
-        }
+        self.check_devices()
     }
 
     fn list(&self, key: &str) -> impl Iterator<Item = &Value> {
@@ -154,28 +155,12 @@ impl Spec {
     }
 }
 
-pub fn check_process(process: &Value) -> Result<()> {
-    let is_wanted = |key: &&&str| is_set(&process[**key]) && process[**key] != "unconfined";
-    match HOST_ONLY_IN_A_PROCESS.iter().find(is_wanted) {
-        Some(key) => bail!("process.{key} {} cannot be applied in a VM", process[key]),
-        None => Ok(()),
-    }
-}
-
 fn mount_options(mount: &Value) -> impl DoubleEndedIterator<Item = &str> {
     mount["options"].as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
 fn path_of(entry: &Value) -> Option<&str> {
     entry["path"].as_str().filter(|path| !path.is_empty())
-}
-
-fn vfio_group(device: &Value) -> Option<u32> {
-    path_of(device)?.strip_prefix("/dev/vfio/")?.parse().ok()
-}
-
-fn is_vfio(device: &Value) -> bool {
-    path_of(device).is_some_and(|path| path.starts_with("/dev/vfio/"))
 }
 
 fn is_set(value: &Value) -> bool {
@@ -204,13 +189,14 @@ mod tests {
     #[test]
     fn what_a_guest_cannot_apply_is_refused_by_name() {
         spec(|_| {}).check().unwrap();
+        spec(|it| it["process"]["apparmorProfile"] = "docker-default".into()).check().unwrap();
         type Change = fn(&mut Value);
         let changes: [(Change, &str); 7] = [
             (|it| it["mounts"] = json!([{ "destination": "/m", "options": ["rshared"] }]), "/m"),
             (|it| it["mounts"] = json!([{ "options": ["rbind", "rslave"] }]), "rslave"),
             (|it| it["process"]["apparmorProfile"] = "strict".into(), "process.apparmorProfile"),
             (|it| it["linux"]["mountLabel"] = "label".into(), "linux.mountLabel"),
-            (|it| it["hooks"]["prestart"] = json!([{ "path": "/x" }]), "hooks"),
+            (|it| it["hooks"]["createContainer"] = json!([{ "path": "/x" }]), "hooks"),
             (|it| it["linux"]["namespaces"] = json!([]), "host's network"),
             (
                 |it| {

@@ -1,12 +1,13 @@
 //! What a container's configuration becomes in the guest.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Spec, is_vfio, mount_options, path_of, vfio_group};
+use super::{Node, Spec, mount_options, path_of};
 use crate::mount_flags::Restrictions;
 
 /// A bind mount's source on the host.
@@ -20,17 +21,9 @@ pub struct Bind {
 pub struct Place {
     pub root: PathBuf,
     pub cgroup: String,
-    /// The guest's ID of the process whose namespaces a pod's containers join.
-    pub sandbox_pid: Option<i32>,
+    /// The guest's ID of the first process of each of the pod's containers, by its PID on the host.
+    pub guest_pids: BTreeMap<u32, i32>,
     pub nodes: Vec<Node>,
-}
-
-/// A block device that the guest has made of a function in a granted IOMMU group.
-pub struct Node {
-    pub path: String,
-    pub major: u32,
-    pub minor: u32,
-    pub group: u32,
 }
 
 impl Spec {
@@ -48,6 +41,11 @@ impl Spec {
         // Debian 12's crun refuses containerd 2's 1.2, which only adds to 1.0.
         json["ociVersion"] = json!("1.0.2");
         json["root"]["path"] = json!(place.root);
+        self.process_defaults().apply(&mut json["process"]);
+        // The other hooks are programs of the host's, which the shim runs.
+        if let Some(Value::Object(hooks)) = json.get_mut("hooks") {
+            hooks.retain(|stage, _| stage == "startContainer");
+        }
         for mount in json["mounts"].as_array_mut().into_iter().flatten() {
             if let Some(bind) = self.bind(mount) {
                 let what =
@@ -76,7 +74,8 @@ impl Spec {
         let linux = &mut json["linux"];
         linux["cgroupsPath"] = json!(place.cgroup);
         self.devices_in_guest(linux, &place.nodes);
-        let is_own = |it: &&Value| it["type"] != "network" || !self.has_the_guests_network();
+        // The guest's own network stands for the namespace that the host has for the container.
+        let is_own = |it: &&Value| it["type"] != "network";
         let namespaces =
             self.list("namespaces").filter(is_own).map(|it| namespace_in_guest(it, place));
         linux["namespaces"] = namespaces.collect::<Result<_>>()?;
@@ -85,9 +84,7 @@ impl Spec {
         }
 
         let mut network_settings = BTreeMap::new();
-        if self.has_the_guests_network()
-            && let Some(Value::Object(settings)) = linux.get_mut("sysctl")
-        {
+        if let Some(Value::Object(settings)) = linux.get_mut("sysctl") {
             for (key, value) in &*settings {
                 if key.starts_with("net.")
                     && let Some(value) = value.as_str()
@@ -113,41 +110,6 @@ impl Spec {
         let source = self.bundle.join(mount["source"].as_str()?);
         Some(Bind { source, is_recursive, is_read_only })
     }
-
-    /// Each node takes the place of its group's file, with that file's owner and mode.
-    fn devices_in_guest(&self, linux: &mut Value, nodes: &[Node]) {
-        let (groups, mut devices): (Vec<_>, Vec<_>) =
-            self.list("devices").cloned().partition(is_vfio);
-        let mut rules = linux["resources"]["devices"].as_array().cloned().unwrap_or_default();
-        // In the guest, those numbers are some other device's.
-        let names = |rule: &Value, it: &Value| {
-            ["type", "major", "minor"].iter().all(|key| rule[key] == it[key])
-        };
-        rules.retain(|rule| !groups.iter().any(|group| names(rule, group)));
-        for Node { path, major, minor, group } in nodes {
-            let mut device = groups
-                .iter()
-                .find(|it| vfio_group(it) == Some(*group))
-                .cloned()
-                .unwrap_or_default();
-            device["path"] = json!(path);
-            device["type"] = json!("b");
-            device["major"] = json!(major);
-            device["minor"] = json!(minor);
-            devices.push(device);
-            rules.push(json!({ "allow": true, "type": "b", "major": major, "minor": minor, "access": "rwm" }));
-        }
-        linux["devices"] = devices.into();
-        if !groups.is_empty() {
-            linux["resources"]["devices"] = rules.into();
-        }
-    }
-
-    /// A pod's network is the guest's own. So is that of a container with a device, which may be a
-    /// NIC.
-    fn has_the_guests_network(&self) -> bool {
-        self.network_namespace().is_some() || self.vfio_groups().next().is_some()
-    }
 }
 
 /// The host's processors and memory nodes are not the guest's.
@@ -157,14 +119,19 @@ pub fn resources_in_guest(resources: &mut Value) {
     }
 }
 
+/// A container may join the namespaces of another in its pod, which it names by that one's PID.
 fn namespace_in_guest(namespace: &Value, place: &Place) -> Result<Value> {
     let kind = namespace["type"].as_str().unwrap_or_default();
-    match (path_of(namespace), kind, place.sandbox_pid) {
-        (None, ..) => Ok(namespace.clone()),
-        (_, "ipc" | "uts" | "pid" | "user", Some(pid)) => {
-            Ok(json!({ "type": kind, "path": format!("/proc/{pid}/ns/{kind}") }))
+    let Some(path) = path_of(namespace) else { return Ok(namespace.clone()) };
+    let file = |pid: &dyn Display| format!("/proc/{pid}/ns/{kind}");
+    match place.guest_pids.iter().find(|(host_pid, _)| path == file(host_pid)) {
+        Some((_, pid)) if ["ipc", "uts", "pid", "user"].contains(&kind) => {
+            Ok(json!({ "type": kind, "path": file(pid) }))
         }
-        (Some(path), ..) => bail!("linux.namespaces: a VM cannot join the {kind} namespace {path}"),
+        _ if place.guest_pids.is_empty() => {
+            bail!("linux.namespaces: a VM cannot join the {kind} namespace {path}")
+        }
+        _ => bail!("linux.namespaces: the {kind} namespace {path} is not its sandbox's"),
     }
 }
 
@@ -183,6 +150,7 @@ mod tests {
             it["linux"]["namespaces"] = json!([
                 { "type": "network", "path": "/proc/900/ns/net" },
                 { "type": "ipc", "path": "/proc/900/ns/ipc" },
+                { "type": "pid", "path": "/proc/901/ns/pid" },
                 { "type": "mount" },
             ]);
             it["linux"]["sysctl"] = json!({ "net.core.somaxconn": "9", "kernel.shmmax": "1" });
@@ -196,7 +164,7 @@ mod tests {
         let place = Place {
             root: "/1/root".into(),
             cgroup: "/1".into(),
-            sandbox_pid: Some(7),
+            guest_pids: [(900, 7), (901, 8)].into(),
             nodes: Vec::new(),
         };
         let export = |_: &str, bind: Bind| {
@@ -208,7 +176,7 @@ mod tests {
             Ok(("/volume".into(), inherited))
         };
         let (guest, network) = spec.for_guest(&place, export).unwrap();
-        let namespaces = json!([{ "type": "ipc", "path": "/proc/7/ns/ipc" }, { "type": "mount" }]);
+        let namespaces = json!([{ "type": "ipc", "path": "/proc/7/ns/ipc" }, { "type": "pid", "path": "/proc/8/ns/pid" }, { "type": "mount" }]);
         assert_eq!(
             (&guest["linux"]["namespaces"], &guest["linux"]["future"]),
             (&namespaces, &json!(true))

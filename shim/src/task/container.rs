@@ -15,10 +15,12 @@ use turnstile_sys::lock;
 
 use super::error::StatusError;
 use super::events::Events;
+use super::hooks::Hooks;
 use super::process::TaskProcess;
-use crate::guest::protocol::{CgroupFiles, PodRequest};
+use crate::guest::protocol::{CgroupFiles, PodRequest, ProcessEntry};
 use crate::pod::{ContainerResources, Pod};
-use crate::spec::{self, Spec};
+use crate::spec::{self, ProcessDefaults, Spec};
+use crate::stand_in;
 
 pub struct Container {
     pub bundle: String,
@@ -27,12 +29,18 @@ pub struct Container {
     events: Events,
     resources: ContainerResources,
     pod: Arc<Pod>,
+    defaults: ProcessDefaults,
+    /// Whether its client looks the PIDs of its processes up on the host.
+    needs_stand_ins: bool,
+    /// This is last, since `poststop` follows the end of all the rest.
+    hooks: Hooks,
 }
 
 impl Container {
     pub fn create(
         request: CreateTaskRequest,
         spec: &Spec,
+        hooks: Hooks,
         pod: Arc<Pod>,
         events: Events,
     ) -> Result<Self> {
@@ -42,21 +50,28 @@ impl Container {
         let first = TaskProcess::new(&id, &id, stdio.clone(), None, events.clone());
 
         let transition = lock(&first.transition);
-        first.launch(&pod, &resources)?;
+        let defaults = spec.process_defaults();
+        first.launch(&pod, &resources, defaults.oom_score_adj)?;
+        if let Some(pid) = first.guest_pid() {
+            resources.member.set_guest_pid(pid);
+        }
         events.send(TaskCreate {
             container_id: id,
             bundle: bundle.clone(),
             rootfs,
             io: Some(stdio).into(),
-            pid: pod.pid(),
+            pid: resources.member.pid,
             ..Default::default()
         });
         drop(transition);
-        Ok(Self { bundle, first, execs: Mutex::default(), events, resources, pod })
+        let needs_stand_ins = &*events.namespace == "moby"
+            || spec.annotations().keys().any(|key| key.starts_with("nerdctl/"));
+        let execs = Mutex::default();
+        Ok(Self { bundle, first, execs, events, resources, pod, defaults, needs_stand_ins, hooks })
     }
 
     pub fn pid(&self) -> u32 {
-        self.pod.pid()
+        self.resources.member.pid
     }
 
     /// An empty `exec_id` names the first process.
@@ -78,9 +93,10 @@ impl Container {
 
     pub fn add_process(&self, request: ExecProcessRequest) -> Result<()> {
         let ExecProcessRequest { id, exec_id, stdin, stdout, stderr, terminal, spec, .. } = request;
-        let process: Value =
+        let mut process: Value =
             serde_json::from_slice(&spec.value).context("cannot read the process")?;
         spec::check_process(&process)?;
+        self.defaults.apply(&mut process);
         require_status(&self.first, &[Status::CREATED, Status::RUNNING], "take a new process")?;
         let mut execs = lock(&self.execs);
         let Entry::Vacant(place) = execs.entry(exec_id.clone()) else {
@@ -100,12 +116,13 @@ impl Container {
         let container_id = process.container_id.clone();
         let pid = self.pid();
         if exec_id.is_empty() {
-            self.pod.check_network()?;
+            self.pod.network.refresh()?;
             process.connect_input()?;
             self.pod.client.request(&PodRequest::Start(self.name()))?;
+            self.hooks.run_after_start(pid);
             self.events.send(TaskStart { container_id, pid, ..Default::default() });
         } else {
-            process.launch(&self.pod, &self.resources)?;
+            process.launch(&self.pod, &self.resources, self.defaults.oom_score_adj)?;
             process.connect_input()?;
             self.events.send(TaskExecStarted {
                 container_id,
@@ -163,8 +180,29 @@ impl Container {
 
     pub fn update(&self, mut resources: Value) -> Result<()> {
         spec::resources_in_guest(&mut resources);
-        let resources = resources.to_string();
-        self.pod.client.request(&PodRequest::Update { container: self.name(), resources })
+        let Pod { client, sizer, .. } = &*self.pod;
+        let name = self.name();
+        let old = sizer.demand_of(&name);
+        let new = old.updated(&resources);
+        let resize = |demand| if new == old { Ok(()) } else { sizer.set(client, &name, demand) };
+        let request =
+            PodRequest::Update { container: self.name(), resources: resources.to_string() };
+        let outcome = resize(new).and_then(|()| client.request(&request));
+        if outcome.is_err() {
+            // The first error is the one that explains.
+            let _ = resize(old);
+        }
+        outcome
+    }
+
+    /// The guest's PIDs of its processes, or those of their stand-ins.
+    pub fn pids(&self) -> Result<Vec<u32>> {
+        let processes: Vec<ProcessEntry> =
+            self.pod.client.query(&PodRequest::ListProcesses(self.name()))?;
+        if self.needs_stand_ins {
+            return stand_in::start(&processes);
+        }
+        Ok(processes.iter().map(|process| process.pid).collect())
     }
 
     pub fn read_cgroup(&self, files: &[&str]) -> Result<CgroupFiles> {
@@ -216,7 +254,7 @@ impl Container {
     }
 
     fn name(&self) -> String {
-        self.resources.name.clone()
+        self.resources.member.name.clone()
     }
 }
 

@@ -11,3 +11,7 @@ pub fn to_ttrpc(error: &anyhow::Error) -> ttrpc::Error {
     let code = error.downcast_ref().map_or(Code::UNKNOWN, |StatusError(code, _)| *code);
     ttrpc::Error::RpcStatus(ttrpc::get_status(code, format!("{error:#}")))
 }
+
+pub fn not_implemented() -> StatusError {
+    StatusError(Code::UNIMPLEMENTED, "checkpoints are not implemented".into())
+}

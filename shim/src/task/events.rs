@@ -1,5 +1,6 @@
 //! Publishes events in order, through restarts of containerd.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
@@ -23,11 +24,16 @@ enum Item {
 }
 
 #[derive(Clone)]
-pub struct Events(Sender<Item>);
+pub struct Events {
+    queue: Sender<Item>,
+    /// containerd's namespace, which all of a shim's containers share.
+    pub namespace: Arc<str>,
+}
 
 impl Events {
     pub fn start(mut publisher: RemotePublisher, address: String, namespace: String) -> Self {
         let (sender, items) = mpsc::channel();
+        let events = Self { queue: sender, namespace: namespace.as_str().into() };
         let mut publish = move |topic: &str, event: &dyn MessageDyn| {
             for _ in 0..MAX_ATTEMPTS {
                 let context = context::with_duration(CALL_TIMEOUT);
@@ -49,18 +55,18 @@ impl Events {
                 }
             }
         });
-        Self(sender)
+        events
     }
 
     pub fn send(&self, event: impl Event + 'static) {
         // The send cannot fail, since the thread lasts as long as the process.
-        let _ = self.0.send(Item::Event(event.topic(), Box::new(event)));
+        let _ = self.queue.send(Item::Event(event.topic(), Box::new(event)));
     }
 
     /// Waits a while for all earlier events to be published.
     pub fn flush(&self) {
         let (sender, reached) = mpsc::channel();
-        if self.0.send(Item::Flush(sender)).is_ok()
+        if self.queue.send(Item::Flush(sender)).is_ok()
             && reached.recv_timeout(CALL_TIMEOUT) == Err(RecvTimeoutError::Timeout)
         {
             log::warn!("containerd has not taken the last events");

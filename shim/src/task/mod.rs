@@ -3,130 +3,57 @@
 mod container;
 mod error;
 mod events;
+mod hooks;
 mod input;
+mod logger;
 mod metrics;
 mod output;
 mod process;
+mod registry;
 mod stdio;
 
-use std::collections::HashMap;
-use std::path::Path;
-use std::sync::{Arc, Mutex, RwLock, Weak};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use containerd_shim::api::*;
 use containerd_shim::protos::api::ProcessInfo;
 use containerd_shim::protos::protobuf::Message;
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
-use containerd_shim::protos::ttrpc::Code;
 use containerd_shim::{ExitSignal, Task, TtrpcContext as Call, TtrpcResult};
-use turnstile_sys::lock;
 
-use container::Container;
-use error::StatusError;
+use error::not_implemented;
 pub use events::Events;
+pub use hooks::Hooks;
 pub use process::KILLED;
-
-use crate::pod::Pod;
-use crate::spec::Spec;
+use registry::Registry;
 
 pub struct Service {
-    containers: Mutex<HashMap<String, Arc<Container>>>,
-    /// The pod lasts as long as any of its containers. This is locked while one is created.
-    pod: Mutex<Weak<Pod>>,
-    /// Read-locked by each Delete, which a later Shutdown must not overtake.
-    deletions: RwLock<()>,
-    events: Events,
-    exit: Arc<ExitSignal>,
+    containers: Arc<Registry>,
 }
 
 impl Service {
     pub fn new(events: Events, exit: Arc<ExitSignal>) -> Self {
-        Self {
-            containers: Mutex::default(),
-            pod: Mutex::default(),
-            deletions: RwLock::default(),
-            events,
-            exit,
-        }
-    }
-
-    fn add(&self, request: CreateTaskRequest) -> Result<u32> {
-        let id = request.id.clone();
-        let mut current = lock(&self.pod);
-        ensure!(request.checkpoint.is_empty(), not_implemented());
-        let is_new = !lock(&self.containers).contains_key(&id);
-        ensure!(is_new, StatusError(Code::ALREADY_EXISTS, format!("there is a container {id}")));
-        let spec = Spec::load(Path::new(&request.bundle))?;
-        spec.check()?;
-        let pod = match (current.upgrade(), spec.sandbox_id()) {
-            (Some(pod), _) => {
-                pod.check_member(&spec)?;
-                pod
-            }
-            (None, Some(sandbox)) if sandbox != id => {
-                bail!("its sandbox {sandbox} is not running")
-            }
-            (None, _) => Arc::new(Pod::start(&request, &spec)?),
-        };
-        *current = Arc::downgrade(&pod);
-        let container = Container::create(request, &spec, pod, self.events.clone())?;
-        let pid = container.pid();
-        lock(&self.containers).insert(id, Arc::new(container));
-        Ok(pid)
-    }
-
-    fn remove(&self, request: &DeleteRequest) -> Result<DeleteResponse> {
-        let _under_way = self.deletions.read();
-        if request.exec_id.is_empty() {
-            // This is how containerd cancels a Create, which must end first.
-            drop(lock(&self.pod));
-        }
-        let container = self.find(&request.id)?;
-        let (exit_status, exited_at) = container.delete(&request.exec_id)?;
-        let pid = container.pid();
-        drop(container);
-        if request.exec_id.is_empty() {
-            let container = lock(&self.containers).remove(&request.id);
-            // The container's devices are gone before another asks for them. The last takes the VM.
-            let _no_creation = lock(&self.pod);
-            drop(container);
-        }
-        Ok(DeleteResponse {
-            pid,
-            exit_status,
-            exited_at: Some(exited_at).into(),
-            ..Default::default()
-        })
-    }
-
-    fn exit_if_idle(&self) {
-        let _no_deletion = self.deletions.write();
-        let _no_creation = lock(&self.pod);
-        if lock(&self.containers).is_empty() {
-            self.events.flush();
-            self.exit.signal();
-        }
-    }
-
-    fn find(&self, id: &str) -> Result<Arc<Container>> {
-        let container = lock(&self.containers).get(id).cloned();
-        container
-            .with_context(|| StatusError(Code::NOT_FOUND, format!("there is no container {id}")))
+        Self { containers: Registry::start(events, exit) }
     }
 }
 
 impl Task for Service {
-    fn create(&self, _: &Call, request: CreateTaskRequest) -> TtrpcResult<CreateTaskResponse> {
+    fn create(&self, call: &Call, request: CreateTaskRequest) -> TtrpcResult<CreateTaskResponse> {
         let name = format!("Create bundle={} terminal={}", request.bundle, request.terminal);
-        serve(&name, &request.id.clone(), "", || {
-            Ok(CreateTaskResponse { pid: self.add(request)?, ..Default::default() })
-        })
+        let id = request.id.clone();
+        let outcome = serve(&name, &id, "", || {
+            Ok(CreateTaskResponse { pid: self.containers.add(request)?, ..Default::default() })
+        });
+        // containerd knows of no task whose Create it has given up on.
+        if has_hung_up(call) {
+            self.containers.discard(&id);
+        }
+        outcome
     }
 
     fn start(&self, _: &Call, request: StartRequest) -> TtrpcResult<StartResponse> {
         serve("Start", &request.id, &request.exec_id, || {
-            let container = self.find(&request.id)?;
+            let container = self.containers.find(&request.id)?;
             container.start(&request.exec_id)?;
             Ok(StartResponse { pid: container.pid(), ..Default::default() })
         })
@@ -134,7 +61,7 @@ impl Task for Service {
 
     fn state(&self, _: &Call, request: StateRequest) -> TtrpcResult<StateResponse> {
         serve("State", &request.id, &request.exec_id, || {
-            let container = self.find(&request.id)?;
+            let container = self.containers.find(&request.id)?;
             let process = container.process(&request.exec_id)?;
             let status = container.status(&process);
             let stdio = process.stdio.clone();
@@ -159,7 +86,7 @@ impl Task for Service {
     fn wait(&self, _: &Call, request: WaitRequest) -> TtrpcResult<WaitResponse> {
         serve("Wait", &request.id, &request.exec_id, || {
             // A waiter must not hold the container, which could then not be dropped.
-            let process = self.find(&request.id)?.process(&request.exec_id)?;
+            let process = self.containers.find(&request.id)?.process(&request.exec_id)?;
             let (exit_status, exited_at) = process.wait();
             Ok(WaitResponse {
                 exit_status,
@@ -172,27 +99,28 @@ impl Task for Service {
     fn kill(&self, _: &Call, request: KillRequest) -> TtrpcResult<Empty> {
         let KillRequest { id, exec_id, signal, all, .. } = request;
         let name = format!("Kill signal={signal} all={all}");
-        perform(&name, &id, &exec_id, || self.find(&id)?.kill(&exec_id, signal, all))
+        perform(&name, &id, &exec_id, || self.containers.find(&id)?.kill(&exec_id, signal, all))
     }
 
     fn delete(&self, call: &Call, request: DeleteRequest) -> TtrpcResult<DeleteResponse> {
-        let outcome = serve("Delete", &request.id, &request.exec_id, || self.remove(&request));
+        let outcome =
+            serve("Delete", &request.id, &request.exec_id, || self.containers.remove(&request));
         // containerd 1.6 hangs up without a Shutdown once it has given up on a Delete.
-        if call.cancel_rx.try_recv().is_err_and(|error| error.is_disconnected()) {
-            self.exit_if_idle();
+        if has_hung_up(call) {
+            self.containers.exit_if_idle();
         }
         outcome
     }
 
     fn exec(&self, _: &Call, request: ExecProcessRequest) -> TtrpcResult<Empty> {
         perform("Exec", &request.id, &request.exec_id, || {
-            self.find(&request.id)?.add_process(request.clone())
+            self.containers.find(&request.id)?.add_process(request.clone())
         })
     }
 
     fn close_io(&self, _: &Call, request: CloseIORequest) -> TtrpcResult<Empty> {
         perform("CloseIO", &request.id, &request.exec_id, || {
-            let process = self.find(&request.id)?.process(&request.exec_id)?;
+            let process = self.containers.find(&request.id)?.process(&request.exec_id)?;
             if request.stdin {
                 process.close_input();
             }
@@ -202,7 +130,7 @@ impl Task for Service {
 
     fn resize_pty(&self, _: &Call, request: ResizePtyRequest) -> TtrpcResult<Empty> {
         perform("ResizePty", &request.id, &request.exec_id, || {
-            let process = self.find(&request.id)?.process(&request.exec_id)?;
+            let process = self.containers.find(&request.id)?.process(&request.exec_id)?;
             let clamp = |size: u32| size.try_into().unwrap_or(u16::MAX);
             process.resize(clamp(request.height), clamp(request.width));
             Ok(())
@@ -210,17 +138,16 @@ impl Task for Service {
     }
 
     fn pause(&self, _: &Call, request: PauseRequest) -> TtrpcResult<Empty> {
-        perform("Pause", &request.id, "", || self.find(&request.id)?.set_paused(true))
+        perform("Pause", &request.id, "", || self.containers.find(&request.id)?.set_paused(true))
     }
 
     fn resume(&self, _: &Call, request: ResumeRequest) -> TtrpcResult<Empty> {
-        perform("Resume", &request.id, "", || self.find(&request.id)?.set_paused(false))
+        perform("Resume", &request.id, "", || self.containers.find(&request.id)?.set_paused(false))
     }
 
     fn pids(&self, _: &Call, request: PidsRequest) -> TtrpcResult<PidsResponse> {
         serve("Pids", &request.id, "", || {
-            let files = self.find(&request.id)?.read_cgroup(&["cgroup.procs"])?;
-            let pids = files.values().flat_map(|text| text.lines()).flat_map(str::parse);
+            let pids = self.containers.find(&request.id)?.pids()?.into_iter();
             let processes = pids.map(|pid| ProcessInfo { pid, ..Default::default() }).collect();
             Ok(PidsResponse { processes, ..Default::default() })
         })
@@ -228,7 +155,7 @@ impl Task for Service {
 
     fn stats(&self, _: &Call, request: StatsRequest) -> TtrpcResult<StatsResponse> {
         serve("Stats", &request.id, "", || {
-            let files = self.find(&request.id)?.read_cgroup(&metrics::FILES)?;
+            let files = self.containers.find(&request.id)?.read_cgroup(&metrics::FILES)?;
             let stats = Any {
                 type_url: "io.containerd.cgroups.v2.Metrics".into(),
                 value: metrics::from_files(&files).write_to_bytes()?,
@@ -240,7 +167,9 @@ impl Task for Service {
 
     fn update(&self, _: &Call, request: UpdateTaskRequest) -> TtrpcResult<Empty> {
         perform("Update", &request.id, "", || {
-            self.find(&request.id)?.update(serde_json::from_slice(&request.resources.value)?)
+            self.containers
+                .find(&request.id)?
+                .update(serde_json::from_slice(&request.resources.value)?)
         })
     }
 
@@ -252,7 +181,7 @@ impl Task for Service {
         serve("Connect", &request.id, "", || {
             Ok(ConnectResponse {
                 shim_pid: std::process::id(),
-                task_pid: self.find(&request.id).map_or(0, |container| container.pid()),
+                task_pid: self.containers.find(&request.id).map_or(0, |container| container.pid()),
                 version: env!("CARGO_PKG_VERSION").into(),
                 ..Default::default()
             })
@@ -261,7 +190,7 @@ impl Task for Service {
 
     fn shutdown(&self, _: &Call, request: ShutdownRequest) -> TtrpcResult<Empty> {
         perform("Shutdown", &request.id, "", || {
-            self.exit_if_idle();
+            self.containers.exit_if_idle();
             Ok(())
         })
     }
@@ -295,6 +224,6 @@ fn perform(
     serve(name, id, exec_id, work).map(|()| Empty::new())
 }
 
-fn not_implemented() -> StatusError {
-    StatusError(Code::UNIMPLEMENTED, "checkpoints are not implemented".into())
+fn has_hung_up(call: &Call) -> bool {
+    call.cancel_rx.try_recv().is_err_and(|error| error.is_disconnected())
 }

@@ -14,6 +14,7 @@ use turnstile_sys::lock;
 
 use super::events::Events;
 use super::input::Input;
+use super::logger::{self, Logger};
 use super::output::{Output, Progress, READER_TIMEOUT};
 use super::stdio::Sink;
 use crate::guest::protocol::{ProcessConfig, ProcessEvent};
@@ -100,12 +101,17 @@ impl TaskProcess {
     }
 
     /// Creates the container, or adds this process to it.
-    pub fn launch(self: &Arc<Self>, pod: &Pod, container: &ContainerResources) -> Result<()> {
-        let stdout = Sink::open(&self.stdio.stdout)?;
-        let stderr = Sink::open(&self.stdio.stderr)?;
-        let (guest_pid, [input, output, events]) = pod.start_process(ProcessConfig {
-            container: container.name.clone(),
+    pub fn launch(
+        self: &Arc<Self>,
+        pod: &Pod,
+        container: &ContainerResources,
+        oom_score_adj: i64,
+    ) -> Result<()> {
+        let (logger, [stdout, stderr]) = self.open_sinks()?;
+        let (guest_pid, [input, output, events]) = pod.client.start_process(ProcessConfig {
+            container: container.member.name.clone(),
             exec: self.exec.clone(),
+            oom_score_adj,
             has_stdin: !self.stdio.stdin.is_empty(),
             has_terminal: self.stdio.terminal,
             writable_mounts: match self.exec {
@@ -117,12 +123,13 @@ impl TaskProcess {
         let agent =
             Agent { guest_pid, input: Input::new(input), output: Output::new(output), events };
         self.agent.get_or_init(|| agent);
-        let vm_pid = pod.pid();
+        let vm_pid = container.member.pid;
         let started = self
             .in_background(move |process, agent| {
                 if let Err(error) = agent.output.deliver(stdout, stderr) {
                     log::warn!("output of {} is lost: {error:#}", process.id);
                 }
+                drop(logger);
             })
             .and_then(|()| self.in_background(move |process, agent| process.follow(agent, vm_pid)));
         if started.is_err() {
@@ -131,6 +138,15 @@ impl TaskProcess {
             self.set_exit(KILLED, Timestamp::now());
         }
         started.context("cannot start a thread for the process")
+    }
+
+    fn open_sinks(&self) -> Result<(Option<Logger>, [Sink; 2])> {
+        let TaskIO { stdout, stderr, .. } = &self.stdio;
+        if !stdout.starts_with(logger::SCHEME) {
+            return Ok((None, [Sink::open(stdout)?, Sink::open(stderr)?]));
+        }
+        let (logger, sinks) = Logger::start(stdout, &self.events.namespace, &self.container_id)?;
+        Ok((Some(logger), sinks))
     }
 
     /// This must wait for the start: `ctr` misses the end of an input that is read during Create.

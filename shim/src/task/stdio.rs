@@ -1,10 +1,12 @@
 //! The host's ends of a process's streams: containerd's FIFOs, or a file.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
@@ -44,7 +46,8 @@ impl Sink {
             }
             None => File::options().append(true).open(name).map(Self::File),
             Some(("file", path)) => {
-                if let Some(parent) = Path::new(path).parent() {
+                let path = PathBuf::from(decode(path));
+                if let Some(parent) = path.parent() {
                     fs::create_dir_all(parent)?;
                 }
                 File::options().append(true).create(true).mode(0o640).open(path).map(Self::File)
@@ -105,6 +108,11 @@ impl Sink {
     }
 }
 
+/// What a part of an address stands for.
+pub fn decode(part: &str) -> OsString {
+    OsString::from_vec(percent_encoding::percent_decode_str(part).collect())
+}
+
 fn open_reader(fifo: &str) -> io::Result<File> {
     File::options().read(true).custom_flags(libc::O_NONBLOCK).open(fifo)
 }
@@ -125,5 +133,17 @@ impl Source {
             [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&agent, PollFlags::RDHUP)];
         retry_on_intr(|| poll(&mut sources, None))?;
         if sources[1].revents().is_empty() { self.0.read(chunk) } else { Ok(0) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_path_in_a_file_address_is_decoded() {
+        let dir = tempfile::tempdir().unwrap();
+        Sink::open(&format!("file://{}/my%20logs/a+b", dir.path().display())).unwrap();
+        assert!(dir.path().join("my logs/a+b").exists());
     }
 }

@@ -4,21 +4,22 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{io, thread};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use containerd_shim::logger::LOG_ENV;
 use rustix::process::{Signal, pidfd_send_signal};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use serde::de::DeserializeOwned;
-use turnstile_sys::{ChildGuard, descriptors, frame, lock};
+use turnstile_sys::{ChildGuard, Context, descriptors, frame, lock};
 use turnstile_vmm::VmConfig;
 
 use super::ROLE;
-use super::protocol::{BootRequest, VmRequest};
+use super::protocol::{BootRequest, Booted, VmRequest};
 use crate::{logging, rpc};
 
 /// The time for a boot, and for each reply of the guest's. Only a hang should use it up.
@@ -44,8 +45,19 @@ impl KillHandle {
 }
 
 impl VmProcess {
-    /// Starts the process in the caller's mount namespace. It does nothing until [`Self::boot`].
-    pub fn spawn() -> io::Result<Self> {
+    /// Starts the process in the caller's mount namespace, and in the network namespace `network` or
+    /// a new one. The calling thread moves there too. The process does nothing until [`Self::boot`].
+    pub fn spawn(network: Option<&Path>) -> io::Result<Self> {
+        if let Some(path) = network {
+            let enter = || {
+                let kind = Some(LinkNameSpaceType::Network);
+                io::Result::Ok(move_into_link_name_space(File::open(path)?.as_fd(), kind)?)
+            };
+            enter().context(format_args!("enter the network namespace {}", path.display()))?;
+        } else {
+            // SAFETY: the table of descriptors is not what is unshared.
+            unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+        }
         let (socket, far_end) = UnixStream::pair()?;
         socket.set_read_timeout(Some(GUEST_TIMEOUT))?;
         let (log, stderr) = io::pipe()?;
@@ -62,18 +74,12 @@ impl VmProcess {
         self.child.id()
     }
 
-    /// Returns the directory with the modules of the guest's kernel, if it has any.
-    pub fn boot(
-        &self,
-        name: &str,
-        network_namespace: Option<&Path>,
-        config: &VmConfig,
-    ) -> Result<Option<PathBuf>> {
+    pub fn boot(&self, name: &str, profile: Option<&str>, config: &VmConfig) -> Result<Booted> {
         let config = serde_json::to_string(config)?;
         log::debug!("process {} boots the VM {name} with {config}", self.pid());
-        let network_namespace = network_namespace.map(Path::to_owned);
+        let apparmor_profile = profile.map(str::to_owned);
         let socket = lock(&self.socket);
-        rpc::call(&socket, &socket, &BootRequest { name: name.into(), network_namespace, config })
+        rpc::call(&socket, &socket, &BootRequest { name: name.into(), apparmor_profile, config })
     }
 
     /// If no reply comes, the connection is closed, which ends the VM.
@@ -82,13 +88,21 @@ impl VmProcess {
         rpc::call(&socket, &socket, request)
     }
 
-    /// Opens the image for the VM's process, which may open no file, and returns the disk's ID.
-    pub fn add_disk(&self, path: &Path) -> Result<String> {
-        let image = File::options().read(true).write(true).open(path)?;
+    /// Adds a device whose file the VM's process may not open itself, and returns the device's ID.
+    pub fn add_with(&self, request: &VmRequest, file: impl AsFd) -> Result<String> {
         let socket = lock(&self.socket);
-        let sent = frame::send(&*socket, &VmRequest::AddDisk(path.into()))
-            .and_then(|()| descriptors::send(&socket, &[0], &[image.as_fd()]));
+        let sent = frame::send(&*socket, request)
+            .and_then(|()| descriptors::send(&socket, &[0], &[file.as_fd()]));
         rpc::wait_for_reply(sent, &socket, &socket)
+    }
+
+    /// Returns a further PID that leads to the process.
+    pub fn add_pid(&self) -> Result<u32> {
+        let pid = self.request(&VmRequest::AddPid)?;
+        // A guest that has taken the process over must not make containerd name another.
+        let is_its_own = Path::new(&format!("/proc/{}/task/{pid}", self.pid())).exists();
+        ensure!(is_its_own, "the VM's process has no thread {pid}");
+        Ok(pid)
     }
 
     /// Starts a copy of the shim in the guest, and returns its stdin, stdout and stderr.

@@ -5,12 +5,13 @@
 //! virtqueue.
 
 mod handle;
+mod pids;
 mod protocol;
 mod server;
 mod termination;
 
 pub use handle::{GUEST_TIMEOUT, KillHandle, VmProcess};
-pub use protocol::VmRequest;
+pub use protocol::{DiskUse, VmRequest};
 pub use server::serve;
 
 pub const ROLE: &str = "run-vm";

@@ -4,14 +4,31 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// The first request. The reply is the directory with the kernel's modules, if there is one.
+/// The first request, whose reply is [`Booted`].
 #[derive(Serialize, Deserialize)]
 pub struct BootRequest {
     /// The VM's name in `turnstile top`.
     pub name: String,
-    pub network_namespace: Option<PathBuf>,
+    pub apparmor_profile: Option<String>,
     /// The library's `VmConfig`, as JSON.
     pub config: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Booted {
+    /// The directory with the modules of the guest's kernel.
+    pub modules: Option<PathBuf>,
+    /// The ID of the control socket.
+    pub id: Option<String>,
+}
+
+/// What a disk holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DiskUse {
+    /// A root that goes with its container.
+    Root,
+    Volume,
+    ReadOnlyVolume,
 }
 
 /// A request once the VM runs. The reply is a device's ID unless the variant says otherwise.
@@ -20,7 +37,18 @@ pub enum VmRequest {
     /// Starts a copy of the shim in the guest. The reply is `()`, and then the copy's streams.
     SpawnAgent,
     /// The image's descriptor follows the request.
-    AddDisk(PathBuf),
+    AddDisk(PathBuf, DiskUse),
+    /// The descriptor of a queue of the tap follows the request.
+    AddNet {
+        tap: String,
+        mac: [u8; 6],
+    },
+    /// Has the guest plug this many MiB, or start to unplug the rest. The reply is `()`.
+    PlugMemory(u64),
+    /// The reply is a further PID that leads to the VM's process.
+    AddPid,
+    /// The reply is `()`.
+    RemovePid(u32),
     AddDevice(String),
     FindDevice(String),
     /// The reply is the paths of the device's disks in the guest.

@@ -1,26 +1,29 @@
 //! The VM's process.
 
-use std::fs::File;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{io, thread};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, setrlimit};
-use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use turnstile_api::control::{self, ControlSocket};
-use turnstile_devices::virtio::block;
+use turnstile_devices::virtio::{block, mem, net};
 use turnstile_init::signals::SignalFd;
 use turnstile_sys::descriptors;
 use turnstile_sys::sandbox::{self, Access, Policy, Role, Sandbox, vfio};
-use turnstile_vmm::{Disk, DiskCache, End, PciDevice, Vm, VmBuilder, VmConfig};
+use turnstile_vmm::{Disk, DiskCache, End, Net, PciDevice, Vm, VmBuilder, VmConfig};
 
-use super::protocol::{BootRequest, VmRequest};
+use super::pids::Pids;
+use super::protocol::{BootRequest, Booted, DiskUse, VmRequest};
 use super::termination;
 use crate::{guest, logging, oom, rpc};
+
+/// How long a guest may go without plugging any of the memory that it is offered.
+const PLUG_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Returns when the shim hangs up, however that comes about, or after a signal.
 pub fn serve() -> Result<()> {
@@ -38,7 +41,11 @@ pub fn serve() -> Result<()> {
         log::warn!("{warning}");
     }
     let started = boot(&request);
-    rpc::reply(&shim, started.as_ref().map(|(_, modules)| modules))?;
+    let id = control.as_ref().map(|control| control.id().to_owned());
+    rpc::reply(
+        &shim,
+        started.as_ref().map(|(_, modules)| Booted { modules: modules.clone(), id }),
+    )?;
     let vm = Arc::new(started?.0);
     match &control {
         Some(control) => {
@@ -49,8 +56,10 @@ pub fn serve() -> Result<()> {
     }
 
     thread::scope(|scope| {
-        thread::Builder::new()
-            .spawn_scoped(scope, || while serve_request(&vm, &shim).is_ok() {})?;
+        thread::Builder::new().spawn_scoped(scope, || {
+            let mut pids = Pids::default();
+            while serve_request(&vm, &shim, &mut pids).is_ok() {}
+        })?;
         let outcome = termination::supervise(&signals, &vm, &shim);
         // This ends the thread above, and fails only if the shim has hung up already.
         let _ = shim.shutdown(Shutdown::Read);
@@ -72,14 +81,6 @@ pub fn serve() -> Result<()> {
 
 /// Starts the VM, and returns it with the directory with the kernel's modules.
 fn boot(request: &BootRequest) -> Result<(Vm, Option<PathBuf>)> {
-    if let Some(path) = &request.network_namespace {
-        let namespace = File::open(path).context("cannot open the pod's network namespace")?;
-        move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
-    } else {
-        // Tools take this process's network for the container's, and must not find the host's.
-        // SAFETY: the table of descriptors is not what is unshared.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
-    }
     let config: VmConfig = serde_json::from_str(&request.config)?;
     let has_pool = config.passthrough.pool.is_some();
     let prepared = VmBuilder::from(config).prepare()?;
@@ -87,6 +88,11 @@ fn boot(request: &BootRequest) -> Result<(Vm, Option<PathBuf>)> {
         log::warn!("{warning}");
     }
     let modules = prepared.modules_dir().map(Path::to_owned);
+    // The file server has started by now, and needs the mounts that a container's profile denies.
+    if let Some(profile) = &request.apparmor_profile {
+        fs::write("/proc/thread-self/attr/apparmor/current", format!("changeprofile {profile}"))
+            .with_context(|| format!("cannot enter the AppArmor profile {profile}"))?;
+    }
     let vm = prepared.start_paused()?;
     confine(modules.clone(), has_pool).context("cannot enter the sandbox")?;
     vm.resume()?;
@@ -103,7 +109,7 @@ fn confine(modules: Option<PathBuf>, has_pool: bool) -> io::Result<()> {
     let mut paths: Vec<_> = read.map(|path| (path, Access::Read)).collect();
     paths.push(("/dev/vfio".into(), Access::Use));
     paths.extend(control::directory().map(|it| (it, Access::Remove)));
-    let mut devices = vec![&block::POLICY, &vfio::POLICY];
+    let mut devices = vec![&block::POLICY, &net::POLICY, &mem::POLICY, &vfio::POLICY];
     if has_pool {
         devices.push(&vfio::POOL_POLICY);
     }
@@ -111,16 +117,31 @@ fn confine(modules: Option<PathBuf>, has_pool: bool) -> io::Result<()> {
 }
 
 /// Fails only if the connection to the shim does.
-fn serve_request(vm: &Vm, shim: &UnixStream) -> io::Result<()> {
+fn serve_request(vm: &Vm, shim: &UnixStream, pids: &mut Pids) -> io::Result<()> {
     let request = rpc::receive(shim)?;
     log::debug!("the shim asks for {request:?}");
     match request {
         VmRequest::SpawnAgent => spawn_agent(vm, shim),
-        VmRequest::AddDisk(path) => {
+        VmRequest::AddDisk(path, purpose) => {
             let [image] = descriptors::receive_exactly(shim)?;
-            // The disk goes with the container, so nothing is gained by making it last.
-            let disk = Disk::new(path).known_raw(true).cache(DiskCache::Unsafe);
+            let disk = Disk::new(path).known_raw(true);
+            let disk = match purpose {
+                // The disk goes with the container, so nothing is gained by making it last.
+                DiskUse::Root => disk.cache(DiskCache::Unsafe),
+                DiskUse::Volume => disk,
+                DiskUse::ReadOnlyVolume => disk.read_only(true),
+            };
             rpc::reply(shim, vm.add_open_disk(&disk, image.into()))
+        }
+        VmRequest::AddNet { tap, mac } => {
+            let [queue] = descriptors::receive_exactly(shim)?;
+            rpc::reply(shim, vm.add_open_net(&Net::tap(&tap).mac(mac), queue.into()))
+        }
+        VmRequest::PlugMemory(mib) => rpc::reply(shim, plug_memory(vm, mib << 20)),
+        VmRequest::AddPid => rpc::reply(shim, pids.add()),
+        VmRequest::RemovePid(pid) => {
+            pids.remove(pid);
+            rpc::reply(shim, io::Result::Ok(()))
         }
         VmRequest::AddDevice(address) => rpc::reply(shim, vm.add_device(&PciDevice::new(address))),
         VmRequest::FindDevice(address) => {
@@ -129,6 +150,27 @@ fn serve_request(vm: &Vm, shim: &UnixStream) -> io::Result<()> {
         }
         VmRequest::DisksOf(id) => rpc::reply(shim, vm.disks_of(&id)),
         VmRequest::Remove(id) => rpc::reply(shim, vm.remove(&id)),
+    }
+}
+
+fn plug_memory(vm: &Vm, bytes: u64) -> Result<()> {
+    vm.request_memory(bytes)?;
+    let mut most = 0;
+    let mut last_progress = Instant::now();
+    loop {
+        let plugged = vm.memory_status()?.plugged_bytes;
+        if plugged >= bytes {
+            return Ok(());
+        }
+        if plugged > most {
+            most = plugged;
+            last_progress = Instant::now();
+        }
+        ensure!(
+            last_progress.elapsed() < PLUG_TIMEOUT,
+            "the guest takes no more memory; has its kernel the driver virtio_mem?"
+        );
+        thread::sleep(Duration::from_millis(2));
     }
 }
 

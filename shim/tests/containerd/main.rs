@@ -6,6 +6,7 @@ mod cri;
 mod daemon;
 mod devices;
 mod faults;
+mod kubelet_volumes;
 mod network;
 mod output;
 mod parity;

@@ -46,16 +46,23 @@ fn a_pods_containers_come_and_go_in_one_vm_with_one_network_and_a_volume() {
     let member = [&in_pod[..], &["--with-ns", &ipc, "--mount", &volume]].concat();
 
     daemon.detach("server", &member, "exec httpd -f -h /volume");
-    assert_eq!(daemon.task("server").0, vm);
+    let (server, _) = daemon.task("server");
+    assert!(server != vm && fs::exists(format!("/proc/{vm}/task/{server}")).unwrap());
     let script =
         "nproc; readlink /proc/self/ns/ipc; stat -c %d /volume; echo page > /volume/index.html
-                  until wget -qO- 127.0.0.1 2> /dev/null; do sleep 0.1; done";
-    let client =
-        Process::run(&mut daemon.run("client", &[&member[..], &["--rm"]].concat(), script));
+                  until wget -qO- 127.0.0.1 2> /dev/null; do sleep 0.1; done; cat /proc/1/comm";
+    // This is how `kubectl debug --target` joins.
+    let target = format!("pid:/proc/{server}/ns/pid");
+    let flags = [&member[..], &["--rm", "--with-ns", &target]].concat();
+    let client = Process::run(&mut daemon.run("client", &flags, script));
     let sandbox_ipc = daemon.exec("pod", "readlink /proc/self/ns/ipc").assert_code(0).stdout;
     let device = daemon.exec("server", "stat -c %d /volume").assert_code(0).stdout;
-    assert_eq!(client.assert_code(0).stdout, format!("2\n{sandbox_ipc}{device}page\n"));
+    assert_eq!(client.assert_code(0).stdout, format!("2\n{sandbox_ipc}{device}page\nhttpd\n"));
     assert_eq!(network::fetch_page(), "page\n");
+    // This is how containerd forwards a port.
+    let request = "printf 'GET / HTTP/1.0\\r\\n\\r\\n'";
+    let answer = host(&format!("{request} | ip netns exec pod socat -t 60 - TCP:127.0.0.1:80"));
+    assert!(answer.ends_with("\r\n\r\npage\n"), "{answer}");
 
     assert_refused(&daemon, &["--with-ns", &network], "another VM is using this network namespace");
     let hosts_ipc = [&in_pod[..], &["--with-ns", "ipc:/proc/1/ns/ipc"]].concat();

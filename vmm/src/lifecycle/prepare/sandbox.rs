@@ -50,10 +50,10 @@ pub(super) fn policy(config: &mut VmConfig, devices: &[PreparedDevice]) -> Polic
             .any(|it| it.opened.window.is_some() || it.opened.server.is_some()),
     };
     if config.allows_hot_plug() {
-        policy.devices.push(&block::POLICY);
+        policy.devices.extend([&block::POLICY, &net::POLICY]);
     }
     if config.takes_any_device() {
-        policy.devices.extend([&net::POLICY, &pmem::POLICY, &vhost_user_block::POLICY]);
+        policy.devices.extend([&pmem::POLICY, &vhost_user_block::POLICY]);
         policy.has_windows = true;
     }
     policy

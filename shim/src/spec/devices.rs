@@ -1,0 +1,122 @@
+//! The host's devices that a container is granted, and the nodes that stand for them in the guest.
+
+use anyhow::{Result, bail};
+use serde_json::{Value, json};
+
+use super::{Spec, path_of};
+
+/// A block device of the host's, such as a raw block volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BlockDevice {
+    pub major: u32,
+    pub minor: u32,
+    pub is_read_only: bool,
+}
+
+/// A block device that the guest has made of a granted device.
+pub struct Node {
+    /// Where the container gets it.
+    pub path: String,
+    pub major: u32,
+    pub minor: u32,
+    /// The granted device's path in the configuration.
+    pub granted: String,
+}
+
+impl Spec {
+    /// The IOMMU groups that the container is granted.
+    pub fn vfio_groups(&self) -> impl Iterator<Item = u32> {
+        self.list("devices").filter_map(|it| path_of(it)?.strip_prefix("/dev/vfio/")?.parse().ok())
+    }
+
+    /// Each with its path in the container.
+    pub fn block_devices(&self) -> impl Iterator<Item = (&str, BlockDevice)> {
+        self.list("devices").filter_map(|it| Some((path_of(it)?, self.block_device(it)?)))
+    }
+
+    pub(super) fn check_devices(&self) -> Result<()> {
+        let can_pass = |it| is_vfio(it) || is_universal(it) || self.block_device(it).is_some();
+        match self.list("devices").find(|device| !can_pass(device)) {
+            Some(device) => bail!("linux.devices: {} cannot be passed to a VM", device["path"]),
+            None => Ok(()),
+        }
+    }
+
+    /// Only a rule that names a device grants it. One that allows all, as a privileged container
+    /// has, would hand the host's own disks to the guest.
+    fn block_device(&self, device: &Value) -> Option<BlockDevice> {
+        let rules = self.json["linux"]["resources"]["devices"].as_array()?;
+        let rule = rules.iter().rfind(|rule| names(rule, device))?;
+        let access = rule["access"].as_str()?;
+        if device["type"] != "b" || rule["allow"] != true || !access.contains('r') {
+            return None;
+        }
+        let number = |key| device[key].as_u64()?.try_into().ok();
+        Some(BlockDevice {
+            major: number("major")?,
+            minor: number("minor")?,
+            is_read_only: !access.contains('w'),
+        })
+    }
+
+    /// Each node takes the place of its granted device, with that one's owner and mode.
+    pub(super) fn devices_in_guest(&self, linux: &mut Value, nodes: &[Node]) {
+        let (mut devices, granted): (Vec<_>, Vec<_>) =
+            self.list("devices").cloned().partition(is_universal);
+        let mut rules = linux["resources"]["devices"].as_array().cloned().unwrap_or_default();
+        // In the guest, those numbers are some other device's.
+        rules.retain(|rule| !granted.iter().any(|device| names(rule, device)));
+        for Node { path, major, minor, granted: original } in nodes {
+            let original = granted.iter().find(|it| it["path"] == **original);
+            let mut device = original.cloned().unwrap_or_default();
+            device["path"] = json!(path);
+            device["type"] = json!("b");
+            device["major"] = json!(major);
+            device["minor"] = json!(minor);
+            devices.push(device);
+            rules.push(json!({ "allow": true, "type": "b", "major": major, "minor": minor, "access": "rwm" }));
+        }
+        linux["devices"] = devices.into();
+        if !granted.is_empty() {
+            linux["resources"]["devices"] = rules.into();
+        }
+    }
+}
+
+fn names(rule: &Value, device: &Value) -> bool {
+    ["type", "major", "minor"].iter().all(|key| rule[key] == device[key])
+}
+
+/// Character devices whose numbers mean the same in every kernel: memory, terminals, tun and FUSE.
+fn is_universal(device: &Value) -> bool {
+    let numbers = (device["major"].as_u64(), device["minor"].as_u64());
+    device["type"] == "c" && matches!(numbers, (Some(1 | 5), _) | (Some(10), Some(200 | 229)))
+}
+
+fn is_vfio(device: &Value) -> bool {
+    path_of(device).is_some_and(|path| path.starts_with("/dev/vfio/"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::tests::spec;
+
+    #[test]
+    fn a_block_device_is_passed_only_as_far_as_a_rule_of_its_own_allows() {
+        let granted = |rule: Value| {
+            let spec = spec(|it| {
+                it["linux"]["devices"] =
+                    json!([{ "path": "/dev/data", "type": "b", "major": 7, "minor": 1 }]);
+                it["linux"]["resources"]["devices"] = json!([rule]);
+            });
+            spec.check().ok()?;
+            spec.block_devices().map(|(_, device)| device.is_read_only).next()
+        };
+        let rule = |allow, access| json!({ "allow": allow, "type": "b", "major": 7, "minor": 1, "access": access });
+        assert_eq!(granted(rule(true, "rwm")), Some(false));
+        assert_eq!(granted(rule(true, "r")), Some(true));
+        assert_eq!(granted(rule(false, "rwm")), None);
+        assert_eq!(granted(json!({ "allow": true, "access": "rwm" })), None);
+    }
+}
