@@ -33,8 +33,10 @@ fn nerdctl_runs_a_server_with_a_published_port() {
     let run = ["run", "-d", "--pull=never", &runtime, "--name=web", "--hostname=web", "-p=8080:80"];
     nerdctl(&[&run[..], &[IMAGE, "sh", "-c", SERVER]].concat()).assert_code(0);
     assert_published(8080, "web");
-    let exec = nerdctl(&["exec", "web", "sh", "-c", "hostname; exit 7"]);
-    assert_eq!(exec.assert_code(7).stdout, "web\n");
+    // nerdctl has one status for every failure, and prints that of the process.
+    let exec = nerdctl(&["exec", "web", "sh", "-c", "hostname; exit 7"]).assert_code(1);
+    assert_eq!(exec.stdout, "web\n");
+    assert!(exec.stderr.contains("exit code 7"), "{exec:?}");
     let processes = nerdctl(&["top", "web"]).assert_code(0).stdout;
     assert!(processes.contains("httpd -h /tmp"), "{processes}");
     let logs = nerdctl(&["logs", "web"]).assert_code(0);
