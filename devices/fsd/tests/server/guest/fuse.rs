@@ -188,9 +188,13 @@ impl Guest {
         self.call(Opcode::Getxattr, node, &[GetxattrIn { size, padding: 0 }.as_slice(), &c(name)])
     }
 
+    pub fn opendir(&mut self, dir: u64) -> Result<Vec<u8>> {
+        self.call(Opcode::Opendir, dir, &[OpenIn::default().as_slice()])
+    }
+
     /// The names with their nodes and types, a page at a time.
     pub fn list(&mut self, dir: u64) -> Vec<(Vec<u8>, u64, u32)> {
-        let opened = self.call(Opcode::Opendir, dir, &[OpenIn::default().as_slice()]).unwrap();
+        let opened = self.opendir(dir).unwrap();
         let mut request =
             ReadIn { fh: parse::<OpenOut>(&opened).fh, size: 4096, ..Default::default() };
         let mut entries = Vec::new();
