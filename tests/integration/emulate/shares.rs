@@ -174,7 +174,9 @@ fn a_server_that_is_killed_ends_the_run() {
     kill_process(Pid::from_raw(server.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
     vm.close_stdin();
     let stderr = vm.finish().assert_code(125).stderr;
-    assert!(stderr.contains("the file server of . has ended"), "{stderr}");
+    let shared = dir.path("").canonicalize().unwrap();
+    let reason = format!("the file server of {} has ended", shared.display());
+    assert!(stderr.contains(&reason), "{stderr}");
 }
 
 #[test]
