@@ -14,8 +14,8 @@ use serde_json::Value;
 
 const TEST_KIT: [&str; 2] = ["turnstile-lab", "turnstile-bare"];
 /// The packages whose programs `scripts/package` installs.
-const SHIPPED: [&str; 4] =
-    ["turnstile", "turnstile-fsd", "turnstile-shim", "turnstile-pod-network"];
+const SHIPPED: [&str; 5] =
+    ["turnstile", "turnstile-fsd", "turnstile-shim", "turnstile-pod-network", "turnstile-node"];
 
 fn packages() -> Vec<Value> {
     let mut cargo = Command::new(env!("CARGO"));
