@@ -6,80 +6,116 @@
 #[allow(dead_code, reason = "the tests use the rest")]
 mod daemon;
 
-use std::collections::BTreeSet;
 use std::os::unix::fs::PermissionsExt;
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 use std::{fs, thread};
 
 use daemon::{Daemon, RUNC, TURNSTILE};
-use turnstile_harness::markdown;
-use turnstile_harness::stats::Spread;
+use rustix::process::{getpid, set_child_subreaper};
+use turnstile_harness::host::first_cpu_busy_time;
+use turnstile_harness::markdown::{cell, table};
+use turnstile_harness::rounds::{Series, in_turn};
+use turnstile_harness::stats::figure;
+use turnstile_harness::usage::proportional_mib_of_descendants;
 use turnstile_lab::{Need, Process};
 
 const ROUNDS: usize = 5;
+const FURTHER_CONTAINERS: u32 = 5;
 
 /// The time for what a start leaves running in the background.
-const SETTLING: Duration = Duration::from_secs(2);
+const SETTLING: Duration = Duration::from_secs(1);
 
 /// A wrapper that gives the container only a loopback interface, as the other runtimes do.
 const RUNSC: &str = "#!/bin/sh\nexec runsc --network=none \"$@\"\n";
 
+struct Contender<'a> {
+    name: &'a str,
+    runtime: &'a str,
+    flags: &'a [&'a str],
+    shim_config: &'a str,
+}
+
 fn main() {
-    Need::LinuxKvm.satisfy();
+    Need::InstructionClock.satisfy();
+    // A shim leaves its parent.
+    set_child_subreaper(Some(getpid())).unwrap();
     let daemon = Daemon::start();
     let runsc = daemon.path("runsc");
     fs::write(&runsc, RUNSC).unwrap();
     fs::set_permissions(&runsc, fs::Permissions::from_mode(0o755)).unwrap();
-    let runtimes: [(&str, &str, &[&str]); 5] = [
-        ("runc", RUNC, &[]),
-        ("gVisor", RUNC, &["--runc-binary", runsc.to_str().unwrap()]),
-        ("Turnstile, `fs`", TURNSTILE, &[]),
-        ("Turnstile, `fs-dax`", TURNSTILE, &["--annotation", "io.turnstile.rootfs=fs-dax"]),
-        ("Turnstile, `blk`", TURNSTILE, &["--annotation", "io.turnstile.rootfs=blk"]),
+    let gvisor = ["--runc-binary", runsc.to_str().unwrap()];
+    let turnstile =
+        |name, shim_config| Contender { name, runtime: TURNSTILE, flags: &[], shim_config };
+    let contenders = [
+        Contender { name: "runc", runtime: RUNC, flags: &[], shim_config: "" },
+        Contender { name: "gVisor", runtime: RUNC, flags: &gvisor, shim_config: "" },
+        turnstile("Turnstile", ""),
+        turnstile("Turnstile, `templates = 0`", "templates = 0"),
     ];
-    let round = || runtimes.map(|(_, runtime, flags)| trial(&daemon, runtime, flags));
-    // The first round fills the page cache.
-    round();
-    let rounds: Vec<_> = (0..ROUNDS).map(|_| round()).collect();
-    let mut rows = Vec::new();
-    for (index, (name, ..)) in runtimes.into_iter().enumerate() {
-        let row = rows.push_mut(vec![name.to_owned()]);
-        for column in 0..3 {
-            let spread =
-                Spread::of(rounds.iter().map(|round| round[index][column] as f64)).unwrap();
-            row.push(format!("{} ({} to {})", spread.median, spread.low, spread.high));
+    let mut series = contenders.map(Series::new);
+    for series in &series {
+        // This fills the page cache, and makes the template.
+        trial(&daemon, &series.contender);
+    }
+    for round in 0..ROUNDS {
+        for series in in_turn(round, &mut series) {
+            series.measure(|contender| Ok(trial(&daemon, contender)));
         }
     }
-    let headings = ["Runtime", "To its first output, ms", "To the end of `ctr`, ms", "Memory, MiB"];
-    println!("{}", markdown::table(&headings, 1, rows));
+    let mut rows = Vec::new();
+    for series in series {
+        let row = rows.push_mut(vec![series.contender.name.to_owned()]);
+        row.extend([0, 1, 2].map(|index| cell(series.spread(|it| Some(it[index])))));
+        row.push(figure(weigh(&daemon, &series.contender)));
+    }
+    let headings = ["Runtime", "To the first output", "`exec`", "The end", "MiB for each further"];
+    println!("{}", table(&headings, 1, rows));
 }
 
-/// The milliseconds to start and to end, and the mebibytes in between.
-fn trial(daemon: &Daemon, runtime: &str, flags: &[&str]) -> [u128; 3] {
-    let flags = [&["--rm"], flags].concat();
-    let before = processes();
-    let started = Instant::now();
-    let mut run =
-        Process::spawn(&mut daemon.run_under(runtime, "bench", &flags, "echo ready; read line"));
-    run.wait_for("ready");
-    let to_start = started.elapsed();
+impl Contender<'_> {
+    fn run(&self, daemon: &Daemon, id: &str, flags: &[&str], script: &str) -> Command {
+        fs::write(daemon.path("shim.toml"), self.shim_config).unwrap();
+        daemon.run_under(self.runtime, id, &[flags, self.flags].concat(), script)
+    }
+}
+
+/// The millions of instructions to start a container, to run `true` in it, and to end it.
+fn trial(daemon: &Daemon, contender: &Contender<'_>) -> [f64; 3] {
+    let mut command = contender.run(daemon, "bench", &["--rm"], "echo ready; read line");
+    let (mut run, to_start) = count(|| {
+        let mut run = Process::spawn(&mut command);
+        run.wait_for("ready");
+        run
+    });
+    let (_, to_exec) = count(|| daemon.exec("bench", "true").assert_code(0));
+    let (_, to_end) = count(|| {
+        run.send("\n");
+        run.finish().assert_code(0)
+    });
+    [to_start, to_exec, to_end]
+}
+
+/// The clock also runs while the processor waits for this machine's files, so only busy time counts.
+fn count<T>(work: impl FnOnce() -> T) -> (T, f64) {
     thread::sleep(SETTLING);
-    let new = &processes() - &before;
-    let kib: u128 = new.iter().filter(|pid| **pid != run.id()).filter_map(proportional_kib).sum();
-    let ending = Instant::now();
-    run.send("\n");
-    run.finish().assert_code(0);
-    let to_end = ending.elapsed();
-    thread::sleep(SETTLING);
-    [to_start.as_millis(), to_end.as_millis(), kib >> 10]
+    let before = first_cpu_busy_time().unwrap();
+    let result = work();
+    (result, (first_cpu_busy_time().unwrap() - before).as_secs_f64() * 1e3)
 }
 
-fn processes() -> BTreeSet<u32> {
-    let entries = fs::read_dir("/proc").unwrap().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
-}
-
-fn proportional_kib(pid: &u32) -> Option<u128> {
-    let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-    text.lines().find_map(|line| line.strip_prefix("Pss:")?.strip_suffix("kB"))?.trim().parse().ok()
+/// The proportional set size that each idle container adds to that of the first.
+fn weigh(daemon: &Daemon, contender: &Contender<'_>) -> f64 {
+    let ids: Vec<_> = (0..=FURTHER_CONTAINERS).map(|index| format!("idle-{index}")).collect();
+    let mut totals = Vec::new();
+    for id in &ids {
+        let mut command = contender.run(daemon, id, &["--detach", "--null-io"], "sleep 100000");
+        Process::run(&mut command).assert_code(0);
+        thread::sleep(SETTLING);
+        totals.push(proportional_mib_of_descendants().unwrap());
+    }
+    for id in &ids {
+        daemon.remove(id);
+    }
+    (totals[totals.len() - 1] - totals[0]) / f64::from(FURTHER_CONTAINERS)
 }

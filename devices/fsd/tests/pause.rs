@@ -2,6 +2,7 @@
 
 #![expect(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -10,9 +11,10 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use tempfile::TempDir;
-use turnstile_devices::fault;
 use turnstile_devices::testing::{Buffer, DriverQueue, Guest, Via, wait_until};
 use turnstile_devices::virtio::fs::{Connection, Dax, Fs, FsOptions};
+use turnstile_devices::window::Window;
+use turnstile_devices::{GuestRam, fault};
 use turnstile_fsd::{Options, Server};
 use turnstile_sys::ChildGuard;
 use turnstile_sys::threads::Threads;
@@ -41,6 +43,13 @@ static SERVE_IF_CHILD: extern "C" fn() = {
     entry
 };
 
+/// Requests from private memory reach the server through a relay.
+#[derive(Clone, Copy)]
+enum Memory {
+    Shared,
+    Private,
+}
+
 /// A guest that has the share's one file open.
 struct Client {
     guest: Guest,
@@ -50,23 +59,23 @@ struct Client {
 }
 
 impl Client {
-    fn new(socket: UnixStream, dax: bool) -> Self {
+    fn new(socket: UnixStream, dax: bool, memory: Memory) -> Self {
         let connection = Connection::new(socket, 1..=1, dax).unwrap();
-        let guest = Guest::with_shared_memory(
-            |memory, window| {
-                let dax = if dax { Some(Dax::new(Arc::clone(window), None)) } else { None };
-                let on_failure = Box::new(|what: &str| eprintln!("the server {what}"));
-                let options = FsOptions {
-                    name: "fs".into(),
-                    tag: "tag".into(),
-                    dax,
-                    trusts_dirty_log: true,
-                    on_failure,
-                };
-                Fs::new(connection, memory.clone(), options, &Threads::default()).unwrap()
-            },
-            Via::Mmio,
-        );
+        let new_device = |memory: &GuestRam, window: &Arc<Window>| {
+            let options = FsOptions {
+                name: "fs".into(),
+                tag: "tag".into(),
+                dax: if dax { Some(Dax::new(Arc::clone(window), None)) } else { None },
+                trusts_dirty_log: true,
+                polls: true,
+                on_failure: Box::new(|what: &str| eprintln!("the server {what}")),
+            };
+            Fs::new(connection, memory.clone(), options, &Threads::default()).unwrap()
+        };
+        let guest = match memory {
+            Memory::Shared => Guest::with_shared_memory(new_device, Via::Mmio),
+            Memory::Private => Guest::with_private_memory(new_device, Via::Mmio),
+        };
         let [_, queue] = guest.start();
         let mut client = Self { guest, queue, node: ROOT, file: 0 };
         client.ask(INIT, &[7, 31, 0, 0].map(u32::to_le_bytes).concat(), 64);
@@ -149,17 +158,89 @@ fn check_stock(program: &Path) {
     command.args(["--fd=0", "--rlimit-nofile=0", "-o", &source]);
     command.stdin(OwnedFd::from(UnixListener::bind(&path).unwrap())).stderr(Stdio::null());
     let _server = ChildGuard::spawn(command, &[]).unwrap();
-    Client::new(UnixStream::connect(path).unwrap(), false).assert_reads_survive_suspensions();
+    Client::new(UnixStream::connect(path).unwrap(), false, Memory::Shared)
+        .assert_reads_survive_suspensions();
+}
+
+fn serve(share: &TempDir, memory: Memory) -> (Server, Client) {
+    let mut options = Options::new(share.path());
+    options.dax = true;
+    options.dax_window = 4 << 20;
+    let (server, socket) = Server::spawn(&options).unwrap();
+    (server, Client::new(socket, true, memory))
 }
 
 #[test]
 fn this_server_keeps_requests_open_files_and_dax_mappings() {
+    check_bundled(Memory::Shared);
+}
+
+#[test]
+fn a_relay_keeps_requests_open_files_and_dax_mappings() {
+    check_bundled(Memory::Private);
+}
+
+#[test]
+fn a_relay_carries_more_at_once_than_it_has_room_for_through_suspensions() {
+    const MIB: u32 = 1 << 20;
     let share = new_share();
-    let mut options = Options::new(share.path());
-    options.dax = true;
-    options.dax_window = 4 << 20;
-    let (_server, socket) = Server::spawn(&options).unwrap();
-    let mut client = Client::new(socket, true);
+    let contents: Vec<u8> = (0..MIB / 4).flat_map(u32::to_le_bytes).collect();
+    fs::write(share.path().join("file"), &contents).unwrap();
+    let (_server, mut client) = serve(&share, Memory::Private);
+    let read = [client.file, 0, MIB.into(), 0, 0].map(u64::to_le_bytes).concat();
+    for suspensions in 0..5 {
+        for _ in 0..40 {
+            client.submit(READ, &read, MIB);
+        }
+        for _ in 0..suspensions {
+            client.guest.handle.suspend().unwrap();
+            client.guest.handle.resume().unwrap();
+        }
+        let mut heads = BTreeSet::new();
+        for _ in 0..40 {
+            let used = client.queue.wait();
+            assert!(heads.insert(used.head) && used.len == OUT_HEADER_LEN + MIB, "{used:?}");
+        }
+        let mut data = vec![0; contents.len()];
+        let address = GuestAddress(REPLY + u64::from(OUT_HEADER_LEN));
+        client.guest.memory.read_slice(&mut data, address).unwrap();
+        assert!(data == contents);
+    }
+}
+
+#[test]
+fn a_relay_answers_bad_buffers_and_works_after_a_broken_ring_is_reset() {
+    let share = new_share();
+    let (_server, mut client) = serve(&share, Memory::Private);
+    client.submit_read();
+    client.reply();
+    let request = Buffer::readable(GuestAddress(REQUEST), IN_HEADER_LEN + 40);
+    let header = Buffer::writable(GuestAddress(REPLY), OUT_HEADER_LEN);
+
+    client.queue.submit(&[request, header, Buffer::writable(GuestAddress(Guest::WINDOW), 8)]);
+    assert_eq!(client.queue.wait().len, OUT_HEADER_LEN);
+    let error: i32 = client.guest.memory.read_obj(GuestAddress(REPLY + 4)).unwrap();
+    assert_eq!(error, -libc::EFAULT);
+    let outside = Buffer::writable(GuestAddress(1 << 40), 8);
+    for chain in [[request, header, outside], [header, request, header]] {
+        client.queue.submit(&chain);
+        assert_eq!(client.queue.wait().len, 0);
+    }
+    let most_of_the_ram = Buffer::writable(GuestAddress(REPLY), Guest::MEMORY_BYTES / 2);
+    client.queue.submit(&[request, most_of_the_ram, most_of_the_ram]);
+    assert_eq!(client.queue.wait().len, OUT_HEADER_LEN + 8);
+
+    client.queue.offer(DriverQueue::SIZE);
+    wait_until(|| client.guest.needs_reset());
+    client.guest.reset();
+    [_, client.queue] = client.guest.start();
+    client.submit_read();
+    assert_eq!(&client.reply(), CONTENTS);
+}
+
+fn check_bundled(memory: Memory) {
+    let share = new_share();
+    let (_server, mut client) = serve(&share, memory);
     let readable = 2;
     client.ask(
         SETUP_MAPPING,

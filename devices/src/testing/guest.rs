@@ -94,6 +94,14 @@ impl Guest {
         Self::with_backing(Some(FileOffset::new(file, 0)), new_device, via)
     }
 
+    /// As [`Self::with_shared_memory`], with memory that no other process can map.
+    pub fn with_private_memory<D: VirtioDevice>(
+        new_device: impl FnOnce(&GuestRam, &Arc<Window>) -> D,
+        via: Via,
+    ) -> Self {
+        Self::with_backing(None, new_device, via)
+    }
+
     fn with_backing<D: VirtioDevice>(
         file: Option<FileOffset>,
         new_device: impl FnOnce(&GuestRam, &Arc<Window>) -> D,

@@ -176,6 +176,43 @@ impl Buffers {
         bytes.len()
     }
 
+    /// Fills `target`, which another process may map, and returns how many bytes there were to copy.
+    pub(crate) fn copy_to(&self, target: VolatileSlice<'_>) -> usize {
+        if self.may_fault {
+            let mut bytes = vec![0; target.len()];
+            let copied = self.read_at(0, &mut bytes);
+            target.copy_from(&bytes[..copied]);
+            return copied;
+        }
+        self.zip_with(target, |own, other| own.copy_to_volatile_slice(other))
+    }
+
+    /// Copies `source`, which another process may map, and returns how many bytes there was room for.
+    pub(crate) fn copy_from(&self, source: VolatileSlice<'_>) -> usize {
+        if self.may_fault {
+            let mut bytes = vec![0; source.len()];
+            source.copy_to(&mut bytes);
+            return self.write_at(0, &bytes);
+        }
+        self.zip_with(source, |own, other| other.copy_to_volatile_slice(own))
+    }
+
+    /// Calls `copy` with each part, which must be RAM, and the same bytes of `other`.
+    fn zip_with(
+        &self,
+        other: VolatileSlice<'_>,
+        copy: impl Fn(VolatileSlice<'_>, VolatileSlice<'_>),
+    ) -> usize {
+        let mut done = 0;
+        for part in self.parts_in(0..other.len()) {
+            let Ok(piece) = other.subslice(done, part.iov_len) else { break };
+            // SAFETY: as in `read_part`.
+            copy(unsafe { VolatileSlice::new(part.iov_base.cast(), part.iov_len) }, piece);
+            done += part.iov_len;
+        }
+        done
+    }
+
     /// Like [`Self::read_at`], but fails unless `out` is filled. A buffer in a window may have
     /// nothing behind it.
     pub(crate) fn read_exact_at(&self, offset: usize, out: &mut [u8]) -> io::Result<()> {

@@ -37,6 +37,13 @@ pub struct SavedMmio {
     virtio: SavedVirtio,
 }
 
+impl SavedMmio {
+    /// Whether the device had taken requests that it had yet to answer.
+    pub fn has_requests_in_flight(&self) -> bool {
+        self.virtio.has_requests_in_flight()
+    }
+}
+
 impl MmioTransport {
     /// How much address space a device takes.
     pub const SIZE: u64 = 0x1000;

@@ -112,6 +112,13 @@ pub struct SavedPci {
     virtio: SavedVirtio,
 }
 
+impl SavedPci {
+    /// Whether the device had taken requests that it had yet to answer.
+    pub fn has_requests_in_flight(&self) -> bool {
+        self.virtio.has_requests_in_flight()
+    }
+}
+
 impl PciTransport {
     /// The size of the BAR with the registers, and its alignment.
     pub const BAR_SIZE: u64 = 8 * PAGE as u64;

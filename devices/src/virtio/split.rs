@@ -193,6 +193,41 @@ impl SplitQueue {
     }
 }
 
+/// The driver's side, for a queue that this process offers to a server.
+impl SplitQueue {
+    pub(super) fn set_descriptor(&self, index: u16, descriptor: Descriptor) {
+        let rest = u64::from(descriptor.len())
+            | u64::from(descriptor.flags()) << 32
+            | u64::from(descriptor.next()) << 48;
+        let words = &self.table[2 * self.slot(index)..][..2];
+        words[0].store(descriptor.addr().0.to_le(), Ordering::Relaxed);
+        words[1].store(rest.to_le(), Ordering::Relaxed);
+    }
+
+    pub(super) fn set_available_flags(&self, flags: u16) {
+        store(&self.available[FLAGS], flags);
+    }
+
+    pub(super) fn set_available_head(&self, position: u16, head: u16) {
+        store(&self.available[HEADER_WORDS + self.slot(position)], head);
+    }
+
+    pub(super) fn set_available_index(&self, index: u16) {
+        store(&self.available[INDEX], index);
+    }
+
+    pub(super) fn used_flags(&self) -> u16 {
+        load(&self.used_header[FLAGS])
+    }
+
+    /// The head at `position` in the used ring, and how many bytes were written.
+    pub(super) fn used_entry(&self, position: u16) -> (u32, u32) {
+        let entry = &self.used_entries[2 * self.slot(position)..][..2];
+        let [head, written] = [0, 1].map(|word| entry[word].load(Ordering::Relaxed));
+        (u32::from_le(head), u32::from_le(written))
+    }
+}
+
 /// A walk along a chain. The caller stops at the descriptor that has no next.
 pub(super) struct Descriptors<'a> {
     queue: &'a SplitQueue,

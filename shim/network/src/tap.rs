@@ -21,9 +21,19 @@ pub struct Tap {
     pub name: String,
     /// The address that the guest's interface must take.
     pub mac: [u8; 6],
+    /// The interface's MTU when the tap was made.
+    pub mtu: u32,
 }
 
 impl Tap {
+    /// Makes a tap that is wired to nothing, in the caller's namespace. It stays down.
+    pub fn create_unwired(&self) -> io::Result<()> {
+        create(&self.name).context("make a tap with /dev/net/tun")?;
+        let netlink = Netlink::open()?;
+        let link = netlink.link_named(&self.name)?.ok_or(io::ErrorKind::NotFound)?;
+        netlink.set_link(link.index, LinkAttribute::Mtu(self.mtu)).context("set a tap's MTU")
+    }
+
     pub(crate) fn interface_index(&self) -> Option<u32> {
         index_in(&self.name)
     }

@@ -153,7 +153,7 @@ impl Wiring {
         }
         let name = tap::attach(&self.netlink, link, has_resolver)?;
         log::debug!("the interface {} is redirected to the tap {name}", link.name);
-        let tap = Tap { name, mac };
+        let tap = Tap { name, mac, mtu: link.mtu };
         self.taps.push(tap.clone());
         self.unreported.added.push(tap);
         Ok(())

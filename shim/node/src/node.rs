@@ -22,6 +22,9 @@ const MADE_DIRECTORIES: &str = "/opt/turnstile/made-directories";
 /// The directories that shims make, and leave empty.
 const SHIM_DIRECTORIES: [&str; 2] = ["/run/turnstile", "/run/turnstile-pod"];
 
+/// Where shims keep the snapshots that pods start from.
+const TEMPLATES: &str = "/var/cache/turnstile-templates";
+
 pub fn check_kvm() -> Result<()> {
     let host = Host::probe().context("this node cannot run Turnstile pods")?;
     ensure!(
@@ -101,6 +104,9 @@ pub fn remove() -> Result<()> {
         if let Err(error) = fs::remove_dir(directory) {
             log::info!("not removing {directory}: {error}");
         }
+    }
+    if Path::new(TEMPLATES).exists() {
+        fs::remove_dir_all(TEMPLATES).with_context(|| format!("cannot remove {TEMPLATES}"))?;
     }
     fs::remove_dir_all(PREFIX).with_context(|| format!("cannot remove {PREFIX}"))?;
     log::info!("Turnstile's files are removed");

@@ -1,5 +1,6 @@
 //! What runs in the guest, on top of PID 1: one agent for the pod, and one for each process.
 
+mod memory_root;
 mod memory_volume;
 mod mounts;
 mod pod_agent;
@@ -29,6 +30,10 @@ pub const EXECUTABLE: &str = "/bin/shim";
 pub const RUNTIME: &str = "/bin/runtime";
 /// Where a kernel looks for the program that loads a module on demand. Hosts have it there too.
 pub const MODPROBE: &str = "/sbin/modprobe";
+/// Each distribution builds modprobe to look in one of these.
+pub const MODULES: [&str; 2] = ["/lib/modules", "/usr/lib/modules"];
+pub const VOLUMES: &str = "/volumes";
+const CONTAINERS: &str = "/containers";
 
 /// How long containers have between SIGTERM and SIGKILL, when the VM is told to terminate.
 pub const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -46,6 +51,7 @@ pub fn serve() -> Result<()> {
         Role::ProcessAgent(config) => process_agent::serve(&config, input),
         Role::Connect(port) => Ok(port_forward::relay(port, input, output()?)?),
         Role::DnsRelay => Ok(turnstile_pod_network::relay_dns_in_guest(input, output()?)?),
+        Role::MoveToMemory(programs) => memory_root::enter(&programs),
         Role::Shutdown => signals::terminate_all(),
     }
 }
@@ -58,7 +64,7 @@ pub fn command() -> turnstile_vmm::Command {
 
 /// The directory with a container's `config.json`.
 pub fn bundle(container: &str) -> PathBuf {
-    Path::new("/containers").join(container)
+    Path::new(CONTAINERS).join(container)
 }
 
 /// Where a container's root is, if that is a disk.

@@ -34,6 +34,8 @@ pub enum Role {
     Connect(u16),
     /// Stand in for Docker's DNS server.
     DnsRelay,
+    /// Make a root in memory with these files the guest's, and exit.
+    MoveToMemory(Vec<PathBuf>),
     /// End all containers, and exit when their process agents have.
     Shutdown,
 }

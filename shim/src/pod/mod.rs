@@ -15,6 +15,7 @@ mod programs;
 mod projection;
 mod root;
 mod size;
+mod template;
 mod volumes;
 mod weak_map;
 
@@ -42,6 +43,7 @@ pub use label::remove_stale;
 use member::{GuestPids, Member};
 use network::Network;
 use size::Sizer;
+use template::Template;
 use volumes::{Volume, Volumes};
 use weak_map::WeakMap;
 
@@ -84,7 +86,7 @@ pub struct ContainerResources {
 }
 
 impl Pod {
-    /// Boots a VM that suits its first container. `prepare_network` gets the ID of the VM's process
+    /// Starts a VM that suits its first container. `prepare_network` gets the ID of the VM's process
     /// before the boot, so that the interfaces which it gives that process are there from the start.
     pub fn start(
         request: &CreateTaskRequest,
@@ -95,7 +97,6 @@ impl Pod {
         let annotations = spec.annotations();
         let config = host_config.clone().for_pod(spec.limits(), &annotations)?;
         let directory = PodDirectory::new().context("cannot make the pod's directory")?;
-        let mut programs = programs::install(&directory, &config.runtime)?;
 
         // The cgroup is declared before the VM, so that a failure drops it after the VM.
         let cgroup = match spec.cgroup() {
@@ -120,7 +121,26 @@ impl Pod {
         let builder = configure_vm(&config, directory.view(), &joined, functions);
         let builder = sizer.configure(builder, &config.cmdline)?;
         let name = spec.pod_name().unwrap_or(&request.id);
-        let booted = vm.boot(name, apparmor_profile(spec), builder.config())?;
+        let boot = |template| vm.boot(name, apparmor_profile(spec), builder.config(), template);
+        let mut restored = None;
+        // A device pins all of the memory, of which none would stay shared.
+        if config.templates > 0 && !may_get_functions && config.pool.is_none() {
+            let template = Template::provide(&config, builder.config(), joined.taps(), &directory);
+            let restore = |template: Template| {
+                boot(Some(template.snapshot())).inspect_err(|_| template.discard())
+            };
+            match template.and_then(restore) {
+                Ok(booted) => restored = Some(booted),
+                Err(error) => log::warn!("the VM boots without a template: {error:#}"),
+            }
+        }
+        let (booted, mut programs) = match restored {
+            Some(booted) => (booted, Vec::new()),
+            None => {
+                let programs = programs::install(&directory, &config.runtime)?;
+                (boot(None)?, programs)
+            }
+        };
         if let Some(modules) = &booted.modules {
             programs.extend(programs::install_modules(&directory, modules)?);
         }

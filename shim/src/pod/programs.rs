@@ -34,8 +34,7 @@ pub fn install(directory: &Arc<PodDirectory>, runtime: &Path) -> Result<Vec<Entr
 /// rules. `modules` is named after the kernel's release.
 pub fn install_modules(directory: &Arc<PodDirectory>, modules: &Path) -> Result<Vec<Entry>> {
     let release = modules.file_name().context("the kernel's modules have no release")?;
-    // Each distribution builds modprobe for one of these.
-    let places = ["/lib/modules", "/usr/lib/modules"].map(|dir| Path::new(dir).join(release));
+    let places = guest::MODULES.map(|dir| Path::new(dir).join(release));
     places.iter().map(|place| bind_read_only(directory, place, modules.into())).collect()
 }
 

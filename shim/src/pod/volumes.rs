@@ -15,6 +15,7 @@ use super::export::Export;
 use super::memory_volume;
 use super::projection::{self, Projection};
 use super::weak_map::WeakMap;
+use crate::guest::VOLUMES;
 use crate::guest::protocol::PodRequest;
 use crate::mount_flags::{Restrictions, TreeRestrictions};
 use crate::spec::Bind;
@@ -76,7 +77,7 @@ impl Volumes {
         self.exports.get(key(is_read_only), || {
             let restrictions = TreeRestrictions::of(&bind.source, bind.is_recursive)?;
             let tree = Tree::copy(&Bind { is_read_only, ..bind })?;
-            Export::new(client, directory.attach(&self.new_path("/volumes"), tree)?, restrictions)
+            Export::new(client, directory.attach(&self.new_path(VOLUMES), tree)?, restrictions)
         })
     }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,7 +19,7 @@ use turnstile_sys::{ChildGuard, Context, descriptors, frame, lock};
 use turnstile_vmm::VmConfig;
 
 use super::ROLE;
-use super::protocol::{BootRequest, Booted, VmRequest};
+use super::protocol::{BootRequest, Booted, FirstRequest, TemplateRequest, VmRequest};
 use crate::{logging, rpc};
 
 /// The time for a boot, and for each reply of the guest's. Only a hang should use it up.
@@ -74,12 +74,33 @@ impl VmProcess {
         self.child.id()
     }
 
-    pub fn boot(&self, name: &str, profile: Option<&str>, config: &VmConfig) -> Result<Booted> {
+    pub fn boot(
+        &self,
+        name: &str,
+        profile: Option<&str>,
+        config: &VmConfig,
+        template: Option<PathBuf>,
+    ) -> Result<Booted> {
         let config = serde_json::to_string(config)?;
-        log::debug!("process {} boots the VM {name} with {config}", self.pid());
+        log::debug!("process {} boots the VM {name} with {config}, from {template:?}", self.pid());
         let apparmor_profile = profile.map(str::to_owned);
+        let request = BootRequest { name: name.into(), apparmor_profile, config, template };
         let socket = lock(&self.socket);
-        rpc::call(&socket, &socket, &BootRequest { name: name.into(), apparmor_profile, config })
+        rpc::call(&socket, &socket, &FirstRequest::Boot(request))
+    }
+
+    /// Boots a guest, has it copy `programs` into its memory, and saves it.
+    pub fn save_template(
+        self,
+        config: &VmConfig,
+        programs: Vec<PathBuf>,
+        snapshot: PathBuf,
+    ) -> Result<()> {
+        log::debug!("process {} saves the template {}", self.pid(), snapshot.display());
+        let request =
+            TemplateRequest { config: serde_json::to_string(config)?, programs, snapshot };
+        let socket = lock(&self.socket);
+        rpc::call(&socket, &socket, &FirstRequest::SaveTemplate(request))
     }
 
     /// If no reply comes, the connection is closed, which ends the VM.

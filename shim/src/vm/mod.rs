@@ -8,6 +8,7 @@ mod handle;
 mod pids;
 mod protocol;
 mod server;
+mod template;
 mod termination;
 
 pub use handle::{GUEST_TIMEOUT, KillHandle, VmProcess};

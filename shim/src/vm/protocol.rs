@@ -4,7 +4,24 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// The first request, whose reply is [`Booted`].
+/// What the process is for.
+#[derive(Serialize, Deserialize)]
+pub enum FirstRequest {
+    /// The reply is [`Booted`]. If a template cannot be opened, another request may follow.
+    Boot(BootRequest),
+    /// The reply is `()`, and the process ends.
+    SaveTemplate(TemplateRequest),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct TemplateRequest {
+    /// The library's `VmConfig`, as JSON.
+    pub config: String,
+    /// The files of the pod's directory that the guest is to keep in its memory.
+    pub programs: Vec<PathBuf>,
+    pub snapshot: PathBuf,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct BootRequest {
     /// The VM's name in `turnstile top`.
@@ -12,6 +29,8 @@ pub struct BootRequest {
     pub apparmor_profile: Option<String>,
     /// The library's `VmConfig`, as JSON.
     pub config: String,
+    /// The snapshot to restore, of a VM that differs from `config` only in its taps.
+    pub template: Option<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]

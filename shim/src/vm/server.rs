@@ -15,11 +15,11 @@ use turnstile_devices::virtio::{block, mem, net};
 use turnstile_init::signals::SignalFd;
 use turnstile_sys::descriptors;
 use turnstile_sys::sandbox::{self, Access, Policy, Role, Sandbox, vfio};
-use turnstile_vmm::{Disk, DiskCache, End, Net, PciDevice, Vm, VmBuilder, VmConfig};
+use turnstile_vmm::{Disk, DiskCache, End, Net, PciDevice, Prepared, Vm, VmBuilder, VmConfig};
 
 use super::pids::Pids;
-use super::protocol::{BootRequest, Booted, DiskUse, VmRequest};
-use super::termination;
+use super::protocol::{BootRequest, Booted, DiskUse, FirstRequest, VmRequest};
+use super::{template, termination};
 use crate::{guest, logging, oom, rpc};
 
 /// How long a guest may go without plugging any of the memory that it is offered.
@@ -35,12 +35,23 @@ pub fn serve() -> Result<()> {
     // memory.
     oom::set_score("0")?;
     sandbox::report_violations(1)?;
-    let request: BootRequest = rpc::receive(&shim)?;
+    let (request, prepared) = loop {
+        let request = match rpc::receive(&shim)? {
+            FirstRequest::Boot(request) => request,
+            FirstRequest::SaveTemplate(request) => {
+                return Ok(rpc::reply(&shim, template::save(request, &shim, &signals))?);
+            }
+        };
+        match prepare(&request) {
+            Err(error) if request.template.is_some() => rpc::reply(&shim, Err::<(), _>(error))?,
+            prepared => break (request, prepared),
+        }
+    };
     let control = ControlSocket::bind_near(&request.name);
     if let Some(warning) = control::directory_warning() {
         log::warn!("{warning}");
     }
-    let started = boot(&request);
+    let started = prepared.and_then(|prepared| start(prepared, &request));
     let id = control.as_ref().map(|control| control.id().to_owned());
     rpc::reply(
         &shim,
@@ -79,11 +90,20 @@ pub fn serve() -> Result<()> {
     }
 }
 
-/// Starts the VM, and returns it with the directory with the kernel's modules.
-fn boot(request: &BootRequest) -> Result<(Vm, Option<PathBuf>)> {
+fn prepare(request: &BootRequest) -> Result<Prepared> {
     let config: VmConfig = serde_json::from_str(&request.config)?;
-    let has_pool = config.passthrough.pool.is_some();
-    let prepared = VmBuilder::from(config).prepare()?;
+    let Some(template) = &request.template else { return Ok(VmBuilder::from(config).prepare()?) };
+    // A working set would be that of one pod, whose pages all later ones would then copy.
+    let mut restore = Vm::restore(template)?.working_set_dir(None);
+    for net in config.virtio.nets {
+        restore = restore.net(net);
+    }
+    Ok(restore.sandbox(config.sandbox).counting(config.counting).prepare()?)
+}
+
+/// Starts the VM, and returns it with the directory with the kernel's modules.
+fn start(prepared: Prepared, request: &BootRequest) -> Result<(Vm, Option<PathBuf>)> {
+    let has_pool = prepared.config().passthrough.pool.is_some();
     for warning in prepared.warnings() {
         log::warn!("{warning}");
     }

@@ -181,15 +181,20 @@ impl Daemon {
     }
 }
 
-/// Waits until `count` processes run the shim's executable. No other test is running, since the
-/// emulated host has one processor.
 #[track_caller]
 pub fn wait_for_shim_processes(count: usize) {
+    eventually(&format!("the shim has {count} processes"), || {
+        (shim_processes().len() == count).then_some(())
+    });
+}
+
+/// The processes that run the shim's executable. They are all this test's, since the emulated host
+/// has one processor and so runs one test at a time.
+pub fn shim_processes() -> Vec<Pid> {
     let shim = Path::new(SHIM).canonicalize().unwrap();
     let is_shim = |process: &PathBuf| process.join("exe").read_link().is_ok_and(|exe| exe == shim);
-    eventually(&format!("the shim has {count} processes"), || {
-        (entries("/proc".as_ref()).filter(is_shim).count() == count).then_some(())
-    });
+    let pid = |process: PathBuf| Pid::from_raw(process.file_name()?.to_str()?.parse().ok()?);
+    entries("/proc".as_ref()).filter(is_shim).filter_map(pid).collect()
 }
 
 fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {

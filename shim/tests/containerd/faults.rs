@@ -37,10 +37,12 @@ fn a_create_that_fails_says_why_and_leaves_nothing() {
 #[test]
 fn a_limit_on_file_sizes_fails_the_create_and_kills_no_process() {
     let daemon = Daemon::start();
-    // The guest's memory is a file, and is larger than this.
+    // The memory of a guest that boots is a file, and is larger than this.
     let limit = Rlimit { current: Some(64 << 20), maximum: None };
     prlimit(Some(daemon.pid()), Resource::Fsize, limit).unwrap();
-    let output = Process::run(&mut daemon.run("limited", &["--rm"], "")).assert_code(1);
+    // No other test has left a template of this size.
+    let flags = ["--rm", "--annotation", "io.turnstile.memory-mib=250"];
+    let output = Process::run(&mut daemon.run("limited", &flags, "")).assert_code(1);
     assert!(output.stderr.contains("File too large"), "{}", output.stderr);
     daemon.assert_nothing_is_left();
 }
@@ -114,24 +116,4 @@ fn a_container_writes_on_through_a_restart_of_containerd() {
     attached.finish().assert_code(137);
     eventually("it is deleted", || (daemon.ctr(&["task", "list", "-q"]).is_empty()).then_some(()));
     daemon.assert_nothing_is_left();
-}
-
-#[test]
-#[ignore = "it takes minutes on the emulated host; `scripts/test --long` runs it"]
-fn fifty_containers_in_a_row_leave_nothing() {
-    let daemon = Daemon::start();
-    let available_kib = || {
-        let text = fs::read_to_string("/proc/meminfo").unwrap();
-        let line = text.lines().find(|line| line.starts_with("MemAvailable:")).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<i64>().unwrap()
-    };
-    let run = || drop(Process::run(&mut daemon.run("again", &["--rm"], "exit 0")).assert_code(0));
-    run();
-    let before = available_kib();
-    for _ in 1..50 {
-        run();
-    }
-    daemon.assert_nothing_is_left();
-    // Less than one guest touches.
-    assert!(before - available_kib() < 64 << 10);
 }

@@ -6,6 +6,7 @@ mod cri;
 mod daemon;
 mod devices;
 mod faults;
+mod kills;
 mod kubelet_volumes;
 mod network;
 mod output;
@@ -13,6 +14,7 @@ mod parity;
 mod pods;
 mod start;
 mod tasks;
+mod templates;
 mod volumes;
 
 turnstile_lab::needs!(Passthrough);

@@ -8,9 +8,9 @@ use turnstile_lab::{Process, load_modules};
 use crate::daemon::{Daemon, HOST_PROGRAMS};
 use crate::network::{self, PLUGINS, host};
 
-const NAMESPACE: &str = "/run/netns/pod";
+pub const NAMESPACE: &str = "/run/netns/pod";
 
-fn bridge(command: &str, daemon: &Daemon) {
+pub fn bridge(command: &str, daemon: &Daemon) {
     let config = network::bridge(&daemon.path(""));
     let variables =
         format!("CNI_CONTAINERID=pod CNI_NETNS={NAMESPACE} CNI_IFNAME=eth0 CNI_PATH={PLUGINS}");

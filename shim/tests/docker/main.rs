@@ -1,4 +1,4 @@
-//! The shim under Docker, Compose, nerdctl and `ctr run --cni`, with their defaults.
+//! The shim under Docker, Compose, nerdctl, `ctr run --cni` and critest, with their defaults.
 //!
 //! `TURNSTILE_TEST_RUNTIME=io.containerd.runc.v2` runs the same tests on runc, which shows whether
 //! a failure is the shim's.
@@ -7,6 +7,8 @@
 
 mod apparmor;
 mod cni;
+mod critest;
+mod critest_images;
 #[path = "../containerd/daemon.rs"]
 #[allow(dead_code, reason = "the tests of containerd use the rest")]
 mod daemon;

@@ -59,6 +59,11 @@ pub struct Node {
 impl Node {
     /// Moves this thread to a new network, and starts containerd with the image in `namespace`.
     pub fn start(namespace: &'static str) -> Self {
+        Self::start_with(namespace, |_| "disabled_plugins = ['io.containerd.grpc.v1.cri']".into())
+    }
+
+    /// As [`Self::start`], with the settings that `more` makes of containerd's directory.
+    pub fn start_with(namespace: &'static str, more: impl FnOnce(&Path) -> String) -> Self {
         network::enter();
         load_modules(&FIREWALL_MODULES);
         host(&format!(
@@ -67,8 +72,7 @@ impl Node {
         // A service manager raises this for containerd, and containers inherit it.
         let descriptors = Some(65536);
         setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors }).unwrap();
-        let settings = "disabled_plugins = ['io.containerd.grpc.v1.cri']";
-        Self { containerd: Daemon::start_with(namespace, |_| settings.into()) }
+        Self { containerd: Daemon::start_with(namespace, more) }
     }
 
     /// Waits until no container has a process, a socket, a cgroup or an interface, and the mounts

@@ -255,6 +255,7 @@ impl Share {
             tag: self.tag.clone(),
             dax: vm.window.map(|window| fs::Dax::new(window, prefault)),
             trusts_dirty_log: server.is_some(),
+            polls: self.options.poll,
             on_failure: Box::new(move |what| {
                 ending.declare(End::failed(format!("{subject} {what}")))
             }),

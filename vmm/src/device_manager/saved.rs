@@ -29,6 +29,15 @@ enum SavedTransport {
     Mmio(SavedMmio),
 }
 
+impl DeviceSnapshot {
+    pub(crate) fn has_requests_in_flight(&self) -> bool {
+        match &self.transport {
+            SavedTransport::Pci(saved) => saved.has_requests_in_flight(),
+            SavedTransport::Mmio(saved) => saved.has_requests_in_flight(),
+        }
+    }
+}
+
 /// A copy of a device's entry, so that the table is not locked while the device is saved.
 struct Entry {
     id: String,

@@ -1,11 +1,12 @@
 //! virtio-fs (5.11), whose queues a vhost-user server serves.
 //!
-//! No request passes through this process: the server maps the guest's memory, and its kicks and
-//! interrupts go straight through KVM. What is left here is the set-up, and the DAX window.
+//! The server maps the guest's memory, and its kicks and interrupts go straight through KVM. What is
+//! left here is the set-up and the DAX window, and a relay for a guest whose memory is private.
 
 mod connection;
 mod dax;
 mod dirty_log;
+mod relay;
 mod state;
 mod write_ahead;
 
@@ -20,9 +21,10 @@ use connection::QUEUE_SIZE;
 pub use connection::{ConnectError, Connection};
 pub use dax::Dax;
 use dirty_log::DirtyLog;
+use relay::Relay;
 use virtio_bindings::virtio_ids::VIRTIO_ID_FS;
 
-use turnstile_sys::sandbox::rules::{PREFAULT_FOR_GUEST, USE_SOCKETS};
+use turnstile_sys::sandbox::rules::{PREFAULT_FOR_GUEST, SERVE_QUEUES, USE_SOCKETS};
 use turnstile_sys::sandbox::{DevicePolicy, Rule, Sysno};
 use turnstile_sys::threads::{Role, Threads};
 
@@ -42,6 +44,7 @@ pub const POLICY: DevicePolicy = DevicePolicy {
         Rule::Calls(&[Sysno::fstat, Sysno::fstatfs, Sysno::statx, Sysno::mremap]),
         Rule::Calls(&[Sysno::cachestat, Sysno::lseek]),
         PREFAULT_FOR_GUEST,
+        SERVE_QUEUES,
     ],
     activate: &[USE_SOCKETS, Rule::Calls(&[Sysno::epoll_ctl])],
     close: &[Rule::Calls(&[Sysno::pidfd_send_signal, Sysno::wait4])],
@@ -52,6 +55,8 @@ pub const POLICY: DevicePolicy = DevicePolicy {
 /// A shared directory.
 pub struct Fs {
     name: String,
+    /// `None` if the server maps the guest's memory.
+    relay: Option<Relay>,
     /// Dropped before the connection, whose closing it would report as a failure.
     watch: Watch,
     connection: Connection,
@@ -76,12 +81,14 @@ pub struct FsOptions {
     /// Whether the server is trusted to log every page that it writes, if it offers to. Otherwise
     /// a diff snapshot has to compare pages.
     pub trusts_dirty_log: bool,
+    /// Whether a relay may spin for a moment before it sleeps.
+    pub polls: bool,
     /// Called once if the server goes away or breaks the protocol. The guest would wait for ever.
     pub on_failure: Box<dyn FnOnce(&str) + Send>,
 }
 
 impl Fs {
-    /// Gives `memory`, which must be in files, to the server.
+    /// Gives `memory` to the server if that is in files. Otherwise each request is copied.
     pub fn new(
         mut connection: Connection,
         memory: GuestRam,
@@ -101,18 +108,22 @@ impl Fs {
         let spawner = Spawner::new(threads, name.clone(), Role::Device(&POLICY));
         let watch =
             Watch::spawn(&spawner, connection.session.socket(), requests, options.on_failure)?;
-        connection.session.share_memory(&memory)?;
-        connection.session.threads = threads.clone();
+        // The first queue is for requests that must not wait.
+        let counters: Vec<_> = (0..=connection.request_queues()).map(|_| Arc::default()).collect();
+        let mut relay = None;
         let mut dirty_log = None;
-        if options.trusts_dirty_log && connection.session.can_log() {
+        if !memory.is_shared() {
+            relay = Some(Relay::new(counters.len(), spawner, options.polls)?);
+        } else if options.trusts_dirty_log && connection.session.can_log() {
             dirty_log = Some(DirtyLog::new(&memory)?);
         } else {
             memory.add_unlogged_writer();
         }
-        // The first queue is for requests that must not wait.
-        let counters = (0..=connection.request_queues()).map(|_| Arc::default()).collect();
+        connection.session.share_memory(relay.as_ref().map_or(&memory, Relay::memory))?;
+        connection.session.threads = threads.clone();
         Ok(Self {
             name,
+            relay,
             watch,
             connection,
             memory,
@@ -189,6 +200,10 @@ impl VirtioDevice for Fs {
     }
 
     fn activate(&mut self, accepted: Features, rings: Vec<Ring>) -> io::Result<()> {
+        self.watch.report_to(rings.first().map(|ring| Arc::clone(ring.signals())));
+        if let Some(relay) = &mut self.relay {
+            return relay.start(&mut self.connection.session, rings, self.watch.error_event());
+        }
         self.rings = rings;
         if let Some(log) = &mut self.dirty_log
             && !log.is_in_use
@@ -197,12 +212,14 @@ impl VirtioDevice for Fs {
             log.is_in_use = true;
             self.connection.session.start_logging(log.region())?;
         }
-        self.watch.report_to(self.rings.first().map(|ring| Arc::clone(ring.signals())));
         self.connection.session.start(accepted, &self.rings, &self.memory, self.watch.error_event())
     }
 
     /// The server keeps its open files, and the DAX window its mappings.
     fn suspend(&mut self) -> io::Result<Vec<Ring>> {
+        if let Some(relay) = &mut self.relay {
+            return relay.suspend(&mut self.connection.session, connection::SUSPEND_TIMEOUT);
+        }
         let mut rings = std::mem::take(&mut self.rings);
         self.connection.session.stop(&mut rings, connection::SUSPEND_TIMEOUT)?;
         self.collect_dirty_log();
@@ -211,7 +228,10 @@ impl VirtioDevice for Fs {
 
     fn reset(&mut self) {
         // A server that does not stop is cut off, which `watch` reports.
-        let _ = self.connection.session.stop(&mut self.rings, EXCHANGE_TIMEOUT);
+        let _ = match &mut self.relay {
+            Some(relay) => relay.reset(&mut self.connection.session, EXCHANGE_TIMEOUT),
+            None => self.connection.session.stop(&mut self.rings, EXCHANGE_TIMEOUT),
+        };
         self.collect_dirty_log();
         self.rings.clear();
         self.watch.report_to(None);

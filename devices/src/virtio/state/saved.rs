@@ -41,6 +41,13 @@ struct Position {
     next_used: u16,
 }
 
+impl SavedVirtio {
+    pub(in crate::virtio) fn has_requests_in_flight(&self) -> bool {
+        let mut positions = self.queues.iter().filter_map(|queue| queue.position);
+        positions.any(|position| position.next_available != position.next_used)
+    }
+}
+
 impl DeviceState {
     /// The device must be suspended.
     pub(in crate::virtio) fn save(&self) -> io::Result<SavedVirtio> {

@@ -94,6 +94,7 @@ fn clones_keep_an_open_file_and_its_mapping_and_each_has_its_own_deleted_one() {
         let from_file = page(&scratch.read(DISK), RANGE + 8192);
         let expected = [filled(2), filled(3), filled(3), filled(1), from_file, filled(4)];
         let [first, second] = [(); 2].map(|()| Guest::restore(&scratch).unwrap());
+        assert_eq!(first.vm.stats().restore.unwrap().memory, "mapped");
         for guest in [first, original, second] {
             let console = guest.finish();
             assert!(console.all(pick!(Accessed)).ends_with(&expected), "{}", console.stdout);
@@ -170,7 +171,11 @@ fn a_diff_has_the_pages_that_only_the_server_has_written() {
         eventually("the guest reads", || reads().filter(|reads| *reads > enough));
     };
     let file = fs::File::options().write(true).open(scratch.path(FILE)).unwrap();
-    for fill in 0xa1..=0xa3 {
+    for fill in 0xa1..=0xa6 {
+        // A clone's server writes to bounce buffers, and its relay to the guest.
+        if fill == 0xa4 {
+            guest = Guest::restore(&scratch).unwrap();
+        }
         file.write_all_at(&vec![fill; DISK_BYTES], 0).unwrap();
         wait_for_reads(&guest.vm);
         guest.vm.snapshot_with(scratch.path(SAVED), SnapshotOptions::default().diff(true)).unwrap();

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use turnstile_init::setup::Interface;
 use turnstile_initramfs::Modules;
 
-use super::{GuestKernel, Prepared, Resources, Source, checks, devices, sandbox};
-use crate::config::VmBuilder;
+use super::{GuestKernel, Prepared, PreparedDevice, Resources, Source, checks, devices, sandbox};
+use crate::config::{VmBuilder, VmConfig};
 use crate::error::{Context, Error};
+use crate::memory::Backing;
 use crate::meter::Timeline;
 use crate::snapshot::{PageServer, Recorder, Restore, Snapshot, WorkingSet};
 
@@ -39,7 +40,7 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
     let mut setup = super::setup_for(&config);
     let virtio =
         devices::open(&mut config, files, cpus, Some(&snapshot), &mut setup, &mut warnings)?;
-    let backing = super::backing_for(&config, &virtio);
+    let backing = backing_for_clone(&config, &virtio, &snapshot);
     let passthrough = super::claim_passthrough(&config, backing, &virtio, &mut warnings)?;
 
     let saved = snapshot.state.guest.clone();
@@ -88,4 +89,17 @@ pub(crate) fn prepare_restore(restore: Restore) -> Result<Prepared, Error> {
         }),
         warnings,
     })
+}
+
+/// A clone keeps its memory private, and so shares its snapshot's pages, if its shares' requests can
+/// be relayed. A relay knows nothing of one that was waiting for a lock at the save.
+fn backing_for_clone(config: &VmConfig, virtio: &[PreparedDevice], snapshot: &Snapshot) -> Backing {
+    let backing = super::backing_for(config, virtio);
+    let is_waiting = |device: &PreparedDevice| {
+        let saved = snapshot.state.devices.get(&device.id);
+        device.opened.server.is_some() && saved.is_some_and(|it| it.has_requests_in_flight())
+    };
+    let must_share = config.shared_memory || backing.sealed || virtio.iter().any(is_waiting);
+    let private = Backing { shared: false, ..backing };
+    if !must_share && private.maps_snapshot() { private } else { backing }
 }

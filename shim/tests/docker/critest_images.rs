@@ -1,0 +1,72 @@
+//! A registry on loopback, with stand-ins of BusyBox for the images that critest pulls.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::json;
+use turnstile_harness::program;
+use turnstile_image::testing::{ImageBuilder, LayerBuilder};
+use turnstile_lab::Process;
+
+pub const REGISTRY: &str = "127.0.0.1:5000";
+
+/// A web server that has the name, the argument and the PID file that critest looks for.
+const NGINX: &str = "#!/bin/sh
+echo $$ > /var/run/nginx.pid
+echo page > /tmp/index.html
+trap exit TERM
+httpd -f -p $2 -h /tmp & wait
+";
+
+/// Serves until the process is dropped.
+pub fn serve(dir: &Path) -> Process {
+    let config = json!({
+        "version": "0.1",
+        "log": { "accesslog": { "disabled": true } },
+        "storage": { "filesystem": { "rootdirectory": dir.join("registry") } },
+        "http": { "addr": REGISTRY },
+    });
+    let config_file = dir.join("registry.yml");
+    fs::write(&config_file, config.to_string()).unwrap();
+    let mut registry = Process::spawn(Command::new("docker-registry").arg("serve").arg(config_file));
+    registry.wait_for_stderr("listening on");
+
+    let layout = dir.join("layout");
+    for (name, image) in images(dir) {
+        image.write_layout(&layout);
+        let mut skopeo = Command::new("skopeo");
+        skopeo.args(["--insecure-policy", "copy", "--dest-tls-verify=false"]);
+        skopeo.arg(format!("oci:{}:latest", layout.display()));
+        Process::run(skopeo.arg(format!("docker://{REGISTRY}/{name}"))).assert_code(0);
+    }
+    registry
+}
+
+fn images(dir: &Path) -> [(&'static str, ImageBuilder); 6] {
+    let tree = turnstile_initramfs::cache_dir().unwrap().join("root/tree");
+    let users = "root:x:0:0::/:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n\
+                 default-user:x:1000:1000::/:/bin/sh\n";
+    let groups = "root:x:0:\ndefault-user:x:1000:\ngroup-defined-in-image:x:50000:default-user\n";
+    let files = LayerBuilder::new().host_path("bin", tree.join("bin")).dir("tmp").mode(0o1777);
+    let files = files.dir("etc").file("etc/passwd", users).file("etc/group", groups);
+    let files = files.dir("var").dir("var/run").file("bin/nginx", NGINX).mode(0o755);
+    let base = ImageBuilder::new().layer(files).env(&["PATH=/bin"]).cmd(&["sh"]);
+    let nginx = |port| base.clone().cmd(&["nginx", "master process", port]);
+    let httpd = base.clone().cmd(&["sh", "-c", "echo httpd; exec nginx - 80"]);
+
+    // BusyBox gives up a set-user-ID bit, so this is the host's program.
+    let id = dir.join("id");
+    program::install(&program::find("id").unwrap(), &id, "/id".as_ref()).unwrap();
+    let set_uid = LayerBuilder::new().host_path("", &id).host_path("root-id", id.join("id"));
+    let no_new_privileges = base.clone().layer(set_uid.mode(0o4755));
+    let report = ["sh", "-c", "echo Effective uid: $(/root-id -u)"];
+    [
+        ("e2e-test-images/nginx:1.14-2", nginx("80")),
+        ("k8s-staging-cri-tools/hostnet-nginx-amd64", nginx("12003")),
+        ("e2e-test-images/httpd:2.4.39-4", httpd),
+        ("e2e-test-images/nonewprivs:1.3", no_new_privileges.cmd(&report)),
+        ("k8s-staging-cri-tools/test-image-predefined-group", base.clone().user("1000")),
+        ("e2e-test-images/busybox:1.29-2", base),
+    ]
+}
