@@ -12,6 +12,7 @@ mod mount_flags;
 mod oom;
 mod pod;
 mod rpc;
+mod selinux;
 mod spec;
 mod stand_in;
 mod task;

@@ -43,6 +43,8 @@ pub struct Host {
     pub devices: Devices,
     /// Whether its clock advances one nanosecond for each instruction, instead of in real time.
     pub instruction_clock: bool,
+    /// Whether its kernel has SELinux, with no policy yet, in place of AppArmor.
+    pub selinux: bool,
 }
 
 /// What the executable does once it is inside. Paths are `OsString`s, since those need not be UTF-8.
@@ -64,6 +66,7 @@ impl Default for Host {
             writable: Vec::new(),
             devices: Devices::default(),
             instruction_clock: false,
+            selinux: false,
         }
     }
 }
@@ -83,6 +86,9 @@ impl Host {
         emulator.kernel_parameter("norandmaps");
         if self.instruction_clock {
             emulator.qemu_args(["-icount", "shift=0"]);
+        }
+        if self.selinux {
+            emulator.kernel_parameter("security=selinux");
         }
         // The devices come first, since the IOMMU must precede every PCI device.
         self.devices.attach(&mut emulator)?;

@@ -31,7 +31,7 @@ impl Tap {
         create(&self.name).context("make a tap with /dev/net/tun")?;
         let netlink = Netlink::open()?;
         let link = netlink.link_named(&self.name)?.ok_or(io::ErrorKind::NotFound)?;
-        netlink.set_link(link.index, LinkAttribute::Mtu(self.mtu)).context("set a tap's MTU")
+        Ok(netlink.set_link(link.index, LinkAttribute::Mtu(self.mtu)).context("set a tap's MTU")?)
     }
 
     pub(crate) fn interface_index(&self) -> Option<u32> {

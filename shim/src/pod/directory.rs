@@ -6,6 +6,7 @@
 //! The guest is served a read-only view, in which only the mounts can be written. It therefore
 //! cannot put a link where the shim is about to mount.
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -42,14 +43,16 @@ pub struct Entry {
 pub struct Tree(OwnedFd);
 
 impl PodDirectory {
-    /// Makes an empty directory in a new namespace.
-    pub fn new() -> io::Result<Arc<Self>> {
+    /// Makes an empty directory in a new namespace. Its own files have the SELinux `label`.
+    pub fn new(label: Option<&str>) -> io::Result<Arc<Self>> {
+        let context = label.map(|label| format!(",context={label:?}")).unwrap_or_default();
+        let options = CString::new(format!("mode=755{context}"))?;
         let [dir, view] = ["files", "view"].map(|name| Path::new(MOUNT_POINTS).join(name));
         fs::create_dir_all(&dir)?;
         fs::create_dir_all(&view)?;
         let namespace = on_own_thread(UnshareFlags::NEWNS, || {
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-            mount("tmpfs", &dir, "tmpfs", MountFlags::NODEV, c"mode=755")?;
+            mount("tmpfs", &dir, "tmpfs", MountFlags::NODEV, &*options)?;
             mount_change(&dir, MountPropagationFlags::SHARED)?;
             mount_bind(&dir, &view)?;
             mount_remount(&view, MountFlags::BIND | MountFlags::RDONLY, c"")?;

@@ -62,7 +62,7 @@ impl Drop for Disk {
 /// Returns the restrictions of the root's mount.
 fn copy_root(request: &CreateTaskRequest, spec: &Spec, image: &Path) -> Result<Restrictions> {
     // In the pod's own directory, a guest could swap a link in while mke2fs reads the root.
-    let directory = PodDirectory::new()?;
+    let directory = PodDirectory::new(None)?;
     let (root, restrictions) = root::attach(&directory, "/root".as_ref(), &request.rootfs, spec)?;
     let mut command = Command::new("mke2fs");
     command.args(["-q", "-t", "ext4", "-m", "0"]);

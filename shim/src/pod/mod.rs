@@ -48,10 +48,10 @@ use volumes::{Volume, Volumes};
 use weak_map::WeakMap;
 
 use crate::config::{Config, Rootfs};
-use crate::guest;
 use crate::guest::protocol::{PodRequest, WritableMount};
 use crate::spec::{BlockDevice, CRI_APPARMOR_PROFILE, Node, Place, Spec};
 use crate::vm::VmProcess;
+use crate::{guest, selinux};
 
 /// Dropping the pod, after its containers' resources, stops the VM, and then undoes the rest.
 pub struct Pod {
@@ -96,14 +96,21 @@ impl Pod {
         let host_config = Config::load()?;
         let annotations = spec.annotations();
         let config = host_config.clone().for_pod(spec.limits(), &annotations)?;
-        let directory = PodDirectory::new().context("cannot make the pod's directory")?;
+        let directory =
+            PodDirectory::new(spec.mount_label()).context("cannot make the pod's directory")?;
 
         // The cgroup is declared before the VM, so that a failure drops it after the VM.
         let cgroup = match spec.cgroup() {
             Some(path) => Some(Cgroup::named(path)?),
             None => None,
         };
-        let vm = directory.inside(|| VmProcess::spawn(spec.network_namespace()));
+        let vm = directory.inside(|| {
+            if let Some(label) = spec.selinux_label() {
+                let what = format_args!("apply the SELinux label {label}");
+                turnstile_sys::Context::context(selinux::label_children(label), what)?;
+            }
+            VmProcess::spawn(spec.network_namespace())
+        });
         let vm = vm.context("cannot start the VM's process")?;
         if let Some(cgroup) = &cgroup {
             cgroup.add_process(vm.pid())?;

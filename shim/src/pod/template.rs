@@ -19,6 +19,7 @@ use turnstile_vmm::{Net, VmConfig};
 use super::directory::PodDirectory;
 use super::programs;
 use crate::config::Config;
+use crate::selinux;
 use crate::vm::VmProcess;
 
 /// `turnstile-node` removes this directory with the installation.
@@ -53,6 +54,9 @@ impl Template {
         lock.set_modified(SystemTime::now())?;
         if !template.snapshot().exists() {
             evict(TEMPLATES.as_ref(), host_boot, config.templates)?;
+            if let Err(error) = selinux::share_read_only(&template.dir) {
+                log::debug!("the template has no SELinux label: {error}");
+            }
             template.save(config, &vm, &taps, directory)?;
         }
         Ok(template)

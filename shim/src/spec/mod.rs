@@ -24,9 +24,8 @@ use crate::config::Limits;
 const CRI: &str = "io.kubernetes.cri.";
 
 /// What only the host could apply, and would not confine a process in a guest.
-const HOST_ONLY: [&str; 5] = [
+const HOST_ONLY: [&str; 4] = [
     "/hooks/createContainer",
-    "/linux/mountLabel",
     "/linux/intelRdt",
     "/linux/netDevices",
     "/linux/seccomp/listenerPath",
@@ -195,7 +194,7 @@ mod tests {
             (|it| it["mounts"] = json!([{ "destination": "/m", "options": ["rshared"] }]), "/m"),
             (|it| it["mounts"] = json!([{ "options": ["rbind", "rslave"] }]), "rslave"),
             (|it| it["process"]["apparmorProfile"] = "strict".into(), "process.apparmorProfile"),
-            (|it| it["linux"]["mountLabel"] = "label".into(), "linux.mountLabel"),
+            (|it| it["process"]["selinuxLabel"] = "u:r:strict_t:s0".into(), "strict_t"),
             (|it| it["hooks"]["createContainer"] = json!([{ "path": "/x" }]), "hooks"),
             (|it| it["linux"]["namespaces"] = json!([]), "host's network"),
             (

@@ -5,6 +5,7 @@ use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
 use super::{Spec, is_set};
+use crate::selinux;
 
 pub const CRI_APPARMOR_PROFILE: &str = "cri-containerd.apparmor.d";
 
@@ -28,6 +29,15 @@ impl Spec {
         profile.filter(|profile| DEFAULT_APPARMOR_PROFILES.contains(profile))
     }
 
+    pub fn selinux_label(&self) -> Option<&str> {
+        self.json["process"]["selinuxLabel"].as_str().filter(|label| selinux::is_default(label))
+    }
+
+    /// The label for the files that are made for the container.
+    pub fn mount_label(&self) -> Option<&str> {
+        self.json["linux"]["mountLabel"].as_str().filter(|label| !label.is_empty())
+    }
+
     pub fn process_defaults(&self) -> ProcessDefaults {
         let adjustment = self.json["process"]["oomScoreAdj"].as_i64().unwrap_or(0);
         ProcessDefaults { oom_score_adj: adjustment }
@@ -39,6 +49,7 @@ impl ProcessDefaults {
     pub fn apply(self, process: &mut Value) {
         let Value::Object(fields) = process else { return };
         fields.remove("apparmorProfile");
+        fields.remove("selinuxLabel");
         fields.entry("oomScoreAdj").or_insert(self.oom_score_adj.into());
         let mut limits = process["rlimits"].as_array().cloned().unwrap_or_default();
         // Under runc, the process would inherit containerd's limit.
@@ -58,7 +69,10 @@ pub fn check_process(process: &Value) -> Result<()> {
         "process.apparmorProfile {profile} cannot be applied in a VM; only a default profile can"
     );
     let label = &process["selinuxLabel"];
-    ensure!(!is_confining(label), "process.selinuxLabel {label} cannot be applied in a VM");
+    ensure!(
+        !is_confining(label) || label.as_str().is_some_and(selinux::is_default),
+        "process.selinuxLabel {label} cannot be applied in a VM; only a default type can"
+    );
     Ok(())
 }
 

@@ -72,6 +72,9 @@ impl Spec {
             }
         }
         let linux = &mut json["linux"];
+        if let Value::Object(settings) = linux {
+            settings.remove("mountLabel");
+        }
         linux["cgroupsPath"] = json!(place.cgroup);
         self.devices_in_guest(linux, &place.nodes);
         // The guest's own network stands for the namespace that the host has for the container.

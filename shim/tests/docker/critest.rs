@@ -115,7 +115,8 @@ fn outcomes_in(report: &Value) -> Outcomes {
             continue;
         }
         let groups = test["ContainerHierarchyTexts"].as_array().unwrap().iter();
-        let words: Vec<_> = groups.chain([&test["LeafNodeText"]]).filter_map(Value::as_str).collect();
+        let words: Vec<_> =
+            groups.chain([&test["LeafNodeText"]]).filter_map(Value::as_str).collect();
         let mut failure = None;
         if test["State"] != "passed" {
             failure = Some(test["Failure"]["Message"].as_str().unwrap_or_default().into());

@@ -29,7 +29,8 @@ pub fn serve(dir: &Path) -> Process {
     });
     let config_file = dir.join("registry.yml");
     fs::write(&config_file, config.to_string()).unwrap();
-    let mut registry = Process::spawn(Command::new("docker-registry").arg("serve").arg(config_file));
+    let mut registry =
+        Process::spawn(Command::new("docker-registry").arg("serve").arg(config_file));
     registry.wait_for_stderr("listening on");
 
     let layout = dir.join("layout");

@@ -50,6 +50,7 @@ fn main() -> ExitCode {
         writable,
         devices: Devices { virtual_functions: vfs, test_devices },
         instruction_clock,
+        ..Host::default()
     };
     ExitCode::from(host.run(command, io::stdin()).unwrap_or_else(|error| {
         eprintln!("turnstile-lab: {error}");

@@ -42,6 +42,8 @@ pub enum Need {
     Passthrough,
     /// The emulated host with its [instruction clock](Host::instruction_clock).
     InstructionClock,
+    /// The emulated host with [SELinux](Host::selinux).
+    Selinux,
 }
 
 impl Need {
@@ -67,14 +69,20 @@ impl Need {
             Self::Passthrough => Devices { virtual_functions: 4, test_devices: true },
             _ => Devices::default(),
         };
-        Host { devices, instruction_clock: self == Self::InstructionClock, ..Host::default() }
+        Host {
+            devices,
+            instruction_clock: self == Self::InstructionClock,
+            selinux: self == Self::Selinux,
+            ..Host::default()
+        }
     }
 
     fn shortfall(self, kvm: Kvm) -> Option<&'static str> {
         match (self, kvm) {
-            (Self::EmulatedHost | Self::Passthrough | Self::InstructionClock, _) => {
-                Some("these tests need it")
-            }
+            (
+                Self::EmulatedHost | Self::Passthrough | Self::InstructionClock | Self::Selinux,
+                _,
+            ) => Some("these tests need it"),
             (_, Kvm::Absent) => Some("/dev/kvm cannot be opened"),
             (Self::LinuxKvm, Kvm::Software) => Some("this machine's KVM cannot run Linux"),
             _ => None,
