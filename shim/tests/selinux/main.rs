@@ -27,7 +27,10 @@ fn run(daemon: &Daemon, kind: &str, script: &str) -> Command {
     let spec = json!({
         "ociVersion": "1.0.2",
         "root": { "path": daemon.path("tree") },
-        "mounts": [{ "destination": "/proc", "type": "proc", "source": "proc" }],
+        "mounts": [
+            { "destination": "/proc", "type": "proc", "source": "proc" },
+            { "destination": "/dev", "type": "tmpfs", "source": "tmpfs" },
+        ],
         "process": {
             "args": ["/bin/sh", "-c", script],
             "cwd": "/",
