@@ -101,12 +101,21 @@ impl Joined {
 /// namespace, one that another guest is using, one that routes through something other than
 /// Ethernet, and one with firewall rules or traffic filters that the guest would escape.
 pub fn join(namespace: &Path) -> io::Result<Joined> {
+    join_as(namespace, false)
+}
+
+/// As [`join`], for a namespace that nobody has changed yet, whose sysctls need no reading.
+pub fn join_new(namespace: &Path) -> io::Result<Joined> {
+    join_as(namespace, true)
+}
+
+fn join_as(namespace: &Path, is_new: bool) -> io::Result<Joined> {
     namespace::within(namespace, || {
         Ok(Joined {
             _lock: lock()?,
             namespace: File::open("/proc/thread-self/ns/net")?,
             leases: Leases::new()?,
-            wiring: Wiring::new()?,
+            wiring: Wiring::new(is_new)?,
         })
     })
 }

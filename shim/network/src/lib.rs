@@ -33,7 +33,7 @@ mod watch;
 mod wiring;
 
 pub use dns::{DnsRelay, relay_dns_in_guest};
-pub use join::{Joined, clear, join};
+pub use join::{Joined, clear, join, join_new};
 pub use loopback::LoopbackListener;
 pub use plan::Plan;
 pub use tap::Tap;

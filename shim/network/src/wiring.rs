@@ -50,7 +50,8 @@ pub(crate) struct Wiring {
 }
 
 impl Wiring {
-    pub(crate) fn new() -> io::Result<Self> {
+    /// `is_new` says that nobody has changed the namespace since it was made.
+    pub(crate) fn new(is_new: bool) -> io::Result<Self> {
         let netlink = Netlink::open()?;
         clear(&netlink)?;
         let links = netlink.links()?;
@@ -60,13 +61,17 @@ impl Wiring {
             plan: Plan::default(),
             has_resolver: false,
             netlink,
-            sysctls: SysctlReader::new()?,
+            sysctls: SysctlReader::default(),
             host_ports: None,
             names: BTreeMap::new(),
             untouched: None,
             reported: Plan::default(),
             unreported: Update::default(),
         };
+        if is_new {
+            wiring.plan = Plan::read(&wiring.netlink, &links, &[], false)?;
+            wiring.untouched = Some(wiring.plan.clone());
+        }
         let carried: Vec<_> = plan::carried(&links).filter(|(link, _)| !is_moving(link)).collect();
         for (link, _) in &carried {
             if let Some(address) = link.virtual_function() {

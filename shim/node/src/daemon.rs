@@ -97,9 +97,12 @@ fn remove(cluster: &Cluster) -> Result<()> {
             node::PREFIX
         );
         cluster.warn("TurnstileInUse", &message);
-        while node::check_unused().is_err() {
-            thread::sleep(MIN_RETRY_DELAY);
+    }
+    loop {
+        // containerd runs the shim once more after a pod's own has ended.
+        match node::remove() {
+            Err(error) if error.is::<node::InUse>() => thread::sleep(MIN_RETRY_DELAY),
+            outcome => return outcome,
         }
     }
-    node::remove()
 }

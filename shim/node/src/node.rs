@@ -25,6 +25,10 @@ const SHIM_DIRECTORIES: [&str; 2] = ["/run/turnstile", "/run/turnstile-pod"];
 /// Where shims keep the snapshots that pods start from.
 const TEMPLATES: &str = "/var/cache/turnstile-templates";
 
+#[derive(Debug, thiserror::Error)]
+#[error("Turnstile pods still run on this node")]
+pub struct InUse;
+
 pub fn check_kvm() -> Result<()> {
     let host = Host::probe().context("this node cannot run Turnstile pods")?;
     ensure!(
@@ -84,7 +88,7 @@ pub fn check_unused() -> Result<()> {
     for process in fs::read_dir("/proc")?.flatten() {
         // An upgrade leaves " (deleted)" after the path.
         let program = process.path().join("exe").read_link().unwrap_or_default();
-        ensure!(!program.to_string_lossy().contains(SHIM), "Turnstile pods still run on this node");
+        ensure!(!program.to_string_lossy().contains(SHIM), InUse);
     }
     Ok(())
 }

@@ -48,7 +48,7 @@ impl ConfigFile {
 
     /// Whether the file has Turnstile's runtime, with this shim.
     pub fn has_runtime_of(&self, shim: &str) -> bool {
-        self.runtime().and_then(|table| table.get("runtime_path")?.as_str()) == Some(shim)
+        self.runtime().and_then(|table| table.get("runtime_type")?.as_str()) == Some(shim)
     }
 
     pub fn with_runtime(&self, shim: &str) -> Result<String> {
@@ -69,7 +69,7 @@ impl ConfigFile {
     /// The text without what [`with_runtime`](Self::with_runtime) added, or `None` if that leaves
     /// nothing of a [`new_file`].
     pub fn without_runtime(&self) -> Result<Option<String>> {
-        let shim = self.runtime().and_then(|table| table.get("runtime_path")?.as_str());
+        let shim = self.runtime().and_then(|table| table.get("runtime_type")?.as_str());
         let block = self.runtime_block(shim.unwrap_or_default())?;
         let mut rest = Self::parse(cut(&self.text, &block), Some(self))?;
         // Somebody has edited the table, or a tool has written the file anew.
@@ -111,9 +111,12 @@ impl ConfigFile {
 
     fn runtime_block(&self, shim: &str) -> Result<String> {
         let template = Self::parse(TEMPLATE.into(), None)?;
-        let mut block = self.header(HANDLER) + &format!("runtime_path = \"{shim}\"\n");
+        // The type may be the shim's path. Debian's containerd 1.6 ignores `runtime_path`.
+        let mut block = self.header(HANDLER) + &format!("runtime_type = \"{shim}\"\n");
         for (key, value) in template.runtime().context("containerd.toml has no runtime")?.iter() {
-            block += &format!("{key} = {}\n", value.to_string().trim());
+            if key != "runtime_type" {
+                block += &format!("{key} = {}\n", value.to_string().trim());
+            }
         }
         Ok(block)
     }

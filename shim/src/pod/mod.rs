@@ -116,7 +116,7 @@ impl Pod {
             cgroup.add_process(vm.pid())?;
         }
         prepare_network(vm.pid())?;
-        let joined = network::join(vm.pid())?;
+        let joined = network::join(vm.pid(), spec)?;
 
         let is_sandbox = spec.sandbox_id().is_some();
         let mut functions: BTreeSet<_> =

@@ -12,6 +12,7 @@ use turnstile_sys::{frame, lock, spawn};
 use super::client::GuestClient;
 use super::port_forward;
 use crate::guest::protocol::{PodRequest, Role};
+use crate::spec::Spec;
 use crate::vm::VmRequest;
 
 /// Dropping this gives the interfaces back to the namespace.
@@ -27,9 +28,10 @@ struct State {
 }
 
 /// Joins the network namespace of the VM's process.
-pub fn join(vm_pid: u32) -> Result<Joined> {
-    turnstile_pod_network::join(Path::new(&format!("/proc/{vm_pid}/ns/net")))
-        .context("cannot join the pod's network")
+pub fn join(vm_pid: u32, spec: &Spec) -> Result<Joined> {
+    let is_new = spec.network_namespace().is_none() && !spec.has_hooks();
+    let join = if is_new { turnstile_pod_network::join_new } else { turnstile_pod_network::join };
+    join(Path::new(&format!("/proc/{vm_pid}/ns/net"))).context("cannot join the pod's network")
 }
 
 impl Network {

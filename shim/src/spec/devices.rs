@@ -1,9 +1,17 @@
 //! The host's devices that a container is granted, and the nodes that stand for them in the guest.
 
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+
 use anyhow::{Result, bail};
+use rustix::fs::{major, minor};
 use serde_json::{Value, json};
 
 use super::{Spec, path_of};
+
+const MISC_MAJOR: u64 = 10;
+const TUN_MINOR: u64 = 200;
+const FUSE_MINOR: u64 = 229;
 
 /// A block device of the host's, such as a raw block volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,10 +67,16 @@ impl Spec {
         })
     }
 
+    /// Nothing in the guest is out of reach for a container with this capability and an open `/proc`.
+    fn is_privileged(&self) -> bool {
+        self.has_capability("CAP_SYS_ADMIN")
+            && self.list("maskedPaths").chain(self.list("readonlyPaths")).next().is_none()
+    }
+
     /// Each node takes the place of its granted device, with that one's owner and mode.
-    pub(super) fn devices_in_guest(&self, linux: &mut Value, nodes: &[Node]) {
+    pub(super) fn devices_in_guest(&self, linux: &mut Value, nodes: &[Node], mounted: Vec<Value>) {
         let (mut devices, granted): (Vec<_>, Vec<_>) =
-            self.list("devices").cloned().partition(is_universal);
+            self.list("devices").cloned().chain(mounted).partition(is_universal);
         let mut rules = linux["resources"]["devices"].as_array().cloned().unwrap_or_default();
         // In the guest, those numbers are some other device's.
         rules.retain(|rule| !granted.iter().any(|device| names(rule, device)));
@@ -76,11 +90,32 @@ impl Spec {
             devices.push(device);
             rules.push(json!({ "allow": true, "type": "b", "major": major, "minor": minor, "access": "rwm" }));
         }
+        // The shipped configuration keeps the host's devices from such a container.
+        if self.is_privileged() {
+            for (path, minor) in [("/dev/net/tun", TUN_MINOR), ("/dev/fuse", FUSE_MINOR)] {
+                if !devices.iter().any(|device| device["path"] == path) {
+                    devices.push(character_device(path, MISC_MAJOR, minor));
+                }
+            }
+            rules.push(json!({ "allow": true, "access": "rwm" }));
+        }
         linux["devices"] = devices.into();
-        if !granted.is_empty() {
+        if !granted.is_empty() || self.is_privileged() {
             linux["resources"]["devices"] = rules.into();
         }
     }
+}
+
+/// The guest's own device in place of a bind mount of the host's at `source`, such as that of a
+/// `hostPath` volume for tun.
+pub(super) fn in_place_of_mount(source: &Path, destination: &str) -> Option<Value> {
+    let node = source.metadata().ok().filter(|node| node.file_type().is_char_device())?;
+    let [major, minor] = [major, minor].map(|part| part(node.rdev()).into());
+    Some(character_device(destination, major, minor)).filter(is_universal)
+}
+
+fn character_device(path: &str, major: u64, minor: u64) -> Value {
+    json!({ "path": path, "type": "c", "major": major, "minor": minor, "fileMode": 0o666 })
 }
 
 fn names(rule: &Value, device: &Value) -> bool {
@@ -90,7 +125,8 @@ fn names(rule: &Value, device: &Value) -> bool {
 /// Character devices whose numbers mean the same in every kernel: memory, terminals, tun and FUSE.
 fn is_universal(device: &Value) -> bool {
     let numbers = (device["major"].as_u64(), device["minor"].as_u64());
-    device["type"] == "c" && matches!(numbers, (Some(1 | 5), _) | (Some(10), Some(200 | 229)))
+    device["type"] == "c"
+        && matches!(numbers, (Some(1 | 5), _) | (Some(MISC_MAJOR), Some(TUN_MINOR | FUSE_MINOR)))
 }
 
 fn is_vfio(device: &Value) -> bool {

@@ -73,6 +73,10 @@ impl Spec {
         &self.json["hooks"]
     }
 
+    pub fn has_hooks(&self) -> bool {
+        is_set(self.hooks())
+    }
+
     /// The pod's limits if the container is a sandbox, or else its own.
     pub fn limits(&self) -> Limits {
         let limit = |annotation, pointer: &str| {
@@ -103,8 +107,12 @@ impl Spec {
     }
 
     pub fn may_administer_network(&self) -> bool {
+        self.has_capability("CAP_NET_ADMIN")
+    }
+
+    fn has_capability(&self, name: &str) -> bool {
         let bounding = self.json["process"]["capabilities"]["bounding"].as_array();
-        bounding.is_some_and(|all| all.iter().any(|it| it == "CAP_NET_ADMIN"))
+        bounding.is_some_and(|all| all.iter().any(|it| it == name))
     }
 
     pub fn cgroup(&self) -> Option<&str> {

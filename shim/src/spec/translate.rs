@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{Node, Spec, mount_options, path_of};
+use super::{Node, Spec, devices, mount_options, path_of};
 use crate::mount_flags::Restrictions;
 
 /// A bind mount's source on the host.
@@ -46,6 +46,14 @@ impl Spec {
         if let Some(Value::Object(hooks)) = json.get_mut("hooks") {
             hooks.retain(|stage, _| stage == "startContainer");
         }
+        let mut mounted_devices = Vec::new();
+        if let Some(mounts) = json["mounts"].as_array_mut() {
+            mounts.retain(|mount| {
+                let device = self.mounted_device(mount);
+                mounted_devices.extend(device.clone());
+                device.is_none()
+            });
+        }
         for mount in json["mounts"].as_array_mut().into_iter().flatten() {
             if let Some(bind) = self.bind(mount) {
                 let what =
@@ -76,7 +84,7 @@ impl Spec {
             settings.remove("mountLabel");
         }
         linux["cgroupsPath"] = json!(place.cgroup);
-        self.devices_in_guest(linux, &place.nodes);
+        self.devices_in_guest(linux, &place.nodes, mounted_devices);
         // The guest's own network stands for the namespace that the host has for the container.
         let is_own = |it: &&Value| it["type"] != "network";
         let namespaces =
@@ -98,6 +106,12 @@ impl Spec {
             settings.retain(|key, _| !network_settings.contains_key(key));
         }
         Ok((json, network_settings))
+    }
+
+    /// A device elsewhere than in `/dev` would be made in the container's root on the host.
+    fn mounted_device(&self, mount: &Value) -> Option<Value> {
+        let destination = mount["destination"].as_str().filter(|it| it.starts_with("/dev/"))?;
+        devices::in_place_of_mount(&self.bind(mount)?.source, destination)
     }
 
     fn bind(&self, mount: &Value) -> Option<Bind> {
@@ -145,6 +159,31 @@ mod tests {
     use super::*;
     use crate::spec::CRI;
     use crate::spec::tests::spec;
+
+    #[test]
+    fn the_guests_own_devices_stand_for_mounted_ones_and_reach_a_privileged_container() {
+        let devices = |masked: &[&str]| {
+            let spec = spec(|it| {
+                it["process"]["capabilities"]["bounding"] = json!(["CAP_SYS_ADMIN"]);
+                it["linux"]["maskedPaths"] = json!(masked);
+                it["mounts"] =
+                    json!([{ "destination": "/dev/sink", "type": "bind", "source": "/dev/null" }]);
+            });
+            let place = Place {
+                root: "/root".into(),
+                cgroup: "/1".into(),
+                guest_pids: BTreeMap::new(),
+                nodes: Vec::new(),
+            };
+            let (guest, _) = spec.for_guest(&place, |_, _| bail!("it is exported")).unwrap();
+            assert_eq!(guest["mounts"], json!([]));
+            let devices = guest["linux"]["devices"].as_array().unwrap();
+            json!(devices.iter().map(|it| [&it["path"], &it["minor"]]).collect::<Vec<_>>())
+        };
+        assert_eq!(devices(&["/proc/kcore"]), json!([["/dev/sink", 3]]));
+        let all = json!([["/dev/sink", 3], ["/dev/net/tun", 200], ["/dev/fuse", 229]]);
+        assert_eq!(devices(&[]), all);
+    }
 
     #[test]
     fn a_pods_container_joins_its_sandbox_and_keeps_what_is_unknown_here() {

@@ -1,6 +1,7 @@
 //! A registry on loopback, with stand-ins of BusyBox for the images that critest pulls.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -52,22 +53,25 @@ fn images(dir: &Path) -> [(&'static str, ImageBuilder); 6] {
     let files = LayerBuilder::new().host_path("bin", tree.join("bin")).dir("tmp").mode(0o1777);
     let files = files.dir("etc").file("etc/passwd", users).file("etc/group", groups);
     let files = files.dir("var").dir("var/run").file("bin/nginx", NGINX).mode(0o755);
+    let files = files.file("bin/pgrep", "#!/bin/sh\nexec pidof $1\n").mode(0o755);
     let base = ImageBuilder::new().layer(files).env(&["PATH=/bin"]).cmd(&["sh"]);
     let nginx = |port| base.clone().cmd(&["nginx", "master process", port]);
     let httpd = base.clone().cmd(&["sh", "-c", "echo httpd; exec nginx - 80"]);
 
-    // BusyBox gives up a set-user-ID bit, so this is the host's program.
-    let id = dir.join("id");
-    program::install(&program::find("id").unwrap(), &id, "/id".as_ref()).unwrap();
-    let set_uid = LayerBuilder::new().host_path("", &id).host_path("root-id", id.join("id"));
-    let no_new_privileges = base.clone().layer(set_uid.mode(0o4755));
+    // BusyBox has no `ipcs`, and gives up a set-user-ID bit.
+    let host = dir.join("programs");
+    for (name, place) in [("ipcs", "/bin/ipcs"), ("id", "/root-id")] {
+        program::install(&program::find(name).unwrap(), &host, place.as_ref()).unwrap();
+    }
+    fs::set_permissions(host.join("root-id"), fs::Permissions::from_mode(0o4755)).unwrap();
+    let with_programs = base.clone().layer(LayerBuilder::new().host_path("", &host));
     let report = ["sh", "-c", "echo Effective uid: $(/root-id -u)"];
     [
         ("e2e-test-images/nginx:1.14-2", nginx("80")),
         ("k8s-staging-cri-tools/hostnet-nginx-amd64", nginx("12003")),
         ("e2e-test-images/httpd:2.4.39-4", httpd),
-        ("e2e-test-images/nonewprivs:1.3", no_new_privileges.cmd(&report)),
+        ("e2e-test-images/nonewprivs:1.3", with_programs.clone().cmd(&report)),
         ("k8s-staging-cri-tools/test-image-predefined-group", base.clone().user("1000")),
-        ("e2e-test-images/busybox:1.29-2", base),
+        ("e2e-test-images/busybox:1.29-2", with_programs),
     ]
 }

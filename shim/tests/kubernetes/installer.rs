@@ -147,7 +147,7 @@ fn mock_systemd() {
 
 /// The names, modes and owners in the places that the installer writes to.
 fn node_files() -> String {
-    let list = "find /etc/containerd /etc/turnstile /opt/turnstile /run/turnstile-node* -printf '%p %m %u\\n' | sort";
+    let list = "find /etc/containerd /etc/turnstile /opt/turnstile /var/cache/turnstile* /run/turnstile-node* -printf '%p %m %u\\n' | sort";
     succeed(Command::new("sh").args(["-c", list]))
 }
 

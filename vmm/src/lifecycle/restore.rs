@@ -59,7 +59,7 @@ pub(super) fn restore(
         let read = working_set.read().collect();
         start = RestoreStart::WorkingSet { read, written: working_set.written().collect() };
     }
-    machine.vm.meter.add_restore(ram.clone(), start);
+    machine.vm.meter.add_restore(&machine.vm.kvm_vm, start);
     Ok(vcpus)
 }
 

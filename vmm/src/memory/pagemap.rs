@@ -29,13 +29,17 @@ pub(crate) enum Touch {
     Written,
 }
 
-/// Calls `visit` for each page of private RAM that has been touched, in ascending order.
-pub(crate) fn scan(ram: &GuestRam, mut visit: impl FnMut(usize, Touch)) -> io::Result<()> {
+/// Calls `visit` for each of these `pages` of private RAM that has been touched, in ascending order.
+pub(crate) fn scan(
+    ram: &GuestRam,
+    pages: Range<usize>,
+    mut visit: impl FnMut(usize, Touch),
+) -> io::Result<()> {
     // Unlike /proc/self/pagemap, this path is open to the sandbox.
     let pagemap = File::open("/proc/thread-self/pagemap")?;
     let mut buffer = vec![0; ENTRIES_PER_READ * ENTRY_LEN];
-    for first in (0..ram.page_count()).step_by(ENTRIES_PER_READ) {
-        for span in ram.spans(first..first + ENTRIES_PER_READ) {
+    for first in pages.clone().step_by(ENTRIES_PER_READ) {
+        for span in ram.spans(first..pages.end.min(first + ENTRIES_PER_READ)) {
             let bytes = &mut buffer[..span.pages.len() * ENTRY_LEN];
             pagemap.read_exact_at(bytes, (span.host.addr() / PAGE_SIZE * ENTRY_LEN) as u64)?;
             for (page, entry) in span.pages.zip(bytes.as_chunks().0) {
@@ -61,7 +65,9 @@ pub(crate) fn touched(ram: &GuestRam) -> io::Result<PageSet> {
                 touched.insert(span.pages.start + run.start..span.pages.start + run.end);
             }
         }
-    } else if let Err(error) = scan(ram, |page, _| touched.insert(page..page + 1)) {
+    } else if let Err(error) =
+        scan(ram, 0..ram.page_count(), |page, _| touched.insert(page..page + 1))
+    {
         log::debug!("all of the guest's RAM is read, for want of the page map: {error}");
         touched.insert(0..ram.page_count());
     }

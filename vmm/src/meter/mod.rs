@@ -23,7 +23,6 @@ pub(crate) use timeline::Timeline;
 use trace::VcpuSampler;
 pub use trace::{Counting, ExitWatch};
 pub(crate) use trace::{Tracepoints, Tracer};
-use turnstile_devices::GuestRam;
 use turnstile_sys as sys;
 
 use crate::kvm::{KvmVm, StatsFile};
@@ -77,8 +76,9 @@ impl Meter {
         sys::lock(&self.sources.devices).retain(|(other, _)| other != id);
     }
 
-    pub(crate) fn add_restore(&self, ram: GuestRam, start: RestoreStart) {
-        *sys::lock(&self.sources.restore) = Some(RestoreProbe { ram, start });
+    pub(crate) fn add_restore(&self, vm: &Arc<KvmVm>, start: RestoreStart) {
+        let probe = RestoreProbe { ram: vm.memory.clone(), vm: Arc::downgrade(vm), start };
+        *sys::lock(&self.sources.restore) = Some(probe);
     }
 
     pub(crate) fn add_vcpus(&self, probes: Vec<VcpuProbe>) {

@@ -2,10 +2,12 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Weak;
 
 use turnstile_devices::GuestRam;
 use turnstile_devices::page_set::PageSet;
 
+use crate::kvm::KvmVm;
 use crate::memory::pagemap::{self, Touch};
 use crate::stats::Restore;
 
@@ -25,6 +27,7 @@ pub(crate) enum RestoreStart {
 
 pub(super) struct RestoreProbe {
     pub(super) ram: GuestRam,
+    pub(super) vm: Weak<KvmVm>,
     pub(super) start: RestoreStart,
 }
 
@@ -48,11 +51,11 @@ impl RestoreProbe {
                 for run in written {
                     was_copied.insert(run.clone());
                 }
-                described("mapped", "mapped")
+                let working_set_pages = was_mapped.runs().iter().map(|run| run.len() as u64).sum();
+                Restore { working_set_pages, ..described("mapped", "mapped") }
             }
         };
-        stats.working_set_pages = was_mapped.runs().iter().map(|run| run.len() as u64).sum();
-        pagemap::scan(&self.ram, |page, touch| {
+        let mut count = |page, touch| {
             let is_ready = if touch == Touch::Read { &was_mapped } else { &was_copied };
             if is_ready.contains(page) {
                 return;
@@ -62,7 +65,12 @@ impl RestoreProbe {
                 Touch::Read => stats.read_pages += 1,
                 Touch::Written => stats.copied_pages += 1,
             }
-        })?;
+        };
+        // Memory that may be plugged later can be a hundred times the rest.
+        let vm = self.vm.upgrade().ok_or_else(|| io::Error::other("the VM is gone"))?;
+        for pages in vm.ram_in_slots() {
+            pagemap::scan(&self.ram, pages, &mut count)?;
+        }
         Ok(stats)
     }
 }

@@ -168,7 +168,7 @@ impl Recorder {
         let mut written = Vec::new();
         let mut read_left = MAX_READ_PAGES;
         let mut written_left = MAX_WRITTEN_PAGES;
-        pagemap::scan(ram, |page, touch| {
+        pagemap::scan(ram, 0..ram.page_count(), |page, touch| {
             let (runs, left) = match touch {
                 Touch::Read => (&mut read, &mut read_left),
                 Touch::Written => (&mut written, &mut written_left),

@@ -25,20 +25,20 @@ const COMMON: [&str; 2] = ["all", "default"];
 pub(crate) struct Sysctls(BTreeMap<String, String>);
 
 /// Finds the settings in which a namespace differs from a new one.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct SysctlReader {
+    /// The settings of a new namespace, from the first read on.
     fresh: BTreeMap<String, String>,
     /// The last result. A setting stays in it, so that a guest also follows it back to its default.
     last: Sysctls,
 }
 
 impl SysctlReader {
-    pub(crate) fn new() -> io::Result<Self> {
-        Ok(Self { fresh: namespace::within_new(read_all)?, last: Sysctls::default() })
-    }
-
     /// Reads this thread's namespace, as it would be without `host_ports`.
     pub(crate) fn read(&mut self, host_ports: Option<&HostPorts>) -> io::Result<Sysctls> {
+        if self.fresh.is_empty() {
+            self.fresh = namespace::within_new(read_all)?;
+        }
         let mut pod = read_all()?;
         if let Some(host_ports) = host_ports {
             pod.insert(PORT_RANGE_SYSCTL.into(), host_ports.original.clone());
