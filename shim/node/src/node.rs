@@ -13,6 +13,7 @@ use crate::files;
 pub const PREFIX: &str = "/opt/turnstile";
 const SHIM: &str = "/opt/turnstile/bin/containerd-shim-turnstile-v2";
 const SHIM_CONFIG: &str = "/etc/turnstile/shim.toml";
+const NEW_SHIM_CONFIG: &str = "/opt/turnstile/config-map.toml";
 const SHIM_CONFIG_HEADER: &str = "# turnstile-node overwrites this from the ConfigMap turnstile.\n";
 
 /// The directories that the installation has made outside [`PREFIX`], one on each line. This file is
@@ -20,7 +21,8 @@ const SHIM_CONFIG_HEADER: &str = "# turnstile-node overwrites this from the Conf
 const MADE_DIRECTORIES: &str = "/opt/turnstile/made-directories";
 
 /// The directories that shims make, and leave empty.
-const SHIM_DIRECTORIES: [&str; 2] = ["/run/turnstile", "/run/turnstile-pod"];
+const SHIM_DIRECTORIES: [&str; 4] =
+    ["/run/turnstile", "/run/turnstile-pod/files", "/run/turnstile-pod/view", "/run/turnstile-pod"];
 
 /// Where shims keep the snapshots that pods start from.
 const TEMPLATES: &str = "/var/cache/turnstile-templates";
@@ -60,8 +62,12 @@ pub fn install(pod_files: &Path) -> Result<()> {
 
     // An upgrade removes nothing, since running guests still load the modules of their kernel.
     files::copy_tree(&in_pod(PREFIX), PREFIX.as_ref())?;
+    // A mistake in the ConfigMap must not break the pods of a node that works.
+    files::write(NEW_SHIM_CONFIG.as_ref(), settings.as_bytes())?;
+    let variable = format!("TURNSTILE_SHIM_CONFIG={NEW_SHIM_CONFIG}");
+    let check = [variable.as_str(), SHIM, "--check-config"].map(AsRef::as_ref);
+    files::output_of("/usr/bin/env".as_ref(), &check).context("the ConfigMap is refused")?;
     files::write(SHIM_CONFIG.as_ref(), format!("{SHIM_CONFIG_HEADER}{settings}").as_bytes())?;
-    files::output_of(SHIM.as_ref(), &["--check-config".as_ref()])?;
     if let Some(edit) = edit {
         containerd.add_runtime(&edit, SHIM)?;
     }

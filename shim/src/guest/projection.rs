@@ -24,10 +24,13 @@ pub fn update(source: &Path, version: &Path, target: &Path) -> io::Result<()> {
         }
     }
     for entry in fs::read_dir(target)? {
-        let path = entry?.path();
+        let entry = entry?;
+        let path = entry.path();
+        // Any other name is the mount point of a volume inside this one.
+        let is_version = entry.file_name().as_encoded_bytes().starts_with(b"..");
         if !path.exists() {
             fs::remove_file(path)?;
-        } else if !path.is_symlink() && !path.ends_with(version) {
+        } else if is_version && !path.is_symlink() && !path.ends_with(version) {
             fs::remove_dir_all(path)?;
         }
     }
@@ -60,7 +63,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_new_version_replaces_the_keys_of_the_old_one() {
+    fn a_new_version_replaces_the_keys_of_the_old_one_and_leaves_mount_points() {
         let dir = tempfile::tempdir().unwrap();
         let [source, target] = ["source", "target"].map(|name| dir.path().join(name));
         for (version, key) in [("..1", "old"), ("..2", "new")] {
@@ -70,10 +73,14 @@ mod tests {
             }
             update(&source, version.as_ref(), &target).unwrap();
             assert_eq!(fs::read_to_string(target.join("sub/both")).unwrap(), version);
+            if key == "old" {
+                fs::create_dir(target.join("mounted-dir")).unwrap();
+                fs::write(target.join("mounted-file"), "").unwrap();
+            }
         }
         let mut names: Vec<_> =
             target.read_dir().unwrap().map(|it| it.unwrap().file_name()).collect();
         names.sort();
-        assert_eq!(names, ["..2", "..data", "new", "sub"]);
+        assert_eq!(names, ["..2", "..data", "mounted-dir", "mounted-file", "new", "sub"]);
     }
 }

@@ -67,6 +67,9 @@ pub struct Pod {
     block_devices: WeakMap<BlockDevice, AttachedDevice>,
     member_count: AtomicU64,
     guest_pids: GuestPids,
+    /// Whether the VM's process has an AppArmor profile, and an SELinux label.
+    has_profile: bool,
+    has_label: bool,
     /// The highest of its containers' scores.
     oom_score_adj: AtomicI64,
     _programs: Vec<Entry>,
@@ -94,8 +97,7 @@ impl Pod {
         prepare_network: impl FnOnce(u32) -> Result<()>,
     ) -> Result<Self> {
         let host_config = Config::load()?;
-        let annotations = spec.annotations();
-        let config = host_config.clone().for_pod(spec.limits(), &annotations)?;
+        let config = host_config.clone().for_pod(spec.limits(), &spec.annotations())?;
         let directory =
             PodDirectory::new(spec.mount_label()).context("cannot make the pod's directory")?;
 
@@ -124,20 +126,18 @@ impl Pod {
         functions.extend(joined.virtual_functions().iter().cloned());
         let may_get_functions =
             !functions.is_empty() || (is_sandbox && devices::host_has_functions());
-        let sizer = Sizer::new(&host_config, &config, &annotations, may_get_functions);
+        let sizer = Sizer::new(&host_config, &config, spec, may_get_functions);
         let builder = configure_vm(&config, directory.view(), &joined, functions);
         let builder = sizer.configure(builder, &config.cmdline)?;
         let name = spec.pod_name().unwrap_or(&request.id);
-        let boot = |template| vm.boot(name, apparmor_profile(spec), builder.config(), template);
+        let profile = apparmor_profile(spec);
         let mut restored = None;
         // A device pins all of the memory, of which none would stay shared.
-        if config.templates > 0 && !may_get_functions && config.pool.is_none() {
-            let template = Template::provide(&config, builder.config(), joined.taps(), &directory);
-            let restore = |template: Template| {
-                boot(Some(template.snapshot())).inspect_err(|_| template.discard())
-            };
-            match template.and_then(restore) {
-                Ok(booted) => restored = Some(booted),
+        if !may_get_functions && Template::suits(&config) {
+            match Template::provide(&config, builder.config(), joined.taps(), &directory) {
+                Ok(template) => {
+                    restored = template.restore(&vm, name, profile, builder.config())?
+                }
                 Err(error) => log::warn!("the VM boots without a template: {error:#}"),
             }
         }
@@ -145,7 +145,8 @@ impl Pod {
             Some(booted) => (booted, Vec::new()),
             None => {
                 let programs = programs::install(&directory, &config.runtime)?;
-                (boot(None)?, programs)
+                let booted = vm.boot(name, profile, builder.config(), None)?;
+                (booted.context("the VM has not booted")?, programs)
             }
         };
         if let Some(modules) = &booted.modules {
@@ -169,6 +170,8 @@ impl Pod {
             block_devices: WeakMap::default(),
             member_count: AtomicU64::new(0),
             guest_pids: GuestPids::default(),
+            has_profile: profile.is_some(),
+            has_label: spec.selinux_label().is_some(),
             oom_score_adj: AtomicI64::new(i64::MIN),
             _programs: programs,
             _cgroup: cgroup,
@@ -190,6 +193,12 @@ impl Pod {
                 "linux.namespaces: the network namespace {} is not its sandbox's",
                 path.display()
             );
+        }
+        if let Some(profile) = spec.apparmor_profile().filter(|_| !self.has_profile) {
+            log::warn!("the VM runs without {profile}, which the host loaded after its start");
+        }
+        if let Some(label) = spec.selinux_label().filter(|_| !self.has_label) {
+            log::warn!("the VM runs without the label {label}, since its sandbox had none");
         }
         self.network.refresh()
     }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use turnstile_initramfs::CachedKernel;
 use turnstile_pod_network::Tap;
 use turnstile_vmm::{Net, VmConfig};
@@ -20,10 +20,13 @@ use super::directory::PodDirectory;
 use super::programs;
 use crate::config::Config;
 use crate::selinux;
-use crate::vm::VmProcess;
+use crate::vm::{Booted, VmProcess};
 
 /// `turnstile-node` removes this directory with the installation.
 const TEMPLATES: &str = "/var/cache/turnstile-templates";
+
+/// A template holds 1/64 of its guest's memory, and no quota of a pod's counts it.
+const MAX_MEMORY_MIB: u64 = 9 << 10;
 
 pub struct Template {
     /// The directory that holds the snapshot. It is locked while that is made.
@@ -31,6 +34,10 @@ pub struct Template {
 }
 
 impl Template {
+    pub fn suits(config: &Config) -> bool {
+        config.templates > 0 && config.pool.is_none() && config.memory_mib <= MAX_MEMORY_MIB
+    }
+
     /// Finds or makes the template for a VM like `vm`, whose interfaces are on `taps`.
     pub fn provide(
         config: &Config,
@@ -48,9 +55,12 @@ impl Template {
 
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&template.dir);
         created.with_context(|| format!("cannot make {}", template.dir.display()))?;
-        // A pod that waits here starts no later than if it booted itself.
         let lock = File::open(&template.dir)?;
-        lock.lock()?;
+        if lock.try_lock().is_err() {
+            // If the pod that has the lock fails, those that wait do not each try in turn.
+            lock.lock()?;
+            ensure!(template.snapshot().exists(), "another pod has failed to make it");
+        }
         lock.set_modified(SystemTime::now())?;
         if !template.snapshot().exists() {
             evict(TEMPLATES.as_ref(), host_boot, config.templates)?;
@@ -62,15 +72,26 @@ impl Template {
         Ok(template)
     }
 
-    pub fn snapshot(&self) -> PathBuf {
-        self.dir.join("snapshot")
-    }
-
-    /// The next pod makes the template anew.
-    pub fn discard(self) {
-        if let Err(error) = fs::remove_dir_all(&self.dir) {
+    /// Returns `None` if `process` is to boot instead. After any failure the next pod makes the
+    /// template anew.
+    pub fn restore(
+        self,
+        process: &VmProcess,
+        name: &str,
+        profile: Option<&str>,
+        vm: &VmConfig,
+    ) -> Result<Option<Booted>> {
+        let restored = process.boot(name, profile, vm, Some(self.snapshot()));
+        if !matches!(restored, Ok(Some(_)))
+            && let Err(error) = fs::remove_dir_all(&self.dir)
+        {
             log::debug!("cannot remove {}: {error}", self.dir.display());
         }
+        restored
+    }
+
+    fn snapshot(&self) -> PathBuf {
+        self.dir.join("snapshot")
     }
 
     /// The process stays in the shim's cgroup, so that no one pod pays for the pages that all share.

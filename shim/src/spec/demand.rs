@@ -10,6 +10,8 @@ const DEFAULT_PERIOD: u64 = 100_000;
 pub struct Demand {
     pub cpu_quota: Option<u64>,
     pub cpu_period: Option<u64>,
+    /// The kubelet asks for 1,024 for each processor that a container requests.
+    pub cpu_shares: Option<u64>,
     pub memory_limit: Option<u64>,
     /// In bytes, and 0 outside Kubernetes.
     pub memory_request: u64,
@@ -39,6 +41,7 @@ impl Demand {
         Self {
             cpu_quota: value("/cpu/quota", self.cpu_quota),
             cpu_period: value("/cpu/period", self.cpu_period),
+            cpu_shares: value("/cpu/shares", self.cpu_shares),
             memory_limit: value("/memory/limit", self.memory_limit),
             ..self
         }

@@ -32,29 +32,47 @@ pub struct Node {
 }
 
 impl Spec {
+    /// The devices that the container is granted. A privileged one lists all of the host's, with a
+    /// rule that allows any, and gets only those that a rule names.
+    fn devices(&self) -> impl Iterator<Item = &Value> {
+        let lists_all = self.lists_all_devices();
+        let is_named = |device| self.device_rules().any(|rule| names(rule, device));
+        self.list("devices").filter(move |device| !lists_all || is_named(device))
+    }
+
+    fn lists_all_devices(&self) -> bool {
+        let allows_any =
+            |rule: &Value| rule["allow"] == true && (rule["type"].is_null() || rule["type"] == "a");
+        self.device_rules().any(allows_any)
+    }
+
+    fn device_rules(&self) -> impl DoubleEndedIterator<Item = &Value> {
+        self.json["linux"]["resources"]["devices"].as_array().into_iter().flatten()
+    }
+
     /// The IOMMU groups that the container is granted.
     pub fn vfio_groups(&self) -> impl Iterator<Item = u32> {
-        self.list("devices").filter_map(|it| path_of(it)?.strip_prefix("/dev/vfio/")?.parse().ok())
+        self.devices().filter_map(|it| path_of(it)?.strip_prefix("/dev/vfio/")?.parse().ok())
     }
 
     /// Each with its path in the container.
     pub fn block_devices(&self) -> impl Iterator<Item = (&str, BlockDevice)> {
-        self.list("devices").filter_map(|it| Some((path_of(it)?, self.block_device(it)?)))
+        self.devices().filter_map(|it| Some((path_of(it)?, self.block_device(it)?)))
     }
 
     pub(super) fn check_devices(&self) -> Result<()> {
+        if self.devices().count() < self.list("devices").count() {
+            log::warn!("a privileged container gets its guest's devices, and not the host's");
+        }
         let can_pass = |it| is_vfio(it) || is_universal(it) || self.block_device(it).is_some();
-        match self.list("devices").find(|device| !can_pass(device)) {
+        match self.devices().find(|device| !can_pass(device)) {
             Some(device) => bail!("linux.devices: {} cannot be passed to a VM", device["path"]),
             None => Ok(()),
         }
     }
 
-    /// Only a rule that names a device grants it. One that allows all, as a privileged container
-    /// has, would hand the host's own disks to the guest.
     fn block_device(&self, device: &Value) -> Option<BlockDevice> {
-        let rules = self.json["linux"]["resources"]["devices"].as_array()?;
-        let rule = rules.iter().rfind(|rule| names(rule, device))?;
+        let rule = self.device_rules().rfind(|rule| names(rule, device))?;
         let access = rule["access"].as_str()?;
         if device["type"] != "b" || rule["allow"] != true || !access.contains('r') {
             return None;
@@ -76,7 +94,7 @@ impl Spec {
     /// Each node takes the place of its granted device, with that one's owner and mode.
     pub(super) fn devices_in_guest(&self, linux: &mut Value, nodes: &[Node], mounted: Vec<Value>) {
         let (mut devices, granted): (Vec<_>, Vec<_>) =
-            self.list("devices").cloned().chain(mounted).partition(is_universal);
+            self.devices().cloned().chain(mounted).partition(is_universal);
         let mut rules = linux["resources"]["devices"].as_array().cloned().unwrap_or_default();
         // In the guest, those numbers are some other device's.
         rules.retain(|rule| !granted.iter().any(|device| names(rule, device)));
@@ -90,7 +108,6 @@ impl Spec {
             devices.push(device);
             rules.push(json!({ "allow": true, "type": "b", "major": major, "minor": minor, "access": "rwm" }));
         }
-        // The shipped configuration keeps the host's devices from such a container.
         if self.is_privileged() {
             for (path, minor) in [("/dev/net/tun", TUN_MINOR), ("/dev/fuse", FUSE_MINOR)] {
                 if !devices.iter().any(|device| device["path"] == path) {

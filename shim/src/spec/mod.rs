@@ -181,12 +181,12 @@ fn is_set(value: &Value) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use serde_json::json;
 
     use super::*;
 
-    pub(super) fn spec(change: impl FnOnce(&mut Value)) -> Spec {
+    pub fn spec(change: impl FnOnce(&mut Value)) -> Spec {
         let mut json =
             json!({ "root": {}, "hooks": {}, "linux": { "namespaces": [{ "type": "network" }] } });
         change(&mut json);

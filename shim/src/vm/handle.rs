@@ -74,13 +74,14 @@ impl VmProcess {
         self.child.id()
     }
 
+    /// Returns `None` if `template` cannot be opened. The process then waits for another call.
     pub fn boot(
         &self,
         name: &str,
         profile: Option<&str>,
         config: &VmConfig,
         template: Option<PathBuf>,
-    ) -> Result<Booted> {
+    ) -> Result<Option<Booted>> {
         let config = serde_json::to_string(config)?;
         log::debug!("process {} boots the VM {name} with {config}, from {template:?}", self.pid());
         let apparmor_profile = profile.map(str::to_owned);

@@ -12,7 +12,7 @@ mod template;
 mod termination;
 
 pub use handle::{GUEST_TIMEOUT, KillHandle, VmProcess};
-pub use protocol::{DiskUse, VmRequest};
+pub use protocol::{Booted, DiskUse, VmRequest};
 pub use server::serve;
 
 pub const ROLE: &str = "run-vm";

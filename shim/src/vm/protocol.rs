@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// What the process is for.
 #[derive(Serialize, Deserialize)]
 pub enum FirstRequest {
-    /// The reply is [`Booted`]. If a template cannot be opened, another request may follow.
+    /// The reply is [`Booted`], or `None` for a template that cannot be opened. Another request then follows.
     Boot(BootRequest),
     /// The reply is `()`, and the process ends.
     SaveTemplate(TemplateRequest),

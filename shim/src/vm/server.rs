@@ -43,7 +43,10 @@ pub fn serve() -> Result<()> {
             }
         };
         match prepare(&request) {
-            Err(error) if request.template.is_some() => rpc::reply(&shim, Err::<(), _>(error))?,
+            Err(error) if request.template.is_some() => {
+                log::warn!("the VM boots without a template: {error:#}");
+                rpc::reply(&shim, io::Result::Ok(None::<Booted>))?;
+            }
             prepared => break (request, prepared),
         }
     };
@@ -55,7 +58,7 @@ pub fn serve() -> Result<()> {
     let id = control.as_ref().map(|control| control.id().to_owned());
     rpc::reply(
         &shim,
-        started.as_ref().map(|(_, modules)| Booted { modules: modules.clone(), id }),
+        started.as_ref().map(|(_, modules)| Some(Booted { modules: modules.clone(), id })),
     )?;
     let vm = Arc::new(started?.0);
     match &control {

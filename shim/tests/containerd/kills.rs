@@ -1,10 +1,10 @@
-//! Containers that are killed at any moment of their start.
+//! Containers that are killed or deleted at awkward moments.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::thread;
 use std::time::Instant;
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use turnstile_harness::host::available_mib;
 use turnstile_lab::{Process, eventually};
 
@@ -69,4 +69,35 @@ fn two_hundred_containers_that_are_killed_at_random_moments_leave_nothing() {
     assert!(available_before - available_mib().unwrap() < 64.0);
     bridge("DEL", &daemon);
     host("ip netns delete pod");
+}
+
+#[test]
+#[ignore = "its guest loads a module; `scripts/test --long` runs it"]
+fn a_privileged_container_has_tun_and_no_device_of_the_hosts_and_all_its_cgroups_are_signalled() {
+    let daemon = Daemon::start();
+    let script = r#"set -e
+        tunctl -t tap0 > /dev/null; test ! -e /dev/vfio -a ! -e /dev/kvm
+        mount -t cgroup2 none /tmp; cd /tmp$(cut -d: -f3 /proc/self/cgroup); mkdir below
+        sh -c 'echo $$ > below/cgroup.procs; trap "exit 5" TERM; echo ready; while :; do sleep 1 || :; done'
+        exit 1"#;
+    let mut run = Process::spawn(&mut daemon.run("init", &["--rm", "--privileged"], script));
+    run.wait_for("ready");
+    // The first process ignores the signal, and ends with the status of the one below.
+    daemon.ctr(&["task", "kill", "--all", "init"]);
+    run.finish().assert_code(5);
+    daemon.assert_nothing_is_left();
+}
+
+#[test]
+#[ignore = "it waits for timeouts; `scripts/test --long` runs it"]
+fn a_delete_that_outlasts_its_client_leaves_nothing() {
+    let daemon = Daemon::start();
+    daemon.detach("slow", &[], "true");
+    eventually("it has stopped", || (daemon.task("slow").1 == "STOPPED").then_some(()));
+    let vm = Pid::from_raw(daemon.task("slow").0).unwrap();
+    kill_process(vm, Signal::STOP).unwrap();
+    let mut delete = daemon.command(&["--timeout", "10s", "task", "delete", "slow"]);
+    Process::run(&mut delete).assert_code(1);
+    kill_process(vm, Signal::CONT).unwrap();
+    daemon.assert_nothing_is_left();
 }

@@ -65,7 +65,9 @@ fn the_default_label_confines_the_vm_and_its_file_server_and_a_custom_one_is_ref
 
     let script = "/bin/cat /public /host-only; echo ready; read line";
     let mut container = Process::spawn(&mut run(&daemon, "container_t", script));
-    assert_eq!(container.wait_for("ready").lines().collect::<Vec<_>>(), ["public", "ready"]);
+    assert_eq!(container.wait_for("ready"), "public\n");
+    let maps = fs::read_to_string(format!("/proc/{}/maps", daemon.task("labelled").0)).unwrap();
+    assert!(maps.contains("/snapshot/memory"), "the VM has no template");
     let members = fs::read_to_string("/sys/fs/cgroup/default/labelled/cgroup.procs").unwrap();
     let label = |pid| fs::read_to_string(format!("/proc/{pid}/attr/current")).unwrap();
     let labels: Vec<_> = members.lines().map(label).collect();
