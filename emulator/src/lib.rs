@@ -40,6 +40,7 @@ mod session;
 mod size_watch;
 mod stdio;
 mod supervisor;
+mod tsc;
 
 pub use confinement::Confinement;
 pub use disk::Disk;

@@ -14,7 +14,7 @@ use turnstile_sys::{ChildGuard, Context};
 use crate::descriptors::descriptor_path;
 use crate::error::Error;
 use crate::job::disk_name;
-use crate::{Confinement, Disk, EMULATED_MARK, Installation, confinement, plugin};
+use crate::{Confinement, Disk, EMULATED_MARK, Installation, confinement, plugin, tsc};
 
 const KERNEL_PARAMETERS: &[&str] = &[
     EMULATED_MARK,
@@ -110,7 +110,8 @@ impl Machine {
         let memory = format!("memory-backend-{backend},id=ram,size={size}");
         qemu.args(["-m", &size, "-object", &memory]);
 
-        let added = self.kernel_parameters.iter().map(String::as_str);
+        let tsc_rate = format!("tsc_early_khz={}", tsc::khz());
+        let added = [&tsc_rate].into_iter().chain(&self.kernel_parameters).map(String::as_str);
         let cmdline: Vec<_> = KERNEL_PARAMETERS.iter().copied().chain(added).collect();
         qemu.args(["-kernel", &descriptor_path(kernel)]);
         qemu.args(["-initrd", &descriptor_path(initramfs), "-append", &cmdline.join(" ")]);

@@ -86,6 +86,7 @@ impl Host {
         emulator.kernel_parameter("norandmaps");
         if self.instruction_clock {
             emulator.qemu_args(["-icount", "shift=0"]);
+            emulator.kernel_parameter("tsc_early_khz=1000000");
         }
         if self.selinux {
             emulator.kernel_parameter("security=selinux");

@@ -122,27 +122,30 @@ impl PodDirectory {
 }
 
 impl Tree {
-    /// The host enforces `is_read_only`, on all the mounts below too.
+    /// The host enforces what `bind` has read-only.
     pub fn copy(bind: &Bind) -> io::Result<Self> {
         let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         flags.set(OpenTreeFlags::AT_RECURSIVE, bind.is_recursive);
-        let tree = open_tree(CWD, &bind.source, flags)?;
-        let read_only = if bind.is_read_only { libc::MOUNT_ATTR_RDONLY } else { 0 };
+        let tree = Self(open_tree(CWD, &bind.source, flags)?);
+        tree.restrict(libc::MOUNT_ATTR_NODEV, true)?;
+        if bind.is_read_only {
+            tree.restrict(libc::MOUNT_ATTR_RDONLY, bind.is_read_only_below)?;
+        }
+        Ok(tree)
+    }
+
+    fn restrict(&self, attr_set: u64, is_recursive: bool) -> io::Result<()> {
         // The copy must be private, or unmounting it would unmount the host's own.
-        let change = libc::mount_attr {
-            attr_set: libc::MOUNT_ATTR_NODEV | read_only,
-            attr_clr: 0,
-            propagation: libc::MS_PRIVATE,
-            userns_fd: 0,
-        };
-        let fd = tree.as_raw_fd();
-        let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+        let change =
+            libc::mount_attr { attr_set, attr_clr: 0, propagation: libc::MS_PRIVATE, userns_fd: 0 };
+        let fd = self.0.as_raw_fd();
+        let flags = libc::AT_EMPTY_PATH | if is_recursive { libc::AT_RECURSIVE } else { 0 };
         let size = size_of_val(&change);
         // SAFETY: the kernel only reads the path, and `size` bytes of `change`.
         match unsafe {
             libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &change, size)
         } {
-            0 => Ok(Self(tree)),
+            0 => Ok(()),
             _ => Err(io::Error::last_os_error()),
         }
     }

@@ -49,7 +49,7 @@ use weak_map::WeakMap;
 
 use crate::config::{Config, Rootfs};
 use crate::guest::protocol::{PodRequest, WritableMount};
-use crate::spec::{BlockDevice, CRI_APPARMOR_PROFILE, Node, Place, Spec};
+use crate::spec::{Bind, BlockDevice, CRI_APPARMOR_PROFILE, Node, Place, Spec};
 use crate::vm::VmProcess;
 use crate::{guest, selinux};
 
@@ -237,11 +237,13 @@ impl Pod {
             nodes,
         };
         let (json, sysctls) = spec.for_guest(&place, |destination, bind| {
-            let is_writable = !bind.is_read_only;
+            let Bind { is_read_only, is_read_only_below, .. } = bind;
             let volume =
                 volumes.push_mut(self.volumes.open(bind, &self.client, &self.directory)?);
-            if let (true, Volume::Shared(export)) = (is_writable, &volume) {
-                writable_mounts.extend(export.writable_mounts(destination));
+            if let (false, Volume::Shared(export)) = (is_read_only_below, &volume) {
+                let mut mounts = export.writable_mounts(destination);
+                mounts.retain(|mount| !is_read_only || mount.destination != destination);
+                writable_mounts.append(&mut mounts);
             }
             Ok(volume.source())
         })?;

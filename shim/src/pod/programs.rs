@@ -39,7 +39,7 @@ pub fn install_modules(directory: &Arc<PodDirectory>, modules: &Path) -> Result<
 }
 
 fn bind_read_only(directory: &Arc<PodDirectory>, place: &Path, source: PathBuf) -> Result<Entry> {
-    let bind = Bind { source, is_recursive: false, is_read_only: true };
+    let bind = Bind { source, is_recursive: false, is_read_only: true, is_read_only_below: true };
     let attached = Tree::copy(&bind).and_then(|tree| directory.attach(place, tree));
     attached.with_context(|| format!("cannot give the guest {}", bind.source.display()))
 }

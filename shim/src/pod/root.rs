@@ -22,7 +22,8 @@ pub fn attach(
     spec: &Spec,
 ) -> Result<(Entry, TreeRestrictions)> {
     let bind = |source, is_read_only| {
-        let bind = Bind { source, is_recursive: true, is_read_only };
+        let bind =
+            Bind { source, is_recursive: true, is_read_only, is_read_only_below: is_read_only };
         Ok((directory.attach(path, Tree::copy(&bind)?)?, TreeRestrictions::of(&bind.source, true)?))
     };
     let attached = match mounts {

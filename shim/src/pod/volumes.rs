@@ -20,8 +20,8 @@ use crate::guest::protocol::PodRequest;
 use crate::mount_flags::{Restrictions, TreeRestrictions};
 use crate::spec::Bind;
 
-/// A source's mount, device and inode, and whether it is recursive and read-only.
-type Key = (u64, u64, u64, bool, bool);
+/// A source's mount, device and inode, and whether it is recursive, read-only, and so below too.
+type Key = (u64, u64, u64, bool, [bool; 2]);
 
 /// Containers that mount one source see one file system, so its locks and caches are shared.
 #[derive(Default)]
@@ -70,13 +70,13 @@ impl Volumes {
     ) -> Result<Arc<Export>> {
         let source = fs::metadata(&bind.source)?;
         let mount = statx(CWD, &bind.source, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
-        let key =
-            |is_read_only| (mount, source.dev(), source.ino(), bind.is_recursive, is_read_only);
+        let key = |read_only| (mount, source.dev(), source.ino(), bind.is_recursive, read_only);
         // What the guest can write anyway is left to its runtime to protect.
-        let is_read_only = bind.is_read_only && !self.exports.has(&key(false));
-        self.exports.get(key(is_read_only), || {
+        let is_read_only = bind.is_read_only && !self.exports.has(&key([false; 2]));
+        let is_read_only_below = is_read_only && bind.is_read_only_below;
+        self.exports.get(key([is_read_only, is_read_only_below]), || {
             let restrictions = TreeRestrictions::of(&bind.source, bind.is_recursive)?;
-            let tree = Tree::copy(&Bind { is_read_only, ..bind })?;
+            let tree = Tree::copy(&Bind { is_read_only, is_read_only_below, ..bind })?;
             Export::new(client, directory.attach(&self.new_path(VOLUMES), tree)?, restrictions)
         })
     }

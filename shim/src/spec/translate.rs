@@ -15,6 +15,8 @@ pub struct Bind {
     pub source: PathBuf,
     pub is_recursive: bool,
     pub is_read_only: bool,
+    /// Whether the mounts below are read-only too, as with `rro`. With `ro` they stay as they are.
+    pub is_read_only_below: bool,
 }
 
 /// Where a container is in its guest.
@@ -125,7 +127,8 @@ impl Spec {
         let is_read_only =
             matches!(options().rfind(|it| ["ro", "rro", "rw"].contains(it)), Some("ro" | "rro"));
         let source = self.bundle.join(mount["source"].as_str()?);
-        Some(Bind { source, is_recursive, is_read_only })
+        let is_read_only_below = is_read_only && options().any(|option| option == "rro");
+        Some(Bind { source, is_recursive, is_read_only, is_read_only_below })
     }
 }
 

@@ -100,7 +100,7 @@ fn run(node: &Node, handler: &str) -> Outcomes {
     let mut summary = format!("{handler} passes {passed} of {} tests\n", outcomes.len());
     for (name, failure) in &outcomes {
         if let Some(message) = failure {
-            summary += &format!("  {name}: {:.600}\n", message.replace('\n', " "));
+            summary += &format!("  {name}: {:.300}\n", message.replace('\n', " "));
         }
     }
     // The harness would hold back what `eprintln!` prints.

@@ -53,7 +53,11 @@ fn images(dir: &Path) -> [(&'static str, ImageBuilder); 6] {
     let files = LayerBuilder::new().host_path("bin", tree.join("bin")).dir("tmp").mode(0o1777);
     let files = files.dir("etc").file("etc/passwd", users).file("etc/group", groups);
     let files = files.dir("var").dir("var/run").file("bin/nginx", NGINX).mode(0o755);
-    let files = files.file("bin/pgrep", "#!/bin/sh\nexec pidof $1\n").mode(0o755);
+    // The sandbox is a `sleep` too.
+    let files =
+        files.file("bin/pgrep", "#!/bin/sh\npidof $1 | tr ' ' '\\n' | grep -vx 1\n").mode(0o755);
+    // A test masks this, which would mask the target of a link.
+    let files = files.file("bin/ls", "#!/bin/sh\nexec busybox ls \"$@\"\n").mode(0o755);
     let base = ImageBuilder::new().layer(files).env(&["PATH=/bin"]).cmd(&["sh"]);
     let nginx = |port| base.clone().cmd(&["nginx", "master process", port]);
     let httpd = base.clone().cmd(&["sh", "-c", "echo httpd; exec nginx - 80"]);
