@@ -10,6 +10,8 @@ use turnstile_harness::program;
 use turnstile_image::testing::{ImageBuilder, LayerBuilder};
 use turnstile_lab::Process;
 
+use crate::node::client_dir;
+
 pub const REGISTRY: &str = "127.0.0.1:5000";
 
 /// A web server that has the name, the argument and the PID file that critest looks for.
@@ -67,6 +69,8 @@ fn images(dir: &Path) -> [(&'static str, ImageBuilder); 6] {
     for (name, place) in [("ipcs", "/bin/ipcs"), ("id", "/root-id")] {
         program::install(&program::find(name).unwrap(), &host, place.as_ref()).unwrap();
     }
+    // The static one's shell runs its own `ls`, whatever is masked.
+    program::install(&client_dir("critest").join("busybox"), &host, "/bin/sh".as_ref()).unwrap();
     fs::set_permissions(host.join("root-id"), fs::Permissions::from_mode(0o4755)).unwrap();
     let with_programs = base.clone().layer(LayerBuilder::new().host_path("", &host));
     let report = ["sh", "-c", "echo Effective uid: $(/root-id -u)"];
