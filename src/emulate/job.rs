@@ -111,8 +111,12 @@ impl Job {
                     *queues = Some(pairs);
                     macvtaps.push(macvtap);
                 }
-                HostResource::UserNetwork(net) => {
-                    let (macvtap, helper) = Macvtap::export_user(macvtaps.len(), net, emulator)?;
+                HostResource::UserNetwork { options, tap, queues } => {
+                    let options = options.take().unwrap_or_default();
+                    let (macvtap, helper) =
+                        Macvtap::export_user(macvtaps.len(), &options, emulator)?;
+                    tap.clone_from(&macvtap.name);
+                    *queues = Some(1);
                     macvtaps.push(macvtap);
                     network = Some(helper);
                 }

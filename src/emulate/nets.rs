@@ -4,10 +4,9 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use serde::{Deserialize, Serialize};
-use turnstile::Net;
 use turnstile_emulator::Emulator;
 use turnstile_netlink::{self as netlink, Netlink};
-use turnstile_usernet::{Framing, GUEST_MAC, MTU, Network};
+use turnstile_usernet::{Framing, GUEST_MAC, MTU, Network, Options};
 
 use crate::failure::Failure;
 
@@ -28,14 +27,13 @@ impl Macvtap {
         Ok(Self::attach(index, "tap", tap.try_clone_to_owned()?, mac, mtu, emulator))
     }
 
-    /// Starts the user network of `net` for the emulated host, and puts `net` on an interface there.
+    /// Starts a user network, and gives the emulated host an interface on it.
     pub fn export_user(
         index: usize,
-        net: &mut Net,
+        options: &Options,
         emulator: &mut Emulator,
     ) -> Result<(Self, Network), Failure> {
-        let options = net.move_user_network(name_of(index));
-        let (network, link) = Network::start(&options, Framing::Ethernet)
+        let (network, link) = Network::start(options, Framing::Ethernet)
             .map_err(|error| Failure::host("start --net user", error))?;
         Ok((Self::attach(index, "socket", link, GUEST_MAC, MTU, emulator), network))
     }

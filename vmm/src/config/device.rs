@@ -17,7 +17,6 @@ use turnstile_init::setup::{Mount, Setup};
 use turnstile_sys::sandbox::DevicePolicy;
 use turnstile_sys::threads::Threads;
 
-use super::Net;
 use super::image::{OpenImage, StandIn};
 use super::saved::{SavedDevice, Saver};
 use crate::end::EndLatch;
@@ -84,7 +83,12 @@ pub enum HostResource<'a> {
         queues: &'a mut Option<u16>,
     },
     /// An interface whose network runs in a helper, on the host's own sockets.
-    UserNetwork(&'a mut Net),
+    /// A caller that takes `options` runs that network itself, behind `tap`.
+    UserNetwork {
+        options: &'a mut Option<turnstile_usernet::Options>,
+        tap: &'a mut String,
+        queues: &'a mut Option<u16>,
+    },
     /// The address of a function to pass through.
     PciFunction(&'a mut String),
 }

@@ -598,7 +598,7 @@ mod tests {
                 HostResource::Tap { name, .. } | HostResource::PciFunction(name) => {
                     std::mem::replace(name, "moved".into())
                 }
-                HostResource::UserNetwork(_) => unreachable!("the configuration has none"),
+                HostResource::UserNetwork { .. } => unreachable!("the configuration has none"),
             };
             seen.push(format!("{setting} {name}"));
         }

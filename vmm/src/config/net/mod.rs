@@ -303,7 +303,11 @@ impl DeviceConfig for Net {
 
     fn host_resource(&mut self) -> Option<HostResource<'_>> {
         if self.is_user() {
-            return Some(HostResource::UserNetwork(self));
+            return Some(HostResource::UserNetwork {
+                options: &mut self.user,
+                tap: &mut self.tap,
+                queues: &mut self.queues,
+            });
         }
         Some(HostResource::Tap {
             name: &mut self.tap,

@@ -50,15 +50,6 @@ impl Net {
         self.user.is_some()
     }
 
-    /// Puts the interface on `tap`, and returns the settings of the network that the caller is to
-    /// run behind that.
-    #[doc(hidden)]
-    pub fn move_user_network(&mut self, tap: String) -> Options {
-        self.tap = tap;
-        self.queues = Some(1);
-        self.user.take().unwrap_or_default()
-    }
-
     /// A port can lead to one VM only, so a clone takes none from its snapshot.
     pub(crate) fn unpublish(&mut self) {
         if let Some(options) = &mut self.user {

@@ -47,7 +47,7 @@ impl Prepared {
             HostResource::Kernel(_) | HostResource::Initrd(_) | HostResource::Image { .. } => false,
             HostResource::Directory(options) => !options.read_only,
             HostResource::Tap { .. }
-            | HostResource::UserNetwork(_)
+            | HostResource::UserNetwork { .. }
             | HostResource::Socket(_)
             | HostResource::PciFunction(_) => true,
         };

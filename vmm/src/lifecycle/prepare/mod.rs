@@ -202,7 +202,7 @@ fn make_paths_absolute(config: &mut VmConfig) {
             | HostResource::Socket(path) => path,
             HostResource::Directory(options) => &mut options.dir,
             HostResource::Tap { .. }
-            | HostResource::UserNetwork(_)
+            | HostResource::UserNetwork { .. }
             | HostResource::PciFunction(_) => continue,
         };
         // This fails only if the working directory is gone, and the path then leads nowhere.

@@ -201,7 +201,8 @@ impl Guest {
         loop {
             let page = self.call(Opcode::Readdirplus, dir, &[request.as_slice()]).unwrap();
             if page.is_empty() {
-                self.release(request.fh);
+                let release = ReleaseIn { fh: request.fh, ..Default::default() };
+                self.call(Opcode::Releasedir, dir, &[release.as_slice()]).unwrap();
                 return entries;
             }
             let mut rest = &page[..];
