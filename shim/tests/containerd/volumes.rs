@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
-use turnstile_lab::{Process, load_modules};
+use turnstile_lab::{Process, eventually, load_modules};
 
 use crate::daemon::{Daemon, HOST_PROGRAMS};
 use crate::network::host;
@@ -122,8 +122,11 @@ fn assert_sync_reaches(inside: &dyn Fn(&str) -> String, dirs: &[&Path]) {
         let extents = |dir: &Path| host(&format!("filefrag -v {}/data", dir.display()));
         dirs.iter().filter(|dir| extents(dir).contains("delalloc")).count()
     };
-    inside("for dir in / /a /b; do echo data >> $dir/data; done");
-    assert_eq!(unwritten(), dirs.len());
+    // The host may be writing back for another reason just now.
+    eventually("no file is written yet", || {
+        inside("for dir in / /a /b; do rm -f $dir/data; echo data >> $dir/data; done");
+        (unwritten() == dirs.len()).then_some(())
+    });
     inside("sync");
     assert_eq!(unwritten(), 0);
     fs::write(WRITEBACK_INTERVAL, interval).unwrap();
