@@ -10,7 +10,7 @@ use turnstile_lab::{Process, eventually};
 
 use crate::daemon::{Daemon, shim_processes};
 use crate::network::{self, host};
-use crate::pods::{NAMESPACE, bridge};
+use crate::pods::{NAMESPACE, add_pod_network, delete_pod_network};
 
 const SEED: u64 = 1;
 const CONTAINERS: u32 = 200;
@@ -27,8 +27,7 @@ fn choose(round: u32, what: &str, limit: u32) -> u32 {
 fn two_hundred_containers_that_are_killed_at_random_moments_leave_nothing() {
     network::enter();
     let daemon = Daemon::start();
-    host("ip netns add pod");
-    bridge("ADD", &daemon);
+    add_pod_network(&daemon);
     let network = format!("network:{NAMESPACE}");
     let flags = ["--null-io", "--with-ns", &network, "--mount", &daemon.volume("volume", "/v")];
     let time_a_start = || {
@@ -67,8 +66,7 @@ fn two_hundred_containers_that_are_killed_at_random_moments_leave_nothing() {
     time_a_start();
     daemon.assert_nothing_is_left();
     assert!(available_before - available_mib().unwrap() < 64.0);
-    bridge("DEL", &daemon);
-    host("ip netns delete pod");
+    delete_pod_network(&daemon);
 }
 
 #[test]

@@ -10,7 +10,18 @@ use crate::network::{self, PLUGINS, host};
 
 pub const NAMESPACE: &str = "/run/netns/pod";
 
-pub fn bridge(command: &str, daemon: &Daemon) {
+/// Makes [`NAMESPACE`] and connects it to a bridge.
+pub fn add_pod_network(daemon: &Daemon) {
+    host("ip netns add pod");
+    bridge("ADD", daemon);
+}
+
+pub fn delete_pod_network(daemon: &Daemon) {
+    bridge("DEL", daemon);
+    host("ip netns delete pod");
+}
+
+fn bridge(command: &str, daemon: &Daemon) {
     let config = network::bridge(&daemon.path(""));
     let variables =
         format!("CNI_CONTAINERID=pod CNI_NETNS={NAMESPACE} CNI_IFNAME=eth0 CNI_PATH={PLUGINS}");
@@ -27,8 +38,7 @@ fn assert_refused(daemon: &Daemon, flags: &[&str], reason: &str) {
 fn a_pods_containers_come_and_go_in_one_vm_with_one_network_and_a_volume() {
     network::enter();
     let daemon = Daemon::start();
-    host("ip netns add pod");
-    bridge("ADD", &daemon);
+    add_pod_network(&daemon);
     fs::create_dir(daemon.path("volume")).unwrap();
     let network = format!("network:{NAMESPACE}");
     let volume = daemon.path("volume");
@@ -77,8 +87,7 @@ fn a_pods_containers_come_and_go_in_one_vm_with_one_network_and_a_volume() {
     daemon.assert_nothing_is_left();
     assert!(!host("ip -n pod -details link").contains("tun"));
     assert_refused(&daemon, &["--with-ns", &network], "rules in chain OUTPUT of table filter");
-    bridge("DEL", &daemon);
-    host("ip netns delete pod");
+    delete_pod_network(&daemon);
 }
 
 #[test]
@@ -86,8 +95,7 @@ fn a_pods_containers_come_and_go_in_one_vm_with_one_network_and_a_volume() {
 fn the_rules_and_qdiscs_of_an_init_container_hold_for_the_pod() {
     network::enter();
     let daemon = Daemon::start();
-    host("ip netns add pod");
-    bridge("ADD", &daemon);
+    add_pod_network(&daemon);
     let network = format!("network:{NAMESPACE}");
     let in_pod = ["--annotation", "io.kubernetes.cri.sandbox-id=pod", "--with-ns", &network];
     let script =
@@ -114,6 +122,5 @@ fn the_rules_and_qdiscs_of_an_init_container_hold_for_the_pod() {
     }
     daemon.remove("pod");
     daemon.assert_nothing_is_left();
-    bridge("DEL", &daemon);
-    host("ip netns delete pod");
+    delete_pod_network(&daemon);
 }
