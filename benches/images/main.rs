@@ -1,5 +1,9 @@
 //! What running a container image costs, beside Docker and QEMU. It needs root and a KVM that runs
-//! Linux. `docs/benchmarks-images.md` has the method.
+//! Linux. `docs/benchmarks.md` has the command and the results.
+//!
+//! The image has BusyBox and iperf3, and has been run three times before, so its boot is cached.
+//! Memory is the proportional set size of all of a VM's processes, with 1 and with 10 idle VMs. TCP
+//! is one iperf3 stream of 256 MiB between a guest and the host's loopback, with an MTU of 65,520.
 
 mod network;
 mod start;

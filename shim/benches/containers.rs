@@ -1,4 +1,8 @@
-//! What a container costs to start and to keep, beside runc and gVisor: see `docs/containers.md`.
+//! What a container costs to start and to keep, beside runc and gVisor: see `docs/benchmarks.md`.
+//!
+//! The container is a shell without a network that prints a line and waits. Memory is the
+//! proportional set size of all processes, with shims and guests, over five containers after the
+//! first.
 
 #![allow(clippy::unwrap_used, reason = "a failure is the end of the run")]
 

@@ -3,6 +3,18 @@
 //! The outer process checks the flags, holds the image locks, keeps the terminal and reports the
 //! statistics. It sends a [`Job`] to the inner process, the same executable on the emulated host,
 //! which runs the VM.
+//!
+//! The emulated host has no network of its own and no view of this host's files. It gets this
+//! executable, a few modules, and what the flags name:
+//!
+//! - The kernel and the initrd are copied in.
+//! - Disks and pmem become block devices. A completed write has reached this host, and a flush
+//!   reaches its `fdatasync`. An error of this host arrives only as `EIO`.
+//! - Directories are served by a confined server, mounted there, and shared again.
+//! - Taps, the user network, vsock connections, streams and signals are relayed.
+//!
+//! A flag that holds a plain value needs no work here. A device that names a file, a socket or a
+//! tap lists it in `VmConfig::host_resources`, and `job.rs` relays or refuses each kind.
 
 mod choice;
 mod dialer;

@@ -2,6 +2,18 @@
 //!
 //! The control thread does the work, because the caller's seccomp filter may not let it stop and
 //! start devices. That also keeps a pause, a resume and the VM's end from overlapping.
+//!
+//! A suspended device has finished or put back all that it took from its queues, raised the
+//! interrupts that it owed, and ended its threads. It does not touch the guest's memory until the
+//! VM resumes.
+//!
+//! - A disk completes its requests. Those that a rate limit holds start at once, and their debt
+//!   delays later ones.
+//! - A network device puts unused buffers and an unsent frame back. New frames wait in the tap.
+//! - vsock keeps its connections and their data, and its callers wait.
+//! - A vhost-user server gives each ring back once its requests are done. A disk's requests are
+//!   waited for first, since QEMU's server would not wait by itself.
+//! - A device that needs a reset stays stopped, and a passed-through device is not stopped at all.
 
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, Weak, mpsc};

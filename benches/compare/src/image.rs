@@ -1,4 +1,9 @@
 //! The one image that every contender uses, and its state in the host's page cache.
+//!
+//! The bare guest's timed requests touch 256 MiB of it, and `mincore` confirms before and after
+//! each trial that all of that is cached. Before a write trial every page is made dirty, and VMMs
+//! are killed so that none syncs it. The file is created with 4 KiB writes, because a small write
+//! into a large folio costs ext4 several times as much.
 
 use std::fs::File;
 use std::io;

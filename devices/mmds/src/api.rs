@@ -1,4 +1,8 @@
 //! What each request is answered with. Clients match the texts of the errors, so those are fixed.
+//!
+//! The path of a `GET` is a JSON pointer. The answer is JSON if the client accepts that and
+//! `imds_compat` is off. Otherwise a string is itself, an object is a list of its keys, and any
+//! other value gets status 501. Version 1 answers without a valid token too, and counts that.
 
 use std::io;
 use std::ops::RangeInclusive;

@@ -2,6 +2,9 @@
 //!
 //! A shared root's server makes up the mount points at the top, so they are never missing here.
 //! Where no directory can be made, its parent is covered by a mirror: a tmpfs with the same entries.
+//!
+//! A directory is really made, and removed at shutdown, only in a writable image or below a real
+//! directory of a writable share. A crash leaves those behind.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};

@@ -9,6 +9,10 @@
 //! [`Order::Restored`].
 //!
 //! Each message is one frame of `turnstile-frame`.
+//!
+//! The host accepts the first connection only from a privileged port, so no ordinary user of the
+//! guest can take the agent's place. Root can, so the host bounds and checks every report, and
+//! keeps `--timeout` by its own clock.
 
 use std::ffi::OsString;
 use std::time::Duration;

@@ -1,7 +1,21 @@
-//! The directory that holds images. `docs/image-store.md` describes its format.
+//! The directory that holds images.
 //!
 //! Every change is a rename under the lock on that directory, so readers take no lock. A process
 //! that needs a staging directory too takes that one's lock first.
+//!
+//! # Format
+//!
+//! The directory has mode 0700. A release refuses a store whose version is later than its own.
+//!
+//! - `version` holds `1`.
+//! - `names.json` has, for each name, the image's `id`, the manifest's `digest`, and for a path the
+//!   `stamp` by which a change is noticed. When a tag moves, the old image stays without a name.
+//! - `images/ID/root.erofs` is the file system: sparse, uncompressed, in 4 KiB blocks, and a
+//!   multiple of 2 MiB long. Its bytes and its time depend on the ID alone.
+//! - `images/ID/config.json` is the image's configuration, whose SHA-256 is the ID.
+//! - `images/ID/passwd` and `group` are copies from the image's `/etc`.
+//! - `images/ID/cache/` has derived files, which are removed with the image.
+//! - `staging/` has a directory for each pull or removal in progress.
 
 mod files;
 mod image;

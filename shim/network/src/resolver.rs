@@ -2,6 +2,10 @@
 //!
 //! It asks outside servers from that namespace too, with the guest's address. Only the port tells
 //! its replies from the guest's, so each side gets ports of its own.
+//!
+//! UDP and TCP from port 53 to ports 61440 to 65535 go to the host's side. ARP replies, neighbour
+//! advertisements and later fragments of UDP over IPv4 go to both. An answer in IPv6 fragments does
+//! not reach dockerd.
 
 use std::fs::{self, File};
 use std::io::{self, Read};

@@ -1,4 +1,8 @@
 //! Notices that a namespace's network has changed.
+//!
+//! Docker 28 and `ctr run --cni` add the interface between Create and Start, and `docker network
+//! connect` adds one at any time. Changes of sysctls and permanent neighbours raise no event here,
+//! so they follow only with the next other change.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

@@ -1,4 +1,11 @@
 //! Grows and shrinks a VM with the limits and requests of its containers.
+//!
+//! - The vCPUs are the sum of the containers' limits and of the requests of those without one, up
+//!   to `spare-cpus` beyond the first size.
+//! - The memory is `overhead-mib`, the containers' limits, and the requests of those without one.
+//!
+//! An update that the VM cannot follow fails. A new container starts all the same, and containerd's
+//! log says what it lacks.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

@@ -1,4 +1,8 @@
 //! The sources of a pod's bind mounts, as the guest has them.
+//!
+//! Two containers with one source share its sockets and its page cache, unless they mount different
+//! directories of it, or the first has it read-only and the second does not. The host enforces `ro`
+//! unless the pod has that source writable too.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;

@@ -1,4 +1,7 @@
 //! What one container needs of its VM.
+//!
+//! A memory request is only inferred, so the shim cannot follow a resize of one, nor see that of a
+//! `system-node-critical` pod.
 
 use serde_json::Value;
 

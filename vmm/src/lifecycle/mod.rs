@@ -5,6 +5,16 @@
 //! 3. `boot` loads the kernel and gives the vCPUs their first state, or `restore` gives all their saved one.
 //! 4. `run` sets the vCPUs' threads and the control thread to work, and returns the [`Vm`].
 //! 5. `control` serves the VM until any thread declares its end, and then takes it apart.
+//!
+//! Beside `vcpuN` and `control`, a VM has these threads:
+//!
+//! - `diskN-qM` and `netN-qM` serve a queue or a pair of queues, and `diskN-io` serves requests
+//!   that block.
+//! - `vsock`, `pmemN`, `rng` and `balloon` serve those devices. `vsock-linger` may outlive the VM.
+//! - `fsN` fills a DAX window, and `pmemN-map` maps an image as it is touched.
+//! - `fsd-copy`, `fsd-log` and `usernet-watch` attend to the helper processes.
+//! - `working-set` notes the pages that a snapshot's first restore touches.
+//! - `launcher` starts threads for those whose seccomp filter forbids that.
 
 mod boot;
 mod build;

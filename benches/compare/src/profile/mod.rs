@@ -1,4 +1,8 @@
 //! Where the instructions go: samples of the emulated host's one CPU, by layer and by symbol.
+//!
+//! Sampling adds to the figures. Code that runs with interrupts off is charged to the place that
+//! turns them on again, so KVM's entry and exit show as the guest. The guest boots with `nokaslr`,
+//! and its symbols are named only if its kernel is the one that `scripts/fetch-kernel` gives.
 
 mod sampler;
 mod symbols;

@@ -1,4 +1,7 @@
 //! How much of the memory that a Linux guest frees the host gets back, by free page reporting.
+//!
+//! The figure is how far the VMM's resident set has fallen 10 s after a process with 400 MiB has
+//! ended, in a guest with 640 MiB. Memory that the guest had freed earlier can take it past 100%.
 
 use std::thread;
 use std::time::{Duration, Instant};

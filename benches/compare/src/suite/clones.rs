@@ -1,4 +1,9 @@
 //! Restored Linux guests: how soon one has run a command, and what many cost at rest.
+//!
+//! All guests have the same kernel, parameters and root. Each has run `cat` once and been idle for
+//! a second when it is saved. `restore-linux` ends when `cat` has printed a line. `clones` takes
+//! the proportional set size of all processes of 1, 10 and 100 guests, a second after the last has
+//! printed, which leaves out the host's page tables and KVM's. Modes that copy memory stop at 10.
 
 use std::process::{self, Command};
 use std::time::Duration;

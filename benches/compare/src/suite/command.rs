@@ -1,4 +1,7 @@
 //! The whole life of a sandbox that runs `true` in a directory: a VM, or a container.
+//!
+//! Turnstile has its default flags, and each runtime has the configuration that its `spec` writes,
+//! without a terminal. gVisor runs with `--network=none`.
 
 use std::fs;
 use std::process::{self, Command, Stdio};

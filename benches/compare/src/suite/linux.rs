@@ -1,4 +1,10 @@
 //! What it takes Linux to reach the init of its root disk.
+//!
+//! The time runs from the VMM's `exec` until the init of a fresh ext4 root sets its mark. Turnstile
+//! packs its initramfs within that time, and always goes through its PID 1. The peers mount the
+//! root directly, or get a ready-made initramfs with the disk's driver alone. They also get the
+//! kernel parameters that Turnstile adds by default, except `firecracker-stock`, which has
+//! Firecracker's own.
 
 use std::fs::{self, File};
 

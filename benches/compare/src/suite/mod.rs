@@ -1,4 +1,8 @@
 //! The experiments. A new suite is a module here, and a line in [`all`].
+//!
+//! An experiment names its columns, says which contenders can take part, and has a function that
+//! runs one trial. For a Linux guest it has a `Task` instead, whose two sides are in `guest/` and
+//! `session/`.
 
 mod balloon;
 mod clones;

@@ -1,4 +1,15 @@
 //! Snapshots of the bare guest in real time: how soon it runs again, and how long a diff stops it.
+//!
+//! A snapshot is made and restored once before any trial, so its files are cached and Turnstile has
+//! its working set. A time starts just before the VMM's `exec`. A peer gets its request as soon as
+//! inotify announces its socket, so no client's start and no polling is charged to it. Firecracker
+//! maps its memory file; its `Uffd` back end needs a program of the user's, and is not measured.
+//! Cloud Hypervisor 53 cannot save a VM where KVM lacks `KVM_GET_NESTED_STATE`, as on PVM.
+//!
+//! `diff` is the longest gap between two readings of the time-stamp counter in a guest with 1 GiB,
+//! while its second diff is taken. Since the first it has written to every 99th page. Firecracker
+//! syncs its files while the guest is paused and Turnstile afterwards, so the table also has the
+//! time until the diff is on the disk.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;

@@ -1,4 +1,10 @@
 //! One stream between the bare guest and the host, over the network or vsock: its speed, and what a MiB costs.
+//!
+//! The network is a tap with one queue, in a namespace of the trial's own, and vsock ends in a Unix
+//! socket. The host's end reads or writes 128 KiB at a time. Both ends check every byte.
+//!
+//! The guest's drivers follow Linux's in their windows, buffer sizes and refills. Unlike Linux, the
+//! guest polls, and its receive buffers are all adjacent, which lets Turnstile read them as one.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;

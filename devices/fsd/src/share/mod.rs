@@ -2,6 +2,9 @@
 //!
 //! No path is ever resolved: each step is one checked name below a descriptor, and follows no
 //! link. Permissions are the guest's to check, as virtio-fs mounts with `default_permissions`.
+//!
+//! This is not fuse-backend-rs's passthrough file system, which needs either a descriptor for every
+//! inode that the guest remembers or `CAP_DAC_READ_SEARCH`.
 
 mod acl;
 mod acl_check;

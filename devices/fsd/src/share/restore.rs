@@ -3,6 +3,11 @@
 //! The directory may have changed since the save. A file that the guest holds must still be the
 //! same one, and its locks must still be free. Otherwise its node and its handles become stale, so
 //! that the guest gets `ESTALE` and never another file's data.
+//!
+//! A file is the same one if its path, type, inode number and time of birth are. Where the file
+//! system keeps no time of birth, its size and mtime must be the same too. A forged session gets no
+//! more than a guest would: its names pass the same checks, and `ro` and `privileged` come from the
+//! new server's own options.
 
 use std::io;
 use std::os::fd::AsFd;

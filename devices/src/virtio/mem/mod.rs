@@ -1,5 +1,9 @@
 //! virtio-mem (5.15): a range of addresses in which the guest plugs and unplugs blocks of RAM, until
 //! it has as much as the host requests.
+//!
+//! Lowering the requested size forces nothing. A hostile guest can still touch the unplugged blocks
+//! of a slot that is present, and can point a device at any block, so only the whole range bounds
+//! the host's memory. Blocks stay plugged across a reset and a snapshot.
 
 mod blocks;
 mod request;

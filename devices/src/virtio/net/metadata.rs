@@ -1,5 +1,9 @@
 //! Puts the metadata service between the guest and the tap. Any transmit queue may reach it, and
 //! it answers on the first receive queue, which is the one that is always in use.
+//!
+//! The tap gets the device's own copy of each frame's first 64 bytes, so a guest cannot change a
+//! destination after the check. Answers count against the receive limit, and requests do not count
+//! against the transmit limit.
 
 use std::io;
 use std::net::Ipv4Addr;

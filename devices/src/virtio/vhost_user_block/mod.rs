@@ -2,6 +2,9 @@
 //!
 //! No request passes through this process. A server that dies, stalls or breaks the protocol is cut
 //! off: the disk then needs a reset, which cannot mend it, and the VM runs on.
+//!
+//! The server must have `VHOST_USER_PROTOCOL_F_CONFIG`. The configuration space is read again on
+//! request, but `qemu-storage-daemon` 7.2 keeps giving the size that it started with.
 
 mod connection;
 

@@ -1,4 +1,7 @@
 //! Sets a virtual function through its physical function, as `ip link set NIC vf N` does.
+//!
+//! DEL restores these settings. If the physical function has no interface on the host, they are
+//! refused, and the configuration's `mac` must say what address a NIC's function has.
 
 use std::io;
 use std::mem::discriminant;

@@ -2,6 +2,9 @@
 //!
 //! Frames go between an interface and its tap without entering the namespace's IP stack, so
 //! netfilter and IPsec never see them.
+//!
+//! XDP and tcx programs on the pod's interface see each frame first, and a frame that a tcx program
+//! accepts outright does not reach the guest.
 
 mod docker;
 mod entries;

@@ -1,4 +1,9 @@
 //! The tables of a hardware-reduced ACPI machine (ACPI 6.5, 4.1).
+//!
+//! Most exits of a boot go to probing, so the machine offers little to probe. Except under
+//! Firecracker's API, the PCI bus is in segment 1, where Linux uses ECAM and not the two ports, and
+//! ECAM does not show the host bridge. A guest without ACPI finds the same devices through the
+//! ports, in segment 0.
 
 use acpi_tables::fadt::{FADTBuilder, Flags};
 use acpi_tables::gas::{AccessSize, AddressSpace, GAS};

@@ -1,5 +1,9 @@
 //! The processor that the guest sees: the host's features, as one socket of cores with one or two
 //! threads each. Leaves are those of the Intel SDM 2A and of AMD's APM 3, appendix E.
+//!
+//! The guest gets KVM's paravirtual EOI, IPIs, TLB flush, steal time and spinlocks. Its own halt
+//! polling stays off: the host's KVM polls already, and only the host can see that another thread
+//! wants the core.
 
 use std::arch::x86_64::__cpuid;
 use std::ops::RangeInclusive;
