@@ -11,7 +11,7 @@ use turnstile_sys::wait_readable;
 use crate::failure::Failure;
 use crate::output::{print, say};
 use crate::signals::{Listener, Signals};
-use crate::threads;
+use crate::{kernel, threads};
 
 /// The exit status of a study in which some trials failed.
 const TRIALS_FAILED: u8 = 1;
@@ -20,15 +20,21 @@ pub fn run(study: Study) -> Result<u8, Failure> {
     let text = match study.other {
         None => return measure(&study.run),
         Some(Other::List) => turnstile_study::list(),
-        Some(Other::Compare { before, after }) => turnstile_study::compare(&before, &after)
-            .map_err(|error| Failure::configuration(format!("{error:#}")))?,
+        Some(Other::Report { dir }) => {
+            return turnstile_study::rewrite_report(&dir).map(|()| 0).map_err(refused);
+        }
+        Some(Other::Compare { before, after }) => {
+            turnstile_study::compare(&before, &after).map_err(refused)?
+        }
     };
     print(text)
 }
 
 fn measure(options: &Run) -> Result<u8, Failure> {
-    let runner =
-        Runner::new(options).map_err(|error| Failure::configuration(format!("{error:#}")))?;
+    let runner = Runner::new(options).map_err(refused)?;
+    if runner.needs_cached_kernel() || runner.needs_emulation() {
+        kernel::ensure_cached()?;
+    }
     let signals = Signals::take_over()?;
     signals.listen(|listener| {
         if runner.needs_emulation() {
@@ -66,4 +72,8 @@ fn interrupted(listener: &Listener) -> Result<u8, Failure> {
 
 fn failed(error: impl Display) -> Failure {
     Failure::host("run the study", format!("{error:#}"))
+}
+
+fn refused(error: impl Display) -> Failure {
+    Failure::configuration(format!("{error:#}"))
 }

@@ -61,12 +61,20 @@ pub use supervisor::{is_supervised_program, open_side_channel};
 
 /// The word on the emulated host's kernel command line by which programs know where they are.
 const EMULATED_MARK: &str = "turnstile.emulated=1";
+const INSTRUCTION_CLOCK_MARK: &str = "turnstile.clock=instructions";
 
 /// Whether this process runs on an emulated host. Only the first call needs `/proc`.
 pub fn is_emulated_host() -> bool {
     static IS_EMULATED: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-    *IS_EMULATED.get_or_init(|| {
-        std::fs::read_to_string("/proc/cmdline")
-            .is_ok_and(|cmdline| cmdline.split_whitespace().any(|word| word == EMULATED_MARK))
-    })
+    *IS_EMULATED.get_or_init(|| has_kernel_parameter(EMULATED_MARK))
+}
+
+/// Whether this process runs on an emulated host whose clock counts instructions.
+pub fn has_instruction_clock() -> bool {
+    has_kernel_parameter(INSTRUCTION_CLOCK_MARK)
+}
+
+fn has_kernel_parameter(parameter: &str) -> bool {
+    std::fs::read_to_string("/proc/cmdline")
+        .is_ok_and(|cmdline| cmdline.split_whitespace().any(|word| word == parameter))
 }

@@ -14,7 +14,7 @@ use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::mount::{MountFlags, mount, mount_bind_recursive, mount_move};
 use tempfile::TempDir;
 use turnstile_emulator::{Host, load_modules};
-use turnstile_harness::program::{Program, copy_into, install, make_ext4, output_of};
+use turnstile_harness::program::{Program, copy_into, install, mount_new_ext4, output_of};
 use turnstile_harness::vmm::Vmm;
 
 use crate::contender::{Contender, Group, Runtime};
@@ -74,18 +74,7 @@ pub fn enter(staged: &Path, contenders: &Contenders) -> Result<TempDir> {
     }
 
     // Users keep their images on a real file system, and tmpfs refuses `RWF_NOWAIT`.
-    fs::create_dir_all(WORK)?;
-    let lazy = ["-E", "lazy_itable_init,lazy_journal_init,nodiscard"];
-    make_ext4(WORK.as_ref(), "work.ext4".as_ref(), WORK_MIB, &lazy)?;
-    output_of(&mut busybox(&[
-        "mount",
-        "-t",
-        "ext4",
-        "-o",
-        "loop,noinit_itable",
-        "work.ext4",
-        WORK,
-    ])?)?;
+    mount_new_ext4("work.ext4".as_ref(), WORK.as_ref(), WORK_MIB)?;
 
     // This program is the one file that stays mapped from the old root.
     mlockall(MlockAllFlags::CURRENT)?;

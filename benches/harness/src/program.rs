@@ -47,14 +47,17 @@ impl Program {
 /// Copies `program` to `place` in the root directory `tree`, and its libraries to their own paths.
 pub fn install(program: &Path, tree: &Path, place: &Path) -> Result<()> {
     copy_into(program, tree, place)?;
-    // `ldd` fails for a static program, which has no libraries.
-    let listing = Command::new("ldd").arg(program).output().context("cannot run ldd")?;
-    for word in String::from_utf8(listing.stdout)?.split_whitespace() {
-        if word.starts_with('/') {
-            copy_into(word.as_ref(), tree, word.as_ref())?;
-        }
+    for library in libraries(program)? {
+        copy_into(&library, tree, &library)?;
     }
     Ok(())
+}
+
+pub fn libraries(program: &Path) -> Result<Vec<PathBuf>> {
+    // `ldd` fails for a static program, which has no libraries.
+    let listing = Command::new("ldd").arg(program).output().context("cannot run ldd")?;
+    let listing = String::from_utf8(listing.stdout)?;
+    Ok(listing.split_whitespace().filter(|it| it.starts_with('/')).map(PathBuf::from).collect())
 }
 
 /// Copies `file` to `place` in the root directory `tree`, unless something is there.
@@ -98,4 +101,13 @@ pub fn make_ext4(tree: &Path, image: &Path, mib: u64, flags: &[&str]) -> Result<
     let mut mke2fs = Program::MKE2FS.command()?;
     mke2fs.args(["-q", "-t", "ext4", "-b", "4096", "-m", "0"]).args(flags);
     output_of(mke2fs.arg("-d").args([tree, image])).map(drop)
+}
+
+/// Makes `image` an empty ext4 file system, and mounts it on the new directory `place`.
+pub fn mount_new_ext4(image: &Path, place: &Path, mib: u64) -> Result<()> {
+    fs::create_dir_all(place)?;
+    make_ext4(place, image, mib, &["-E", "lazy_itable_init,lazy_journal_init,nodiscard"])?;
+    let mut mount = Program::BUSYBOX.command()?;
+    mount.args(["mount", "-t", "ext4", "-o", "loop,noinit_itable"]);
+    output_of(mount.args([image, place])).map(drop)
 }

@@ -38,6 +38,12 @@ impl Spread {
         })
     }
 
+    /// The median, and in brackets the lowest and the highest round.
+    pub fn with_range(self) -> String {
+        let [median, low, high] = [self.median, self.low, self.high].map(figure);
+        if self.count > 1 { format!("{median} ({low} to {high})") } else { median }
+    }
+
     /// Whether the medians are further apart than the ranges of both together.
     pub fn differs_from(self, other: Self) -> bool {
         let noise = (self.high - self.low) + (other.high - other.low);

@@ -29,8 +29,8 @@ pub struct Choices {
     #[arg(long)]
     pub size: Option<Size>,
 
-    /// host, runc, gvisor, turnstile, firecracker-like, kata-like, blk, fs, fs-dax, pmem, vfio,
-    /// firecracker, cloud-hypervisor, qemu, containerd:RUNTIME [default: each study's own]
+    /// host, runc, gvisor, turnstile, firecracker-like, kata-like, blk, blk-small-pages, fs, fs-dax,
+    /// pmem, vfio, firecracker, cloud-hypervisor, qemu, containerd:RUNTIME [default: each study's own]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     stacks: Option<Vec<Stack>>,
 
@@ -38,19 +38,33 @@ pub struct Choices {
     #[arg(long, value_name = "TEXT")]
     case: Option<Vec<String>>,
 
-    /// Trials of each case [default: the study's]
+    /// Trials of each case. A verdict takes 5, and more can be added later [default: the study's]
     #[arg(long, value_name = "N")]
     rounds: Option<u32>,
+
+    /// Run on an emulated host whose clock counts instructions, so that times repeat
+    #[arg(long)]
+    #[serde(default)]
+    instruction_clock: bool,
+
+    /// Run Turnstile's VMs without their sandbox. Every figure is then marked
+    #[arg(long)]
+    #[serde(default)]
+    no_sandbox: bool,
+
+    /// How many sandboxes startup starts at once. Its ablation takes the most [default: the size's]
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    crowd: Option<Vec<u16>>,
 
     /// The guests' kernel, a vmlinux [default: the one that `turnstile kernel` cached]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
 
-    /// Functions that are bound to vfio-pci, for the stack vfio. startup takes one for each VM
+    /// NVMe drives and NICs that are bound to vfio-pci, for the stack vfio. startup takes one for each VM
     #[arg(long, value_name = "ADDRESS,...", value_delimiter = ',')]
     device: Option<Vec<String>>,
 
-    /// If those are NICs, this host's own address on their network. Guests take the ones after it
+    /// This host's own address on the network of those NICs. Guests take the ones after it
     #[arg(long, value_name = "IPV4")]
     device_host: Option<Ipv4Addr>,
 
@@ -88,7 +102,7 @@ pub struct Choices {
 
     /// How long each trial runs fio [default: 10]
     #[arg(long, value_name = "N", help_heading = "file-io")]
-    seconds: Option<u32>,
+    seconds: Option<f64>,
 
     /// Where perf takes symbol profiles [default: both]
     #[arg(long, value_name = "WHERE", help_heading = "file-io")]
@@ -112,6 +126,7 @@ impl Choices {
             has("file-io") || settings.file_io == defaults.file_io,
             "a setting is only file-io's"
         );
+        ensure!(has("startup") || settings.crowds.is_empty(), "--crowd is startup's");
         ensure!(has("attack-surface") || settings.scores.is_none(), "--scores is attack-surface's");
         check(&settings)?;
         Ok(settings)
@@ -129,7 +144,12 @@ impl Choices {
         let path = |chosen: Option<PathBuf>, old| chosen.map(|it| base.join(it)).or(old);
         let mut block_kib = list("block-kib", self.block_kib, old.file_io.block_kib)?;
         block_kib.sort_unstable();
+        let mut crowds = list("crowd", self.crowd, old.crowds)?;
+        crowds.sort_unstable();
         Ok(Settings {
+            instruction_clock: self.instruction_clock || old.instruction_clock,
+            no_sandbox: self.no_sandbox || old.no_sandbox,
+            crowds,
             stacks: list("stacks", self.stacks, old.stacks)?,
             cases: list("case", self.case, old.cases)?,
             rounds: self.rounds.or(old.rounds),
@@ -163,7 +183,11 @@ fn check(settings: &Settings) -> Result<()> {
     let file_io = &settings.file_io;
     check_range("rounds", settings.rounds.unwrap_or(1).into(), 1000)?;
     check_range("file-mib", file_io.file_mib, MAX_FILE_MIB)?;
-    check_range("seconds", file_io.seconds.into(), 3600)?;
+    let seconds = file_io.seconds;
+    ensure!((0.1..=3600.0).contains(&seconds), "--seconds: {seconds} is not from 0.1 to 3600");
+    for &count in &settings.crowds {
+        check_range("crowd", count.into(), 1000)?;
+    }
     for &kib in &file_io.block_kib {
         check_range("block-kib", kib.into(), file_io.file_mib << 10)?;
     }
@@ -218,6 +242,8 @@ mod tests {
             ("stacks = ['kata']", "containerd:RUNTIME"),
             ("stacks = []", "--stacks"),
             ("rounds = 0", "--rounds"),
+            ("seconds = nan", "--seconds"),
+            ("crowd = [0]", "--crowd"),
             ("block-kib = [0]", "--block-kib"),
             ("file-mib = 64", "small-guest"),
             ("case = ['nothing']", "\n  growth\n"),

@@ -42,9 +42,16 @@ fn describe(before: &Results, after: &Results) -> Result<String> {
 
 fn circumstances(before: &Results, after: &Results) -> Result<String> {
     let mut text = String::new();
-    if before.host != after.host {
-        let [was, is] = [before, after].map(|it| it.host.sentence());
+    let [was, is] = [before, after].map(|it| it.host.sentence());
+    if was == is {
+        writeln!(text, "The clock of both runs: {}.", before.host.clock())?;
+    } else {
         writeln!(text, "The hosts differ.\n  {was}\n  {is}")?;
+    }
+    if let (Some(was), Some(is)) = (&before.host.huge_pages, &after.host.huge_pages)
+        && was != is
+    {
+        writeln!(text, "Transparent huge pages were {was}, and are {is}.")?;
     }
     let [was, is] = [&before.settings, &after.settings].map(|it| {
         let file = &it.file_io;
@@ -83,6 +90,8 @@ fn unmatched(run: &Summary<'_>, other: &Summary<'_>, which: &str) -> Result<Stri
 fn changes(before: &Summary<'_>, after: &Summary<'_>, tally: &mut Tally) -> Result<String> {
     let mut text = String::new();
     let study = before.study;
+    let [old_mark, new_mark] = [before, after]
+        .map(|run| run.results.caveat().map_or(String::new(), |caveat| format!(" ({caveat})")));
     for (stack, case) in iproduct!(before.stacks(), before.cases()) {
         for name in before.figures(case) {
             match [before, after].map(|it| it.spread(stack, case, name)) {
@@ -91,7 +100,10 @@ fn changes(before: &Summary<'_>, after: &Summary<'_>, tally: &mut Tally) -> Resu
                     if was.differs_from(is) {
                         tally.changed += 1;
                         let [was, is] = [was, is].map(|it| figure(it.median));
-                        writeln!(text, "{study}: {stack}, {case}: {name}: {was} -> {is}")?;
+                        writeln!(
+                            text,
+                            "{study}: {stack}, {case}: {name}: {was}{old_mark} -> {is}{new_mark}"
+                        )?;
                     }
                 }
                 [Some(_), Some(_)] => tally.unjudged += 1,
@@ -118,11 +130,13 @@ mod tests {
         }
         assert_eq!(
             describe(&sample(), &after).unwrap(),
-            "file-io: firecracker-like, write 4 KiB: p99 latency, µs: 2.00 -> 50.0\n\
+            "The clock of both runs: emulated time.\n\
+             file-io: firecracker-like, write 4 KiB: p99 latency, µs: 2.00 (unrecorded build) -> \
+             50.0 (unrecorded build)\n\
              1 of 4 figures have changed beyond the noise.\n\
              14 more cannot be judged: that takes two rounds in each run.\n"
         );
         after.trials.remove(2);
-        assert!(describe(&sample(), &after).unwrap().starts_with("file-io: blk: only the earlier"));
+        assert!(describe(&sample(), &after).unwrap().contains("\nfile-io: blk: only the earlier"));
     }
 }

@@ -16,6 +16,10 @@ use crate::trial::Trial;
 
 pub const COMMON_PROGRAMS: [Program; 2] = [Program::BUSYBOX, Program::MKE2FS];
 
+/// The default stacks of a study that a device can take part in.
+pub const WITH_VFIO: &[Stack] =
+    &[Host, Runc, Gvisor, Turnstile, FirecrackerLike, Vfio, Firecracker, CloudHypervisor, Qemu];
+
 const VAN_RIJN: &str = "van Rijn and Rellermeyer, “A Fresh Look at the Architecture and Performance \
                         of Contemporary Isolation Platforms”, Middleware 2021";
 
@@ -29,6 +33,10 @@ pub struct Experiment {
     pub needs_root: bool,
     /// Whether the data must be on real storage, and may overwrite a device.
     pub measures_storage: bool,
+    /// The most data that a trial has.
+    pub data_mib: fn(&Settings) -> u64,
+    /// Why the settings are too small for a verdict, if they are.
+    pub too_small: fn(&Settings) -> Option<String>,
     /// The stacks to run unless the user names others.
     pub stacks: &'static [Stack],
     pub make_inputs: fn(&Root, Size) -> Result<()>,
@@ -59,6 +67,8 @@ impl Experiment {
         programs: &[],
         needs_root: false,
         measures_storage: false,
+        data_mib: |_| 0,
+        too_small: |_| None,
         stacks: &[
             Host,
             Runc,

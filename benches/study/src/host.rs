@@ -1,5 +1,7 @@
 //! The host that a study runs on: this machine, or else the emulated one.
 
+use std::fs;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use turnstile_harness::host::{self, Description};
@@ -8,6 +10,11 @@ use turnstile_vmm::Virtualization;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Host {
     pub emulated: bool,
+    /// Whether a nanosecond of its clock is one instruction.
+    #[serde(default)]
+    pub instruction_clock: bool,
+    /// The mode of transparent huge pages, which decides whether Firecracker's guests get any.
+    pub huge_pages: Option<String>,
     /// `vmx` or `svm`.
     pub virtualization: String,
     #[serde(flatten)]
@@ -19,20 +26,47 @@ impl Host {
         let host = turnstile_vmm::Host::probe()?;
         let is_vmx = host.virtualization == Virtualization::Vmx;
         let virtualization = if is_vmx { "vmx" } else { "svm" }.into();
-        Ok(Self { emulated: host.emulated, virtualization, machine: host::describe()? })
+        Ok(Self {
+            emulated: host.emulated,
+            instruction_clock: turnstile_emulator::has_instruction_clock(),
+            huge_pages: huge_page_mode(),
+            virtualization,
+            machine: host::describe()?,
+        })
+    }
+
+    /// A few words for the side of a figure.
+    pub fn clock(&self) -> &'static str {
+        match (self.instruction_clock, self.emulated) {
+            (true, _) => "instruction clock",
+            (false, true) => "emulated time",
+            (false, false) => "real time",
+        }
     }
 
     pub fn sentence(&self) -> String {
         let machine = &self.machine;
-        if self.emulated {
+        if self.instruction_clock {
             format!(
-                "This ran on an emulated host ({machine}): counts are real, and times are not those of hardware."
+                "This ran on an emulated host ({machine}), on the instruction clock. A nanosecond \
+                 here is one instruction of the guest, the host's kernel or the runtime. That leaves \
+                 out cache misses, the cycles of a VM exit, a second core and a real drive."
+            )
+        } else if self.emulated {
+            format!(
+                "This ran on an emulated host ({machine}), in emulated time: counts are real, and times are not those of hardware."
             )
         } else {
             let kind = if self.virtualization == "vmx" { "VT-x" } else { "AMD-V" };
-            format!("This ran on a host with {kind} ({machine}).")
+            format!("This ran on a host with {kind} ({machine}), in real time.")
         }
     }
+}
+
+/// A kernel without transparent huge pages has no mode.
+fn huge_page_mode() -> Option<String> {
+    let modes = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").ok()?;
+    Some(modes.split_once('[')?.1.split_once(']')?.0.into())
 }
 
 pub fn must_emulate() -> bool {

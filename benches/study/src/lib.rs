@@ -7,13 +7,16 @@
 //! This crate is internal to Turnstile and makes no promise of stability.
 
 mod chart;
+mod checks;
 mod choices;
 mod claim;
 mod compare;
 mod csv_table;
 mod experiment;
 mod experiments;
+mod functions;
 mod host;
+mod instruction_clock;
 mod list;
 mod network;
 mod options;
@@ -22,7 +25,9 @@ mod probe;
 mod progress;
 mod report;
 mod results;
+mod resume;
 mod root;
+mod rounds;
 mod runner;
 mod sandbox;
 mod scores;
@@ -35,4 +40,5 @@ mod work_dir;
 pub use compare::compare;
 pub use list::list;
 pub use options::{Other, Run, Study};
+pub use report::rewrite_report;
 pub use runner::{Ending, Runner};

@@ -32,7 +32,7 @@ pub fn list() -> String {
         text += &format!("{:<16}needs {needs}: {state}\n", "");
     }
     let common = COMMON_PROGRAMS.map(|it| it.name).join(" and ");
-    let kernel = if CachedKernel::find().is_ok() { "cached" } else { "run `turnstile kernel`" };
+    let kernel = if CachedKernel::find().is_ok() { "cached" } else { "the first run fetches it" };
     text += &format!("\nAll need {common}, and a guest's kernel: {kernel}.\n");
     text += "For stacks and profiles:\n";
     for name in OPTIONAL {

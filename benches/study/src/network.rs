@@ -12,9 +12,14 @@ use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use turnstile_harness::program::{Program, output_of};
 
+use crate::functions::Functions;
+use crate::results::Skip;
 use crate::stack::Stack;
 
 pub const PREFIX: u8 = 30;
+
+const NO_NIC: &str = "it takes a NIC as a --device, and --device-host; or on the emulated host a \
+                      --kernel that has the driver e1000e";
 
 /// A network of two: a sandbox, and the study's side.
 pub struct Link {
@@ -22,7 +27,7 @@ pub struct Link {
     pub own_address: Ipv4Addr,
     pub sandbox_address: Ipv4Addr,
     pub own_side: Namespace,
-    /// A VM has none, but a tap.
+    /// A VM has none, but a tap or a NIC.
     pub sandbox_side: Option<Namespace>,
 }
 
@@ -55,11 +60,20 @@ impl Link {
             steps.push(format!("link add {bridge} type bridge"));
             steps.push(format!("link set {port} master {bridge} up"));
         }
-        own_side.configure(steps, own, link.own_address)?;
+        own_side.run_ip(&steps)?;
+        own_side.bring_up(own, link.own_address, PREFIX)?;
         if let Some(side) = &link.sandbox_side {
-            side.configure(Vec::new(), "eth0", link.sandbox_address)?;
+            side.bring_up("eth0", link.sandbox_address, PREFIX)?;
         }
         Ok(link)
+    }
+
+    /// The link of the NIC `number`, which is on the host's own network.
+    pub fn of_nic(functions: &Functions, number: u16) -> Result<Self> {
+        let addresses = functions.host_address.zip(functions.guest_address(number));
+        let (own_address, sandbox_address) = addresses.context(Skip(NO_NIC.into()))?;
+        let own_side = Namespace::current()?;
+        Ok(Self { number, own_address, sandbox_address, own_side, sandbox_side: None })
     }
 
     /// The tap, or the study's end of the veth.
@@ -107,11 +121,11 @@ impl Namespace {
         Ok(move_into_link_name_space(self.0.as_fd(), Some(LinkNameSpaceType::Network))?)
     }
 
-    /// Runs `steps` through `ip`, and then brings `interface` up.
-    fn configure(&self, mut steps: Vec<String>, interface: &str, address: Ipv4Addr) -> Result<()> {
-        steps.push(format!("address add {address}/{PREFIX} dev {interface}"));
-        steps.push(format!("link set {interface} up"));
-        self.run_ip(&steps)
+    pub fn bring_up(&self, interface: &str, address: Ipv4Addr, prefix: u8) -> Result<()> {
+        self.run_ip(&[
+            format!("address replace {address}/{prefix} dev {interface}"),
+            format!("link set {interface} up"),
+        ])
     }
 
     fn run_ip(&self, steps: &[String]) -> Result<()> {

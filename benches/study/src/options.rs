@@ -32,6 +32,11 @@ pub struct Study {
 pub enum Other {
     /// Say what each study needs, and whether this host has it
     List,
+    /// Write a run's report again, from its results
+    Report {
+        /// The run's directory
+        dir: PathBuf,
+    },
     /// Show what has changed between two runs, beyond their noise
     Compare {
         /// The earlier run's directory, or its results.json
@@ -65,9 +70,13 @@ pub struct Run {
     #[arg(long, value_name = "DIR")]
     pub(crate) work_dir: Option<PathBuf>,
 
-    /// Confirm that the stack vfio may destroy all that is on the first --device
+    /// Confirm that the stack vfio may destroy all that is on the first drive of --device
     #[arg(long)]
     destroy_device_contents: bool,
+
+    /// Measure although this is a debug build. Every figure is then marked
+    #[arg(long)]
+    pub(crate) allow_debug_build: bool,
 
     #[command(flatten)]
     choices: Choices,

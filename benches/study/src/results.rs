@@ -5,6 +5,7 @@ use std::fmt;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -21,13 +22,27 @@ pub type Counts = BTreeMap<String, u64>;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Results {
     format: u64,
+    /// When the run began, in UTC.
+    pub started: Option<String>,
+    pub build: Option<Build>,
     pub host: Host,
+    /// What about the host may disturb the figures.
+    #[serde(default)]
+    pub warnings: Vec<String>,
     pub settings: Settings,
     /// The version of each stack that is there, and of each tool.
     pub versions: BTreeMap<String, String>,
     /// The studies, stacks and probes that this host lacks, each with the reason.
     pub unavailable: BTreeMap<String, String>,
     pub trials: Vec<Record>,
+}
+
+/// The Turnstile that measured, and was measured.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Build {
+    /// The commit ends in `-dirty` if files had been changed. A build outside Git has none.
+    pub commit: Option<String>,
+    pub debug: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -72,12 +87,36 @@ pub struct Measurement {
     /// The names of what was counted.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub lists: BTreeMap<String, Vec<String>>,
+    /// The sandbox's script, and its clients' command lines.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub commands: Vec<String>,
 }
 
 impl Results {
     pub fn new(host: Host, settings: Settings) -> Self {
-        let (versions, unavailable, trials) = Default::default();
-        Self { format: FORMAT, host, settings, versions, unavailable, trials }
+        let commit = option_env!("TURNSTILE_COMMIT").map(String::from);
+        Self {
+            format: FORMAT,
+            started: Some(humantime::format_rfc3339_seconds(SystemTime::now()).to_string()),
+            build: Some(Build { commit, debug: cfg!(debug_assertions) }),
+            host,
+            warnings: Vec::new(),
+            settings,
+            versions: BTreeMap::new(),
+            unavailable: BTreeMap::new(),
+            trials: Vec::new(),
+        }
+    }
+
+    /// How the Turnstile that ran may differ from what users run. Every figure carries this mark.
+    pub fn caveat(&self) -> Option<&'static str> {
+        let Some(build) = &self.build else { return Some("unrecorded build") };
+        match (build.debug, self.settings.no_sandbox) {
+            (true, true) => Some("debug build without its sandbox"),
+            (true, false) => Some("debug build"),
+            (false, true) => Some("build without its sandbox"),
+            (false, false) => None,
+        }
     }
 
     /// `path` is the file, or its directory.
@@ -165,4 +204,28 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 #[cfg(test)]
 pub fn sample() -> Results {
     Results::load(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format-1.json").as_ref()).unwrap()
+}
+
+/// A made-up run of a release build on hardware, without trials.
+#[cfg(test)]
+pub fn on_hardware() -> Results {
+    let mut results = sample();
+    results.host.emulated = false;
+    results.build = Some(Build { commit: None, debug: false });
+    results.settings.stacks.clear();
+    results.settings.file_io.file_mib = 1024;
+    results.trials.clear();
+    results
+}
+
+#[cfg(test)]
+impl Results {
+    /// Adds a trial for each round's value of one figure.
+    pub fn add_rounds(&mut self, stack: &Stack, [study, case, figure]: [&str; 3], values: &[f64]) {
+        for (round, value) in (1..).zip(values) {
+            let job = Job { study: study.into(), stack: stack.clone(), case: case.into(), round };
+            let outcome = Outcome::Measured(Measurement::default().with(figure, *value));
+            self.trials.push(Record { job, outcome });
+        }
+    }
 }

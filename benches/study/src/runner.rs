@@ -1,16 +1,19 @@
 //! Runs the trials that are still due, and keeps each result as it comes.
 
+use std::cell::RefCell;
 use std::env;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
 use rustix::process::Resource;
+use turnstile_emulator::{has_instruction_clock, is_emulated_host};
 use turnstile_harness::host::{file_system, raise_limit};
 use turnstile_harness::process::{Interrupted, Limits};
 
@@ -20,22 +23,19 @@ use crate::host::{self, Host};
 use crate::options::Run;
 use crate::probe::Probes;
 use crate::progress::{Progress, TERMINAL_VARIABLE, say};
-use crate::results::{self, Job, Outcome, Record, Results, Skip};
+use crate::results::{self, Job, Measurement, Outcome, Record, Results, Skip};
 use crate::root::Root;
 use crate::sandbox::{Launcher, NO_START};
 use crate::settings::Settings;
 use crate::trial::Trial;
 use crate::work_dir::{ROOT_VARIABLE, WorkDir};
-use crate::{csv_table, report};
-
-const TABLE: &str = "results.csv";
-const REPORT: &str = "report.html";
+use crate::{checks, instruction_clock, report, resume};
 
 /// A stack that has not started so often in one study, and never has, is not tried again.
 const MAX_FAILED_STARTS: usize = 2;
 
 /// More than all the studies put into the root.
-const ROOT_MIB: u64 = 1024;
+const ROOT_MIB: u64 = 768;
 
 /// A study whose settings are known to be good.
 pub struct Runner {
@@ -58,18 +58,23 @@ pub enum Ending {
 impl Runner {
     /// Fails if the flags are wrong.
     pub fn new(options: &Run) -> Result<Self> {
-        let settings = options.settings()?;
+        let mut settings = options.settings()?;
+        settings.instruction_clock |= has_instruction_clock();
+        ensure!(
+            !is_emulated_host() || settings.instruction_clock == has_instruction_clock(),
+            "--instruction-clock: this emulated host was started without it"
+        );
+        checks::build(options.allow_debug_build)?;
         let named =
             options.out.clone().unwrap_or(format!("study-{}", options.studies.join("-")).into());
         let out = fs::create_dir_all(&named).and_then(|()| named.canonicalize());
         let out = out.with_context(|| format!("--out {}", named.display()))?;
         let runner = Self { settings, out, work_dir: options.work_dir.clone() };
         match runner.earlier()? {
-            Some(it) => {
-                ensure!(it.settings == runner.settings, runner.mismatch("with other settings"))
-            }
+            Some(earlier) => resume::check_settings(&earlier.settings, &runner.settings)
+                .map_err(|how| runner.mismatch(how))?,
             None => {
-                for file in [TABLE, REPORT].map(|name| runner.out.join(name)) {
+                for file in report::FILES.map(|name| runner.out.join(name)) {
                     ensure!(!file.exists(), "--out: {} is not a study's", file.display());
                 }
             }
@@ -77,27 +82,40 @@ impl Runner {
         ensure!(
             !runner.needs_emulation()
                 || runner.settings.devices.is_empty() && runner.work_dir.is_none(),
-            "this machine's KVM cannot run Linux, and the emulated host has no use for a real --device or --work-dir"
+            "{}, and the emulated host has no use for a real --device or --work-dir",
+            runner.why_emulated()
         );
+        if !runner.needs_emulation() && !runner.settings.no_sandbox {
+            checks::sandbox()?;
+        }
         Ok(runner)
     }
 
-    /// Whether this machine's KVM cannot run Linux.
+    /// Whether the study must move to the emulated host.
     pub fn needs_emulation(&self) -> bool {
-        host::must_emulate()
+        host::must_emulate() || self.settings.instruction_clock && !is_emulated_host()
+    }
+
+    /// Whether the guests boot the kernel that `turnstile kernel` caches.
+    pub fn needs_cached_kernel(&self) -> bool {
+        self.settings.kernel.is_none()
+    }
+
+    fn why_emulated(&self) -> &'static str {
+        if self.settings.instruction_clock {
+            "the instruction clock takes an emulator"
+        } else {
+            "this machine's KVM cannot run Linux"
+        }
     }
 
     /// Runs this whole command on the emulated host, and returns its status.
     pub fn run_emulated(&self) -> Result<u8> {
         // A lock taken there would not be seen here.
         let _lock = self.lock()?;
-        say("this machine's KVM cannot run Linux, so the whole study runs on the emulated host");
-        let work_dir = self.open_work_dir()?;
-        // The emulated host's writes to the report's directory reach this machine.
-        let mut host =
-            turnstile_emulator::Host { writable: vec![self.out.clone()], ..Default::default() };
-        host.memory_bytes = host.memory_bytes.max(self.settings.file_io.host_mib() << 20);
-        host.devices.virtual_functions = startup::emulated_functions(&self.settings);
+        say(format!("{}, so the whole study runs on the emulated host", self.why_emulated()));
+        let work_dir = self.open_work_dir(None)?;
+        let host = self.emulated_host();
         let root = format!("{ROOT_VARIABLE}={}", work_dir.dir().display());
         let mut command: Vec<OsString> = vec!["env".into(), root.into()];
         if io::stderr().is_terminal() {
@@ -108,13 +126,35 @@ impl Runner {
         Ok(host.run(command, File::open("/dev/null")?)?)
     }
 
+    fn emulated_host(&self) -> turnstile_emulator::Host {
+        let settings = &self.settings;
+        let mut host = turnstile_emulator::Host {
+            // The emulated host's writes to the report's directory reach this machine.
+            writable: vec![self.out.clone()],
+            instruction_clock: settings.instruction_clock,
+            ..Default::default()
+        };
+        let mut mib = settings.file_io.host_mib();
+        if experiments::passes_through(settings) {
+            let (functions, pinned_mib) = startup::emulated_functions(settings);
+            host.devices.virtual_functions = functions;
+            // The cached kernel has no driver for this NIC.
+            host.devices.nic = settings.kernel.is_some();
+            mib = mib.max(pinned_mib);
+        }
+        if settings.instruction_clock {
+            mib += self.storage_mib();
+        }
+        host.memory_bytes = host.memory_bytes.max(mib << 20);
+        host
+    }
+
     /// Writes the table and the report of the trials so far.
     pub fn report(&self) -> Result<()> {
-        let Some(results) = self.earlier()? else { return Ok(()) };
-        results::replace(&self.out.join(TABLE), &csv_table::csv(&results)?)?;
-        results::replace(&self.out.join(REPORT), report::html(&results)?.as_bytes())?;
-        say(format!("the report is {}", self.out.join(REPORT).display()));
-        Ok(())
+        match self.earlier()? {
+            Some(results) => report::write(&results, &self.out),
+            None => Ok(()),
+        }
     }
 
     /// Gives up in good order once `stop` is readable.
@@ -123,7 +163,8 @@ impl Runner {
         // A crowd takes several descriptors for each sandbox.
         raise_limit(Resource::Nofile)?;
         let mut results = Results::new(Host::describe()?, self.settings.clone());
-        let work_dir = self.open_work_dir()?;
+        results.warnings = checks::warnings(&results.host)?;
+        let work_dir = self.prepare_storage()?;
         note_versions(&work_dir, &mut results);
         let mut probes = Probes::find(&mut results);
         let Some(launchers) = find_stacks(&work_dir, &mut results, stop) else {
@@ -136,7 +177,14 @@ impl Runner {
                 Err(error) => results.note_unavailable(experiment.name, &error),
             }
         }
-        self.resume(&mut results)?;
+        if let Some(earlier) = self.earlier()? {
+            resume::take_over(earlier, &mut results).map_err(|how| self.mismatch(how))?;
+            say(format!("resuming, with {} trials done", results.trials.len()));
+        }
+        say(results.host.sentence());
+        for warning in &results.warnings {
+            say(warning);
+        }
         for (name, why) in &results.unavailable {
             say(format!("without {name}: {why}"));
         }
@@ -174,9 +222,18 @@ impl Runner {
         stop: BorrowedFd<'_>,
     ) -> Result<bool> {
         // The timeout is for each step of a script, and only a hang should run into it.
-        let fio = Duration::from_secs(self.settings.file_io.seconds.into());
+        let fio = self.settings.file_io.duration();
         let timeout = Duration::from_mins(self.settings.size.of(5, 15, 120)) + fio;
         let limits = Limits { timeout, stop: Some(stop) };
+        if self.settings.instruction_clock {
+            for launcher in launchers {
+                // This brings its other files into memory. A failure shows again in its trials.
+                if launcher.start_once(limits).is_err_and(|it| it.is::<Interrupted>()) {
+                    return Ok(false);
+                }
+            }
+            rustix::fs::sync();
+        }
         let progress = Progress::new(jobs.len());
         for (done, (job, case)) in jobs.into_iter().enumerate() {
             if never_starts(results, &job) {
@@ -187,8 +244,12 @@ impl Runner {
             let launcher =
                 launchers.iter().find(|it| it.stack == job.stack).context("a stack is lost")?;
             progress.begin(done, &job);
-            let outcome = match (case.measure)(&mut Trial { launcher, probes, limits }) {
-                Ok(measurement) => Outcome::Measured(measurement),
+            let mut trial = Trial { launcher, probes, limits, commands: RefCell::default() };
+            let outcome = match (case.measure)(&mut trial) {
+                Ok(measurement) => Outcome::Measured(Measurement {
+                    commands: trial.commands.take(),
+                    ..measurement
+                }),
                 Err(error) if error.is::<Interrupted>() => return Ok(false),
                 Err(error) if error.is::<Skip>() => {
                     progress.say(format!("{job} is left out: {error:#}"));
@@ -205,25 +266,28 @@ impl Runner {
         Ok(true)
     }
 
-    /// Takes over the trials that an earlier run has completed. The others are tried again.
-    fn resume(&self, results: &mut Results) -> Result<()> {
-        let Some(earlier) = self.earlier()? else { return Ok(()) };
-        ensure!(earlier.host == results.host, self.mismatch("from another host"));
-        for (name, version) in &earlier.versions {
-            let is_same =
-                results.versions.entry(name.clone()).or_insert(version.clone()) == version;
-            ensure!(is_same, self.mismatch(&format!("with another {name}, {version}")));
+    /// Makes the work directory on the host that measures.
+    fn prepare_storage(&self) -> Result<WorkDir<'_>> {
+        if !self.settings.instruction_clock {
+            let work_dir = self.open_work_dir(self.work_dir.as_deref())?;
+            checks::room(work_dir.dir(), experiments::data_mib(&self.settings))?;
+            return Ok(work_dir);
         }
-        results.trials = earlier.trials;
-        results.trials.retain(|trial| trial.outcome.measurement().is_some());
-        say(format!("resuming, with {} trials done", results.trials.len()));
-        Ok(())
+        let storage = instruction_clock::mount_storage(self.storage_mib())?;
+        let mut work_dir = self.open_work_dir(Some(&storage))?;
+        work_dir.take_root()?;
+        instruction_clock::copy_up(&work_dir.kernel)?;
+        Ok(work_dir)
     }
 
-    fn open_work_dir(&self) -> Result<WorkDir<'_>> {
+    /// Room for the root as a tree and as an image, and for the data.
+    fn storage_mib(&self) -> u64 {
+        2 * ROOT_MIB + experiments::data_mib(&self.settings)
+    }
+
+    fn open_work_dir(&self, parent: Option<&Path>) -> Result<WorkDir<'_>> {
         let needs_storage = experiments::chosen(&self.settings).any(|it| it.measures_storage);
-        let work_dir =
-            WorkDir::open(&self.settings, &self.out, self.work_dir.as_deref(), needs_storage)?;
+        let work_dir = WorkDir::open(&self.settings, &self.out, parent, needs_storage)?;
         if env::var_os(ROOT_VARIABLE).is_none() {
             make_root(&work_dir).context("cannot make the sandboxes' root")?;
         }
@@ -238,8 +302,8 @@ impl Runner {
         }
     }
 
-    fn mismatch(&self, how: &str) -> String {
-        format!("--out {} holds a study {how}; name another directory", self.out.display())
+    fn mismatch(&self, how: impl Display) -> anyhow::Error {
+        anyhow!("--out {} holds a study {how}; name another directory", self.out.display())
     }
 
     fn lock(&self) -> Result<File> {
@@ -287,8 +351,7 @@ fn find_stacks<'a>(
     let settings = work_dir.settings;
     for stack in experiments::chosen(settings).flat_map(|it| it.chosen_stacks(settings)).unique() {
         match Launcher::find(stack.clone(), work_dir, stop) {
-            Ok(mut launcher) => {
-                launcher.may_overwrite_device = experiments::overwritten_device(settings).is_some();
+            Ok(launcher) => {
                 results.versions.insert(stack.to_string(), launcher.version.clone());
                 launchers.push(launcher);
             }

@@ -21,6 +21,8 @@ pub enum Stack {
     FirecrackerLike,
     KataLike,
     Blk,
+    /// `Blk` without huge pages, which tells their effect from that of the block path.
+    BlkSmallPages,
     Fs,
     FsDax,
     Pmem,
@@ -45,6 +47,15 @@ impl Stack {
 
     pub fn is_peer(&self) -> bool {
         matches!(self, Self::Firecracker | Self::CloudHypervisor | Self::Qemu)
+    }
+
+    /// The product whose design this stack copies.
+    pub fn stands_in_for(&self) -> Option<&'static str> {
+        match self {
+            Self::FirecrackerLike => Some("Firecracker"),
+            Self::KataLike => Some("Kata"),
+            _ => None,
+        }
     }
 
     pub fn is_turnstile(&self) -> bool {

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Context, Result};
 use itertools::Itertools;
-use turnstile_harness::stats::{Spread, mean};
+use turnstile_harness::stats::Spread;
 
 use crate::results::{Record, Results};
+use crate::rounds::Rounds;
 use crate::settings::Settings;
 use crate::stack::Stack;
 
@@ -13,9 +15,12 @@ pub struct Summary<'a> {
     pub results: &'a Results,
     pub study: &'static str,
     chosen_stacks: &'a [Stack],
-    /// The rounds' values, by stack, case and figure.
-    values: BTreeMap<(&'a Stack, &'a str), BTreeMap<&'a str, Vec<f64>>>,
+    /// By stack and case.
+    values: BTreeMap<(&'a Stack, &'a str), Figures<'a>>,
 }
+
+/// The values, by figure and round.
+type Figures<'a> = BTreeMap<&'a str, BTreeMap<u32, f64>>;
 
 impl<'a> Summary<'a> {
     pub fn new(results: &'a Results, study: &'static str, chosen_stacks: &'a [Stack]) -> Self {
@@ -23,7 +28,7 @@ impl<'a> Summary<'a> {
         for Record { job, outcome } in summary.trials() {
             for (name, value) in outcome.measurement().iter().flat_map(|it| &it.figures) {
                 let figures = summary.values.entry((&job.stack, &job.case)).or_default();
-                figures.entry(name).or_default().push(*value);
+                figures.entry(name).or_default().insert(job.round, *value);
             }
         }
         summary
@@ -57,42 +62,58 @@ impl<'a> Summary<'a> {
         names.sorted_by_key(|name| split_point(name)).collect()
     }
 
-    /// A value for each round.
-    pub fn values(&self, stack: &Stack, case: &str, figure: &str) -> &[f64] {
-        let mut all = self.values.iter();
-        let figures = all.find(|(key, _)| **key == (stack, case)).map(|(_, it)| it);
-        figures.and_then(|it| it.get(figure)).map_or(&[], Vec::as_slice)
+    /// The error is a sentence for the report.
+    pub fn rounds(&self, stack: &Stack, case: &str, figure: &str) -> Result<Rounds> {
+        let figures = self.values.iter().find(|(key, _)| **key == (stack, case));
+        let values = figures.and_then(|(_, it)| it.get(figure)).cloned().unwrap_or_default();
+        let rounds = Rounds::new(stack, values);
+        rounds
+            .with_context(|| format!("The stack {stack} has no result for “{figure}” in “{case}”."))
     }
 
     pub fn spread(&self, stack: &Stack, case: &str, figure: &str) -> Option<Spread> {
-        Spread::of(self.values(stack, case, figure).iter().copied())
+        self.rounds(stack, case, figure).ok().map(|it| it.spread)
     }
 
     pub fn median(&self, stack: &Stack, case: &str, figure: &str) -> Option<f64> {
         self.spread(stack, case, figure).map(|it| it.median)
     }
 
-    /// The mean of the cases' medians, if the stack has them all.
-    pub fn mean(&self, stack: &Stack, cases: &[impl ToString], figure: &str) -> Option<f64> {
-        let medians = cases.iter().map(|case| self.median(stack, &case.to_string(), figure));
-        mean(medians.collect::<Option<Vec<_>>>()?)
+    /// The mean over `cases` in each round, if the stack has them all.
+    pub fn mean(&self, stack: &Stack, cases: &[impl ToString], figure: &str) -> Result<Rounds> {
+        let each = cases.iter().map(|case| self.rounds(stack, &case.to_string(), figure));
+        Rounds::mean(&each.collect::<Result<Vec<_>>>()?).context("The run lacks the cases for it.")
     }
 
-    /// The medians of a curve's points.
-    pub fn curve(&self, stack: &Stack, case: &str, name: &str) -> Vec<(f64, f64)> {
+    /// Each point of a curve, in order.
+    pub fn points(&self, stack: &Stack, case: &str, name: &str) -> Vec<(u32, Rounds)> {
         let point = |figure| match split_point(figure) {
-            (curve, Some(x)) if curve == name => {
-                Some((x.into(), self.median(stack, case, figure)?))
-            }
+            (curve, Some(x)) if curve == name => Some((x, self.rounds(stack, case, figure).ok()?)),
             _ => None,
         };
         self.figures(case).into_iter().filter_map(point).collect()
     }
 
-    /// The real Firecracker where it has run, or else its look-alike.
+    /// Every stack that has the figure, the lowest first.
+    pub fn ranking(&self, case: &str, figure: &str) -> Vec<Rounds> {
+        let all = self.stacks().into_iter().filter_map(|it| self.rounds(it, case, figure).ok());
+        all.sorted_by(|left, right| left.spread.median.total_cmp(&right.spread.median)).collect()
+    }
+
+    /// The medians of a curve's points.
+    pub fn curve(&self, stack: &Stack, case: &str, name: &str) -> Vec<(f64, f64)> {
+        let points = self.points(stack, case, name).into_iter();
+        points.map(|(x, rounds)| (x.into(), rounds.spread.median)).collect()
+    }
+
+    /// The real Firecracker, unless only its look-alike has run.
     pub fn firecracker(&self) -> &'static Stack {
-        let has_run = self.stacks().contains(&&Stack::Firecracker);
-        if has_run { &Stack::Firecracker } else { &Stack::FirecrackerLike }
+        let has_run = |stack| self.stacks().contains(&stack);
+        if has_run(&Stack::FirecrackerLike) && !has_run(&Stack::Firecracker) {
+            &Stack::FirecrackerLike
+        } else {
+            &Stack::Firecracker
+        }
     }
 
     /// The real Kata where it has run, or else its look-alike.

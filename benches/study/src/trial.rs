@@ -1,5 +1,6 @@
 //! What a case can do in one of its trials.
 
+use std::cell::RefCell;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -8,7 +9,7 @@ use turnstile_harness::process::{Input, Limits, Process};
 use crate::network::{Link, Namespace};
 use crate::probe::{ProbeResults, Probes};
 use crate::results::Measurement;
-use crate::sandbox::{Launcher, Sandbox, Task};
+use crate::sandbox::{Launcher, Ready, Sandbox, Task};
 use crate::settings::Size;
 use crate::stack::Stack;
 use crate::work_dir::WorkDir;
@@ -22,6 +23,8 @@ pub struct Trial<'a> {
     pub launcher: &'a Launcher<'a>,
     pub probes: &'a mut Probes,
     pub limits: Limits<'a>,
+    /// What the first sandbox and its clients have run.
+    pub commands: RefCell<Vec<String>>,
 }
 
 impl<'a> Trial<'a> {
@@ -37,9 +40,22 @@ impl<'a> Trial<'a> {
         self.work_dir().settings.size
     }
 
+    /// How long a load goes on.
+    pub fn seconds(&self, quick: u32, full: u32) -> u32 {
+        self.work_dir().settings.seconds(quick, full)
+    }
+
+    /// Does all that can be done before a start is timed.
+    pub fn prepare(&self, task: &Task<'_>) -> Result<Ready> {
+        if task.number == 0 {
+            self.commands.borrow_mut().push(task.script.clone());
+        }
+        self.launcher.prepare(task)
+    }
+
     /// Returns once the task's script is running.
     pub fn start(&self, task: &Task<'_>) -> Result<Sandbox<'a>> {
-        self.launcher.prepare(task)?.start(self.limits)
+        self.prepare(task)?.start(self.limits)
     }
 
     /// Returns what the task has printed.
@@ -61,11 +77,25 @@ impl<'a> Trial<'a> {
 
     /// A network for one sandbox.
     pub fn link(&self) -> Result<Link> {
-        Link::new(&Namespace::new()?, self.stack(), 0)
+        self.link_to(&self.own_side()?, 0)
+    }
+
+    /// Where the study's end of each link is.
+    pub fn own_side(&self) -> Result<Namespace> {
+        if *self.stack() == Stack::Vfio { Namespace::current() } else { Namespace::new() }
+    }
+
+    /// A network for the sandbox `number`.
+    pub fn link_to(&self, own_side: &Namespace, number: u16) -> Result<Link> {
+        match self.stack() {
+            Stack::Vfio => Link::of_nic(&self.work_dir().functions, number),
+            stack => Link::new(own_side, stack, number),
+        }
     }
 
     /// Runs one of the root's programs outside the sandbox, and returns what it has printed.
     pub fn run_client(&self, link: &Link, words: &str) -> Result<String> {
+        self.commands.borrow_mut().push(words.into());
         let (program, args) = words.split_once(' ').unwrap_or((words, ""));
         let mut command = Command::new(self.work_dir().root.bin(program));
         link.own_side.start_inside(command.args(args.split_whitespace()))?;

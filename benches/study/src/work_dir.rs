@@ -11,6 +11,7 @@ use rustix::fs::{Advice, fadvise, statfs};
 use turnstile_harness::program::make_ext4;
 use turnstile_initramfs::CachedKernel;
 
+use crate::functions::Functions;
 use crate::root::Root;
 use crate::settings::Settings;
 
@@ -25,8 +26,7 @@ pub struct WorkDir<'a> {
     pub settings: &'a Settings,
     pub kernel: PathBuf,
     pub root: Root,
-    /// The user's, or else the emulated host's.
-    pub devices: Vec<String>,
+    pub functions: Functions,
     dir: PathBuf,
 }
 
@@ -47,12 +47,18 @@ impl<'a> WorkDir<'a> {
         let dir = dir.with_context(|| format!("--work-dir {}", parent.display()))?;
         log::debug!("the study works in {}", dir.display());
 
-        let devices = match &settings.devices[..] {
-            [] => turnstile_emulator::virtual_functions(),
-            named => named.to_vec(),
-        };
+        let functions = Functions::find(settings)?;
         let root = Root::at(env::var_os(ROOT_VARIABLE).map_or(dir.clone(), PathBuf::from));
-        Ok(Self { settings, kernel, root, devices, dir })
+        Ok(Self { settings, kernel, root, functions, dir })
+    }
+
+    /// Copies a root that was made outside the emulated host into this directory.
+    pub fn take_root(&mut self) -> Result<()> {
+        if let Some(outside) = env::var_os(ROOT_VARIABLE) {
+            crate::instruction_clock::copy_contents(outside.as_ref(), &self.dir)?;
+            self.root = Root::at(self.dir.clone());
+        }
+        Ok(())
     }
 
     pub fn dir(&self) -> &Path {

@@ -87,6 +87,7 @@ impl Host {
         if self.instruction_clock {
             emulator.qemu_args(["-icount", "shift=0"]);
             emulator.kernel_parameter("tsc_early_khz=1000000");
+            emulator.kernel_parameter(crate::INSTRUCTION_CLOCK_MARK);
         }
         if self.selinux {
             emulator.kernel_parameter("security=selinux");

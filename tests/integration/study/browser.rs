@@ -13,7 +13,14 @@ const FRAME: &str = "<iframe src='PAGE' width=WIDTH frameborder=0 onload='
     page.querySelectorAll(`details`).forEach(it => it.open = true);
     const text = page.body.innerText;
     const charts = [...page.querySelectorAll(`svg`)].filter(it => it.clientWidth > 250).length;
-    const facts = { width: page.documentElement.scrollWidth, images: page.images.length, charts };
+    const isLight = colour => colour.match(/[0-9]+/)[0] > 128;
+    const facts = {
+        width: page.documentElement.scrollWidth,
+        images: page.images.length,
+        charts,
+        has_light_text: isLight(getComputedStyle(page.body).color),
+        has_light_labels: isLight(getComputedStyle(page.querySelector(`svg text`)).fill),
+    };
     document.body.innerHTML = `<xmp></xmp>`;
     document.body.firstChild.textContent = JSON.stringify({ ...facts, text })'></iframe>";
 
@@ -28,15 +35,19 @@ pub struct Page {
     /// The charts that are large enough to read.
     pub charts: usize,
     pub images: usize,
+    pub has_light_text: bool,
+    /// The labels are those of the charts.
+    pub has_light_labels: bool,
     pub text: String,
 }
 
-pub fn load(page: &Path, width: u32) -> Page {
+pub fn load(page: &Path, width: u32, is_dark: bool) -> Page {
     let dir = tempfile::tempdir().unwrap();
     let frame = FRAME.replace("WIDTH", &width.to_string()).replace("PAGE", page.to_str().unwrap());
     fs::write(dir.path().join("frame.html"), frame).unwrap();
     let mut chromium = Command::new("chromium");
     chromium.args(FLAGS.split(' ')).arg(format!("--user-data-dir={}", dir.path().display()));
+    chromium.arg(format!("--blink-settings=preferredColorScheme={}", u8::from(!is_dark)));
     if rustix::process::geteuid().is_root() {
         // Chromium does not start as root otherwise.
         chromium.arg("--no-sandbox");

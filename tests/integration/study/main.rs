@@ -15,9 +15,14 @@ use turnstile_lab::{Process, Signal};
 /// A runtime that no containerd has, with a name that is markup.
 const HOSTILE: &str = "containerd:<img src=x onerror=document.title=1>";
 
+fn turnstile() -> Command {
+    Command::new(env!("CARGO_BIN_EXE_turnstile"))
+}
+
 fn study(out: &Path, words: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_turnstile"));
-    command.args(["study", "--size", "tiny", "--out"]).arg(out).args(words.split_whitespace());
+    let mut command = turnstile();
+    command.args(["study", "--allow-debug-build", "--size", "tiny", "--out"]).arg(out);
+    command.args(words.split_whitespace());
     // Nothing listens there, whatever this machine runs.
     command.env("CONTAINERD_ADDRESS", out.join("no-containerd"));
     command
@@ -58,10 +63,11 @@ fn figure(results: &Value, stack: &str, case: &str, name: &str) -> f64 {
     trial["figures"][name].as_f64().or(trial["counts"][name].as_f64()).expect(name)
 }
 
-/// Checks the report at a phone's width and at a laptop's.
+/// Checks the report at a phone's width in the dark, and at a laptop's in the light.
 fn check_report(out: &Path, least_charts: usize, texts: &[&str]) {
-    for width in [360, 1280] {
-        let page = browser::load(&out.join("report.html"), width);
+    for (width, is_dark) in [(360, true), (1280, false)] {
+        let page = browser::load(&out.join("report.html"), width, is_dark);
+        assert_eq!([page.has_light_text, page.has_light_labels], [is_dark; 2]);
         assert!(page.width <= width && page.charts >= least_charts && page.images == 0, "{page:?}");
         assert!(texts.iter().all(|text| page.text.contains(text)), "{}", page.text);
         let second_line = page.text.lines().filter(|it| !it.is_empty()).nth(1).unwrap();
@@ -91,8 +97,17 @@ fn a_tiny_study_counts_what_tuning_removes_and_its_report_fits_a_phone() {
     let profile = "write 64 KiB, host-profile";
     assert!(figure(&results, "firecracker-like", profile, "handling EPT, %") > 0.0, "{results}");
     let table = fs::read_to_string(out.path().join("results.csv")).unwrap();
-    assert!(table.contains(",write 64 KiB,1,count,exits: ept_violation,0\n"), "{table}");
-    check_report(out.path(), 7, &[HOSTILE, "of firecracker-like's EPT violations"]);
+    assert!(
+        table.contains(",write 64 KiB,1,count,exits: ept_violation,0,emulated time,debug build\n"),
+        "{table}"
+    );
+
+    assert!(results["started"].as_str().unwrap().starts_with("20"), "{results}");
+    assert!(results["build"]["debug"] == true && results["host"]["huge_pages"].is_string());
+    let script = measured(&results, "blk", "write 64 KiB")["commands"][0].as_str().unwrap();
+    assert!(script.contains("--rw=write --bs=64k"), "{script}");
+    let texts = [HOSTILE, "passes over a file of 16 MiB", "Do not cite these figures: debug build"];
+    check_report(out.path(), 7, &texts);
 }
 
 #[test]
@@ -120,11 +135,7 @@ fn every_other_study_runs_into_one_report() {
     assert!(ours("read 128 KiB", "left in the host's cache, % of the I/O") < 10.0);
     let weighted = |stack| figure(&results, stack, "all workloads", "kernel functions, weighted");
     assert_eq!(["host", "turnstile"].map(weighted), [0.25, 0.75]);
-    check_report(
-        out.path(),
-        25,
-        &["On turnstile, the search for a free range is", "memcached and MariaDB"],
-    );
+    check_report(out.path(), 25, &["The growth is linear in", "memcached and MariaDB"]);
 }
 
 #[test]
@@ -142,8 +153,41 @@ fn gvisor_a_peer_and_a_virtual_function_start() {
 }
 
 #[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
+fn a_study_moves_to_the_instruction_clock_where_a_nic_carries_requests() {
+    let out = tempfile::tempdir().unwrap();
+    let words =
+        "network --instruction-clock --stacks host,vfio --case requests --rounds 2 --kernel";
+    let generic = Process::run(turnstile().args(["kernel", "--generic"])).assert_code(0).stdout;
+    let run = Process::spawn(study(out.path(), words).arg(generic.trim()));
+    run.timeout(Duration::from_mins(30)).finish().assert_code(0);
+    let results = results(out.path());
+    assert_eq!(results["host"]["instruction_clock"], true);
+    assert!(figure(&results, "vfio", "requests", "p50 round trip, µs") > 0.0);
+    check_report(out.path(), 1, &["on the instruction clock", "4 of 4 trials"]);
+}
+
+#[test]
+fn a_debug_build_is_refused_unless_it_is_asked_for() {
+    let out = tempfile::tempdir().unwrap();
+    let mut command = turnstile();
+    // The device is refused next, so that a release build does not start a study either.
+    command.args(["study", "cpu", "--instruction-clock", "--device", "ff:1f.7", "--out"]);
+    let refusal = Process::run(command.arg(out.path())).assert_code(2).stderr;
+    assert_eq!(refusal.contains("--allow-debug-build"), cfg!(debug_assertions), "{refusal}");
+}
+
+#[test]
+fn results_of_the_first_release_give_a_report() {
+    let out = tempfile::tempdir().unwrap();
+    fs::copy("benches/study/tests/format-1.json", out.path().join("results.json")).unwrap();
+    Process::run(turnstile().args(["study", "report"]).arg(out.path())).assert_code(0);
+    check_report(out.path(), 3, &["Started: not recorded", "25.2"]);
+}
+
+#[test]
 fn a_missing_program_is_named_with_its_package() {
-    let mut list = Command::new(env!("CARGO_BIN_EXE_turnstile"));
+    let mut list = turnstile();
     let text = Process::run(list.args(["study", "list"]).env("PATH", "")).assert_code(0).stdout;
     assert!(text.contains("needs sysbench, ffmpeg: missing: apt install"), "{text}");
 }
@@ -161,7 +205,7 @@ fn an_interrupted_study_resumes_and_can_be_compared() {
     let kept = results(out.path())["trials"][0].clone();
 
     let other = Process::run(&mut study(out.path(), "file-io --stacks blk")).assert_code(2);
-    assert!(other.stderr.contains("with other settings"), "{}", other.stderr);
+    assert!(other.stderr.contains("with --stacks [\"host\"]"), "{}", other.stderr);
     let second = Process::run(&mut study(out.path(), words)).assert_code(0);
     assert!(
         second.stderr.contains("resuming") && !second.stderr.contains("round 1"),
@@ -171,16 +215,19 @@ fn an_interrupted_study_resumes_and_can_be_compared() {
     let trials = &results(out.path())["trials"];
     assert_eq!((&trials[0], trials.as_array().unwrap().len()), (&kept, 3));
 
-    let mut compare = Command::new(env!("CARGO_BIN_EXE_turnstile"));
+    Process::run(&mut study(out.path(), &words.replace("rounds 3", "rounds 4"))).assert_code(0);
+    let more = &results(out.path())["trials"];
+    assert_eq!((&more[2], more.as_array().unwrap().len()), (&trials[2], 4));
+
+    let mut compare = turnstile();
     compare.args(["study", "compare"]).arg(out.path()).arg(out.path().join("results.json"));
-    assert!(Process::run(&mut compare).assert_code(0).stdout.starts_with("0 of "));
+    assert!(Process::run(&mut compare).assert_code(0).stdout.contains("\n0 of "));
 }
 
 #[test]
 #[ignore = "it takes minutes on the emulated host; `scripts/test --long` runs it"]
 fn the_other_stacks_of_turnstiles_run_with_both_controls() {
     let out = tempfile::tempdir().unwrap();
-    // The file's image must fit on the emulated drive, of 256 MiB.
     let words = "file-io --stacks kata-like,fs,fs-dax,pmem,vfio --operations randwrite --file-mib 196 \
                  --modes direct,small-guest --device 0000:01:00.1 --destroy-device-contents";
     run_as_root(&study(out.path(), words), out.path());

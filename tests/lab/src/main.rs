@@ -48,7 +48,7 @@ fn main() -> ExitCode {
         cpus,
         memory_bytes: memory.unwrap_or(Host::default().memory_bytes),
         writable,
-        devices: Devices { virtual_functions: vfs, test_devices },
+        devices: Devices { virtual_functions: vfs, test_devices, ..Devices::default() },
         instruction_clock,
         ..Host::default()
     };

@@ -66,7 +66,7 @@ impl Need {
 
     fn host(self) -> Host {
         let devices = match self {
-            Self::Passthrough => Devices { virtual_functions: 4, test_devices: true },
+            Self::Passthrough => Devices { virtual_functions: 4, test_devices: true, nic: true },
             _ => Devices::default(),
         };
         Host {

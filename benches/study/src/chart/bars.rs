@@ -42,7 +42,6 @@ pub fn draw(bars: &[Bar], longest: f64) -> Result<String> {
     {
         let area =
             SVGBackend::with_string(&mut svg, (WIDTH, rows * ROW + AXIS)).into_drawing_area();
-        area.fill(&WHITE)?;
         let mut layout = ChartBuilder::on(&area);
         layout.margin_left(LABELS).margin_right(44).x_label_area_size(AXIS);
         let mut chart = layout.build_cartesian_2d(0.0..scale, -f64::from(rows)..0.0)?;

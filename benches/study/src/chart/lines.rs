@@ -55,7 +55,6 @@ pub fn draw(lines: &[Line]) -> Result<String> {
     let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, (WIDTH, HEIGHT)).into_drawing_area();
-        area.fill(&WHITE)?;
         let mut layout = ChartBuilder::on(&area);
         layout.margin_top(8).margin_right(20).x_label_area_size(24).y_label_area_size(52);
         let mut chart = layout.build_cartesian_2d(across.range.clone(), up.range.clone())?;

@@ -70,7 +70,8 @@ impl Chart {
         Self { has_one_scale: true, ..self }
     }
 
-    pub fn draw(&self) -> Result<Markup> {
+    /// `note` stands with each panel, so that a copy of one keeps it.
+    pub fn draw(&self, note: &Markup) -> Result<Markup> {
         let longest = self.panels.iter().map(|(_, it)| it.extent()).fold(0.0, f64::max);
         let svg = |panel: &Panel| match panel {
             Panel::Bars(it) => {
@@ -88,7 +89,7 @@ impl Chart {
             }
             div.panels {
                 // The library has escaped the labels.
-                @for (title, panel) in &self.panels { figure { figcaption { (title) } (PreEscaped(svg(panel)?)) } }
+                @for (title, panel) in &self.panels { figure { figcaption { (title) small { (note) } } (PreEscaped(svg(panel)?)) } }
             }
         })
     }

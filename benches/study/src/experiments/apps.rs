@@ -1,14 +1,16 @@
 //! A cache and a database, under load from outside the sandbox.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use turnstile_harness::program::Program;
 use turnstile_harness::vmm::DiskMode;
 
 use crate::chart::Chart;
-use crate::claim::{self, Claim, Finding, is_less};
+use crate::claim::{Claim, Evidence, is_less};
 use crate::experiment::{Case, Experiment, many_cpus};
 use crate::results::{Measurement, point};
+use crate::rounds::Rounds;
 use crate::sandbox::Task;
+use crate::settings::Size;
 use crate::stack::Stack::{self, Gvisor, Runc};
 use crate::summary::Summary;
 use crate::trial::{Trial, number_after, read_figures, serve};
@@ -26,6 +28,7 @@ pub const EXPERIMENT: Experiment = Experiment {
     programs: &[Program::MEMCACHED, Program::MARIADB, Program::SYSBENCH, Program::IP],
     needs_root: true,
     measures_storage: true,
+    data_mib: |settings| database_mib(settings.size),
     cases: |settings| {
         let rounds = settings.rounds_or(3);
         vec![Case::new(CACHE[0], rounds, load_cache), Case::new(DATABASE, rounds, load_database)]
@@ -39,7 +42,7 @@ pub const EXPERIMENT: Experiment = Experiment {
             "In a chart",
             |run| run.against([run.firecracker(), &Runc], CACHE, is_less),
         ),
-        Claim::of_times("And in gVisor", "In a chart", |run| {
+        Claim::of_times("memcached is slower in gVisor than in a container", "In a chart", |run| {
             run.against([&Gvisor, &Runc], CACHE, is_less)
         }),
         Claim::of_times(
@@ -47,11 +50,20 @@ pub const EXPERIMENT: Experiment = Experiment {
             "About 0.5×",
             |run| does_half(run, run.firecracker()),
         ),
-        Claim::of_times("And in gVisor", "About 0.5×", |run| does_half(run, &Gvisor)),
-        Claim::of_times("In a container it is at its best near 50 threads", "About 50", |run| {
-            let (threads, _) = peak(run, &Runc)?;
-            Some((format!("{threads} threads"), (30.0..=70.0).contains(&threads)))
+        Claim::of_times("The database does about half as much in gVisor", "About 0.5×", |run| {
+            does_half(run, &Gvisor)
         }),
+        Claim::of_times(
+            "In a container the database is at its best near 50 threads",
+            "About 50",
+            |run| {
+                let points = run.points(&Runc, DATABASE, TRANSACTIONS);
+                let (near, far): (Vec<_>, _) =
+                    points.into_iter().partition(|(threads, _)| (30..=70).contains(threads));
+                Ok(Evidence::ratio(TRANSACTIONS, &best(near)?, &best(far)?, |it| it >= 1.0))
+            },
+        )
+        .needs("many cores"),
     ],
     ..Experiment::DEFAULT
 };
@@ -62,9 +74,10 @@ fn load_cache(trial: &mut Trial<'_>) -> Result<Measurement> {
     let script =
         serve(&format!("memcached -u root -m 256 -c 256 -t {cpus} -l {}", link.sandbox_address));
     let sandbox = trial.start(&Task { link: Some(&link), cpus, ..Task::new(script) })?;
-    let records_seconds_clients = trial.size().of("20 1 2", "500 3 4", "100000 60 32");
-    let client =
-        format!("workloads cache-load {}:11211 {records_seconds_clients}", link.sandbox_address);
+    let (records, clients) = trial.size().of((20, 2), (500, 4), (100_000, 32));
+    let seconds = trial.seconds(3, 60);
+    let address = link.sandbox_address;
+    let client = format!("workloads cache-load {address}:11211 {records} {seconds} {clients}");
     let output = trial.run_client(&link, &client)?;
     sandbox.stop()?;
     read_figures(&output)
@@ -74,7 +87,7 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
     let link = trial.link()?;
     let size = trial.size();
     let (pool_mib, log_mib) = size.of((16, 4), (64, 16), (2048, 96));
-    trial.work_dir().provide_room(size.of(128, 256, 8192))?;
+    trial.work_dir().provide_room(database_mib(size))?;
     let server = format!(
         "mariadbd --no-defaults --user=root --datadir=\"$DATA/db\" --tmpdir=\"$DATA\" --socket= \
          --bind-address={} --skip-grant-tables --skip-name-resolve --max-connections=200 \
@@ -88,7 +101,8 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
     let mut sandbox = trial.start(&task)?;
     sandbox.wait_for("ready for connections")?;
 
-    let (tables, rows, seconds) = size.of((1, 100, 1), (1, 2000, 4), (3, 1_000_000, 60));
+    let (tables, rows) = size.of((1, 100), (1, 2000), (3, 1_000_000));
+    let seconds = trial.seconds(4, 60);
     let sysbench = |words: &str| {
         let target =
             format!("--mysql-host={} --tables={tables} --table-size={rows}", link.sandbox_address);
@@ -96,7 +110,7 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
     };
     sysbench("prepare")?;
     let mut measurement = Measurement::default();
-    for threads in size.of(&[1][..], &[1, 4, 16], &[10, 30, 50, 70, 100, 130, 160]) {
+    for threads in size.of(&[1][..], &[1, 8], &[10, 30, 50, 70, 100, 130, 160]) {
         let output = sysbench(&format!("--threads={threads} --time={seconds} run"))?;
         let rate = number_after(&output, "transactions:")? / number_after(&output, "total time:")?;
         measurement.add(point(TRANSACTIONS, threads), rate);
@@ -105,10 +119,19 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
     Ok(measurement)
 }
 
-fn peak(run: &Summary<'_>, stack: &Stack) -> Option<(f64, f64)> {
-    run.curve(stack, DATABASE, TRANSACTIONS).into_iter().max_by(|a, b| a.1.total_cmp(&b.1))
+fn database_mib(size: Size) -> u64 {
+    size.of(128, 256, 8192)
 }
 
-fn does_half(run: &Summary<'_>, stack: &Stack) -> Finding {
-    claim::times(peak(run, stack)?.1 / peak(run, &Runc)?.1, Runc, |it| (0.35..0.65).contains(&it))
+/// The number of threads that does the most.
+fn best(points: Vec<(u32, Rounds)>) -> Result<Rounds> {
+    let named = points.into_iter().map(|(threads, it)| it.with(format!("with threads={threads}")));
+    named
+        .reduce(Rounds::higher)
+        .context("The database has no result for a stack or a number of threads.")
+}
+
+fn does_half(run: &Summary<'_>, stack: &Stack) -> Result<Evidence> {
+    let [one, base] = [stack, &Runc].map(|it| best(run.points(it, DATABASE, TRANSACTIONS)));
+    Ok(Evidence::ratio(TRANSACTIONS, &one?, &base?, |it| (0.35..0.65).contains(&it)))
 }

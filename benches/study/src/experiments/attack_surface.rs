@@ -15,6 +15,7 @@ use crate::probe::ftrace::{Symbols, TracedFunctions, Tracer};
 use crate::results::{Measurement, Skip};
 use crate::sandbox::Task;
 use crate::scores::Scores;
+use crate::settings::Size;
 use crate::stack::Stack::{self, CloudHypervisor, Gvisor, Qemu, Runc};
 use crate::summary::Summary;
 use crate::trial::{Trial, serve};
@@ -35,6 +36,7 @@ pub const EXPERIMENT: Experiment = Experiment {
     programs: &[Program::SYSBENCH, Program::IPERF3, Program::IP],
     needs_root: true,
     measures_storage: true,
+    data_mib: |settings| 2 * file_mib(settings.size) + 32,
     cases: |settings| {
         let symbols = Rc::new(OnceCell::new());
         let case = Case::new(CASE, settings.rounds_or(3), move |it| measure(it, &symbols));
@@ -46,10 +48,10 @@ pub const EXPERIMENT: Experiment = Experiment {
         Claim::of_counts("Firecracker reaches more than QEMU", "The most of all", |run| {
             run.against([run.firecracker(), &Qemu], [CASE, basis(run)], is_more)
         }),
-        Claim::of_counts("And more than a container", "The most of all", |run| {
+        Claim::of_counts("Firecracker reaches more than a container", "The most of all", |run| {
             run.against([run.firecracker(), &Runc], [CASE, basis(run)], is_more)
         }),
-        Claim::of_counts("gVisor too reaches more than a container", "In a chart", |run| {
+        Claim::of_counts("gVisor reaches more than a container", "In a chart", |run| {
             run.against([&Gvisor, &Runc], [CASE, basis(run)], is_more)
         }),
         Claim::of_counts("Cloud Hypervisor reaches less than Firecracker", "Very few", |run| {
@@ -59,11 +61,16 @@ pub const EXPERIMENT: Experiment = Experiment {
     ..Experiment::DEFAULT
 };
 
+fn file_mib(size: Size) -> u64 {
+    size.of(1, 8, 1024)
+}
+
 fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Measurement> {
     let symbols = symbols.get_or_init(Symbols::read).as_ref();
     let symbols =
         symbols.map_err(|error| Skip(format!("ftrace cannot trace functions here: {error}")))?;
-    let (seconds, file_mib, idle_seconds) = trial.size().of((1, 1, 0), (1, 8, 2), (10, 1024, 60));
+    let (seconds, idle_seconds) = trial.size().of((1, 0), (1, 2), (10, 60));
+    let file_mib = file_mib(trial.size());
     trial.work_dir().provide_room(2 * file_mib + 32)?;
     let files = format!("sysbench fileio --file-num=4 --file-total-size={file_mib}M");
     let script = format!(
@@ -74,7 +81,7 @@ fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Mea
     );
     let link = trial.link()?;
     let task = Task { link: Some(&link), data: Some(DiskMode::Cached), ..Task::new(script) };
-    let mut ready = trial.launcher.prepare(&task)?;
+    let mut ready = trial.prepare(&task)?;
     let tracer = Tracer::attach(&mut ready.command).context("cannot trace")?;
     let reached = tracer.follow(symbols, || {
         let mut sandbox = ready.start(trial.limits)?;

@@ -30,13 +30,13 @@ pub const EXPERIMENT: Experiment = Experiment {
         Claim::of_times("A container encodes as fast as the host", "About 65 s each", |run| {
             run.against([&Runc, &Host], ENCODE, is_level)
         }),
-        Claim::of_times("So does Firecracker", "About 65 s each", |run| {
+        Claim::of_times("Firecracker encodes as fast as the host", "About 65 s each", |run| {
             run.against([run.firecracker(), &Host], ENCODE, is_level)
         }),
         Claim::of_times("gVisor adds nothing to one thread's computing", "In words", |run| {
             run.against([&Gvisor, &Host], PRIMES, is_level)
         }),
-        Claim::of_times("Nor does Firecracker", "In words", |run| {
+        Claim::of_times("Firecracker adds nothing to one thread's computing", "In words", |run| {
             run.against([run.firecracker(), &Host], PRIMES, is_level)
         }),
     ],
@@ -52,7 +52,7 @@ fn make_inputs(root: &Root, size: Size) -> Result<()> {
 
 fn test_primes(trial: &mut Trial<'_>) -> Result<Measurement> {
     let output =
-        trial.run(&Task::new(format!("sysbench cpu --time={} run", trial.size().of(1, 3, 10))))?;
+        trial.run(&Task::new(format!("sysbench cpu --time={} run", trial.seconds(3, 10))))?;
     Ok(Measurement::default().with(PRIMES[1], number_after(&output, "events per second:")?))
 }
 

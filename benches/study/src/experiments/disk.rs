@@ -9,14 +9,17 @@ use turnstile_harness::vmm::DiskMode;
 
 use super::fio::{self, BANDWIDTH};
 use crate::claim::{Claim, is_less, is_level, is_more};
-use crate::experiment::{Case, Experiment};
+use crate::experiment::{Case, Experiment, WITH_VFIO};
 use crate::results::Measurement;
 use crate::sandbox::Task;
+use crate::settings::Size;
 use crate::stack::Stack::{Gvisor, Host, Qemu, Runc};
 use crate::trial::{Trial, number_after};
 use crate::work_dir::FILE;
 
 const READ: &str = "read 128 KiB";
+/// A drive that is slower than the processor hides what a stack adds.
+const DRIVE: &str = "a real drive";
 const RANDOM: &str = "randread 4 KiB";
 
 pub const EXPERIMENT: Experiment = Experiment {
@@ -27,6 +30,8 @@ pub const EXPERIMENT: Experiment = Experiment {
              cannot, and gain from the host's read-ahead: the figure for the host's cache shows it.",
     programs: &[Program::FIO, Program::FINCORE],
     measures_storage: true,
+    data_mib: |settings| file_mib(settings.size) + 32,
+    stacks: WITH_VFIO,
     cases: |settings| {
         let case = |name, operation, block_kib, flags| {
             Case::new(name, settings.rounds_or(10), move |it| {
@@ -43,18 +48,24 @@ pub const EXPERIMENT: Experiment = Experiment {
         Claim::of_times("A container reads as fast as the host", "In a chart", |run| {
             run.against([&Runc, &Host], [READ, BANDWIDTH], is_level)
         }),
-        Claim::of_times("So does QEMU", "In a chart", |run| {
+        Claim::of_times("QEMU reads as fast as the host", "In a chart", |run| {
             run.against([&Qemu, &Host], [READ, BANDWIDTH], |it| !is_less(it))
-        }),
-        Claim::of_times("gVisor reaches half of that at best", "At most 0.5×", |run| {
+        })
+        .needs(DRIVE),
+        Claim::of_times("gVisor reaches half of the host's speed at best", "At most 0.5×", |run| {
             run.against([&Gvisor, &Host], [READ, BANDWIDTH], |it| it <= 0.5)
-        }),
+        })
+        .needs(DRIVE),
         Claim::of_times("A hypervisor adds to a random read's latency", "In a chart", |run| {
             run.against([&Qemu, &Host], [RANDOM, &fio::latency(50.0)], is_more)
         }),
     ],
     ..Experiment::DEFAULT
 };
+
+fn file_mib(size: Size) -> u64 {
+    size.of(8, 128, 4096)
+}
 
 fn measure(
     trial: &mut Trial<'_>,
@@ -63,7 +74,7 @@ fn measure(
     flags: &str,
 ) -> Result<Measurement> {
     let work_dir = trial.work_dir();
-    let mib = trial.size().of(8, 128, 4096);
+    let mib = file_mib(trial.size());
     work_dir.provide_cold_file(mib).context("cannot provide the file")?;
     let job = Job {
         file: fio::FILE,

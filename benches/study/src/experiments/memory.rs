@@ -1,12 +1,13 @@
 //! The latency and the bandwidth of memory.
 
-use anyhow::Result;
-use turnstile_harness::stats::figure;
+use anyhow::{Context, Result};
+use itertools::Itertools;
 
 use crate::chart::Chart;
-use crate::claim::{self, Claim, is_less, is_level, is_more};
+use crate::claim::{Claim, Evidence, is_less, is_level, is_more};
 use crate::experiment::{Case, Experiment};
 use crate::results::Measurement;
+use crate::rounds::Rounds;
 use crate::sandbox::Task;
 use crate::stack::Stack::{self, *};
 use crate::summary::Summary;
@@ -14,6 +15,8 @@ use crate::trial::{Trial, read_figures};
 
 const CASE: &str = "memory";
 const LATENCY: &str = "latency, ns";
+const WITH_HUGE_PAGES: &str = "latency with huge pages, ns";
+const CACHES: &str = "a real processor's caches and TLB";
 const COPY: &str = "copy, MB/s";
 /// Port and memory-mapped I/O are the exits that KVM may hand to a VMM.
 const TO_THE_VMM: &str = "I/O exits a million accesses";
@@ -31,31 +34,31 @@ pub const EXPERIMENT: Experiment = Experiment {
     },
     claims: &[
         Claim::of_times("A container's memory is as quick as the host's", "In a chart", |run| {
-            claim::times(last_latency(run, &Runc)? / last_latency(run, &Host)?, Host, is_level)
-        }),
-        Claim::of_times("Firecracker's has a higher latency", "The outlier", |run| {
-            claim::times(
-                last_latency(run, run.firecracker())? / last_latency(run, &Host)?,
-                Host,
-                is_more,
-            )
-        }),
+            against_host(run, &Runc, is_level)
+        })
+        .needs(CACHES),
+        Claim::of_times("Firecracker's memory has a higher latency", "The outlier", |run| {
+            against_host(run, run.firecracker(), is_more)
+        })
+        .needs(CACHES),
         Claim::of_counts(
-            "The cause is vm-memory, in Firecracker's own process",
+            "vm-memory, in Firecracker's own process, slows the guest's accesses",
             "Suspected",
             |run| {
-                let exits = run.median(run.firecracker(), CASE, TO_THE_VMM)?;
+                let exits = run.rounds(run.firecracker(), CASE, TO_THE_VMM)?;
                 // At 10 µs an exit, fewer would add under 1 ns to an access.
-                Some((format!("{} {TO_THE_VMM}", figure(exits)), exits >= 100.0))
+                Ok(Evidence::value(TO_THE_VMM, &exits, |it| it >= 100.0))
             },
         ),
         Claim::of_times("Huge pages cut the latency of large buffers", "About 30% lower", |run| {
-            let (_, huge) = *run.curve(&Host, CASE, "latency with huge pages, ns").last()?;
-            claim::times(huge / last_latency(run, &Host)?, "small pages", is_less)
-        }),
+            let huge = largest_set(run, &Host, WITH_HUGE_PAGES)?.with("with huge pages");
+            Ok(Evidence::ratio(LATENCY, &huge, &largest_set(run, &Host, LATENCY)?, is_less))
+        })
+        .needs(CACHES),
         Claim::of_times("Firecracker copies more slowly than the host", "In a chart", |run| {
             run.against([run.firecracker(), &Host], [CASE, COPY], is_less)
-        }),
+        })
+        .needs(CACHES),
     ],
     ..Experiment::DEFAULT
 };
@@ -75,19 +78,22 @@ fn measure(trial: &mut Trial<'_>) -> Result<Measurement> {
     Ok(measurement.with(TO_THE_VMM, exits * 1e6 / f64::from(chased)))
 }
 
-/// The latency in the largest working set.
-fn last_latency(run: &Summary<'_>, stack: &Stack) -> Option<f64> {
-    run.curve(stack, CASE, LATENCY).last().map(|(_, latency)| *latency)
+/// The figure of `curve` for the largest working set.
+fn largest_set(run: &Summary<'_>, stack: &Stack, curve: &str) -> Result<Rounds> {
+    let last = run.points(stack, CASE, curve).pop();
+    Ok(last.with_context(|| format!("The stack {stack} has no result."))?.1)
+}
+
+fn against_host(run: &Summary<'_>, stack: &Stack, holds: fn(f64) -> bool) -> Result<Evidence> {
+    let [one, base] = [stack, &Host].map(|it| largest_set(run, it, LATENCY));
+    Ok(Evidence::ratio(LATENCY, &one?, &base?, holds))
 }
 
 fn findings(run: &Summary<'_>) -> Vec<String> {
-    let latency = |stack| last_latency(run, &stack).map(figure);
-    let [Some(huge), Some(small)] = [Turnstile, FirecrackerLike].map(latency) else {
+    let stacks = run.stacks().into_iter();
+    let latencies = stacks.filter_map(|it| largest_set(run, it, LATENCY).ok()).join("; ");
+    if latencies.is_empty() {
         return Vec::new();
-    };
-    let real = latency(Firecracker).map_or(String::new(), |it| format!(" Firecracker has {it}."));
-    vec![format!(
-        "With the same vm-memory, an access to the largest working set takes {huge} ns on the host's \
-         huge pages and {small} on small ones.{real}"
-    )]
+    }
+    vec![format!("An access to the largest working set, in ns. {latencies}.")]
 }

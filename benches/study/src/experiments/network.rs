@@ -5,7 +5,7 @@ use serde_json::Value;
 use turnstile_harness::program::Program;
 
 use crate::claim::{Claim, is_less};
-use crate::experiment::{Case, Experiment, many_cpus};
+use crate::experiment::{Case, Experiment, WITH_VFIO, many_cpus};
 use crate::results::Measurement;
 use crate::sandbox::Task;
 use crate::stack::Stack::{Gvisor, Host, Runc};
@@ -22,10 +22,11 @@ pub const EXPERIMENT: Experiment = Experiment {
     name: "network",
     title: "TCP bandwidth and request latency",
     method: "The server is in the sandbox, and the client in a network namespace of the study's. A \
-             container has a veth and a VM a tap, on a bridge; host has the veth alone. A request is \
+             container has a veth and a VM a tap, on a bridge; host has the veth alone, and vfio a NIC on the host's network. A request is \
              one byte each way.",
     programs: &[Program::IPERF3, Program::IP],
     needs_root: true,
+    stacks: WITH_VFIO,
     cases: |settings| {
         let rounds = settings.rounds_or(5);
         vec![Case::new(STREAM, rounds, stream), Case::new(REQUESTS, rounds, time_requests)]
@@ -34,13 +35,15 @@ pub const EXPERIMENT: Experiment = Experiment {
         Claim::of_times("A bridge costs a container some bandwidth", "0.90× host", |run| {
             run.against([&Runc, &Host], [STREAM, RECEIVED], is_less)
         }),
-        Claim::of_times("A tap and virtio-net cost more", "About 0.83× Docker", |run| {
-            run.against([run.firecracker(), &Runc], [STREAM, RECEIVED], is_less)
-        }),
+        Claim::of_times(
+            "A tap and virtio-net cost more than that bridge",
+            "About 0.83× Docker",
+            |run| run.against([run.firecracker(), &Runc], [STREAM, RECEIVED], is_less),
+        ),
         Claim::of_times("gVisor's bandwidth is far lower", "The outlier", |run| {
             run.against([&Gvisor, &Runc], [STREAM, RECEIVED], |it| it < 0.5)
         }),
-        Claim::of_times("Its p90 latency is several times the others'", "3 to 4×", |run| {
+        Claim::of_times("gVisor's p90 latency is several times the others'", "3 to 4×", |run| {
             run.against([&Gvisor, &Runc], [REQUESTS, "p90 round trip, µs"], |it| it >= 3.0)
         }),
     ],
@@ -49,7 +52,7 @@ pub const EXPERIMENT: Experiment = Experiment {
 
 fn stream(trial: &mut Trial<'_>) -> Result<Measurement> {
     let link = trial.link()?;
-    let seconds = trial.size().of(1, 3, 10);
+    let seconds = trial.seconds(3, 10);
     let task = Task { link: Some(&link), cpus: many_cpus(), ..Task::new(serve(SERVER)) };
     let mut sandbox = trial.start(&task)?;
     let mut measurement = Measurement::default();

@@ -44,7 +44,8 @@ impl Probes {
         let system_calls = keep(results, "system calls", Tracepoint::system_calls());
         let settings = &results.settings;
         let is_wanted = settings.has("file-io") && settings.file_io.profile != Profile::None;
-        let perf = if is_wanted { keep(results, "profiles", Perf::find()) } else { None };
+        let trial = settings.file_io.duration();
+        let perf = if is_wanted { keep(results, "profiles", Perf::find(trial)) } else { None };
         if let Some(perf) = &perf {
             results.versions.insert("perf".into(), perf.version.clone());
         }

@@ -2,30 +2,48 @@
 
 use itertools::Itertools;
 
+use crate::settings::MIN_ROUNDS;
 use crate::stack::Stack;
 use crate::summary::{Summary, split_point};
 
+/// The endings of the names of figures where less is better.
+const COSTS: [&str; 8] =
+    [", ns", ", µs", ", ms", ", s", ", MiB", "system calls", ", unweighted", ", weighted"];
+
 pub fn findings(summary: &Summary<'_>) -> Vec<String> {
-    let peers = summary.stacks().into_iter().filter(|it| it.is_peer());
-    peers.filter_map(|peer| against(summary, peer)).collect()
+    let stacks = summary.stacks();
+    // Both stacks are Turnstile's defaults.
+    let Some(ours) = [Stack::Turnstile, Stack::Blk].into_iter().find(|it| stacks.contains(&it))
+    else {
+        return Vec::new();
+    };
+    let peers = stacks.into_iter().filter(|it| it.is_peer());
+    peers.filter_map(|peer| against(summary, &ours, peer)).collect()
 }
 
-fn against(summary: &Summary<'_>, peer: &Stack) -> Option<String> {
+fn against(summary: &Summary<'_>, ours: &Stack, peer: &Stack) -> Option<String> {
     let mut ahead = 0;
     let mut level = 0;
     let mut behind = Vec::new();
     for case in summary.cases() {
         for figure in summary.figures(case) {
-            let (name, _) = split_point(figure);
-            let Some(more_is_better) = is_more_better(name) else { continue };
-            let spreads = [&Stack::Turnstile, peer].map(|it| summary.spread(it, case, figure));
-            let [Some(ours), Some(theirs)] = spreads else { continue };
-            if !ours.differs_from(theirs) {
+            let (curve, _) = split_point(figure);
+            let Some(more_is_better) = is_more_better(curve) else { continue };
+            let spreads = [ours, peer].map(|it| summary.spread(it, case, figure));
+            let [Some(own), Some(other)] = spreads else { continue };
+            if own.count.min(other.count) < MIN_ROUNDS as usize {
+                continue;
+            }
+            if !own.differs_from(other) {
                 level += 1;
-            } else if (ours.median > theirs.median) == more_is_better {
+            } else if (own.median > other.median) == more_is_better {
                 ahead += 1;
             } else {
-                behind.push(format!("{name} in {case}"));
+                let [own, other] = [own, other].map(|it| it.with_range());
+                behind.push((
+                    (case, curve),
+                    format!(" In {case}, {figure} is {own} against {other}."),
+                ));
             }
         }
     }
@@ -33,15 +51,38 @@ fn against(summary: &Summary<'_>, peer: &Stack) -> Option<String> {
     if ahead + level + count == 0 {
         return None;
     }
-    let names =
-        if count > 0 { format!(": {}", behind.iter().unique().join("; ")) } else { String::new() };
+    // One point stands for its curve.
+    let examples: String = behind.into_iter().unique_by(|it| it.0).map(|it| it.1).collect();
     Some(format!(
-        "Against {peer}, turnstile is ahead in {ahead} figures, level in {level} and behind in {count}{names}."
+        "Against {peer}, {ours} is ahead in {ahead} of the figures below, level in {level} and \
+         behind in {count}.{examples}"
     ))
 }
 
 /// Goes by the figure's unit.
 fn is_more_better(figure: &str) -> Option<bool> {
-    let is_cost = [", ns", ", µs", ", ms", ", s", ", MiB"].iter().any(|it| figure.ends_with(it));
+    let is_cost = COSTS.iter().any(|it| figure.ends_with(it));
     if figure.ends_with("/s") || is_cost { Some(!is_cost) } else { None }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::experiments::file_io::EXPERIMENT;
+    use crate::results::on_hardware;
+
+    #[test]
+    fn a_loss_is_shown_with_its_figures_once_there_are_rounds_enough() {
+        let after = |rounds| {
+            let mut results = on_hardware();
+            for (stack, speed) in [(Stack::Blk, 28.0), (Stack::Firecracker, 41.0)] {
+                results.add_rounds(&stack, ["file-io", "write", "MB/s"], &vec![speed; rounds]);
+            }
+            findings(&EXPERIMENT.summary(&results)).concat()
+        };
+        assert_eq!(after(1), "");
+        let loss =
+            "behind in 1. In write, MB/s is 28.0 (28.0 to 28.0) against 41.0 (41.0 to 41.0).";
+        assert!(after(5).ends_with(loss), "{}", after(5));
+    }
 }

@@ -22,7 +22,7 @@ use turnstile_harness::process::{Interrupted, Limits};
 use turnstile_harness::program::{find, output_of, version_of};
 pub use vm::UNCOUNTED;
 
-use crate::results::Skip;
+use crate::instruction_clock;
 use crate::stack::Stack;
 use crate::work_dir::WorkDir;
 
@@ -36,8 +36,6 @@ pub struct Launcher<'a> {
     pub stack: Stack,
     pub version: String,
     pub work_dir: &'a WorkDir<'a>,
-    /// Whether the user has named a device, and confirmed that it is overwritten.
-    pub may_overwrite_device: bool,
     program: PathBuf,
     platform: Option<&'static str>,
 }
@@ -60,11 +58,13 @@ impl<'a> Launcher<'a> {
             Stack::Containerd(_) => find("ctr")?,
             _ => env::current_exe()?,
         };
-        ensure!(stack != Stack::Vfio || !work_dir.devices.is_empty(), "no --device is given");
+        ensure!(stack != Stack::Vfio || !work_dir.functions.is_empty(), "no --device is given");
         ensure!(!stack.is_container() || host::is_root(), "it needs root");
         let version = if stack == Stack::Host { "itself".into() } else { version_of(&program)? };
-        let mut launcher =
-            Self { stack, version, work_dir, may_overwrite_device: false, program, platform: None };
+        if settings.instruction_clock {
+            instruction_clock::copy_up(&program)?;
+        }
+        let mut launcher = Self { stack, version, work_dir, program, platform: None };
         if launcher.stack == Stack::Gvisor {
             launcher.choose_platform(stop)?;
         } else if let Stack::Containerd(_) = launcher.stack {
@@ -83,11 +83,6 @@ impl<'a> Launcher<'a> {
     /// Does all that can be done before a start is timed.
     pub fn prepare(&self, task: &Task<'_>) -> Result<Ready> {
         let Self { stack, work_dir, program, platform, .. } = self;
-        let writes_device = *stack == Stack::Vfio && task.data.is_some();
-        ensure!(
-            self.may_overwrite_device || !writes_device,
-            Skip("it has no --device to overwrite".into())
-        );
         let script = self.whole_script(task)?;
         let runtime = Runtime { stack, work_dir, program, platform: *platform, task };
         let mut command = match stack {
@@ -109,6 +104,11 @@ impl<'a> Launcher<'a> {
             namespace.start_inside(&mut command)?;
         }
         Ok(Ready { command, needs_terminal: stack.is_peer(), removal: runtime.removal() })
+    }
+
+    /// Runs a sandbox that does nothing.
+    pub fn start_once(&self, limits: Limits<'_>) -> Result<()> {
+        self.prepare(&Task::new("true"))?.start(limits)?.finish().map(drop)
     }
 
     /// Adds [`UP`] before the task's script, and [`END`] with the status once the disk is clean.
@@ -133,8 +133,7 @@ impl<'a> Launcher<'a> {
         let mut outcome = Ok(());
         for platform in PLATFORMS {
             self.platform = Some(platform);
-            outcome =
-                self.prepare(&Task::new("true"))?.start(limits).and_then(Sandbox::finish).map(drop);
+            outcome = self.start_once(limits);
             match &outcome {
                 Ok(()) => {
                     self.version += &format!(", on {platform}");

@@ -15,7 +15,7 @@ pub(super) const UP: &str = "@@up";
 pub(super) const END: &str = "@@end";
 
 const OLD_GVISOR: &str = "this runsc takes every network namespace of so new a kernel for the host's, \
-                          and refuses it";
+                          and refuses it; a newer runsc does not";
 
 /// A sandbox that has yet to start.
 pub struct Ready {

@@ -2,7 +2,6 @@
 //! boot Turnstile's initramfs, and find the script on a disk.
 
 use std::fs;
-use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::Command;
 
@@ -11,6 +10,7 @@ use turnstile_harness::vmm::{Device, DiskMode, Machine, QemuMode, Vmm};
 use turnstile_vmm::{Disk, Net, Vm, VmBuilder};
 
 use super::task::{DATA, Task};
+use crate::functions::{self, Functions};
 use crate::network::PREFIX;
 use crate::results::Skip;
 use crate::stack::Stack;
@@ -36,6 +36,7 @@ pub fn vmm(stack: &Stack) -> Vmm {
         Stack::FirecrackerLike | Stack::KataLike => {
             Vmm::Turnstile { flags: UNTUNED, disk_fields: ",poll=off,engine=threads" }
         }
+        Stack::BlkSmallPages => Vmm::turnstile(&["--huge-pages", "off"]),
         _ => Vmm::TURNSTILE,
     }
 }
@@ -57,12 +58,14 @@ pub fn command(
         ..Machine::default()
     };
     if *stack == Stack::Vfio {
-        machine.devices.push(function(work_dir, task.number)?);
+        machine.devices.extend(passed_through(&work_dir.functions, task)?);
     }
     if let Some(mode) = task.data {
         machine.devices.push(storage(stack, work_dir, mode)?);
     }
-    if let Some(link) = task.link {
+    if let Some(link) = task.link
+        && *stack != Stack::Vfio
+    {
         let ip = Some(format!("{}/{PREFIX}", link.sandbox_address));
         machine.devices.push(Device::Net { tap: link.port(), mac: MAC, ip });
     }
@@ -71,6 +74,9 @@ pub fn command(
     }
     let mut command = vmm(stack).command(program, work_dir.dir(), &machine)?;
     if stack.is_turnstile() {
+        if work_dir.settings.no_sandbox {
+            command.arg("--no-sandbox");
+        }
         command.args(UNCOUNTED).args(task.flags).args(["--", "sh", "-c", script]);
     }
     Ok(command)
@@ -100,14 +106,26 @@ fn storage(stack: &Stack, work_dir: &WorkDir<'_>, mode: DiskMode) -> Result<Devi
     })
 }
 
-fn function(work_dir: &WorkDir<'_>, number: u16) -> Result<Device> {
-    let devices = &work_dir.devices;
-    let too_few = || Skip(format!("it takes a --device for each VM, and has {}", devices.len()));
-    let address = devices.get(usize::from(number)).with_context(too_few)?.clone();
-    let after =
-        |host: Ipv4Addr| Ipv4Addr::from_bits(host.to_bits().wrapping_add(u32::from(number) + 1));
-    let ip = work_dir.settings.device_host.map(|host| format!("{}/16", after(host)));
-    Ok(Device::Vfio { address, ip })
+/// A drive for the task's data, and a NIC for its link. A task with neither gets any one function.
+fn passed_through(functions: &Functions, task: &Task<'_>) -> Result<Vec<Device>> {
+    let take = |addresses: &[String], kind: &str| {
+        let count = addresses.len();
+        let too_few =
+            || Skip(format!("it takes {kind} as a --device for each VM, and has {count}"));
+        addresses.get(usize::from(task.number)).cloned().with_context(too_few)
+    };
+    let needs_none = task.data.is_none() && task.link.is_none();
+    let has_more_nics = functions.nics.len() > functions.drives.len();
+    let mut devices = Vec::new();
+    if task.data.is_some() || needs_none && !has_more_nics {
+        devices.push(Device::Vfio { address: take(&functions.drives, "a drive")?, ip: None });
+    }
+    if task.link.is_some() || needs_none && has_more_nics {
+        let ip =
+            functions.guest_address(task.number).map(|it| format!("{it}/{}", functions::PREFIX));
+        devices.push(Device::Vfio { address: take(&functions.nics, "a NIC")?, ip });
+    }
+    Ok(devices)
 }
 
 fn add_script_and_initrd(

@@ -1,6 +1,7 @@
 //! The settings of the study `file-io`, and the cells that follow from them.
 
 use std::fmt;
+use std::time::Duration;
 
 use clap::ValueEnum;
 use itertools::iproduct;
@@ -9,6 +10,9 @@ use strum_macros::Display;
 
 /// Less memory does not boot a distribution's kernel and hold fio.
 pub const MIN_GUEST_MIB: u64 = 192;
+
+/// A smaller file fits in a processor's cache, and in the memory that a guest touches as it boots.
+pub const MIN_JUDGED_MIB: u64 = 128;
 
 /// The names are fio's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, Serialize, Deserialize, ValueEnum)]
@@ -48,7 +52,7 @@ pub struct Settings {
     pub block_kib: Vec<u32>,
     pub modes: Vec<Mode>,
     pub file_mib: u64,
-    pub seconds: u32,
+    pub seconds: f64,
     pub profile: Profile,
 }
 
@@ -74,9 +78,14 @@ impl Settings {
             block_kib: vec![64],
             modes: vec![Mode::Buffered],
             file_mib,
-            seconds: 1,
+            seconds: 1.0,
             profile: Profile::None,
         }
+    }
+
+    /// How long fio runs.
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs_f64(self.seconds)
     }
 
     pub fn guest_mib(&self, mode: Mode) -> u64 {
@@ -119,7 +128,7 @@ impl Default for Settings {
             block_kib: vec![4, 16, 64, 256, 1024],
             modes: Mode::value_variants().into(),
             file_mib: 1024,
-            seconds: 10,
+            seconds: 10.0,
             profile: Profile::Both,
         }
     }

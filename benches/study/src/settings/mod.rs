@@ -11,6 +11,9 @@ use strum_macros::Display;
 
 use crate::stack::Stack;
 
+/// If so many rounds all agree, chance is an unlikely cause.
+pub const MIN_ROUNDS: u32 = 5;
+
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Display, Serialize, Deserialize, ValueEnum,
 )]
@@ -36,6 +39,10 @@ pub struct Settings {
     /// Empty for all.
     pub cases: Vec<String>,
     pub rounds: Option<u32>,
+    pub instruction_clock: bool,
+    pub no_sandbox: bool,
+    /// How many sandboxes start at once. Empty for the size's own.
+    pub crowds: Vec<u16>,
     pub kernel: Option<PathBuf>,
     pub devices: Vec<String>,
     pub device_host: Option<Ipv4Addr>,
@@ -61,7 +68,8 @@ impl Settings {
     /// The settings with none of the user's choices.
     pub fn new(studies: Vec<String>, size: Size) -> Self {
         let small = file_io::Settings::small;
-        let file_io = size.of(small(4), small(32), file_io::Settings::default());
+        let file_io =
+            size.of(small(4), small(file_io::MIN_JUDGED_MIB), file_io::Settings::default());
         Self { studies, size, file_io, ..Self::default() }
     }
 
@@ -69,8 +77,13 @@ impl Settings {
         self.studies.iter().any(|it| it == study)
     }
 
-    /// The user's choice, or else the paper's at the full size.
+    /// The user's choice, or else at the full size the paper's, and enough for a verdict.
     pub fn rounds_or(&self, of_the_paper: u32) -> u32 {
-        self.rounds.unwrap_or(self.size.of(1, 1, of_the_paper))
+        self.rounds.unwrap_or(self.size.of(1, 1, of_the_paper.max(MIN_ROUNDS)))
+    }
+
+    /// How long a load goes on. On the instruction clock, a longer one only repeats the figure.
+    pub fn seconds(&self, quick: u32, full: u32) -> u32 {
+        self.size.of(1, if self.instruction_clock { 1 } else { quick }, full)
     }
 }

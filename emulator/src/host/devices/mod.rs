@@ -26,6 +26,8 @@ pub struct Devices {
     pub virtual_functions: u8,
     /// Whether it has every [`TestDevice`].
     pub test_devices: bool,
+    /// Whether it has [`TestDevice::Nic`] even without the other test devices.
+    pub nic: bool,
 }
 
 impl Devices {
@@ -39,6 +41,8 @@ impl Devices {
         let mut topology = Topology { emulator };
         if self.test_devices {
             test_device::attach_all(&mut topology)?;
+        } else if self.nic {
+            test_device::attach_nic(&mut topology);
         }
         for controller in self.controllers() {
             controller.attach(&mut topology)?;
@@ -50,6 +54,8 @@ impl Devices {
     pub(crate) fn set_up(self) -> io::Result<Vec<String>> {
         if self.test_devices {
             test_device::set_up_all()?;
+        } else if self.nic {
+            sysfs::bind_to_vfio(TestDevice::Nic.address())?;
         }
         let mut addresses = Vec::new();
         for controller in self.controllers() {
@@ -59,7 +65,7 @@ impl Devices {
     }
 
     fn controllers(self) -> impl Iterator<Item = nvme::Controller> {
-        let first_bus = 1 + if self.test_devices { test_device::BUSES } else { 0 };
+        let first_bus = 1 + if self.test_devices { test_device::BUSES } else { self.nic.into() };
         nvme::Controller::enough_for(self.virtual_functions, first_bus)
     }
 }

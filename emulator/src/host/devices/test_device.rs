@@ -58,15 +58,21 @@ impl TestDevice {
     }
 }
 
-pub(super) fn attach_all(topology: &mut Topology) -> io::Result<()> {
+/// Adds [`TestDevice::Nic`] on bus 1, and the interface at the other end of its link.
+pub(super) fn attach_nic(topology: &mut Topology) {
     topology.emulator.modules(&["virtio_net"]).qemu_args([
         "-netdev",
         "hubport,id=nic,hubid=0",
         "-netdev",
         "hubport,id=peer,hubid=0",
-        "-object",
-        "memory-backend-ram,id=bar,size=4M",
     ]);
+    topology.add_bus(1, &["e1000e,netdev=nic,romfile="]);
+    topology.add("virtio-net-pci,netdev=peer,romfile=,addr=17.0");
+}
+
+pub(super) fn attach_all(topology: &mut Topology) -> io::Result<()> {
+    attach_nic(topology);
+    topology.emulator.qemu_args(["-object", "memory-backend-ram,id=bar,size=4M"]);
     let mut nvme = |name| {
         topology.add_drive(name).map(|()| format!("nvme,serial={name},drive={name},max_ioqpairs=2"))
     };
@@ -76,7 +82,6 @@ pub(super) fn attach_all(topology: &mut Topology) -> io::Result<()> {
     let beside = nvme("beside")?;
     let kept = nvme("kept")?;
 
-    topology.add_bus(1, &["e1000e,netdev=nic,romfile="]);
     topology.add_bus(2, &[&first, &second]);
     topology.add_bus(3, &["ivshmem-plain,memdev=bar"]);
     // A table of more than one page takes the BAR past a power of two.
@@ -90,7 +95,6 @@ pub(super) fn attach_all(topology: &mut Topology) -> io::Result<()> {
     topology.add("ide-hd,bus=ahci.0,drive=sata");
     // Behind a port it could be reset with its bus.
     topology.add("edu,addr=1e.0");
-    topology.add("virtio-net-pci,netdev=peer,romfile=,addr=17.0");
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use crate::Emulator;
 /// Root ports fill slots from here, eight to a slot, clear of the disks.
 const FIRST_PORT_SLOT: u8 = 0x18;
 /// A drive is sparse, so it takes only as much of this machine's disk as is written.
-const DRIVE_BYTES: u64 = 256 << 20;
+const DRIVE_BYTES: u64 = 16 << 30;
 
 pub(super) struct Topology<'a> {
     pub emulator: &'a mut Emulator,

@@ -1,11 +1,13 @@
 //! The paper's sections 5 and 6.
 
-use turnstile_harness::stats::figure;
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
 
 use super::figures::{CPU, EPT_VIOLATIONS, SYSTEM_CALLS, part, share};
-use crate::claim::{Claim, Finding, exceeds, is_above, is_less, is_more, times};
+use crate::claim::{Claim, Evidence, is_less, is_more};
 use crate::experiments::fio::BANDWIDTH;
 use crate::probe::rules::{CATEGORIES, FILE_SYSTEM, HANDLING_EPT};
+use crate::rounds::Rounds;
 use crate::settings::file_io::Operation::{self, Randread, Read, Write};
 use crate::settings::file_io::{Cell, Side};
 use crate::stack::Stack::{self, Gvisor, Runc};
@@ -17,167 +19,201 @@ pub const ALL: [Claim; 16] = [
     Claim::of_times(
         "Firecracker reads sequentially at least as fast as runc",
         "1.04× runc",
-        |run| run.speed_against([run.firecracker(), &Runc], &[Read], |it| !is_less(it)),
+        |run| run.compare([run.firecracker(), &Runc], Read, BANDWIDTH, |it| !is_less(it)),
     ),
     Claim::of_times("Firecracker writes sequentially faster than runc", "1.21× runc", |run| {
-        run.speed_against([run.firecracker(), &Runc], &[Write], is_more)
+        run.compare([run.firecracker(), &Runc], Write, BANDWIDTH, is_more)
     }),
     Claim::of_times(
         "gVisor is slower than Firecracker, sequentially",
         "0.29× Firecracker",
-        |run| run.speed_against([&Gvisor, run.firecracker()], BOTH, is_less),
+        |run| in_both(|it| run.compare([&Gvisor, run.firecracker()], it, BANDWIDTH, is_less)),
     ),
     Claim::of_times("Kata is the slowest of the three, sequentially", "0.14× Firecracker", |run| {
-        let [kata, gvisor, firecracker] = run.trio(BOTH, BANDWIDTH)?;
-        times(kata / firecracker, run.firecracker(), |_| is_above(gvisor.min(firecracker), kata))
+        in_both(|operation| {
+            let [kata, gvisor, firecracker] = run.trio(operation, BANDWIDTH)?;
+            Ok(ratio(operation, BANDWIDTH, &kata, &gvisor.lower(firecracker), is_less))
+        })
     }),
     Claim::of_times("gVisor reads faster with larger blocks", "4,058 MB/s at 1 MB", |run| {
-        let (small, large) = run.ends(&Gvisor, BANDWIDTH)?;
-        Some((format!("{} to {} MB/s", figure(small), figure(large)), is_above(large, small)))
+        run.small_against_large(&Gvisor, BANDWIDTH, is_less)
     }),
     Claim::of_times("Kata uses the most CPU of the three", "143.7% against 112.8%", |run| {
-        let [kata, gvisor, firecracker] = run.trio(BOTH, CPU)?;
-        exceeds(kata, gvisor.max(firecracker), "%")
-    }),
+        in_both(|operation| {
+            let [kata, gvisor, firecracker] = run.trio(operation, CPU)?;
+            Ok(ratio(operation, CPU, &kata, &gvisor.higher(firecracker), is_more))
+        })
+    })
+    .needs("a second core"),
     Claim::of_times(
         "Firecracker's reads spend most of their CPU time in the guest",
         "87.6% in the guest",
         |run| {
-            let [all, guest] =
-                [CPU, &part(CPU, "guest")].map(|it| run.over(run.firecracker(), &[Read], it));
-            exceeds(guest?, all? - guest?, "%")
+            let all = run.over(run.firecracker(), Read, CPU)?.with("in all");
+            let guest = run.over(run.firecracker(), Read, &part(CPU, "guest"))?;
+            Ok(ratio(Read, CPU, &guest.with("in the guest"), &all, |it| it > 0.5))
         },
     ),
     Claim::of_times("runc has the fastest random reads", "2,458 MB/s", |run| {
-        let best = run.trio(&[Randread], BANDWIDTH)?.into_iter().reduce(f64::max)?;
-        exceeds(run.over(&Runc, &[Randread], BANDWIDTH)?, best, " MB/s")
+        let [kata, gvisor, firecracker] = run.trio(Randread, BANDWIDTH)?;
+        let runc = run.over(&Runc, Randread, BANDWIDTH)?;
+        Ok(ratio(Randread, BANDWIDTH, &runc, &kata.higher(gvisor).higher(firecracker), is_more))
     }),
     Claim::of_times(
         "Random reads wait longer for I/O than sequential ones, under runc",
         "54.0% against 7.4%",
-        |run| {
-            let [random, sequential] =
-                [Randread, Read].map(|it| run.over(&Runc, &[it], &part(CPU, "iowait")));
-            exceeds(random?, sequential?, "%")
-        },
-    ),
+        |run| run.by_operation(&Runc, [Randread, Read], &part(CPU, "iowait")),
+    )
+    .needs("a drive's latency"),
     Claim::of_times(
         "Handling EPT is the largest part of each of Kata's profiles",
         "over 26.8%",
-        |run| run.least_share(run.kata(), BOTH, HANDLING_EPT),
+        |run| run.is_largest(run.kata(), BOTH, HANDLING_EPT),
     ),
     Claim::of_times(
         "Handling EPT is the largest part of Firecracker's writes",
         "over 38.5%",
-        |run| run.least_share(run.firecracker(), &[Write], HANDLING_EPT),
+        |run| run.is_largest(run.firecracker(), &[Write], HANDLING_EPT),
     ),
     Claim::of_times(
         "File-system processing is the largest part of Firecracker's reads",
         "over 41.3%",
-        |run| run.least_share(run.firecracker(), &[Read], FILE_SYSTEM),
+        |run| run.is_largest(run.firecracker(), &[Read], FILE_SYSTEM),
     ),
     Claim::of_counts("Kata's writes cause more EPT work than its reads", "In words", |run| {
-        run.writes_against_reads(run.kata())
+        run.by_operation(run.kata(), [Write, Read], EPT_VIOLATIONS)
     }),
     Claim::of_counts(
         "Firecracker's writes cause more EPT work than its reads",
         "In words",
-        |run| run.writes_against_reads(run.firecracker()),
+        |run| run.by_operation(run.firecracker(), [Write, Read], EPT_VIOLATIONS),
     ),
     Claim::of_counts(
         "gVisor makes more system calls with small blocks than with large",
         "In words",
-        |run| {
-            let (small, large) = run.ends(&Gvisor, SYSTEM_CALLS)?;
-            exceeds(small, large, " a MiB")
-        },
+        |run| run.small_against_large(&Gvisor, SYSTEM_CALLS, is_more),
     ),
     Claim::of_counts(
         "gVisor goes to the host more often than Firecracker, whose guest has a cache",
         "In words",
-        |run| {
-            let [gvisor, firecracker] =
-                [&Gvisor, run.firecracker()].map(|it| run.over(it, BOTH, SYSTEM_CALLS));
-            exceeds(gvisor?, firecracker?, " system calls a MiB")
-        },
+        |run| in_both(|it| run.compare([&Gvisor, run.firecracker()], it, SYSTEM_CALLS, is_more)),
     ),
 ];
 
+/// Reads and writes are judged apart, since a mean could hide that one of them differs.
+fn in_both(find: impl Fn(Operation) -> Result<Evidence>) -> Result<Evidence> {
+    Ok(find(Read)?.and(find(Write)?))
+}
+
+fn ratio(
+    operation: Operation,
+    figure: &str,
+    one: &Rounds,
+    base: &Rounds,
+    holds: fn(f64) -> bool,
+) -> Evidence {
+    Evidence::ratio(&format!("{operation}, {figure}"), one, base, holds)
+}
+
 impl Summary<'_> {
-    fn over(&self, stack: &Stack, operations: &[Operation], figure: &str) -> Option<f64> {
-        self.mean(stack, &self.settings().file_io.buffered_cells(operations), figure)
+    /// The mean over the block sizes, which is what the paper gives.
+    fn over(&self, stack: &Stack, operation: Operation, figure: &str) -> Result<Rounds> {
+        self.mean(stack, &self.settings().file_io.buffered_cells(&[operation]), figure)
     }
 
-    fn speed_against(
+    fn compare(
         &self,
         stacks: [&Stack; 2],
-        operations: &[Operation],
+        operation: Operation,
+        figure: &str,
         holds: fn(f64) -> bool,
-    ) -> Finding {
-        let [one, base] = stacks.map(|it| self.over(it, operations, BANDWIDTH));
-        times(one? / base?, stacks[1], holds)
+    ) -> Result<Evidence> {
+        let [one, base] = stacks.map(|it| self.over(it, operation, figure));
+        Ok(ratio(operation, figure, &one?, &base?, holds))
     }
 
     /// The figure of Kata, gVisor and Firecracker.
-    fn trio(&self, operations: &[Operation], figure: &str) -> Option<[f64; 3]> {
+    fn trio(&self, operation: Operation, figure: &str) -> Result<[Rounds; 3]> {
         let [kata, gvisor, firecracker] =
-            [self.kata(), &Gvisor, self.firecracker()].map(|it| self.over(it, operations, figure));
-        Some([kata?, gvisor?, firecracker?])
+            [self.kata(), &Gvisor, self.firecracker()].map(|it| self.over(it, operation, figure));
+        Ok([kata?, gvisor?, firecracker?])
     }
 
-    /// The figure for sequential reads of the smallest and of the largest blocks.
-    fn ends(&self, stack: &Stack, figure: &str) -> Option<(f64, f64)> {
+    /// Compares sequential reads of the smallest blocks with those of the largest.
+    fn small_against_large(
+        &self,
+        stack: &Stack,
+        figure: &str,
+        holds: fn(f64) -> bool,
+    ) -> Result<Evidence> {
         let [small, .., large] = self.settings().file_io.buffered_cells(&[Read])[..] else {
-            return None;
+            bail!("It takes reads of two block sizes.");
         };
-        self.mean(stack, &[small], figure).zip(self.mean(stack, &[large], figure))
+        let of = |cell: Cell| self.rounds(stack, &cell.to_string(), figure).map(|it| it.with(cell));
+        Ok(Evidence::ratio(figure, &of(small)?, &of(large)?, holds))
     }
 
-    fn writes_against_reads(&self, stack: &Stack) -> Finding {
-        let [writes, reads] = [Write, Read].map(|it| self.over(stack, &[it], EPT_VIOLATIONS));
-        exceeds(writes?, reads?, " violations a MiB")
+    /// The claim holds if the first operation has the higher figure.
+    fn by_operation(&self, stack: &Stack, pair: [Operation; 2], figure: &str) -> Result<Evidence> {
+        let [one, base] = pair.map(|it| self.over(stack, it, figure).map(|rounds| rounds.with(it)));
+        Ok(Evidence::ratio(figure, &one?, &base?, is_more))
     }
 
-    /// The claim holds if `category` is the largest in every profile.
-    fn least_share(&self, stack: &Stack, operations: &[Operation], category: &str) -> Finding {
-        let mut cells = self.settings().file_io.profiled_cells();
-        cells.retain(|cell| operations.contains(&cell.operation));
-        let share =
-            |cell: Cell, it: &str| self.median(stack, &cell.profile(Side::Host), &share(it));
-        let mut least = None::<f64>;
-        let mut is_largest = true;
-        for cell in cells {
-            let own = share(cell, category)?;
-            is_largest &= CATEGORIES.into_iter().all(|it| share(cell, it) <= Some(own));
-            least = Some(least.map_or(own, |least| least.min(own)));
+    /// The claim holds if `category` is larger than the next in every profile.
+    fn is_largest(
+        &self,
+        stack: &Stack,
+        operations: &[Operation],
+        category: &str,
+    ) -> Result<Evidence> {
+        let mut parts = Vec::new();
+        for cell in self.settings().file_io.profiled_cells() {
+            if !operations.contains(&cell.operation) {
+                continue;
+            }
+            let case = cell.profile(Side::Host);
+            let of = |name| self.rounds(stack, &case, &share(name)).map(|it| it.labelled(name));
+            let own = of(category)?;
+            let others: Vec<_> =
+                CATEGORIES.into_iter().filter(|it| *it != category).map(of).try_collect()?;
+            let next = others.into_iter().reduce(Rounds::higher).context("It has one category.")?;
+            let what = format!("{stack}, {cell}, % of the samples");
+            parts.push(Evidence::ratio(&what, &own, &next, |it| it > 1.0));
         }
-        least.map(|least| (format!("at least {least:.1}%"), is_largest))
+        parts.into_iter().reduce(Evidence::and).context("The run has no such profile.")
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::EXPERIMENT;
     use super::*;
-    use crate::results::{Outcome, sample};
+    use crate::claim::Verdict;
+    use crate::results::on_hardware;
 
     #[test]
-    fn a_verdict_follows_the_data_and_times_are_not_judged_under_emulation() {
-        let verdict = |emulated, share| {
-            let mut results = sample();
-            results.host.emulated = emulated;
-            if let Outcome::Measured(profile) = &mut results.trials[3].outcome {
-                profile.add("handling EPT, %", share);
+    fn a_category_is_the_largest_only_if_it_beats_the_next() {
+        let verdict = |handling_ept| {
+            let mut results = on_hardware();
+            for category in CATEGORIES {
+                let percent = if category == HANDLING_EPT { handling_ept } else { 12.0 };
+                let figure = ["file-io", "write 4 KiB, host-profile", &share(category)];
+                results.add_rounds(&Stack::Firecracker, figure, &[percent; 5]);
             }
-            let summary = super::super::EXPERIMENT.summary(&results);
-            assert_eq!(
-                ALL[0].judge(&summary),
-                ("Not measured".into(), "cannot be judged on this host")
-            );
-            let (found, verdict) = ALL[10].judge(&summary);
-            format!("{found}: {verdict}")
+            ALL[10].judge(&EXPERIMENT, &EXPERIMENT.summary(&results)).verdict
         };
-        assert_eq!(verdict(false, 50.0), "at least 50.0%: holds");
-        assert_eq!(verdict(false, 0.0), "at least 0.0%: differs");
-        assert_eq!(verdict(true, 50.0), "at least 50.0%: cannot be judged on this host");
+        assert_eq!([28.0, 10.0].map(verdict), [Verdict::Holds, Verdict::Differs]);
+    }
+
+    #[test]
+    fn a_claim_about_reads_and_writes_must_hold_for_each() {
+        let mut results = on_hardware();
+        results.settings.file_io.operations = BOTH.into();
+        for (case, gvisor) in [("read 4 KiB", 1.0), ("write 4 KiB", 120.0)] {
+            results.add_rounds(&Gvisor, ["file-io", case, BANDWIDTH], &[gvisor; 5]);
+            results.add_rounds(&Stack::Firecracker, ["file-io", case, BANDWIDTH], &[100.0; 5]);
+        }
+        let judgement = ALL[2].judge(&EXPERIMENT, &EXPERIMENT.summary(&results));
+        assert_eq!(judgement.verdict, Verdict::Differs, "{}", judgement.found);
     }
 }

@@ -15,6 +15,12 @@ pub const SYSTEM_CALLS: &str = "system calls a MiB";
 /// for each MiB of the file that fio has reached.
 pub const EPT_VIOLATIONS: &str = "EPT violations a MiB reached";
 pub const EPT_SAMPLES: &str = "samples in handling EPT a MiB reached";
+/// Only the first pass meets cold caches.
+pub const PASSES: &str = "passes over the file";
+pub const SAMPLES: &str = "samples";
+
+/// With fewer samples, a share could be off by more than five points.
+const MIN_SAMPLES: f64 = 400.0;
 
 /// The name of the figure for one state of [`CPU`], or one reason of [`EXITS`].
 pub fn part(whole: &str, name: &str) -> String {
@@ -42,6 +48,7 @@ pub fn of_io(io: &Report, seen: &ProbeResults, file_mib: f64) -> Result<Measurem
     // A processor that waits for I/O is free for other work.
     let busy_ms: u64 = seen.cpu_ms.iter().filter(|(it, _)| *it != "iowait").map(|(_, ms)| ms).sum();
     Ok(measurement
+        .with(PASSES, io.mib() / file_mib)
         .with("CPU seconds a GiB", busy_ms as f64 / 1e3 / (io.mib() / 1024.0))
         .with(EPT_VIOLATIONS, seen.exits_for(EPT_VIOLATION) / io.mib().min(file_mib))
         .with(SYSTEM_CALLS, seen.system_calls.map_or(f64::NAN, |it| it as f64 / io.mib())))
@@ -50,7 +57,11 @@ pub fn of_io(io: &Report, seen: &ProbeResults, file_mib: f64) -> Result<Measurem
 pub fn of_profile(io: &Report, samples: &Counts, file_mib: f64) -> Measurement {
     let mut measurement = Measurement::default();
     let total = samples.values().sum::<u64>() as f64;
-    measurement.add_counts("samples", samples);
+    measurement.add_counts(SAMPLES, samples);
+    measurement.add(SAMPLES, total);
+    if total < MIN_SAMPLES {
+        return measurement;
+    }
     for (name, count) in samples {
         measurement.add(share(name), 100.0 * *count as f64 / total);
     }
@@ -76,5 +87,15 @@ mod tests {
         let names = ["IOPS", EPT_VIOLATIONS, EXITS, CPU, "CPU seconds a GiB"];
         assert_eq!(names.map(|it| figures[it]), [8192.0, 256.0, 128.0, 100.0, 24.0]);
         assert!(!figures.contains_key(SYSTEM_CALLS));
+        assert_eq!(figures[PASSES], 2.0);
+    }
+
+    #[test]
+    fn a_few_samples_give_no_shares() {
+        let shares = |count| {
+            let samples = [(HANDLING_EPT.into(), count)].into();
+            of_profile(&fio::sample(), &samples, 16.0).figures.get(&share(HANDLING_EPT)).copied()
+        };
+        assert_eq!([84, 400].map(shares), [None, Some(100.0)]);
     }
 }

@@ -1,82 +1,91 @@
-//! What tuning removes, and who is fastest.
+//! What the report says first of file I/O. Each sentence is about one case, and has its figures.
 
-use clap::ValueEnum;
-use turnstile_harness::stats::figure;
+use itertools::Itertools;
 
-use super::figures::{EPT_SAMPLES, EPT_VIOLATIONS};
+use super::figures::{EPT_VIOLATIONS, PASSES};
 use crate::experiments::fio::BANDWIDTH;
-use crate::settings::file_io::{Cell, Operation, Side};
-use crate::stack::Stack;
+use crate::settings::file_io::{Cell, Mode};
+use crate::stack::Stack::{self, *};
 use crate::summary::Summary;
 
-/// Each look-alike, and a tuned path that does its job.
-const PAIRS: [(Stack, Stack); 3] = [
-    (Stack::FirecrackerLike, Stack::Blk),
-    (Stack::KataLike, Stack::FsDax),
-    (Stack::KataLike, Stack::Fs),
+/// A change, the stack without it, and the stack with it. The two differ in nothing else.
+const CHANGES: [(&str, Stack, Stack); 4] = [
+    ("PCI and the fast block path", FirecrackerLike, BlkSmallPages),
+    ("Huge pages", BlkSmallPages, Blk),
+    ("DAX", Fs, FsDax),
+    ("PCI, huge pages, polling and populated mappings together", KataLike, FsDax),
 ];
 
 pub fn all(summary: &Summary<'_>) -> Vec<String> {
-    let cells = summary.settings().file_io.buffered_cells(Operation::value_variants());
-    let removals =
-        PAIRS.iter().filter_map(|(untuned, tuned)| removal(summary, &cells, untuned, tuned));
-    removals.chain(ranking(summary, &cells)).collect()
-}
+    let settings = &summary.settings().file_io;
+    let middle = settings.block_kib.get(settings.block_kib.len() / 2);
+    let mut cells = settings.cells();
+    cells.retain(|it| it.mode == Mode::Buffered && Some(&it.block_kib) == middle);
 
-fn removal(
-    summary: &Summary<'_>,
-    cells: &[Cell],
-    untuned: &Stack,
-    tuned: &Stack,
-) -> Option<String> {
-    let [before, after] = [untuned, tuned].map(|it| summary.mean(it, cells, EPT_VIOLATIONS));
-    let before = before.filter(|it| *it > 0.0)?;
-    let after = after?;
-    let mut text = format!(
-        "{tuned} {} of {untuned}'s EPT violations: {} for each MiB of the file, against {}.",
-        change(before, after),
-        figure(after),
-        figure(before)
-    );
-    let profiled = summary.settings().file_io.profiled_cells();
-    let profiles: Vec<_> = profiled.iter().map(|cell| cell.profile(Side::Host)).collect();
-    let samples = |stack| summary.mean(stack, &profiles, EPT_SAMPLES);
-    if let (Some(before), Some(after)) = (samples(untuned).filter(|it| *it > 0.0), samples(tuned)) {
-        let change = change(before, after);
-        text += &format!(" By the host's profile, it {change} of the time spent handling EPT.");
+    let mut findings = Vec::from_iter(caches(summary));
+    for cell in &cells {
+        let speeds = summary.ranking(&cell.to_string(), BANDWIDTH);
+        if !speeds.is_empty() {
+            findings.push(format!("{cell}, {BANDWIDTH}. {}.", speeds.iter().rev().join("; ")));
+        }
     }
-    Some(text)
+    for (change, without, with) in &CHANGES {
+        let effects = cells.iter().filter_map(|cell| effect(summary, *cell, [without, with]));
+        findings
+            .extend(effects.map(|effect| format!("{change}, from {without} to {with}, {effect}")));
+    }
+    findings
 }
 
-fn change(before: f64, after: f64) -> String {
-    let verb = if after <= before { "removes" } else { "adds" };
-    format!("{verb} {:.1}%", 100.0 * (1.0 - after / before).abs())
+fn effect(summary: &Summary<'_>, cell: Cell, stacks: [&Stack; 2]) -> Option<String> {
+    let step = |figure| {
+        let [before, after] = stacks.map(|it| summary.spread(it, &cell.to_string(), figure));
+        Some(format!("{figure} go from {} to {}", before?.with_range(), after?.with_range()))
+    };
+    let steps = [EPT_VIOLATIONS, BANDWIDTH].into_iter().filter_map(step).join(", and ");
+    if steps.is_empty() { None } else { Some(format!("in {cell}: {steps}.")) }
 }
 
-fn ranking(summary: &Summary<'_>, cells: &[Cell]) -> Option<String> {
-    let sandboxes =
-        summary.stacks().into_iter().filter(|it| !matches!(it, Stack::Host | Stack::Runc));
-    let mut speeds: Vec<_> =
-        sandboxes.filter_map(|it| Some((it, summary.mean(it, cells, BANDWIDTH)?))).collect();
-    speeds.sort_by(|left, right| left.1.total_cmp(&right.1));
-    let [(slowest, low), .., (fastest, high)] = speeds[..] else { return None };
-    let kind = if summary.results.host.emulated { "in emulated time, " } else { "" };
-    let high = figure(high);
-    let low = figure(low);
+fn caches(summary: &Summary<'_>) -> Option<String> {
+    let trials = summary.trials().filter_map(|it| it.outcome.measurement());
+    let (fewest, most) = trials.filter_map(|it| it.figures.get(PASSES)).minmax().into_option()?;
+    let mib = summary.settings().file_io.file_mib;
+    let meaning = if *most > 1.0 {
+        "Only the first pass is cold, so a fast stack's figure is mostly that of a cache."
+    } else {
+        "So no block was visited twice."
+    };
     Some(format!(
-        "Over all buffered cells, {kind}{fastest} is the fastest sandbox at {high} MB/s, and {slowest} the slowest at {low}."
+        "fio made from {fewest:.2} to {most:.2} passes over a file of {mib} MiB. {meaning}"
     ))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::results::on_hardware;
 
     #[test]
-    fn the_first_says_what_tuning_removes() {
+    fn each_sentence_shows_its_figures_and_credits_one_change() {
+        let mut results = on_hardware();
+        let figure = |name| ["file-io", "write 4 KiB", name];
+        results.add_rounds(&Blk, figure(BANDWIDTH), &[140.0, 154.0]);
+        results.add_rounds(&Runc, figure(BANDWIDTH), &[212.0]);
+        results.add_rounds(&Runc, figure(PASSES), &[46.0]);
+        for (stack, violations) in [(FirecrackerLike, 264.0), (BlkSmallPages, 256.0), (Blk, 0.5)] {
+            results.add_rounds(&stack, figure(EPT_VIOLATIONS), &[violations]);
+        }
         assert_eq!(
-            all(&super::super::EXPERIMENT.summary(&crate::results::sample()))[0],
-            "blk removes 99.6% of firecracker-like's EPT violations: 1.00 for each MiB of the file, against 256."
+            all(&super::super::EXPERIMENT.summary(&results)),
+            [
+                "fio made from 46.00 to 46.00 passes over a file of 1024 MiB. Only the first pass \
+                 is cold, so a fast stack's figure is mostly that of a cache.",
+                "write 4 KiB, MB/s. runc: 212; blk: 147 (140 to 154).",
+                "PCI and the fast block path, from firecracker-like to blk-small-pages, in write \
+                 4 KiB: EPT violations a MiB reached go from 264 to 256.",
+                "Huge pages, from blk-small-pages to blk, in write 4 KiB: EPT violations a MiB \
+                 reached go from 256 to 0.500.",
+            ]
         );
     }
 }

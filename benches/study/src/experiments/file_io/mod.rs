@@ -17,7 +17,7 @@ use crate::probe::rules;
 use crate::results::{Measurement, Skip};
 use crate::sandbox::Task;
 use crate::settings::Settings;
-use crate::settings::file_io::{Cell, Mode, Profile, Side};
+use crate::settings::file_io::{Cell, MIN_JUDGED_MIB, Mode, Profile, Side};
 use crate::stack::Stack::{self, *};
 use crate::trial::{START, STOP, Trial};
 
@@ -29,11 +29,14 @@ pub const EXPERIMENT: Experiment = Experiment {
     title: "File I/O in secure container runtimes",
     paper: "Lee, Kim, Kwon, Park and Hong, “Impact of Secure Container Runtimes on File I/O \
             Performance in Edge Computing”, Applied Sciences 13(24), 2023",
-    method: "fio works on one file, each time in a fresh sandbox with cold caches. CPU use, exits and \
+    method: "fio works on one file, each time in a fresh sandbox. Caches are cold when fio starts. As in \
+             the paper, it then goes through the file again until its time is up. CPU use, exits and \
              system calls are the whole host's, while fio does its I/O. Claims go by means over the \
              block sizes.",
     programs: &[Program::FIO],
     measures_storage: true,
+    data_mib: |settings| settings.file_io.file_mib + 32,
+    too_small,
     stacks: &[
         Host,
         Runc,
@@ -41,6 +44,7 @@ pub const EXPERIMENT: Experiment = Experiment {
         FirecrackerLike,
         KataLike,
         Blk,
+        BlkSmallPages,
         Fs,
         FsDax,
         Pmem,
@@ -56,19 +60,31 @@ pub const EXPERIMENT: Experiment = Experiment {
     ..Experiment::DEFAULT
 };
 
+fn too_small(settings: &Settings) -> Option<String> {
+    let mib = settings.file_io.file_mib;
+    if mib >= MIN_JUDGED_MIB {
+        return None;
+    }
+    Some(format!("It takes a file of {MIN_JUDGED_MIB} MiB, and has one of {mib} MiB."))
+}
+
 fn cases(settings: &Settings) -> Vec<Case> {
     let own = &settings.file_io;
+    let rounds = settings.rounds_or(3);
     let mut cases = Vec::new();
     for cell in own.cells() {
-        let case = Case::new(cell, settings.rounds_or(3), move |it| measure(it, cell));
+        let case = Case::new(cell, rounds, move |it| measure(it, cell));
         cases.push(if cell.mode == Mode::SmallGuest { case.only(Stack::is_vm) } else { case });
     }
     for cell in own.profiled_cells() {
         if own.profile != Profile::None {
-            cases.push(Case::new(cell.profile(Side::Host), 1, move |it| profile_host(it, cell)));
+            cases.push(Case::new(cell.profile(Side::Host), rounds, move |it| {
+                profile_host(it, cell)
+            }));
         }
         if own.profile == Profile::Both {
-            let case = Case::new(cell.profile(Side::Guest), 1, move |it| profile_guest(it, cell));
+            let case =
+                Case::new(cell.profile(Side::Guest), rounds, move |it| profile_guest(it, cell));
             cases.push(case.only(Stack::is_turnstile));
         }
     }
@@ -118,7 +134,7 @@ fn prepare(trial: &Trial<'_>, cell: Cell) -> Result<Task<'static>> {
         engine: "psync",
         depth: 1,
         direct: cell.mode == Mode::Direct,
-        millis: Some(1000 * u64::from(settings.seconds)),
+        millis: Some(settings.duration().as_millis().try_into()?),
     };
     // fio would otherwise drop the sandbox's cache each time that it has been through the file.
     let mut script = fio::script(&job, settings.file_mib, "--invalidate=0");

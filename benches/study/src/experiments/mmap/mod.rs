@@ -5,12 +5,11 @@ mod growth;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use growth::Growth;
 use itertools::Itertools;
 use turnstile_harness::undo::Undo;
 
 use crate::chart::{Chart, Panel};
-use crate::claim::{self, Claim, Finding, is_less, is_more};
+use crate::claim::{Claim, Evidence, is_less, is_more};
 use crate::experiment::{Case, Experiment};
 use crate::probe::EPT_VIOLATION;
 use crate::results::{Measurement, Skip, point};
@@ -55,32 +54,34 @@ pub const EXPERIMENT: Experiment = Experiment {
             |run| run.against([&Gvisor, &Runc], [SIZES, &point("malloc, ns", 128)], |it| it > 2.0),
         ),
         Claim::of_times("gVisor's anonymous mmap slows down past 64 KiB", "In a chart", |run| {
-            let [small, large] =
-                [64, 1024].map(|it| run.median(&Gvisor, SIZES, &point(ANONYMOUS, it)));
-            claim::times(large? / small?, "at 1 MiB", is_more)
+            in_gvisor(run, [(ANONYMOUS, 1024), (ANONYMOUS, 64)], is_more)
         }),
         Claim::of_times("gVisor maps a file faster than anonymous memory", "Slightly", |run| {
-            let [file, other] =
-                [PRIVATE, ANONYMOUS].map(|it| run.median(&Gvisor, SIZES, &point(it, 4)));
-            claim::times(file? / other?, "anonymous", is_less)
+            in_gvisor(run, [(PRIVATE, 4), (ANONYMOUS, 4)], is_less)
         }),
         Claim::of_counts(
             "Anonymous mmap does not slow with the count, in gVisor",
             "Constant",
             |run| grows(run, &Gvisor, [GROWTH, ANONYMOUS], false),
         ),
-        Claim::of_counts("Nor does that of a file, under runc", "Constant", |run| {
-            grows(run, &Runc, [GROWTH, PRIVATE], false)
-        }),
-        Claim::of_counts("Nor in gVisor, since it has the tree", "Close to constant", |run| {
-            grows(run, &Gvisor, [GROWTH, PRIVATE], false)
-        }),
+        Claim::of_counts(
+            "A file's mmap does not slow with the count, under runc",
+            "Constant",
+            |run| grows(run, &Runc, [GROWTH, PRIVATE], false),
+        ),
+        Claim::of_counts(
+            "A file's mmap does not slow with the count in gVisor, which has the tree",
+            "Close to constant",
+            |run| grows(run, &Gvisor, [GROWTH, PRIVATE], false),
+        ),
         Claim::of_counts("The search that gVisor had is linear", "O(n)", |run| {
             grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[0])], true)
         }),
-        Claim::of_counts("With each node's largest gap it is logarithmic", "O(log n)", |run| {
-            grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[1])], false)
-        }),
+        Claim::of_counts(
+            "With each node's largest gap the search is logarithmic",
+            "O(log n)",
+            |run| grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[1])], false),
+        ),
     ],
     ..Experiment::DEFAULT
 };
@@ -171,21 +172,36 @@ fn search(name: &str) -> String {
     format!("{name}, ns")
 }
 
-fn grows(run: &Summary<'_>, stack: &Stack, [case, curve]: [&str; 2], is_linear: bool) -> Finding {
-    Growth::fit(&run.curve(stack, case, curve))
-        .map(|it| (it.to_string(), it.is_linear == is_linear))
+/// Compares two of gVisor's calls, each given by its curve and its KiB.
+fn in_gvisor(
+    run: &Summary<'_>,
+    calls: [(&str, u32); 2],
+    holds: fn(f64) -> bool,
+) -> Result<Evidence> {
+    let [one, base] = calls.map(|(curve, kib)| {
+        let rounds = run.rounds(&Gvisor, SIZES, &point(curve, kib));
+        rounds.map(|it| it.labelled(format!("{curve} at {kib} KiB")))
+    });
+    Ok(Evidence::ratio("gvisor", &one?, &base?, holds))
+}
+
+fn grows(
+    run: &Summary<'_>,
+    stack: &Stack,
+    [case, curve]: [&str; 2],
+    is_linear: bool,
+) -> Result<Evidence> {
+    growth::evidence(curve, &run.points(stack, case, curve), is_linear)
 }
 
 fn findings(run: &Summary<'_>) -> Vec<String> {
-    let stacks = run.stacks().into_iter().filter_map(|stack| {
-        let growth = Growth::fit(&run.curve(stack, GROWTH, PRIVATE))?;
-        Some(format!("On {stack}, the search for a free range is {growth}."))
-    });
-    let searches = SEARCH_NAMES.into_iter().filter_map(|name| {
-        let growth = Growth::fit(&run.curve(&Host, SEARCHES, &search(name)))?;
-        Some(format!("Alone, the {name} is {growth}."))
-    });
-    stacks.chain(searches).collect()
+    let stacks = run.stacks().into_iter().map(|it| grows(run, it, [GROWTH, PRIVATE], true));
+    let searches = SEARCH_NAMES.map(|name| grows(run, &Host, [SEARCHES, &search(name)], true));
+    let sentence = |it: Evidence| {
+        let linear = it.holds.values().filter(|it| **it).count();
+        format!("{} The growth is linear in {linear} of {} rounds.", it.text, it.holds.len())
+    };
+    stacks.chain(searches).flatten().map(sentence).collect()
 }
 
 fn charts(run: &Summary<'_>) -> Vec<Chart> {

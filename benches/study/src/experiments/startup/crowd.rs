@@ -13,7 +13,7 @@ use crate::experiment::Case;
 use crate::network::{Link, Namespace};
 use crate::results::{Measurement, Skip};
 use crate::sandbox::{Ready, Task};
-use crate::settings::{Settings, Size};
+use crate::settings::Settings;
 use crate::stack::Stack;
 use crate::trial::Trial;
 
@@ -31,9 +31,22 @@ pub struct Crowd {
     pub memory_mib: u64,
 }
 
+fn counts(settings: &Settings) -> &[u16] {
+    if settings.crowds.is_empty() {
+        settings.size.of(&[1], &[2, 4], &[10, 50, 100, 200])
+    } else {
+        &settings.crowds
+    }
+}
+
+pub fn largest(settings: &Settings) -> Crowd {
+    Crowd { count: counts(settings).last().copied().unwrap_or(1), memory_mib: DEFAULT_MIB }
+}
+
 /// The crowds of rising count, and those of rising memory at one count.
-pub fn sweeps(size: Size) -> [Vec<Crowd>; 2] {
-    let counts: &[u16] = size.of(&[1], &[2, 4], &[10, 50, 100, 200]);
+pub fn sweeps(settings: &Settings) -> [Vec<Crowd>; 2] {
+    let size = settings.size;
+    let counts = counts(settings);
     let memories: &[u64] =
         size.of(&[DEFAULT_MIB], &[DEFAULT_MIB, 1024], &[DEFAULT_MIB, 1024, 2048]);
     [
@@ -45,13 +58,16 @@ pub fn sweeps(size: Size) -> [Vec<Crowd>; 2] {
 pub fn cases(settings: &Settings) -> Vec<Case> {
     let case = |crowd: Crowd| {
         let case = Case::new(crowd, settings.rounds_or(3), move |trial| {
+            // The stack `vfio` starts with a function in place of a software network.
+            let own_side =
+                if *trial.stack() == Stack::Vfio { None } else { Some(trial.own_side()?) };
             let (measurement, taken_mib) =
-                crowd.run(trial, &Namespace::new()?, |_| "true".into())?;
+                crowd.run(trial, own_side.as_ref(), |_| "true".into())?;
             Ok(measurement.with(MEMORY, taken_mib / f64::from(crowd.count)))
         });
         if crowd.memory_mib == DEFAULT_MIB { case } else { case.only(Stack::is_vm) }
     };
-    sweeps(settings.size).into_iter().flatten().unique().map(case).collect()
+    sweeps(settings).into_iter().flatten().unique().map(case).collect()
 }
 
 impl Crowd {
@@ -60,19 +76,18 @@ impl Crowd {
     pub fn run(
         self,
         trial: &Trial<'_>,
-        own_side: &Namespace,
+        own_side: Option<&Namespace>,
         script: impl Fn(Option<&Link>) -> String,
     ) -> Result<(Measurement, f64)> {
-        let has_device = *trial.stack() == Stack::Vfio;
-        self.check_memory(has_device)?;
+        self.check_memory(*trial.stack() == Stack::Vfio)?;
         let mut links = Vec::new();
         let mut sandboxes = Vec::new();
         for number in 0..self.count {
             let link =
-                if has_device { None } else { Some(Link::new(own_side, trial.stack(), number)?) };
+                if let Some(side) = own_side { Some(trial.link_to(side, number)?) } else { None };
             let task = Task::new(format!("{} && echo @@done && read -r _", script(link.as_ref())));
             let task = Task { link: link.as_ref(), number, memory_mib: self.memory_mib, ..task };
-            sandboxes.push(trial.launcher.prepare(&task)?);
+            sandboxes.push(trial.prepare(&task)?);
             links.push(link);
         }
 
@@ -110,9 +125,12 @@ impl Crowd {
         })
     }
 
+    pub fn needed_mib(self, is_pinned: bool) -> u64 {
+        u64::from(self.count) * if is_pinned { self.memory_mib + 32 } else { TOUCHED_MIB }
+    }
+
     pub fn check_memory(self, is_pinned: bool) -> Result<()> {
-        let needed =
-            u64::from(self.count) * if is_pinned { self.memory_mib + 32 } else { TOUCHED_MIB };
+        let needed = self.needed_mib(is_pinned);
         ensure!(
             needed as f64 <= available_mib()?,
             Skip(format!("it may take {needed} MiB of memory"))

@@ -10,11 +10,10 @@ use std::time::Instant;
 use anyhow::Result;
 use turnstile_harness::program::Program;
 
-use crate::experiment::{Case, Experiment};
+use crate::experiment::{Case, Experiment, WITH_VFIO};
 use crate::results::Measurement;
 use crate::sandbox::Task;
 use crate::settings::Settings;
-use crate::stack::Stack::*;
 use crate::trial::Trial;
 
 const ALONE: [&str; 2] = ["alone", "start to exit, ms"];
@@ -30,17 +29,7 @@ pub const EXPERIMENT: Experiment = Experiment {
              with the weights and the multiplications of ResNet-50, and smaller sizes scale all down.",
     programs: &[Program::FFMPEG, Program::IP],
     needs_root: true,
-    stacks: &[
-        Host,
-        Runc,
-        Gvisor,
-        Turnstile,
-        FirecrackerLike,
-        Vfio,
-        Firecracker,
-        CloudHypervisor,
-        Qemu,
-    ],
+    stacks: WITH_VFIO,
     make_inputs: tasks::make_inputs,
     cases,
     findings: report::findings,
@@ -49,9 +38,18 @@ pub const EXPERIMENT: Experiment = Experiment {
     ..Experiment::DEFAULT
 };
 
-/// How many virtual functions an emulated host should have for these settings.
-pub fn emulated_functions(settings: &Settings) -> u8 {
-    if settings.has(EXPERIMENT.name) { settings.size.of(1, 4, 10) } else { 0 }
+/// The most virtual functions that an emulated host gets unless `--crowd` asks for more.
+const DEFAULT_EMULATED_FUNCTIONS: u16 = 16;
+
+/// How many virtual functions an emulated host should have, and the MiB that their VMs pin.
+pub fn emulated_functions(settings: &Settings) -> (u8, u64) {
+    let mut crowd = crowd::largest(settings);
+    if !settings.has(EXPERIMENT.name) {
+        crowd.count = 1;
+    } else if settings.crowds.is_empty() {
+        crowd.count = crowd.count.min(DEFAULT_EMULATED_FUNCTIONS);
+    }
+    (crowd.count.try_into().unwrap_or(u8::MAX), crowd.needed_mib(true))
 }
 
 fn cases(settings: &Settings) -> Vec<Case> {
@@ -64,7 +62,7 @@ fn cases(settings: &Settings) -> Vec<Case> {
 }
 
 fn start_alone(trial: &mut Trial<'_>) -> Result<Measurement> {
-    let ready = trial.launcher.prepare(&Task::new("true"))?;
+    let ready = trial.prepare(&Task::new("true"))?;
     let start = Instant::now();
     ready.start(trial.limits)?.finish()?;
     Ok(Measurement::default().with(ALONE[1], start.elapsed().as_secs_f64() * 1e3))

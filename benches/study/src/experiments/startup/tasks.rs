@@ -6,14 +6,14 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fmt::Write, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use turnstile_harness::process::{Input, Process};
 use turnstile_harness::program::{Program, output_of};
 
 use super::crowd::{self, Crowd};
 use crate::experiment::Case;
 use crate::network::Namespace;
-use crate::results::{Measurement, Skip};
+use crate::results::Measurement;
 use crate::root::Root;
 use crate::settings::{Settings, Size};
 use crate::stack::Stack;
@@ -63,16 +63,15 @@ fn measure(trial: &Trial<'_>, task: &str) -> Result<Measurement> {
         "scientific" => format!("workloads graph {}", 100_000 / divisor(size)),
         _ => format!("workloads infer {}", 160 / divisor(size)),
     };
-    // A real NIC is on the host's own network.
-    let (own_side, address) = if *trial.stack() == Stack::Vfio {
-        let no_nic = || Skip("it takes functions of a NIC, and --device-host".into());
-        (Namespace::current()?, trial.work_dir().settings.device_host.with_context(no_nic)?)
-    } else {
-        (Namespace::new()?, Ipv4Addr::UNSPECIFIED)
+    let own_side = trial.own_side()?;
+    // The host's own network may reach far, so only the NICs' side of it gets the server.
+    let address = match trial.stack() {
+        Stack::Vfio => trial.link()?.own_address,
+        _ => Ipv4Addr::UNSPECIFIED,
     };
     let _server = serve_inputs(trial, &own_side, address)?;
     let crowd = Crowd { count: size.of(1, 1, 10), memory_mib: crowd::DEFAULT_MIB };
-    let (measurement, _) = crowd.run(trial, &own_side, |link| {
+    let (measurement, _) = crowd.run(trial, Some(&own_side), |link| {
         let server = link.map_or(address, |it| it.own_address);
         format!("set -o pipefail; wget -q -Y off -O - http://{server}:{PORT}/{task} | {work}")
     })?;
