@@ -1,4 +1,4 @@
-# Installs Turnstile on a cluster's nodes. docs/kubernetes.md says how to get the image to them.
+# Installs Turnstile on a cluster's nodes. docs/pods.md says how to get the image to them.
 apiVersion: v1
 kind: Namespace
 metadata:
