@@ -183,8 +183,8 @@ impl Emulator {
             let mib = input_bytes.div_ceil(1 << 20);
             return Err(Error::TooLarge { mib, limit: MAX_INPUT_MIB });
         }
-        let modules = self.machine.installation.kernel.modules();
-        let mut archive = Archive::with_init(Some(modules), &self.modules)?;
+        let modules = self.machine.installation.modules.as_ref();
+        let mut archive = Archive::with_init(modules, &self.modules)?;
         executable::pack(&mut archive)?;
         archive.file(JOB, 0o644, &serde_json::to_vec(&self.job).context("encode the job")?);
         for (path, contents) in self.input_files.drain(..) {

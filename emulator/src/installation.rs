@@ -1,10 +1,10 @@
 //! Finds QEMU and the kernel that the emulated host boots.
 
-use std::env;
 use std::path::PathBuf;
+use std::{env, io};
 
 use rustix::fs::{Access, access};
-use turnstile_initramfs::CachedKernel;
+use turnstile_initramfs::{CachedKernel, Modules, cache_dir};
 
 use crate::{Error, QemuInfo};
 
@@ -13,13 +13,29 @@ use crate::{Error, QemuInfo};
 pub struct Installation {
     /// The QEMU that was found.
     pub qemu: QemuInfo,
-    pub(crate) kernel: CachedKernel,
+    pub(crate) kernel: PathBuf,
+    /// The kernel's modules, unless it has everything built in.
+    pub(crate) modules: Option<Modules>,
 }
 
 impl Installation {
     /// Finds both parts, or says how to get the first that is missing.
     pub fn find() -> Result<Self, Error> {
-        Ok(Self { qemu: find_qemu()?, kernel: find_kernel()? })
+        let qemu = find_qemu()?;
+        let kernel = find_kernel()?;
+        Ok(Self { qemu, kernel: kernel.image().into(), modules: Some(kernel.modules().clone()) })
+    }
+
+    /// Finds QEMU and the kernel that has iommufd, which distributions' kernels may lack.
+    pub(crate) fn find_with_iommufd() -> io::Result<Self> {
+        let kernel = cache_dir().unwrap_or_default().join("host/vmlinux");
+        if !kernel.is_file() {
+            let missing = kernel.display();
+            return Err(io::Error::other(format!(
+                "{missing} is missing; `resources/kernels/build --host` makes it"
+            )));
+        }
+        Ok(Self { qemu: find_qemu().map_err(io::Error::other)?, kernel, modules: None })
     }
 }
 

@@ -64,7 +64,7 @@ impl Machine {
         let (port, far_end) = UnixStream::pair().context("create a socket pair")?;
         let (log, log_writer) = io::pipe().context("create a pipe")?;
         let qemu = &self.installation.qemu;
-        let kernel_path = self.installation.kernel.image();
+        let kernel_path = &self.installation.kernel;
         let kernel = File::open(kernel_path).context(format!("open {}", kernel_path.display()))?;
         let sandbox =
             self.confinement.sandbox(&qemu.path, kernel_path).context("make QEMU's sandbox")?;

@@ -22,10 +22,12 @@ use super::{HostJob, ROOT_TAG, writable_tag};
 /// The command's `$TMPDIR`. It is on ext4, where `O_DIRECT`, locks, hole punching and `fdatasync` do what they say.
 const TMPDIR: &str = "/run/scratch";
 
+const TRACEFS: &str = "/sys/kernel/tracing";
+
 const LOOPBACK_INDEX: u32 = 1;
 
 /// File system types and their places, parents first.
-const KERNEL_FILE_SYSTEMS: [(&str, &str); 9] = [
+const KERNEL_FILE_SYSTEMS: [(&str, &str); 8] = [
     ("proc", "/proc"),
     ("sysfs", "/sys"),
     ("devtmpfs", "/dev"),
@@ -33,7 +35,6 @@ const KERNEL_FILE_SYSTEMS: [(&str, &str); 9] = [
     ("tmpfs", "/dev/shm"),
     ("hugetlbfs", "/dev/hugepages"),
     ("cgroup2", "/sys/fs/cgroup"),
-    ("tracefs", "/sys/kernel/tracing"),
     ("debugfs", "/sys/kernel/debug"),
 ];
 
@@ -95,6 +96,10 @@ fn mount_overlay(served_by_root: bool) -> io::Result<()> {
 fn mount_api_fs() -> io::Result<()> {
     for (kind, target) in KERNEL_FILE_SYSTEMS {
         mount(kind, target, kind, MountFlags::empty(), c"")?;
+    }
+    // Only a kernel that has tracing makes this directory.
+    if Path::new(TRACEFS).exists() {
+        mount("tracefs", TRACEFS, "tracefs", MountFlags::empty(), c"")?;
     }
     // The sockets of this machine's own VMs and containers would look abandoned.
     for dir in ["/run/turnstile", "/run/containerd"] {

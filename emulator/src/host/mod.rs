@@ -45,6 +45,8 @@ pub struct Host {
     pub instruction_clock: bool,
     /// Whether its kernel has SELinux, with no policy yet, in place of AppArmor.
     pub selinux: bool,
+    /// Whether it boots the kernel of `resources/kernels/build --host`, which has iommufd.
+    pub iommufd: bool,
 }
 
 /// What the executable does once it is inside. Paths are `OsString`s, since those need not be UTF-8.
@@ -67,6 +69,7 @@ impl Default for Host {
             devices: Devices::default(),
             instruction_clock: false,
             selinux: false,
+            iommufd: false,
         }
     }
 }
@@ -78,7 +81,11 @@ impl Host {
     /// Runs `command` as root, in this working directory and environment, and returns its status
     /// as a shell would. The executable must call [`serve_if_inside`] first.
     pub fn run(&self, command: Vec<OsString>, stdin: impl AsFd + Send + 'static) -> io::Result<u8> {
-        let installation = Installation::find().map_err(io::Error::other)?;
+        let installation = if self.iommufd {
+            Installation::find_with_iommufd()?
+        } else {
+            Installation::find().map_err(io::Error::other)?
+        };
         let mut emulator =
             Emulator::new(installation, Confinement::Full, self.cpus, self.memory_bytes);
         emulator.modules(&MODULES);

@@ -1,12 +1,17 @@
 //! Loads modules of the emulated host's kernel, which cannot find them by itself.
 
 use std::io;
+use std::path::Path;
 use std::process::Command;
 
 use crate::{find_kernel, find_program};
 
 /// On the emulated host, loads the modules `names` and all that they depend on.
 pub fn load_modules(names: &[&str]) -> io::Result<()> {
+    // A kernel that cannot load modules has built in all that it offers.
+    if !Path::new("/proc/modules").exists() {
+        return Ok(());
+    }
     let kernel = find_kernel().map_err(io::Error::other)?;
     let Some(prefix) = kernel.modules().dir().ancestors().nth(3) else {
         return Err(io::Error::other("the kernel's modules are not in PREFIX/lib/modules/RELEASE"));

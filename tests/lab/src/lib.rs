@@ -24,7 +24,7 @@ mod process;
 mod qemu_img;
 mod terminal;
 
-pub use need::Need;
+pub use need::{Need, wants_iommufd};
 pub use network::{enter_network_namespace, load_modules, load_pod_network_modules};
 pub use process::{Output, Process, eventually};
 pub use qemu_img::QemuImg;

@@ -34,6 +34,9 @@ enum Lab {
         /// Advance the clock one nanosecond for each instruction, so that times repeat.
         #[arg(long, conflicts_with = "cpus")]
         instruction_clock: bool,
+        /// Boot the kernel of `resources/kernels/build --host`, which has iommufd.
+        #[arg(long)]
+        iommufd: bool,
         /// The command and its arguments.
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
@@ -42,14 +45,23 @@ enum Lab {
 
 fn main() -> ExitCode {
     turnstile_lab::serve_if_inside();
-    let Lab::Host { cpus, memory, writable, vfs, test_devices, instruction_clock, command } =
-        Lab::parse();
+    let Lab::Host {
+        cpus,
+        memory,
+        writable,
+        vfs,
+        test_devices,
+        instruction_clock,
+        iommufd,
+        command,
+    } = Lab::parse();
     let host = Host {
         cpus,
         memory_bytes: memory.unwrap_or(Host::default().memory_bytes),
         writable,
         devices: Devices { virtual_functions: vfs, test_devices, ..Devices::default() },
         instruction_clock,
+        iommufd,
         ..Host::default()
     };
     ExitCode::from(host.run(command, io::stdin()).unwrap_or_else(|error| {

@@ -7,6 +7,13 @@ use turnstile_emulator::{Devices, Host, is_emulated_host, kvm_module, open_kvm, 
 
 /// Set this to use the emulated host even where this machine would do.
 const FORCE_VARIABLE: &str = "TURNSTILE_LAB_EMULATE";
+/// Set this to run the tests of passthrough on a kernel that has iommufd.
+const IOMMUFD_VARIABLE: &str = "TURNSTILE_LAB_IOMMUFD";
+
+/// Whether the tests that need [`Need::Passthrough`] were asked to run on a kernel with iommufd.
+pub fn wants_iommufd() -> bool {
+    env::var_os(IOMMUFD_VARIABLE).is_some()
+}
 
 /// Says what the tests of this binary need: `needs!(Kvm)`, or another variant of [`Need`].
 ///
@@ -73,6 +80,7 @@ impl Need {
             devices,
             instruction_clock: self == Self::InstructionClock,
             selinux: self == Self::Selinux,
+            iommufd: self == Self::Passthrough && wants_iommufd(),
             ..Host::default()
         }
     }
