@@ -4,6 +4,7 @@ use std::path::Path;
 use std::{fmt, fs, io};
 
 use turnstile::{Host, Virtualization};
+use turnstile_devices::vfio::{self, HostDevice, Interface};
 use turnstile_emulator::{QemuInfo, find_kernel, find_qemu, kvm_module, open_kvm};
 use turnstile_sys::sandbox::{Policy, Role, Sandbox};
 
@@ -42,6 +43,7 @@ pub fn run() -> Result<u8, Failure> {
         ("io_uring", io_uring()),
         ("Sandbox", sandbox()),
         ("Exit reasons", exit_reasons()),
+        ("Passthrough", passthrough()),
     ];
     let can_emulate = found_qemu.is_some() && kernel.is_some();
     let (status, summary) = match emulate::choose_host(Emulate::Auto, true) {
@@ -179,6 +181,32 @@ fn exit_reasons() -> Finding {
             None => Finding::lacking(reason, "use --emulate always, which counts them"),
         },
     }
+}
+
+/// Says which interface `--device` would use. Finding that out neither claims nor resets a device.
+fn passthrough() -> Finding {
+    if !fs::read_dir("/sys/kernel/iommu_groups").is_ok_and(|mut groups| groups.next().is_some()) {
+        return Finding::lacking(
+            "no IOMMU; only --device needs one",
+            "turn on VT-d or AMD-Vi in the firmware, and on Intel boot with intel_iommu=on",
+        );
+    }
+    if !vfio::remaps_interrupts() {
+        return Finding::lacking(
+            "the IOMMU does not remap interrupts; only --device needs that",
+            "turn on interrupt remapping in the firmware",
+        );
+    }
+    let usable: Vec<_> = vfio::bound_devices().into_iter().flat_map(HostDevice::inspect).collect();
+    let Some(first) = usable.first() else {
+        return Finding::lacking(
+            "no device is bound to vfio-pci with all of its IOMMU group",
+            "give one to --device, whose error has the commands",
+        );
+    };
+    let interface = Interface::for_device(first);
+    let count = usable.len();
+    Finding::good(format!("{} through {interface}; {count} bound to vfio-pci", first.address))
 }
 
 fn sandbox() -> Finding {

@@ -1,129 +1,102 @@
-//! IOMMU groups and type 1 containers.
-//!
-//! Only this file knows of them. iommufd would replace it, with an address space for the container
-//! and a device's own file for the group.
+//! IOMMU groups, through which devices are opened.
 
-use std::ffi::CString;
-use std::fs::File;
 use std::io;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
-use std::{ptr, thread};
 
-use vfio_bindings::bindings::vfio::*;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
+use log::debug;
 
+use super::container::Backend;
 use super::error::failed_to;
-use super::ioctl::{self, argsz, call};
-use super::{Address, Device, Error, IovaRanges};
-use crate::GuestRam;
+use super::interface::{open_cdev, open_iommufd, open_node};
+use super::iommufd::Ioas;
+use super::type1::{self, Type1Container};
+use super::{Address, Container, Device, Error, HostDevice};
 
-/// The reset of an open fails while another thread holds the device's lock, as a read of sysfs may.
-const OPEN_TRIES: u32 = 100;
-
-/// The addresses that the devices of some groups can reach. Its pages are pinned until it closes.
-#[derive(Debug)]
-pub struct Container(OwnedFd);
-
-/// Devices that the IOMMU cannot keep apart. One process at a time can have it.
+/// Devices that the IOMMU cannot keep apart. One process at a time can have them.
 #[derive(Debug)]
 pub struct Group {
-    fd: OwnedFd,
+    /// Under type 1, the file that holds the group. Under iommufd, its open devices hold it.
+    file: Option<OwnedFd>,
     container: Arc<Container>,
 }
 
-impl Container {
-    /// The addresses that can be mapped. Each group that joins may take some away.
-    pub fn iova_ranges(&self) -> io::Result<IovaRanges> {
-        IovaRanges::of(self)
-    }
-
-    /// Lets devices reach `ram` at the guest's addresses, as far as those are among the
-    /// [`Self::iova_ranges`]. The guest must be kept from using the rest.
-    pub fn map_ram(&self, ram: &GuestRam) -> io::Result<()> {
-        let valid = self.iova_ranges()?;
-        for region in ram.iter() {
-            let start = region.start_addr().0;
-            for part in valid.within(&(start..start + region.len())) {
-                let host = ram.get_host_address(GuestAddress(part.start));
-                // SAFETY: a guest's RAM is only ever accessed as volatile.
-                unsafe { self.map(part, host.map_err(io::Error::other)?, true) }?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Lets devices reach the memory at `host` as `range`.
-    ///
-    /// # Safety
-    ///
-    /// If it is writable, nothing may rely on its contents from now on.
-    pub unsafe fn map(&self, range: Range<u64>, host: *mut u8, writable: bool) -> io::Result<()> {
-        let mut map = vfio_iommu_type1_dma_map {
-            argsz: argsz::<vfio_iommu_type1_dma_map>(),
-            flags: VFIO_DMA_MAP_FLAG_READ | if writable { VFIO_DMA_MAP_FLAG_WRITE } else { 0 },
-            vaddr: host as u64,
-            iova: range.start,
-            size: range.end - range.start,
-        };
-        // SAFETY: the call reads `map`, and the caller vouches for the memory.
-        match unsafe { call(self, ioctl::IOMMU_MAP_DMA, &raw mut map) } {
-            // Writes by DMA would go unnoticed by a file system that writes pages back.
-            Err(error) if writable && error.raw_os_error() == Some(libc::EFAULT) => {
-                Err(io::Error::other(
-                    "the kernel lets no device write to a file on a disk; put a pmem image on \
-                     tmpfs, or add `,ro` to it",
-                ))
-            }
-            result => result.map(drop),
-        }
-    }
-
-    /// Undoes the mappings within `range`.
-    pub fn unmap(&self, range: Range<u64>) -> io::Result<()> {
-        let mut unmap = vfio_iommu_type1_dma_unmap {
-            argsz: argsz::<vfio_iommu_type1_dma_unmap>(),
-            iova: range.start,
-            size: range.end - range.start,
-            ..Default::default()
-        };
-        // SAFETY: the call reads and updates `unmap`.
-        unsafe { call(self, ioctl::IOMMU_UNMAP_DMA, &raw mut unmap) }.map(drop)
-    }
+/// A device that has been neither opened nor reset.
+#[derive(Debug)]
+pub struct ClosedDevice {
+    address: Address,
+    /// Under iommufd, the device's own file, which is not bound yet.
+    cdev: Option<OwnedFd>,
 }
 
 impl Group {
-    /// Takes the group with this number. It joins `container` if their IOMMUs allow that, and
-    /// otherwise gets a new one.
-    pub fn open(number: u32, container: Option<&Arc<Container>>) -> Result<Self, Error> {
-        let fd = open(format!("/dev/vfio/{number}"))?;
-        log::debug!("opened IOMMU group {number}");
-        let join = |container: &Container| {
-            let mut raw = container.0.as_raw_fd();
-            // SAFETY: the call reads one descriptor's number.
-            unsafe { call(&fd, ioctl::GROUP_SET_CONTAINER, &raw mut raw) }
+    /// Takes the group of `host`, through iommufd if the host offers that to this user. The group
+    /// joins `shared` if it can, and otherwise gets a new container.
+    pub fn open(host: &HostDevice, shared: Option<&Arc<Container>>) -> Result<Self, Error> {
+        let path = PathBuf::from(format!("/dev/vfio/{}", host.group));
+        // The group's file is busy whichever interface the owner uses. iommufd would show that
+        // only on opening a device, when the guest may be booting already.
+        let file = match open_node(&path) {
+            Err(Error::Busy) => return Err(Error::Busy),
+            opened => opened,
         };
-        if let Some(container) = container.filter(|container| join(container).is_ok()) {
-            return Ok(Self { fd, container: Arc::clone(container) });
-        }
-        let container = Container(open("/dev/vfio/vfio".into())?);
-        join(&container).map_err(failed_to("put its group in a container"))?;
-        let kind = ptr::without_provenance_mut::<()>(VFIO_TYPE1v2_IOMMU as usize);
-        // SAFETY: the argument is a plain number.
-        unsafe { call(&container, ioctl::SET_IOMMU, kind) }.map_err(|error| {
-            match error.raw_os_error() {
-                Some(libc::EPERM) => Error::NoInterruptRemapping,
-                _ => Error::Io("set up its IOMMU, which takes vfio_iommu_type1", error),
+        let group = match open_iommufd(host) {
+            Ok(iommufd) => {
+                // The kernel binds no cdev while the group's file is open.
+                drop(file);
+                Self::under_iommufd(host, iommufd, shared)?
             }
-        })?;
-        Ok(Self { fd, container: Arc::new(container) })
+            // A kernel may have been built without groups' files.
+            Err(error) if !path.exists() => return Err(error),
+            Err(error) => {
+                debug!("{}: iommufd is not to be had: {error}", host.address);
+                Self::under_type1(file?, shared)?
+            }
+        };
+        debug!("opened IOMMU group {} through {}", host.group, group.container.interface());
+        Ok(group)
     }
 
-    /// Wraps a group that another process has opened.
-    pub fn adopt(fd: OwnedFd, container: OwnedFd) -> Self {
-        Self { fd, container: Arc::new(Container(container)) }
+    fn under_iommufd(
+        host: &HostDevice,
+        iommufd: OwnedFd,
+        shared: Option<&Arc<Container>>,
+    ) -> Result<Self, Error> {
+        let reserved = host.reserved_regions()?;
+        // One address space serves any number of IOMMUs, and pins its pages once.
+        if let Some(container) = shared
+            && let Backend::Iommufd(ioas) = &container.0
+        {
+            ioas.reserve(reserved);
+            return Ok(Self { file: None, container: Arc::clone(container) });
+        }
+        let ioas = Ioas::allocate(iommufd).map_err(failed_to("make an I/O address space"))?;
+        ioas.reserve(reserved);
+        Ok(Self { file: None, container: Arc::new(Container(Backend::Iommufd(ioas))) })
+    }
+
+    fn under_type1(file: OwnedFd, shared: Option<&Arc<Container>>) -> Result<Self, Error> {
+        if let Some(container) = shared
+            && let Backend::Type1(type1) = &container.0
+            && type1.add_group(file.as_fd()).is_ok()
+        {
+            return Ok(Self { file: Some(file), container: Arc::clone(container) });
+        }
+        let type1 = Type1Container::set_up(open_node("/dev/vfio/vfio".as_ref())?, file.as_fd())?;
+        Ok(Self { file: Some(file), container: Arc::new(Container(Backend::Type1(type1))) })
+    }
+
+    /// Wraps a group that another process has opened under type 1.
+    pub fn adopt_type1(file: OwnedFd, container: OwnedFd) -> Self {
+        let container = Container(Backend::Type1(Type1Container(container)));
+        Self { file: Some(file), container: Arc::new(container) }
+    }
+
+    /// Wraps a group whose devices another process has attached to an address space of `iommufd`.
+    pub fn adopt_iommufd(iommufd: OwnedFd, ioas_id: u32) -> Self {
+        let container = Container(Backend::Iommufd(Ioas::adopt(iommufd, ioas_id)));
+        Self { file: None, container: Arc::new(container) }
     }
 
     /// The group's container.
@@ -131,47 +104,39 @@ impl Group {
         &self.container
     }
 
+    /// The group's own file, which only type 1 has.
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Does the quick part of opening a device of the group.
+    pub fn find_device(&self, host: &HostDevice) -> Result<ClosedDevice, Error> {
+        let cdev = match self.container.0 {
+            Backend::Iommufd(_) => Some(open_cdev(host)?),
+            Backend::Type1(_) => None,
+        };
+        Ok(ClosedDevice { address: host.address, cdev })
+    }
+
     /// Opens a device of the group. The kernel tries to reset it, which takes about 100 ms, and does
     /// so again when it is closed, however this process ends.
-    pub fn open_device(&self, address: Address) -> Result<Device, Error> {
-        let open = || {
-            let name = CString::new(address.to_string())?;
-            // SAFETY: the call reads a C string, and returns a descriptor that nothing else owns.
-            unsafe {
-                call(self, ioctl::GROUP_GET_DEVICE_FD, name.as_ptr().cast_mut())
-                    .map(|fd| OwnedFd::from_raw_fd(fd))
+    pub fn open_device(&self, device: ClosedDevice) -> Result<Device, Error> {
+        debug!("{}: opening the device, which resets it", device.address);
+        let opened = match (&self.container.0, device.cdev, self.file()) {
+            (Backend::Iommufd(ioas), Some(cdev), _) => {
+                ioas.bind_and_attach(cdev.as_fd())?;
+                Ok(cdev)
             }
+            (_, _, Some(group)) => type1::open_device(group, device.address),
+            _ => Err(io::Error::other("it was found through another group")),
         };
-        log::debug!("{address}: opening the device, which resets it");
-        let mut opened = open();
-        for _ in 1..OPEN_TRIES {
-            if !opened.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-                break;
-            }
-            thread::sleep(Duration::from_millis(10));
-            opened = open();
-        }
         opened.and_then(Device::adopt).map_err(failed_to("open it"))
     }
 }
 
-fn open(path: String) -> Result<OwnedFd, Error> {
-    let opened = File::options().read(true).write(true).open(&path);
-    opened.map(OwnedFd::from).map_err(|error| match error.kind() {
-        io::ErrorKind::ResourceBusy => Error::Busy,
-        io::ErrorKind::PermissionDenied => Error::Denied(path),
-        _ => Error::Io("open its files in /dev/vfio", error),
-    })
-}
-
-impl AsFd for Container {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl AsFd for Group {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+impl ClosedDevice {
+    /// The device's own file, which only iommufd has before the device is open.
+    pub fn cdev(&self) -> Option<BorrowedFd<'_>> {
+        self.cdev.as_ref().map(AsFd::as_fd)
     }
 }

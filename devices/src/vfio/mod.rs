@@ -2,29 +2,35 @@
 //!
 //! A [`HostDevice`] is what sysfs says of one. Its [`Group`] gives access to it, within a
 //! [`Container`] that holds what it may reach by DMA. An open [`Device`] becomes a [`Function`] on
-//! the guest's bus.
+//! the guest's bus. Groups and containers hide which [`Interface`] of the kernel's is behind them.
 
 mod address;
+mod container;
 mod counters;
 mod device;
 mod error;
 mod function;
 mod group;
+mod interface;
 mod ioctl;
+mod iommufd;
 mod iova;
 mod sysfs;
+mod type1;
 
 use std::io;
 use std::ops::Range;
 
 pub use address::Address;
+pub use container::Container;
 pub use counters::Counters;
 pub use device::Device;
 pub use error::Error;
 pub use function::{DeferredFunction, Function, FunctionConfig};
-pub use group::{Container, Group};
+pub use group::{ClosedDevice, Group};
+pub use interface::Interface;
 pub use iova::IovaRanges;
-pub use sysfs::{Bar, HostDevice};
+pub use sysfs::{Bar, HostDevice, bound_devices, remaps_interrupts};
 
 use turnstile_sys::Event;
 

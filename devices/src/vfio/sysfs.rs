@@ -1,7 +1,8 @@
 //! What can be known of a device without opening it, which takes a reset.
 
 use std::fs;
-use std::path::Path;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use super::error::failed_to;
 use super::{Address, Error};
@@ -77,6 +78,46 @@ impl HostDevice {
             can_reset: dir.join("reset").exists(),
         })
     }
+
+    /// The device's own file in `/dev`, if the kernel makes such files.
+    pub(super) fn cdev(&self) -> Option<PathBuf> {
+        let entry = self.address.sysfs().join("vfio-dev").read_dir().ok()?.next()?.ok()?;
+        // The directory is there without the cdev too, but has no device number then.
+        if !entry.path().join("dev").exists() {
+            return None;
+        }
+        Some(Path::new("/dev/vfio/devices").join(entry.file_name()))
+    }
+
+    /// The addresses that the IOMMU does not translate for the device's group.
+    pub(super) fn reserved_regions(&self) -> Result<Vec<Range<u64>>, Error> {
+        let path = self.address.sysfs().join("iommu_group/reserved_regions");
+        let text = fs::read_to_string(path).map_err(failed_to("read its reserved regions"))?;
+        Ok(text.lines().filter_map(parse_reserved_region).collect())
+    }
+}
+
+/// The addresses of the host's devices that are bound to vfio-pci, in ascending order.
+pub fn bound_devices() -> Vec<Address> {
+    let mut addresses = Vec::new();
+    for device in fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten() {
+        if link_name(&device.path().join("driver")).is_some_and(|driver| is_vfio(&driver))
+            && let Ok(address) = device.file_name().to_string_lossy().parse()
+        {
+            addresses.push(address);
+        }
+    }
+    addresses.sort();
+    addresses
+}
+
+/// Whether an IOMMU remaps the host's interrupts. Linux marks their controllers' names if so.
+pub fn remaps_interrupts() -> bool {
+    let mut interrupts = fs::read_dir("/sys/kernel/irq").into_iter().flatten().flatten();
+    interrupts.any(|interrupt| {
+        let controller = fs::read_to_string(interrupt.path().join("chip_name"));
+        controller.is_ok_and(|name| name.starts_with("IR-"))
+    })
 }
 
 fn bind_commands(address: Address, has_driver: bool) -> String {
@@ -99,11 +140,26 @@ fn link_name(link: &Path) -> Option<String> {
     Some(link.read_link().ok()?.file_name()?.to_str()?.into())
 }
 
+/// A line has the first address, the last and a type.
+fn parse_reserved_region(line: &str) -> Option<Range<u64>> {
+    let mut fields = line.split(' ');
+    let first = parse_hex(fields.next()?)?;
+    let last = parse_hex(fields.next()?)?;
+    // The firmware needs such a region only until the device is given to a guest.
+    if fields.next()? == "direct-relaxable" {
+        return None;
+    }
+    Some(first..last.saturating_add(1))
+}
+
+fn parse_hex(text: &str) -> Option<u64> {
+    u64::from_str_radix(text.strip_prefix("0x")?, 16).ok()
+}
+
 /// Each line has a start, an end and flags. The first six are the BARs.
 fn parse_bars(resources: &str) -> Vec<Bar> {
     let parse = |(index, line): (u8, &str)| {
-        let mut numbers =
-            line.split(' ').map(|it| u64::from_str_radix(it.strip_prefix("0x")?, 16).ok());
+        let mut numbers = line.split(' ').map(parse_hex);
         let start = numbers.next()??;
         let end = numbers.next()??;
         let flags = numbers.next()??;
@@ -123,6 +179,17 @@ fn parse_bars(resources: &str) -> Vec<Bar> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_region_that_the_firmware_gives_up_is_not_reserved() {
+        let lines = [
+            "0x0000000000000000 0x0000000000ffffff direct-relaxable",
+            "0x000000007b461000 0x000000007b470fff direct",
+            "0x00000000fee00000 0x00000000feefffff msi",
+        ];
+        let expected = [None, Some(0x7b46_1000..0x7b47_1000), Some(0xfee0_0000..0xfef0_0000)];
+        assert_eq!(lines.map(parse_reserved_region), expected);
+    }
 
     #[test]
     fn ports_upper_halves_and_the_rom_are_no_bars() {

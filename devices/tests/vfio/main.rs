@@ -99,7 +99,7 @@ fn a_device_with_no_other_interrupt_is_refused() {
 fn ram_is_mapped_around_what_the_iommu_reserves() {
     const RAM: Range<u64> = 0..0x80_0000;
     let file = || tempfile::tempfile().unwrap().into();
-    let group = Group::adopt(file(), file());
+    let group = Group::adopt_type1(file(), file());
     let memory = GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 0x80_0000)]).unwrap();
     let ram = GuestRam::new(memory, Vec::new(), Vec::new());
 

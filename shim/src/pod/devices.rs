@@ -84,20 +84,38 @@ impl Drop for AttachedDevice {
     }
 }
 
-/// The group and the address of each function that a container is granted, apart from bridges.
-pub fn granted(spec: &Spec) -> Result<Vec<(u32, String)>> {
-    let mut functions = Vec::new();
-    for group in spec.vfio_groups() {
-        let members = PathBuf::from(format!("/sys/kernel/iommu_groups/{group}/devices")).read_dir();
-        let members = members.with_context(|| format!("linux.devices: /dev/vfio/{group}"))?;
-        for member in members.flatten() {
-            let driver = member.path().join("driver").read_link().unwrap_or_default();
-            if driver.to_string_lossy().contains("vfio") {
-                functions.push((group, member.file_name().to_string_lossy().into_owned()));
+/// Each function that a container is granted: the path of the file that grants it, and its address.
+pub fn granted(spec: &Spec) -> Result<Vec<(String, String)>> {
+    let mut functions: Vec<(String, String)> = Vec::new();
+    for node in spec.vfio_nodes() {
+        let path = format!("/dev/vfio/{node}");
+        for address in functions_of(node).with_context(|| format!("linux.devices: {path}"))? {
+            // A device plug-in may grant both the group's file and the function's own.
+            if !functions.iter().any(|(_, earlier)| *earlier == address) {
+                functions.push((path.clone(), address));
             }
         }
     }
     Ok(functions)
+}
+
+/// The addresses of the functions, apart from bridges, that a name below `/dev/vfio` stands for.
+fn functions_of(node: &str) -> Result<Vec<String>> {
+    if let Some(number) = node.strip_prefix("devices/vfio") {
+        let number: u32 = number.parse()?;
+        let device = fs::read_link(format!("/sys/class/vfio-dev/vfio{number}/device"))?;
+        return Ok(vec![device.file_name().unwrap_or_default().display().to_string()]);
+    }
+    // The container's file, `vfio`, stands for no function.
+    let Ok(group) = node.parse::<u32>() else { return Ok(Vec::new()) };
+    let mut addresses = Vec::new();
+    for member in fs::read_dir(format!("/sys/kernel/iommu_groups/{group}/devices"))?.flatten() {
+        let driver = member.path().join("driver").read_link().unwrap_or_default();
+        if driver.to_string_lossy().contains("vfio") {
+            addresses.push(member.file_name().display().to_string());
+        }
+    }
+    Ok(addresses)
 }
 
 /// Whether any function of the host's is bound to VFIO.

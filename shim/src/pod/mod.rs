@@ -284,10 +284,10 @@ impl Pod {
     fn attach_devices(&self, spec: &Spec) -> Result<(Vec<Arc<AttachedDevice>>, Vec<Node>)> {
         let mut attached = Vec::new();
         let mut nodes = Vec::new();
-        for (group, address) in devices::granted(spec)? {
+        for (path, address) in devices::granted(spec)? {
             let attach = || AttachedDevice::function(&self.client, &address);
             let function = attached.push_mut(self.functions.get(address.clone(), attach)?);
-            nodes.extend(function.nodes(&format!("/dev/vfio/{group}"))?);
+            nodes.extend(function.nodes(&path)?);
         }
         for (path, device) in spec.block_devices() {
             let attach = || AttachedDevice::block(&self.client, device).context(path.to_owned());

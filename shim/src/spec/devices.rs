@@ -50,9 +50,10 @@ impl Spec {
         self.json["linux"]["resources"]["devices"].as_array().into_iter().flatten()
     }
 
-    /// The IOMMU groups that the container is granted.
-    pub fn vfio_groups(&self) -> impl Iterator<Item = u32> {
-        self.devices().filter_map(|it| path_of(it)?.strip_prefix("/dev/vfio/")?.parse().ok())
+    /// The names below `/dev/vfio` that the container is granted: groups' numbers, and devices'
+    /// own files such as `devices/vfio0`.
+    pub fn vfio_nodes(&self) -> impl Iterator<Item = &str> {
+        self.devices().filter_map(|it| path_of(it)?.strip_prefix("/dev/vfio/"))
     }
 
     /// Each with its path in the container.
@@ -147,7 +148,7 @@ fn is_universal(device: &Value) -> bool {
 }
 
 fn is_vfio(device: &Value) -> bool {
-    path_of(device).is_some_and(|path| path.starts_with("/dev/vfio/"))
+    path_of(device).is_some_and(|path| path.starts_with("/dev/vfio/") || path == "/dev/iommu")
 }
 
 #[cfg(test)]

@@ -130,7 +130,7 @@ fn confine(modules: Option<PathBuf>, has_pool: bool) -> io::Result<()> {
     }
     let read = ["/sys", "/proc/self/status"].map(PathBuf::from).into_iter().chain(modules);
     let mut paths: Vec<_> = read.map(|path| (path, Access::Read)).collect();
-    paths.push(("/dev/vfio".into(), Access::Use));
+    paths.extend(["/dev/vfio", "/dev/iommu"].map(|path| (path.into(), Access::Use)));
     paths.extend(control::directory().map(|it| (it, Access::Remove)));
     let mut devices = vec![&block::POLICY, &net::POLICY, &mem::POLICY, &vfio::POLICY];
     if has_pool {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 
-use turnstile_lab::{Process, virtual_functions};
+use turnstile_lab::{Process, virtual_functions, wants_iommufd};
 
 use crate::daemon::Daemon;
 
@@ -10,6 +10,16 @@ use crate::daemon::Daemon;
 fn group(function: usize) -> String {
     let link = format!("/sys/bus/pci/devices/{}/iommu_group", virtual_functions()[function]);
     format!("/dev/vfio/{}", fs::read_link(link).unwrap().file_name().unwrap().display())
+}
+
+/// What a device plug-in grants for a function: its cdev if the host has iommufd, or else its group.
+fn node(function: usize) -> String {
+    if !wants_iommufd() {
+        return group(function);
+    }
+    let dir = format!("/sys/bus/pci/devices/{}/vfio-dev", virtual_functions()[function]);
+    let name = fs::read_dir(dir).unwrap().next().unwrap().unwrap().file_name();
+    format!("/dev/vfio/devices/{}", name.display())
 }
 
 #[test]
@@ -33,7 +43,7 @@ fn what_one_container_writes_through_a_function_a_pods_reads_through_another() {
     let before = on_the_bus();
     for _ in 0..2 {
         let script = "head -n1 /dev/nvme*n1; grep ' / ' /proc/mounts | cut -d' ' -f1,3";
-        let output = run(&[&in_pod[..], &["--device", &group(1)]].concat(), script);
+        let output = run(&[&in_pod[..], &["--device", &node(1)]].concat(), script);
         assert_eq!(output, "through\n/dev/vdb ext4\n");
         File::open(group(1)).expect("the running VM has let go of it");
     }

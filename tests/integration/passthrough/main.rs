@@ -1,6 +1,7 @@
 //! Devices of the emulated host in Linux guests, through its vfio-pci driver and its IOMMU.
 //!
-//! A boot takes seconds, so each guest is asked several things.
+//! A boot takes seconds, so each guest is asked several things. With `TURNSTILE_LAB_IOMMUFD` set
+//! the host has iommufd, and otherwise only type 1.
 
 #![allow(clippy::unwrap_used, reason = "a failure in a helper is a failed test")]
 
@@ -12,6 +13,7 @@ mod config;
 #[allow(dead_code, unused_imports, reason = "these tests use a part")]
 mod guests;
 mod hot_plug;
+mod interface;
 mod mapped_files;
 mod network;
 mod pool;

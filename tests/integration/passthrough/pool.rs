@@ -1,8 +1,9 @@
 //! `turnstile pool`: lending, refilling, and what is left when either side dies.
 
-use turnstile_lab::Signal;
+use turnstile_lab::TestDevice::{FirstOfPair, SecondOfPair};
+use turnstile_lab::{Signal, wants_iommufd};
 
-use crate::support::{Guest, NO_NVME_DRIVER, NVME, OPEN_BARS, Pool, Turn, Vm, procfs};
+use crate::support::{Guest, MEMORY_MIB, NO_NVME_DRIVER, NVME, OPEN_BARS, Pool, Turn, Vm, procfs};
 
 /// Checks that the guest has a working disk that no pool gave it, and that it says so.
 #[track_caller]
@@ -26,6 +27,8 @@ fn a_pool_lends_to_one_vm_at_a_time_keeps_nothing_of_the_loan_and_refills() {
     let (_, ram) = procfs::ram(&guest.process);
     assert!(prepared.contains(&ram) && !procfs::files(&pool.process).contains(&ram));
     assert_eq!(procfs::vfio_descriptors(&pool.process), [""; 0]);
+    procfs::assert_uses_iommufd(&guest.process, wants_iommufd());
+    assert_eq!([&pool.process, &guest.process].map(procfs::pinned_mib), [MEMORY_MIB, 0]);
 
     Vm::new().device(vf).flag("--pool", &pool.socket).assert_fails_with(&[vf, "another VM"]);
     guest.verify_disk(0..1);
@@ -56,6 +59,23 @@ fn after_a_vm_is_killed_the_next_sees_neither_its_memory_nor_its_device_state() 
     assert!(!procfs::ram_contains(&second.process, MARKER));
     assert!(!controller_is_enabled(&mut second));
     second.finish();
+}
+
+#[test]
+#[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
+fn a_group_is_not_ready_again_while_a_copy_of_one_of_its_devices_is_open() {
+    let _turn = Turn::take();
+    let [first, second] = [FirstOfPair.address(), SecondOfPair.address()];
+    let mut pool = Pool::start(&[], first, &[second]);
+    let guest = pool.lend(first, Vm::new().device(first).device(second));
+    let copy = procfs::copy_last_device(&guest.process);
+    guest.finish();
+    pool.process.wait_for(&format!("{second} returned\n"));
+    pool.process.wait_for_stderr("another process has its IOMMU group");
+    Vm::new().device(first).assert_fails_with(&[first, "in use"]);
+
+    drop(copy);
+    pool.wait_until_ready(first);
 }
 
 fn controller_is_enabled(guest: &mut Guest) -> bool {

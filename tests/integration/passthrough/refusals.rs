@@ -50,11 +50,7 @@ fn a_device_without_a_reset_is_refused_by_any_spelling_unless_that_is_accepted()
 #[test]
 fn too_low_a_limit_on_locked_memory_is_refused_with_the_amount_needed() {
     let turn = Turn::take();
-    let limited_to = |kib: u64| {
-        let limit = format!("--memlock={}", kib << 10);
-        let wrapper = ["prlimit", &limit, "setpriv", "--bounding-set=-ipc_lock,-sys_resource"];
-        Vm::under(&wrapper).device(turn.vf(0))
-    };
+    let limited_to = |kib| Vm::with_memlock_kib(kib).device(turn.vf(0));
     let needed_kib = MEMORY_MIB << 10;
     limited_to(8 << 10).assert_fails_with(&["ulimit -l", &needed_kib.to_string()]);
     let mut guest = limited_to(needed_kib).boot();

@@ -153,7 +153,7 @@ impl DeviceManager {
             let entry = Device {
                 pci_slot: Some(slot),
                 is_removable: true,
-                _group: Some(opened.group),
+                _lease: Some(opened.lease),
                 ..Device::default()
             };
             self.insert(&id, entry);

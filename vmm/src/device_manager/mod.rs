@@ -25,7 +25,7 @@ use turnstile_devices::rate_limit::{Limiter, Limits};
 use turnstile_devices::virtio::{MmioTransport, VirtioHandle};
 use turnstile_devices::window::Window;
 use turnstile_sys as sys;
-use vfio::{AttachedGroup, VfioHotplug, VfioResources};
+use vfio::{FunctionLease, VfioHotplug, VfioResources};
 
 use crate::arch::{Board, Platform};
 use crate::config::Transport;
@@ -57,8 +57,8 @@ struct Device {
     virtio: Option<(VirtioHandle, Arc<DeviceCounters>)>,
     /// Each limiter comes with what it adds to the device's ID, such as `-rx`.
     limiters: Vec<(&'static str, Arc<Limiter>)>,
-    /// The IOMMU group of a function that was hot-plugged.
-    _group: Option<Arc<AttachedGroup>>,
+    /// What a function that was hot-plugged holds of VFIO.
+    _lease: Option<FunctionLease>,
 }
 
 /// All that it takes to add a device.
@@ -222,7 +222,7 @@ impl DeviceManager {
             is_removable: arrives == AttachTime::ByHotPlug,
             virtio: Some((placed.handle, placed.counters)),
             limiters,
-            _group: None,
+            _lease: None,
         };
         self.insert(id, device);
         Ok(())

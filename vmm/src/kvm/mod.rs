@@ -11,7 +11,7 @@ use std::io;
 use kvm_ioctls::Kvm;
 pub(crate) use prefault::{SpareVcpu, prefault_for_guest};
 pub(crate) use stats::{StatsFile, StatsValues};
-pub(crate) use vfio::KnownGroup;
+pub(crate) use vfio::KnownFile;
 pub(crate) use vm::KvmVm;
 
 use crate::error::{Context, Error};

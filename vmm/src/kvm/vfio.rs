@@ -2,21 +2,21 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use kvm_bindings::*;
 use turnstile_devices::hypervisor::Gsi;
-use turnstile_devices::vfio::{DirectAccess, Group};
+use turnstile_devices::vfio::DirectAccess;
 use turnstile_sys::{self as sys, Event};
 
 use super::vm::KvmVm;
 
-/// A group that KVM has been told of, so that it honours a guest's cache flushes if the group's DMA
-/// is not coherent. KVM keeps it open until this is dropped.
-pub(crate) struct KnownGroup {
+/// A group's file or a device's cdev that KVM has been told of, so that it honours a guest's cache
+/// flushes if the DMA is not coherent. The file stays open until this is dropped.
+pub(crate) struct KnownFile {
     vm: Arc<KvmVm>,
-    group: Arc<Group>,
+    file: OwnedFd,
 }
 
 impl DirectAccess for KvmVm {
@@ -34,27 +34,28 @@ impl DirectAccess for KvmVm {
     }
 }
 
-impl KnownGroup {
-    pub(crate) fn new(vm: &Arc<KvmVm>, group: &Arc<Group>) -> io::Result<Self> {
-        vm.change_groups(KVM_DEV_VFIO_FILE_ADD, group)?;
-        Ok(Self { vm: Arc::clone(vm), group: Arc::clone(group) })
+impl KnownFile {
+    pub(crate) fn new(vm: &Arc<KvmVm>, file: BorrowedFd<'_>) -> io::Result<Self> {
+        let file = file.try_clone_to_owned()?;
+        vm.change_files(KVM_DEV_VFIO_FILE_ADD, &file)?;
+        Ok(Self { vm: Arc::clone(vm), file })
     }
 }
 
-impl Drop for KnownGroup {
+impl Drop for KnownFile {
     fn drop(&mut self) {
-        // This fails only for a group that was never added.
-        let _ = self.vm.change_groups(KVM_DEV_VFIO_FILE_DEL, &self.group);
+        // This fails only for a file that was never added.
+        let _ = self.vm.change_files(KVM_DEV_VFIO_FILE_DEL, &self.file);
     }
 }
 
 impl KvmVm {
-    fn change_groups(&self, change: u32, group: &Group) -> io::Result<()> {
+    fn change_files(&self, change: u32, file: &OwnedFd) -> io::Result<()> {
         let mut vfio = sys::lock(&self.vfio_device);
         let mut kind =
             kvm_create_device { type_: kvm_device_type_KVM_DEV_TYPE_VFIO, fd: 0, flags: 0 };
         let device = vfio.take().map_or_else(|| self.fd.create_device(&mut kind), Ok)?;
-        let fd = group.as_fd().as_raw_fd();
+        let fd = file.as_raw_fd();
         let addr = (&raw const fd) as u64;
         let attribute =
             kvm_device_attr { flags: 0, group: KVM_DEV_VFIO_FILE, attr: change.into(), addr };

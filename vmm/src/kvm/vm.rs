@@ -27,7 +27,7 @@ pub(crate) struct KvmVm {
     pub(crate) fd: VmFd,
     msi: Mutex<MsiRoutes>,
     pub(super) slots: Mutex<Slots>,
-    /// KVM allows one VFIO device, which is made for the first group.
+    /// KVM allows one VFIO device, which is made for the first file.
     pub(super) vfio_device: Mutex<Option<DeviceFd>>,
     /// KVM reaches into the memory for as long as a vCPU can run.
     pub(crate) memory: GuestRam,

@@ -24,6 +24,12 @@ impl Vm {
         Self::build(wrapper, MEMORY_MIB)
     }
 
+    /// Turnstile may pin only so much, and cannot raise that limit.
+    pub fn with_memlock_kib(kib: u64) -> Self {
+        let limit = format!("--memlock={}", kib << 10);
+        Self::under(&["prlimit", &limit, "setpriv", "--bounding-set=-ipc_lock,-sys_resource"])
+    }
+
     pub fn with_memory(mebibytes: u64) -> Self {
         Self::build(&[], mebibytes)
     }

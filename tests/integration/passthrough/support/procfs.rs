@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::makedev;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use turnstile_lab::Process;
 
 use super::{MEMORY_MIB, hex};
@@ -13,10 +15,43 @@ use super::{MEMORY_MIB, hex};
 /// A file's device and inode.
 pub type FileId = (u64, u64);
 
-/// The names of its descriptors that have to do with VFIO.
+/// The names of its descriptors that have to do with VFIO or iommufd.
 pub fn vfio_descriptors(process: &Process) -> Vec<String> {
     let targets = descriptors(process).filter_map(|entry| entry.path().read_link().ok());
-    targets.map(|path| path.display().to_string()).filter(|name| name.contains("vfio")).collect()
+    let names = targets.map(|path| path.display().to_string());
+    names.filter(|name| name.contains("vfio") || name == "/dev/iommu").collect()
+}
+
+/// Checks that it has a device through iommufd, or through type 1, and nothing of the other.
+#[track_caller]
+pub fn assert_uses_iommufd(process: &Process, expected: bool) {
+    let names = vfio_descriptors(process);
+    let has = |prefix| names.iter().any(|name| name.starts_with(prefix));
+    let found = [has("/dev/iommu"), has("/dev/vfio/devices/"), !has("/dev/vfio/vfio")];
+    assert_eq!(found, [expected; 3], "{names:?}");
+}
+
+/// The memory that is on its account, in MiB: type 1 calls that locked, and iommufd pinned.
+pub fn pinned_mib(process: &Process) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+    let kib = |key| {
+        let value = status.lines().find_map(|line| line.strip_prefix(key)).unwrap();
+        value.trim_end_matches("kB").trim().parse::<u64>().unwrap()
+    };
+    (kib("VmLck:") + kib("VmPin:")) >> 10
+}
+
+/// A copy of its last descriptor of a device, such as a child of a VM's might be left with.
+pub fn copy_last_device(process: &Process) -> OwnedFd {
+    let is_device = |entry: &fs::DirEntry| {
+        let name = entry.path().read_link().unwrap_or_default().display().to_string();
+        name.contains("vfio-device") || name.starts_with("/dev/vfio/devices/")
+    };
+    let entry = descriptors(process).filter(is_device).last().unwrap();
+    let number = entry.file_name().to_str().unwrap().parse().unwrap();
+    let pid = Pid::from_raw(process.id().try_into().unwrap()).unwrap();
+    let pidfd = pidfd_open(pid, PidfdFlags::empty()).unwrap();
+    pidfd_getfd(pidfd, number, PidfdGetfdFlags::empty()).unwrap()
 }
 
 /// Every file that it has open or mapped.

@@ -1,21 +1,23 @@
 //! Opens a VM's functions and maps its memory for them: before the guest starts, or beside its boot.
 
+use std::convert::Infallible;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Once, OnceLock};
 use std::thread::JoinHandle;
 
 use turnstile_devices::bus::BusDevice;
-use turnstile_devices::vfio::{Bar, Counters, DeferredFunction};
+use turnstile_devices::vfio::{Bar, Counters, DeferredFunction, Interface};
 
 use super::dma::DmaRegions;
-use super::function::{device_id, function_config};
+use super::function::{device_id, function_config, tell_kvm_of_group};
 use super::resources::{GroupLeases, VfioResources};
 use crate::device_manager::bus::DeviceBus;
 use crate::device_manager::context::VmContext;
 use crate::end::End;
 use crate::error::{Context, Error};
-use crate::kvm::KnownGroup;
+use crate::kvm::KnownFile;
 use crate::memory::{Collapser, Windows};
 use crate::meter::{PassthroughProbe, Timeline};
 
@@ -23,7 +25,7 @@ use crate::meter::{PassthroughProbe, Timeline};
 #[derive(Default)]
 pub(crate) struct BootGroups {
     tasks: Vec<JoinHandle<()>>,
-    known_to_kvm: Vec<KnownGroup>,
+    known_to_kvm: Vec<KnownFile>,
     leases: GroupLeases,
 }
 
@@ -61,13 +63,14 @@ impl BootGroups {
         bus.platform
             .add_passthrough_register(Arc::clone(&progress) as _)
             .context("create a port")?;
+        let (opening, all_opened) = mpsc::channel();
+        let collapser = collapser.take();
         let map =
-            mapping_task(&resources, dma.clone(), vm, collapser.take(), Arc::clone(&progress));
+            mapping_task(&resources, dma.clone(), vm, collapser, all_opened, Arc::clone(&progress));
         let maps_in_background = resources.fast_start.memory && !resources.is_all_mapped();
         self.leases = std::mem::take(&mut resources.leases);
         for group in &self.leases.groups {
-            let known = KnownGroup::new(&vm.kvm_vm, group).context("tell KVM of an IOMMU group")?;
-            self.known_to_kvm.push(known);
+            self.known_to_kvm.extend(tell_kvm_of_group(group, vm)?);
         }
 
         let mut high_bars = windows.device_bars.iter().copied();
@@ -81,26 +84,30 @@ impl BootGroups {
             let counters = Arc::new(Counters::new(claimed.host.address, vm.threads.clone()));
             let function_config =
                 function_config(vm, slot, bars, Arc::clone(&progress.is_mapped), &counters);
-            let pooled = claimed.pooled.is_some();
-            vm.meter.add_device(&id, PassthroughProbe { pooled, counters });
+            vm.meter.add_device(&id, PassthroughProbe { pooled: claimed.is_pooled, counters });
+            self.known_to_kvm.extend(claimed.tell_kvm(vm)?);
 
+            // A function that is open already is not worth a thread.
+            let opens_in_background = resources.fast_start.open && !claimed.is_open();
             let progress = Arc::clone(&progress);
+            let opening = opening.clone();
             let open = move || {
                 // The send fails only if the slot has gone, and the VM with it.
                 let _ = deliver.send(claimed.open(function_config)?);
                 if progress.unopened.fetch_sub(1, Ordering::Relaxed) == 1 {
                     progress.timeline.mark("device_open");
                 }
+                drop(opening);
                 Ok(())
             };
-            // A function from the pool is open already, and not worth a thread.
-            if resources.fast_start.open && !pooled {
+            if opens_in_background {
                 self.spawn(id.clone(), vm, open)?;
             } else {
                 open()?;
             }
             slots.push((id, slot));
         }
+        drop(opening);
         if maps_in_background {
             self.spawn("dma-map".into(), vm, map)?;
         } else {
@@ -138,12 +145,14 @@ impl Drop for BootGroups {
     }
 }
 
-/// The task that maps the guest's memory for DMA.
+/// The task that maps the guest's memory for DMA. `all_opened` disconnects once each function has
+/// been opened, or has failed to be.
 fn mapping_task(
     resources: &VfioResources,
     dma: DmaRegions,
     vm: &VmContext,
     collapser: Option<Collapser>,
+    all_opened: Receiver<Infallible>,
     progress: Arc<Progress>,
 ) -> impl FnOnce() -> Result<(), Error> + use<> {
     let containers = resources.containers();
@@ -155,7 +164,12 @@ fn mapping_task(
         if !is_populated {
             dma.populate(&threads, collapser)?;
         }
+        // iommufd knows what it can map, and pins it, only once a device is attached.
+        if containers.iter().any(|it| it.interface() == Interface::Iommufd) {
+            let Err(_disconnected) = all_opened.recv();
+        }
         for container in &unmapped {
+            dma.check_width(container).map_err(io::Error::other)?;
             container.map_ram(&dma.ram)?;
         }
         for container in &containers {

@@ -41,10 +41,18 @@ impl DmaRegions {
         Ok(())
     }
 
+    fn ram_ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        self.ram.iter().map(|it| it.start_addr().0..it.start_addr().0 + it.len())
+    }
+
+    /// Fails if some of the RAM lies beyond what the container's IOMMU translates.
+    pub(super) fn check_width(&self, container: &Container) -> Result<(), String> {
+        reserved_ram(container, self.ram_ranges()).map(drop)
+    }
+
     /// A guest that is running uses all of its RAM, so a device that comes late must reach it all.
     pub(super) fn check_all_ram(&self, container: &Container) -> Result<(), String> {
-        let ram = self.ram.iter().map(|it| it.start_addr().0..it.start_addr().0 + it.len());
-        match reserved_ram(container, ram)?.first() {
+        match reserved_ram(container, self.ram_ranges())?.first() {
             Some(hole) => Err(format!(
                 "its IOMMU reserves {:#x} to {:#x}, which the guest uses as RAM; give it to the VM from \
                  the start",

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use turnstile_devices::GuestRam;
-use turnstile_devices::vfio::{Address, Counters, Device, Function, Group, HostDevice};
+use turnstile_devices::vfio::{Counters, Function, Group, HostDevice};
 use turnstile_sys as sys;
 
 use super::dma::DmaRegions;
-use super::function::{ClaimedFunction, function_config};
+use super::function::{ClaimedFunction, function_config, tell_kvm_of_group};
 use super::memlock;
+use super::pool::LentDevice;
 use super::resources::{GroupLeases, VfioPolicy, VfioResources, refuse};
 use crate::config::PciDevice;
 use crate::device_manager::context::VmContext;
 use crate::error::{Context, Error};
-use crate::kvm::KnownGroup;
+use crate::kvm::KnownFile;
 use crate::memory::{Collapser, WindowRequest, Windows};
 use crate::meter::PassthroughProbe;
 
@@ -29,12 +30,18 @@ pub(crate) struct VfioHotplug {
 }
 
 /// An IOMMU group that reaches the guest's memory. It must be dropped after its functions.
-pub(crate) struct AttachedGroup {
+struct AttachedGroup {
     /// The functions that the pool has opened, and that are yet to be added.
-    pooled: Mutex<Vec<(Address, Device)>>,
+    lent: Mutex<Vec<LentDevice>>,
     group: Arc<Group>,
-    _known_to_kvm: KnownGroup,
+    _known_to_kvm: Option<KnownFile>,
     _leases: GroupLeases,
+}
+
+/// What must be dropped after a function, and in this order.
+pub(crate) struct FunctionLease {
+    _known_to_kvm: Option<KnownFile>,
+    _group: Arc<AttachedGroup>,
 }
 
 /// A function that is open, and not yet on the bus.
@@ -43,7 +50,7 @@ pub(crate) struct OpenFunction {
     pub(crate) probe: PassthroughProbe,
     /// `None` if the guest is to load no driver.
     pub(crate) modalias: Option<String>,
-    pub(crate) group: Arc<AttachedGroup>,
+    pub(crate) lease: FunctionLease,
 }
 
 impl VfioHotplug {
@@ -80,55 +87,59 @@ impl VfioHotplug {
         if self.open.get(&address.to_string()).is_some_and(|it| it.strong_count() > 0) {
             return Err(refuse(address, "the VM has it already"));
         }
-        let attached = match self.groups.get(&host.group).and_then(Weak::upgrade) {
-            Some(attached) => attached,
-            None => self.attach_group(&host, vm)?,
+        let mapped = self.groups.get(&host.group).and_then(Weak::upgrade);
+        let attached = match &mapped {
+            Some(attached) => Arc::clone(attached),
+            None => self.take_group(&host, vm)?,
         };
-        let pooled = sys::lock(&attached.pooled).extract_if(.., |(it, _)| *it == address).next();
+        let group = Arc::clone(&attached.group);
+        let claimed = ClaimedFunction::new(
+            config.clone(),
+            host.clone(),
+            group,
+            &mut sys::lock(&attached.lent),
+        );
+        let claimed = claimed.map_err(|error| refuse(address, error))?;
+        let lease =
+            FunctionLease { _known_to_kvm: claimed.tell_kvm(vm)?, _group: Arc::clone(&attached) };
         let counters = Arc::new(Counters::new(address, vm.threads.clone()));
         self.open.insert(address.to_string(), Arc::downgrade(&counters));
         // The guest places the BARs of a function that comes late, and has no route for its INTx.
         let bars = host.bars.iter().map(|bar| (*bar, 0)).collect();
         let function_config =
             function_config(vm, 0, bars, Arc::new(OnceLock::from(true)), &counters);
-        let probe = PassthroughProbe { pooled: pooled.is_some(), counters };
-        let claimed = ClaimedFunction {
-            config: config.clone(),
-            host,
-            group: Arc::clone(&attached.group),
-            pooled: pooled.map(|(_, device)| device),
-        };
+        let probe = PassthroughProbe { pooled: claimed.is_pooled, counters };
         let modalias = claimed.modalias().map(String::from);
-        Ok(OpenFunction {
-            function: claimed.open(function_config)?,
-            probe,
-            modalias,
-            group: attached,
-        })
+        let function = claimed.open(function_config)?;
+        // iommufd knows what it can map only once a device is open. The guest cannot see it yet.
+        if mapped.is_none() {
+            self.map_memory(&attached.group, &host, vm)?;
+            self.groups.insert(host.group, Arc::downgrade(&attached));
+        }
+        Ok(OpenFunction { function, probe, modalias, lease })
     }
 
-    fn attach_group(
-        &mut self,
-        host: &HostDevice,
-        vm: &VmContext,
-    ) -> Result<Arc<AttachedGroup>, Error> {
-        memlock::check(self.dma.bytes()).map_err(|problem| refuse(host.address, problem))?;
+    fn take_group(&self, host: &HostDevice, vm: &VmContext) -> Result<Arc<AttachedGroup>, Error> {
         let mut resources =
             VfioResources { policy: self.policy.clone(), ..VfioResources::default() };
-        let mut pooled = Vec::new();
+        let mut lent = Vec::new();
         let mut warnings = Vec::new();
-        let group = resources.take_group(None, host, &mut pooled, &mut warnings)?;
+        let group = resources.take_group(None, host, &mut lent, &mut warnings)?;
         for warning in warnings {
             log::debug!("{warning}");
         }
-        let attached = Arc::new(AttachedGroup {
-            pooled: Mutex::new(pooled),
-            _known_to_kvm: KnownGroup::new(&vm.kvm_vm, &group)
-                .context("tell KVM of an IOMMU group")?,
+        Ok(Arc::new(AttachedGroup {
+            lent: Mutex::new(lent),
+            _known_to_kvm: tell_kvm_of_group(&group, vm)?,
             group,
             _leases: resources.leases,
-        });
-        let container = attached.group.container();
+        }))
+    }
+
+    fn map_memory(&self, group: &Group, host: &HostDevice, vm: &VmContext) -> Result<(), Error> {
+        let container = group.container();
+        memlock::check(self.dma.bytes(), container.interface())
+            .map_err(|problem| refuse(host.address, problem))?;
         self.dma.check_all_ram(container).map_err(|problem| refuse(host.address, problem))?;
         let collapser =
             if self.needs_collapsing { Some(Collapser::new(self.dma.ram.clone())) } else { None };
@@ -137,7 +148,6 @@ impl VfioHotplug {
             .and_then(|()| container.map_ram(&self.dma.ram))
             .and_then(|()| self.dma.map_pmem(container))
             .context("map the guest's memory for DMA")?;
-        self.groups.insert(host.group, Arc::downgrade(&attached));
-        Ok(attached)
+        Ok(())
     }
 }

@@ -15,6 +15,6 @@ mod resources;
 
 pub(super) use attach::BootGroups;
 pub(super) use function::device_id;
-pub(super) use hotplug::AttachedGroup;
+pub(super) use hotplug::FunctionLease;
 pub(crate) use hotplug::VfioHotplug;
 pub(crate) use resources::VfioResources;

@@ -8,16 +8,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use log::debug;
-use turnstile_devices::vfio::{self, Address, Container, Device, Group, HostDevice};
+use turnstile_devices::vfio::{self, Container, Group, HostDevice, Interface};
 use turnstile_init::setup;
 
 use super::function::ClaimedFunction;
-use super::pool::{self, PoolAnswer};
+use super::pool::{self, LentDevice, PoolAnswer};
 use super::{dma, memlock};
 use crate::config::{DmaMap, FastStart, PciDevice, Transport, VmConfig};
 use crate::error::Error;
 use crate::memory::{Backing, HugePages, WindowRequest, Windows};
 use crate::{MIB, arch};
+
+/// Every IOMMU translates the addresses below this, which are those of 36 bits.
+const MIN_IOMMU_END: u64 = 1 << 36;
 
 /// What a VM holds of VFIO before it starts.
 #[derive(Debug, Default)]
@@ -81,21 +84,23 @@ impl VfioResources {
         let takes_ram =
             fast_start.memory && backing.pages == HugePages::Transparent && !backing.sealed;
         let ram_bytes = if takes_ram { Some(memory_bytes) } else { None };
-        let mut pooled = Vec::new();
+        let may_exceed_iommu = arch::ram_ranges(memory_bytes).any(|it| it.end > MIN_IOMMU_END);
+        let mut lent = Vec::new();
         for (device, host) in config.passthrough.devices.iter().zip(hosts) {
             let sibling = resources.functions.iter().find(|other| other.host.group == host.group);
             let group = match sibling {
                 Some(sibling) => Arc::clone(&sibling.group),
-                None => resources.take_group(ram_bytes, &host, &mut pooled, warnings)?,
+                None => resources.take_group(ram_bytes, &host, &mut lent, warnings)?,
             };
-            let opened = pooled.extract_if(.., |(address, _)| *address == host.address).next();
-            let pooled = opened.map(|(_, device)| device);
-            resources.functions.push(ClaimedFunction {
-                config: device.clone(),
-                host,
-                group,
-                pooled,
-            });
+            let address = host.address;
+            let is_iommufd = group.container().interface() == Interface::Iommufd;
+            let mut function = ClaimedFunction::new(device.clone(), host, group, &mut lent);
+            // iommufd tells the IOMMU's width only once a device is open. That wait is short beside
+            // the zeroing of so much memory, which should not begin if it cannot be mapped.
+            if is_iommufd && may_exceed_iommu {
+                function = function.and_then(ClaimedFunction::open_early);
+            }
+            resources.functions.push(function.map_err(|error| refuse(address, error))?);
         }
         for function in &resources.functions {
             let holes =
@@ -147,13 +152,13 @@ impl VfioResources {
         !self.policy.maps_pmem && self.containers().iter().all(|it| self.has_ram_mapped(it))
     }
 
-    /// Takes the IOMMU group of `host`, and adds the functions that the pool has opened to `pooled`.
+    /// Takes the IOMMU group of `host`, and adds the functions that the pool has opened to `lent`.
     /// The pool is also asked for `ram_bytes` of memory, unless it has given some.
     pub(super) fn take_group(
         &mut self,
         ram_bytes: Option<u64>,
         host: &HostDevice,
-        pooled: &mut Vec<(Address, Device)>,
+        lent: &mut Vec<LentDevice>,
         warnings: &mut Vec<String>,
     ) -> Result<Arc<Group>, Error> {
         let address = host.address;
@@ -172,14 +177,14 @@ impl VfioResources {
                 {
                     warn(&format!("the pool has memory only for --memory {}M", bytes / MIB));
                 }
-                if devices.is_empty() {
+                if !devices.iter().any(|device| device.was_ready) {
                     warn("the pool does not have it ready, so the VM starts the slow way");
                 }
                 if !ram.is_empty() {
                     self.pool_ram = ram;
                     self.pool_container = Some(Arc::clone(group.container()));
                 }
-                pooled.extend(devices);
+                lent.extend(devices);
                 self.leases.pool_connections.push(lease);
                 group
             }
@@ -206,7 +211,7 @@ impl VfioResources {
     fn open_group(&self, host: &HostDevice) -> Result<Group, vfio::Error> {
         debug!("opening IOMMU group {} for {}", host.group, host.address);
         let shared = self.containers().into_iter().find(|it| !self.has_ram_mapped(it));
-        Group::open(host.group, shared.as_ref())
+        Group::open(host, shared.as_ref())
     }
 
     /// Each container pins what it maps, and counts it again.
@@ -215,20 +220,26 @@ impl VfioResources {
         memory_bytes: u64,
         windows: &[WindowRequest],
     ) -> Result<(), Error> {
-        let mut needed: u64 = 0;
-        for container in self.containers() {
-            if !self.has_ram_mapped(&container) {
-                needed = needed.saturating_add(memory_bytes);
-            }
-            for window in windows {
-                if let WindowRequest::Pmem { len, .. } = window
-                    && self.policy.maps_pmem
-                {
-                    needed = needed.saturating_add(*len);
-                }
+        let mut pmem_bytes: u64 = 0;
+        for window in windows {
+            if let WindowRequest::Pmem { len, .. } = window
+                && self.policy.maps_pmem
+            {
+                pmem_bytes = pmem_bytes.saturating_add(*len);
             }
         }
-        memlock::check(needed).map_err(|problem| Error::setting("--device", problem))
+        for interface in [Interface::Iommufd, Interface::Type1] {
+            let mut needed: u64 = 0;
+            for container in self.containers().iter().filter(|it| it.interface() == interface) {
+                if !self.has_ram_mapped(container) {
+                    needed = needed.saturating_add(memory_bytes);
+                }
+                needed = needed.saturating_add(pmem_bytes);
+            }
+            memlock::check(needed, interface)
+                .map_err(|problem| Error::setting("--device", problem))?;
+        }
+        Ok(())
     }
 }
 

@@ -38,6 +38,11 @@ pub const POLICY: DevicePolicy = DevicePolicy {
             vfio(8),                                 // VFIO_DEVICE_GET_REGION_INFO
             vfio(12),                                // VFIO_IOMMU_GET_INFO
             vfio(13),                                // VFIO_IOMMU_MAP_DMA
+            vfio(18),                                // VFIO_DEVICE_BIND_IOMMUFD
+            vfio(19),                                // VFIO_DEVICE_ATTACH_IOMMUFD_PT
+            iommufd(0x81),                           // IOMMU_IOAS_ALLOC
+            iommufd(0x84),                           // IOMMU_IOAS_IOVA_RANGES
+            iommufd(0x85),                           // IOMMU_IOAS_MAP
         ]),
     ],
     // The counts of a device's interrupts are in sysfs.
@@ -50,4 +55,8 @@ pub const POOL_POLICY: DevicePolicy = DevicePolicy { open: &[CONNECT_UNIX], ..De
 
 const fn vfio(number: u32) -> Ioctl {
     _IO(b';' as u32, 100 + number)
+}
+
+const fn iommufd(command: u32) -> Ioctl {
+    _IO(b';' as u32, command)
 }

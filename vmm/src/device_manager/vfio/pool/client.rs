@@ -17,11 +17,19 @@ use super::wire::{MAX_MESSAGE_BYTES, Reply, Request, VERSION};
 /// The pool first finishes preparing the device, if it has begun.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 
+/// A device that the pool has opened and reset.
+pub(crate) struct LentDevice {
+    pub(crate) address: Address,
+    pub(crate) device: Device,
+    /// Whether the pool had done that before the VM asked.
+    pub(crate) was_ready: bool,
+}
+
 pub(crate) enum PoolAnswer {
     Lent {
         lease: UnixStream,
         group: Group,
-        devices: Vec<(Address, Device)>,
+        devices: Vec<LentDevice>,
         /// The files of the RAM, which is zeroed and mapped in the group's container.
         ram: Vec<File>,
         /// The size of the memory that the pool had, if it has kept that back.
@@ -58,22 +66,28 @@ fn ask(pool: &Path, request: &Request) -> io::Result<PoolAnswer> {
 
     let (reply, fds) = descriptors::receive_message(&lease, MAX_MESSAGE_BYTES)?;
     let unready = |lease, why: &str| Ok(PoolAnswer::Unready { lease, why: why.into() });
-    let (addresses, unused_ram_bytes) = match reply {
+    let loan = match reply {
         Reply::Refused(reason) => return unready(None, &format!("the pool refused: {reason}")),
         Reply::Unknown => return unready(None, "it is not in the pool"),
         Reply::Unready => return unready(Some(lease), "the pool does not have it ready"),
         Reply::Taken => return Ok(PoolAnswer::Taken),
-        Reply::Lent { devices, unused_ram_bytes } => (devices, unused_ram_bytes),
+        Reply::Lent(loan) => loan,
     };
     let mut fds = fds.into_iter();
     let mut next = || fds.next().ok_or(io::ErrorKind::InvalidData);
     let container = next()?;
-    let group = next()?;
-    let adopt = |address: &String| {
-        Ok((address.parse().map_err(io::Error::other)?, Device::adopt(next()?)?))
+    let group = match loan.ioas_id {
+        Some(id) => Group::adopt_iommufd(container, id),
+        None => Group::adopt_type1(next()?, container),
     };
-    let devices = addresses.iter().map(adopt).collect::<io::Result<_>>()?;
-    let group = Group::adopt(group, container);
+    let mut devices = Vec::new();
+    for address in &loan.devices {
+        devices.push(LentDevice {
+            address: address.parse().map_err(io::Error::other)?,
+            device: Device::adopt(next()?)?,
+            was_ready: loan.was_ready,
+        });
+    }
     let ram = fds.map(File::from).collect();
-    Ok(PoolAnswer::Lent { lease, group, devices, ram, unused_ram_bytes })
+    Ok(PoolAnswer::Lent { lease, group, devices, ram, unused_ram_bytes: loan.unused_ram_bytes })
 }

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::UCred;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
-use turnstile_devices::vfio::{self, Address, HostDevice};
+use turnstile_devices::vfio::{self, Address, HostDevice, Interface};
 use turnstile_sys::{self as sys, descriptors, frame};
 
 use super::prepared::PreparedGroup;
@@ -69,8 +69,7 @@ pub struct Pool {
 
 /// One IOMMU group.
 struct PoolGroup {
-    number: u32,
-    addresses: Vec<Address>,
+    members: Vec<HostDevice>,
     /// Held while the group is prepared, so that a VM that asks meanwhile waits for that.
     state: Mutex<State>,
 }
@@ -85,7 +84,7 @@ enum State {
 impl Pool {
     /// Checks the devices, and opens none yet. What does not fit in `log` is dropped.
     pub fn new(options: Options, log: SyncSender<(Address, Event)>) -> Result<Self, Error> {
-        let mut members_by_group = BTreeMap::<u32, Vec<Address>>::new();
+        let mut members_by_group = BTreeMap::<u32, Vec<HostDevice>>::new();
         for text in &options.addresses {
             let refuse = |problem: &dyn std::fmt::Display| {
                 Error::setting("pool", format!("{text}: {problem}"))
@@ -93,24 +92,23 @@ impl Pool {
             let host =
                 text.parse().and_then(HostDevice::inspect).map_err(|error| refuse(&error))?;
             let members = members_by_group.entry(host.group).or_default();
-            if members.contains(&host.address) {
+            if members.iter().any(|member| member.address == host.address) {
                 return Err(refuse(&"it is given twice"));
             } else if !host.can_reset {
                 return Err(refuse(
                     &"it cannot be reset, so it would keep one VM's state for the next",
                 ));
             }
-            members.push(host.address);
+            members.push(host);
         }
         // Memory that is lent stays on the pool's account.
         let pinned = options.ram_bytes.unwrap_or(0).saturating_mul(members_by_group.len() as u64);
-        memlock::check(pinned).map_err(|problem| Error::setting("--memory", problem))?;
-        let group = |(number, addresses)| PoolGroup {
-            number,
-            addresses,
-            state: Mutex::new(State::Closed(None)),
-        };
-        let groups = members_by_group.into_iter().map(group).collect();
+        if let Some(first) = members_by_group.values().flatten().next() {
+            memlock::check(pinned, Interface::for_device(first))
+                .map_err(|problem| Error::setting("--memory", problem))?;
+        }
+        let group = |members| PoolGroup { members, state: Mutex::new(State::Closed(None)) };
+        let groups = members_by_group.into_values().map(group).collect();
         Ok(Self { groups, options, ready: AtomicUsize::new(0), log })
     }
 
@@ -165,8 +163,9 @@ impl Pool {
         }
         let request: Request = frame::receive(&**vm, MAX_MESSAGE_BYTES)?;
         vm.set_read_timeout(None)?;
-        let has_it =
-            |group: &&PoolGroup| group.addresses.iter().any(|it| it.to_string() == request.address);
+        let has_it = |group: &&PoolGroup| {
+            group.members.iter().any(|it| it.address.to_string() == request.address)
+        };
         let Some(group) = self.groups.iter().find(has_it) else { return answer(Reply::Unknown) };
         // The send fails only if the refilling thread has gone, and nothing is left to delay.
         let _ = activity.send(());
@@ -183,7 +182,7 @@ impl Pool {
                 prepared.hand_over(vm, request.ram_bytes)
             }
             // The borrower may have no way of its own to the group.
-            _ => match PreparedGroup::prepare(group.number, &[], None) {
+            _ => match PreparedGroup::hold(&group.members) {
                 Ok(group_alone) => group_alone.hand_over(vm, None),
                 Err(_) => answer(Reply::Unready),
             },
@@ -249,7 +248,7 @@ impl Pool {
             return true;
         }
         let start = Instant::now();
-        match PreparedGroup::prepare(group.number, &group.addresses, self.options.ram_bytes) {
+        match PreparedGroup::prepare(&group.members, self.options.ram_bytes) {
             Ok(prepared) => {
                 *state = State::Ready(prepared);
                 self.announce(group, &Event::Ready(start.elapsed()));
@@ -273,9 +272,9 @@ impl Pool {
     }
 
     fn announce(&self, group: &PoolGroup, event: &Event) {
-        for address in &group.addresses {
+        for member in &group.members {
             // A reader that has fallen behind must not hold up a VM.
-            let _ = self.log.try_send((*address, event.clone()));
+            let _ = self.log.try_send((member.address, event.clone()));
         }
     }
 }

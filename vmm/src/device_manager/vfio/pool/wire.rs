@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// The version is sent first and alone, so that a pool of any version can read it.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 pub(super) const MAX_MESSAGE_BYTES: usize = 4 << 10;
 
@@ -24,7 +24,18 @@ pub(super) enum Reply {
     Taken,
     /// The pool cannot open the device's group, and will leave it alone while the connection lasts.
     Unready,
-    /// The descriptors that come along are the container, the group, each of `devices`, and then the
-    /// files of the RAM. A group that was not ready comes without devices and RAM.
-    Lent { devices: Vec<String>, unused_ram_bytes: Option<u64> },
+    /// The group is the VM's, and its descriptors come along.
+    Lent(Loan),
+}
+
+/// The descriptors that come with a loan are the container, the group's file under type 1, each of
+/// `devices`, and then the files of the RAM.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Loan {
+    /// Under iommufd, the address space within the container's file.
+    pub(super) ioas_id: Option<u32>,
+    pub(super) devices: Vec<String>,
+    /// Whether the group was ready before the VM asked. Otherwise it comes without RAM.
+    pub(super) was_ready: bool,
+    pub(super) unused_ram_bytes: Option<u64>,
 }
