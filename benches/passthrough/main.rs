@@ -12,11 +12,11 @@ use std::{env, path};
 use anyhow::Result;
 use clap::Parser;
 use options::Options;
-use results::{Results, TARGET_ROWS};
-use turnstile_emulator::{Host, is_emulated_host};
+use results::Results;
+use turnstile_emulator::{Host, has_instruction_clock, is_emulated_host};
 use turnstile_harness::host::free_bytes;
 use turnstile_harness::rounds::in_turn;
-use turnstile_study::passthrough::{Bench, MEMORY_MIB};
+use turnstile_study::passthrough::{Bench, MEMORY_MIB, keep_files_inside};
 
 /// What an emulated host needs for each VMM's own memory and page tables.
 const OVERHEAD_MIB: u64 = 32;
@@ -38,7 +38,12 @@ fn main() -> ExitCode {
 /// Runs this program again, on an emulated host with a virtual function for each VM.
 fn run_emulated(options: &Options) -> Result<ExitCode> {
     let mib = u64::from(options.vms) * (MEMORY_MIB + OVERHEAD_MIB) + PAGE_CACHE_MIB;
-    let mut host = Host { memory_bytes: mib << 20, ..Host::default() };
+    let mut host = Host {
+        memory_bytes: mib << 20,
+        instruction_clock: options.instruction_clock,
+        iommufd: options.iommufd,
+        ..Host::default()
+    };
     host.devices.virtual_functions = options.vms;
     if let Some(file) = &options.json {
         host.writable.extend(path::absolute(file)?.parent().map(Into::into));
@@ -49,15 +54,15 @@ fn run_emulated(options: &Options) -> Result<ExitCode> {
 
 fn measure(options: &Options) -> Result<ExitCode> {
     let end = options.minutes.map(|minutes| Instant::now() + Duration::from_mins(minutes.into()));
-    let bench = Bench::prepare(options.setup())?;
+    let setup = options.setup();
+    if has_instruction_clock() {
+        keep_files_inside(&setup)?;
+    }
+    let bench = Bench::prepare(setup)?;
     let mut rows: Vec<_> = options.rows().map(Results::new).collect();
     warm_up(&bench, &rows)?;
-    for round in 0..options.rounds.saturating_add(options.target_rounds) {
-        let is_due = |it: &&mut Results| {
-            it.failure.is_none()
-                && (round < options.rounds || TARGET_ROWS.contains(&it.contender.name))
-        };
-        for results in in_turn(round.into(), rows.iter_mut().filter(is_due)) {
+    for round in 0..options.rounds {
+        for results in in_turn(round.into(), rows.iter_mut().filter(|it| it.failure.is_none())) {
             if end.is_some_and(|end| Instant::now() >= end) {
                 break;
             }
@@ -75,8 +80,9 @@ fn measure(options: &Options) -> Result<ExitCode> {
 
 /// Takes the costs that only the first trial would have.
 fn warm_up(bench: &Bench<'_>, rows: &[Results]) -> Result<()> {
-    if is_emulated_host() {
-        // An emulator gets each page from the machine below when that page is first used.
+    if is_emulated_host() && !has_instruction_clock() {
+        // An emulator gets each page from the machine below when that page is first used, which
+        // takes time but no instructions.
         let mib = (free_bytes()? >> 20).saturating_sub(RESERVE_MIB).max(2);
         turnstile::pool::zeroed_ram(mib << 20)?;
     }

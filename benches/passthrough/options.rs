@@ -23,9 +23,13 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u16).range(1..))]
     pub rounds: u16,
 
-    /// Further trials of the rows that the targets are computed from
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub target_rounds: u16,
+    /// Have the emulated host's clock count instructions, so that times repeat
+    #[arg(long, conflicts_with = "addresses")]
+    pub instruction_clock: bool,
+
+    /// Have the emulated host boot the kernel of `resources/kernels/build --host`, which has iommufd
+    #[arg(long, conflicts_with = "addresses")]
+    pub iommufd: bool,
 
     /// Start no trial after so many minutes
     #[arg(long, value_name = "N")]
@@ -35,6 +39,10 @@ pub struct Options {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     #[arg(value_parser = PossibleValuesParser::new(ROWS.map(|row| row.name)))]
     rows: Vec<String>,
+
+    /// Turnstile's binary, to measure another build than this one
+    #[arg(long, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_turnstile"))]
+    turnstile: PathBuf,
 
     /// Cloud Hypervisor's binary. Without it, its rows are left out
     #[arg(long, value_name = "FILE")]
@@ -57,7 +65,7 @@ impl Options {
     pub fn setup(&self) -> Setup<'static> {
         let given = Some(self.addresses.clone()).filter(|it| !it.is_empty());
         Setup {
-            turnstile: env!("CARGO_BIN_EXE_turnstile").into(),
+            turnstile: self.turnstile.clone(),
             kernel: self.kernel.clone(),
             cloud_hypervisor: self.cloud_hypervisor.clone(),
             addresses: given.unwrap_or_else(turnstile_emulator::virtual_functions),

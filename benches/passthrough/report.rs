@@ -1,41 +1,37 @@
 //! The results as Markdown and as JSON.
 
 use anyhow::Result;
-use turnstile_emulator::is_emulated_host;
-use turnstile_harness::host::describe;
+use turnstile_emulator::{has_instruction_clock, is_emulated_host};
 use turnstile_harness::markdown::{self, cell};
 use turnstile_harness::stats::{LEGEND, Spread, figure, mean, p99};
 use turnstile_study::passthrough::{
-    BLOCK_READ, Bench, Fill, GUEST_STARTED, LAUNCHED, MEMORY_MIB, ROOT_MIB, STAGES,
+    BLOCK_READ, Bench, Fill, GUEST_STARTED, LAUNCHED, MEMORY_MIB, ROOT_MIB, STAGES, describe_host,
 };
 
-use crate::results::{Results, Target, added, rounds, targets, times};
+use crate::results::{Cost, Removal, Results, added, removals, rounds, times};
 
 pub fn progress(results: &Results) -> String {
-    let time = || format!("{} s", cell(rounds(results).pop().map(figure)));
+    let time = || format!("{} s", cell(rounds(results, Cost::Start).pop().map(figure)));
     format!("{}: {}", results.contender.name, results.failure.clone().unwrap_or_else(time))
 }
 
 pub fn json(rows: &[Results]) -> Result<String> {
     let report = serde_json::json!({
         "is_emulated": is_emulated_host(),
-        "host": describe()?.to_string(),
+        "instruction_clock": has_instruction_clock(),
+        "host": describe_host()?,
         "rows": rows,
-        "targets": targets(rows),
+        "removals": removals(rows),
     });
     Ok(format!("{report:#}\n"))
 }
 
 pub fn markdown(bench: &Bench<'_>, rows: &[Results]) -> Result<String> {
-    let mut text = String::new();
-    if is_emulated_host() {
-        text += "**These times are emulated.** They compare the rows, and are not those of hardware.\n\n";
-    }
-    text += &format!(
-        "{} VMs of {MEMORY_MIB} MiB at once, on a pmem root of {ROOT_MIB} MiB. Host: {}.\n\
+    let mut text = format!(
+        "{}\n\n{} VMs of {MEMORY_MIB} MiB at once, on a pmem root of {ROOT_MIB} MiB.\n\
          Seconds from the common start. {LEGEND}, of each round's mean.\n\n{}\n",
+        describe_host()?,
         bench.setup.addresses.len(),
-        describe()?,
         totals(rows)
     );
     for results in rows {
@@ -45,7 +41,7 @@ pub fn markdown(bench: &Bench<'_>, rows: &[Results]) -> Result<String> {
     }
     text += &format!("When each stage was done, mean / p99:\n\n{}\n", stages(rows));
     text += &format!("Filling the pool:\n\n{}\n", fills(rows));
-    text.extend(targets(rows).iter().map(verdict));
+    text.extend(removals(rows).iter().filter_map(removal_line));
     Ok(text)
 }
 
@@ -57,9 +53,9 @@ fn totals(rows: &[Results]) -> String {
             it.trials.len().to_string(),
             cell(it.spread(|trial| mean(trial.times(GUEST_STARTED)))),
             cell(p99(times(it, GUEST_STARTED)).map(figure)),
-            cell(Spread::of(rounds(it))),
+            cell(Spread::of(rounds(it, Cost::Start))),
             cell(p99(times(it, BLOCK_READ)).map(figure)),
-            cell(Spread::of(added(rows, it.contender.name))),
+            cell(Spread::of(added(rows, it.contender.name, Cost::Start))),
             cell(it.spread(|trial| mean(trial.vms.iter().map(|vm| vm.cpu_s)))),
         ])
     })
@@ -92,17 +88,17 @@ fn fills(rows: &[Results]) -> String {
     })
 }
 
-fn verdict(target: &Target) -> String {
-    let Target { against, most_percent, .. } = target;
-    let mut outcome = String::from("not measured");
-    if let (Some(percent), Some(is_met)) = (target.percent, target.is_met) {
-        let word = if is_met { "met" } else { "missed" };
-        let rounds: Vec<_> = target.percent_by_round.iter().map(|it| format!("{it:.0}%")).collect();
-        outcome = format!("**{word}**, at {percent:.0}% (by round: {})", rounds.join(", "));
-    }
-    format!(
-        "- Target: all four changes add at most {most_percent}% of what {against} adds: {outcome}.\n"
-    )
+fn removal_line(removal: &Removal) -> Option<String> {
+    let against = if removal.against == "ch" { "Cloud Hypervisor's" } else { "plain" };
+    let cost = match removal.cost {
+        Cost::Start => "a start, with the pool filled beforehand",
+        Cost::StartAfterFill => "a start, with the time of the pool's fill added",
+        Cost::CpuWithFill => "CPU time, with that of the pool's fill added",
+    };
+    let percent = Spread::of(removal.percent_by_round.iter().copied())?.with_range();
+    Some(format!(
+        "- Of what {against} passthrough adds to {cost}, the four changes remove {percent} percent.\n"
+    ))
 }
 
 /// Leaves out the rows that have failed, and those that have no cells.

@@ -30,8 +30,9 @@ pub const ROOT_MIB: u64 = 256;
 const TIMEOUT: Duration = Duration::from_mins(10);
 
 /// Reads a block of the disk `$1`, and then idles: a teardown would slow the VMs still starting.
+/// Turnstile's PID 1 has waited for the disk, so only a peer's guest may have to.
 const WORKLOAD: &str = "#!/bin/busybox sh
-until [ -b $1 ]; do /bin/busybox sleep 0.1; done
+until [ -b $1 ]; do /bin/busybox sleep 0.01; done
 /bin/busybox dd if=$1 of=/dev/null bs=4096 count=1 iflag=direct status=none || exit
 echo the block is read
 exec /bin/busybox sleep 1d

@@ -4,10 +4,12 @@
 #![expect(missing_docs, reason = "docs/benchmarks-passthrough.md describes the rows and stages")]
 
 mod bench;
+mod clock;
 mod gate;
 mod row;
 mod timeline;
 
 pub use bench::{Bench, Fill, MEMORY_MIB, ROOT_MIB, Setup, Start, Trial};
+pub use clock::{describe_host, keep_files_inside};
 pub use row::{ROWS, Row, Vmm};
 pub use timeline::{BLOCK_READ, GUEST_STARTED, LAUNCHED, STAGES};

@@ -37,7 +37,8 @@ pub const ROWS: [Row; 12] = [
     turnstile("all", "All four changes; pool 100% ready", "all", "ram").with(FULL),
     cloud_hypervisor("ch-none", "Cloud Hypervisor, no passthrough").without_device(),
     cloud_hypervisor("ch", "Cloud Hypervisor, passthrough"),
-    turnstile("but-open", "All but opening ahead", "memory,probe", "ram"),
+    // A pool always opens its devices, so this row has none, and differs by one change from `pool-0`.
+    turnstile("but-open", "No pool, and no opening ahead", "memory,probe", "ram"),
     turnstile("but-image", "All but leaving the image unmapped", "all", "ram+pmem").with(FULL),
     turnstile("but-memory", "All but zeroing ahead", "open,probe", "ram")
         .with(Pool { has_memory: false, ..FULL }),
