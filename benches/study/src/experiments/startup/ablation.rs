@@ -46,6 +46,7 @@ pub fn cases(settings: &Settings) -> impl Iterator<Item = Case> {
 
 fn measure(trial: &Trial<'_>, row: Row) -> Result<Measurement> {
     let work_dir = trial.work_dir();
+    ensure!(!work_dir.settings.no_sandbox, Skip("it runs only with the sandbox".into()));
     let drives = &work_dir.functions.drives;
     ensure!(!drives.is_empty(), Skip("it takes functions of an NVMe drive".into()));
     let count = u16::try_from(drives.len())?.min(crowd::largest(work_dir.settings).count);
