@@ -25,8 +25,8 @@ use crate::linux::Linux;
 /// The root, as one file that crosses quickly.
 const ROOT_ARCHIVE: &str = "root.tar";
 const NEW_ROOT: &str = "/run/turnstile-compare";
-/// Where the ext4 file system is, within the new root.
-const WORK: &str = "work";
+/// Where the ext4 file system is, within the new root. It would hide a user's directory of this name.
+const WORK: &str = "turnstile-work";
 
 const MEMORY_BYTES: u64 = 8 << 30;
 const WORK_MIB: u64 = 2048;
