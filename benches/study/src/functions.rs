@@ -4,11 +4,12 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use turnstile_devices::vfio::Address;
 use turnstile_emulator::{TestDevice, is_emulated_host, virtual_functions};
 
-use crate::network::Namespace;
+use crate::network::{Link, Namespace};
+use crate::results::Skip;
 use crate::settings::Settings;
 
 /// The length of the prefix of the NICs' network.
@@ -19,6 +20,9 @@ const EMULATED_HOST: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 1);
 
 /// How the base class of network controllers starts in sysfs.
 const NETWORK_CLASS: &str = "0x02";
+
+const NO_NIC: &str = "it takes a NIC as a --device, and --device-host; or on the emulated host a \
+                      --kernel that has the driver e1000e";
 
 #[derive(Default)]
 pub struct Functions {
@@ -46,6 +50,13 @@ impl Functions {
 
     pub fn is_empty(&self) -> bool {
         self.drives.is_empty() && self.nics.is_empty()
+    }
+
+    /// The link of the guest that has the NIC `number`.
+    pub fn link(&self, number: u16) -> Result<Link> {
+        let addresses = self.host_address.zip(self.guest_address(number));
+        let (host, guest) = addresses.context(Skip(NO_NIC.into()))?;
+        Link::of_nic(number, host, guest)
     }
 
     /// The address of the guest that has the NIC `number`.

@@ -12,14 +12,9 @@ use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use turnstile_harness::program::{Program, output_of};
 
-use crate::functions::Functions;
-use crate::results::Skip;
 use crate::stack::Stack;
 
 pub const PREFIX: u8 = 30;
-
-const NO_NIC: &str = "it takes a NIC as a --device, and --device-host; or on the emulated host a \
-                      --kernel that has the driver e1000e";
 
 /// A network of two: a sandbox, and the study's side.
 pub struct Link {
@@ -69,9 +64,7 @@ impl Link {
     }
 
     /// The link of the NIC `number`, which is on the host's own network.
-    pub fn of_nic(functions: &Functions, number: u16) -> Result<Self> {
-        let addresses = functions.host_address.zip(functions.guest_address(number));
-        let (own_address, sandbox_address) = addresses.context(Skip(NO_NIC.into()))?;
+    pub fn of_nic(number: u16, own_address: Ipv4Addr, sandbox_address: Ipv4Addr) -> Result<Self> {
         let own_side = Namespace::current()?;
         Ok(Self { number, own_address, sandbox_address, own_side, sandbox_side: None })
     }

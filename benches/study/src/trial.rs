@@ -95,7 +95,7 @@ impl<'a> Trial<'a> {
     /// A network for the sandbox `number`.
     pub fn link_to(&self, own_side: &Namespace, number: u16) -> Result<Link> {
         match self.stack() {
-            Stack::Vfio => Link::of_nic(&self.work_dir().functions, number),
+            Stack::Vfio => self.work_dir().functions.link(number),
             stack => Link::new(own_side, stack, number),
         }
     }

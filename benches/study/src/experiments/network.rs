@@ -43,7 +43,7 @@ pub const EXPERIMENT: Experiment = Experiment {
         Claim::of_times("gVisor's bandwidth is far lower", "The outlier", |run| {
             run.against([&Gvisor, &Runc], [STREAM, RECEIVED], |it| it < 0.5)
         }),
-        Claim::of_times("gVisor's p90 latency is several times the others'", "3 to 4×", |run| {
+        Claim::of_times("gVisor's p90 latency is several times a container's", "3 to 4×", |run| {
             run.against([&Gvisor, &Runc], [REQUESTS, "p90 round trip, µs"], |it| it >= 3.0)
         }),
     ],

@@ -14,6 +14,7 @@ use crate::experiment::Experiment;
 use crate::progress::say;
 use crate::results::{self, Results};
 use crate::settings::MIN_ROUNDS;
+use crate::stack::Stack;
 use crate::summary::Summary;
 use crate::{csv_table, experiments};
 
@@ -104,6 +105,12 @@ fn study(experiment: &Experiment, summary: &Summary<'_>) -> Result<Markup> {
     Ok(html! {
         ul {
             li { (coverage(experiment, summary)) }
+            @if results.host.instruction_clock && summary.stacks().contains(&&Stack::Vfio) {
+                li {
+                    "The device of vfio is the emulator's. Its own work is not counted, and the clock \
+                    follows real time while the processor waits for it, so do not rank vfio by its times."
+                }
+            }
             @for finding in findings { li { (finding) (mark(results)) } }
         }
         (claims(experiment, summary))

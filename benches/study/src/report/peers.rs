@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use crate::claim::is_level;
 use crate::settings::MIN_ROUNDS;
 use crate::stack::Stack;
 use crate::summary::{Summary, split_point};
@@ -34,7 +35,8 @@ fn against(summary: &Summary<'_>, ours: &Stack, peer: &Stack) -> Option<String> 
             if own.count.min(other.count) < MIN_ROUNDS as usize {
                 continue;
             }
-            if !own.differs_from(other) {
+            let overlaps = own.low <= other.high && other.low <= own.high;
+            if overlaps || is_level(own.median / other.median) {
                 level += 1;
             } else if (own.median > other.median) == more_is_better {
                 ahead += 1;
@@ -54,8 +56,8 @@ fn against(summary: &Summary<'_>, ours: &Stack, peer: &Stack) -> Option<String> 
     // One point stands for its curve.
     let examples: String = behind.into_iter().unique_by(|it| it.0).map(|it| it.1).collect();
     Some(format!(
-        "Against {peer}, {ours} is ahead in {ahead} of the figures below, level in {level} and \
-         behind in {count}.{examples}"
+        "Against {peer}, {ours} is ahead in {ahead} of the figures below and behind in {count}. \
+         In {level} the rounds overlap, or the medians are within 5%.{examples}"
     ))
 }
 
@@ -81,8 +83,11 @@ mod tests {
             findings(&EXPERIMENT.summary(&results)).concat()
         };
         assert_eq!(after(1), "");
-        let loss =
-            "behind in 1. In write, MB/s is 28.0 (28.0 to 28.0) against 41.0 (41.0 to 41.0).";
-        assert!(after(5).ends_with(loss), "{}", after(5));
+        let text = after(5);
+        assert!(text.contains("behind in 1."), "{text}");
+        assert!(
+            text.ends_with("MB/s is 28.0 (28.0 to 28.0) against 41.0 (41.0 to 41.0)."),
+            "{text}"
+        );
     }
 }

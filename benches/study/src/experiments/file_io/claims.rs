@@ -1,6 +1,6 @@
 //! The paper's sections 5 and 6.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::figures::{CPU, EPT_VIOLATIONS, SYSTEM_CALLS, part, share};
@@ -13,15 +13,22 @@ use crate::settings::file_io::{Cell, Side};
 use crate::stack::Stack::{self, Gvisor, Runc};
 use crate::summary::Summary;
 
+/// The paper has 10. In much less, a guest never comes to work from its own cache.
+const MIN_SECONDS_A_GIB: f64 = 8.0;
+
 const BOTH: &[Operation] = &[Read, Write];
 
 pub const ALL: [Claim; 16] = [
     Claim::of_times(
         "Firecracker reads sequentially at least as fast as runc",
         "1.04× runc",
-        |run| run.compare([run.firecracker(), &Runc], Read, BANDWIDTH, |it| !is_less(it)),
+        |run| {
+            run.check_length()?;
+            run.compare([run.firecracker(), &Runc], Read, BANDWIDTH, |it| !is_less(it))
+        },
     ),
     Claim::of_times("Firecracker writes sequentially faster than runc", "1.21× runc", |run| {
+        run.check_length()?;
         run.compare([run.firecracker(), &Runc], Write, BANDWIDTH, is_more)
     }),
     Claim::of_times(
@@ -49,6 +56,7 @@ pub const ALL: [Claim; 16] = [
         "Firecracker's reads spend most of their CPU time in the guest",
         "87.6% in the guest",
         |run| {
+            run.check_length()?;
             let all = run.over(run.firecracker(), Read, CPU)?.with("in all");
             let guest = run.over(run.firecracker(), Read, &part(CPU, "guest"))?;
             Ok(ratio(Read, CPU, &guest.with("in the guest"), &all, |it| it > 0.5))
@@ -116,6 +124,18 @@ fn ratio(
 }
 
 impl Summary<'_> {
+    /// The claims about a guest's cache take as many passes over the file as the paper made.
+    fn check_length(&self) -> Result<()> {
+        let settings = &self.settings().file_io;
+        let needed = MIN_SECONDS_A_GIB * settings.file_mib as f64 / 1024.0;
+        ensure!(
+            settings.seconds >= needed,
+            "It takes {needed} s on a file of this size, and has {} s.",
+            settings.seconds
+        );
+        Ok(())
+    }
+
     /// The mean over the block sizes, which is what the paper gives.
     fn over(&self, stack: &Stack, operation: Operation, figure: &str) -> Result<Rounds> {
         self.mean(stack, &self.settings().file_io.buffered_cells(&[operation]), figure)
@@ -203,6 +223,16 @@ mod tests {
             ALL[10].judge(&EXPERIMENT, &EXPERIMENT.summary(&results)).verdict
         };
         assert_eq!([28.0, 10.0].map(verdict), [Verdict::Holds, Verdict::Differs]);
+    }
+
+    #[test]
+    fn a_run_too_short_to_fill_the_guests_cache_says_nothing_of_it() {
+        let mut results = on_hardware();
+        for stack in [Stack::Firecracker, Runc] {
+            results.add_rounds(&stack, ["file-io", "write 4 KiB", BANDWIDTH], &[100.0; 5]);
+        }
+        let judgement = ALL[1].judge(&EXPERIMENT, &EXPERIMENT.summary(&results));
+        assert_eq!(judgement.reason, "It takes 8 s on a file of this size, and has 1 s.");
     }
 
     #[test]
