@@ -20,6 +20,7 @@ mod mounts;
 mod network;
 mod passthrough;
 mod power;
+mod remount;
 mod resolv_conf;
 mod root;
 mod shadow;

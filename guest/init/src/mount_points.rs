@@ -15,6 +15,7 @@ use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind_recursive, mount_move};
 use rustix::mount::{mount_remount, unmount};
 
+use crate::remount::make_read_only;
 use crate::sysfs::entries;
 
 /// Where the root is mounted until PID 1 moves into it.
@@ -124,9 +125,12 @@ impl MountPoints {
         Ok(())
     }
 
-    /// Removes the mount points that were made.
-    pub fn remove_created(self) {
+    /// Removes the mount points that were made. The writable `disks` that go with them are made
+    /// read-only first, and leave the list.
+    pub fn remove_created(self, disks: &mut Vec<PathBuf>) {
         for path in self.created.iter().rev() {
+            let below: Vec<_> = disks.extract_if(.., |disk| disk.starts_with(path)).collect();
+            make_read_only(&below);
             while unmount(path, UnmountFlags::DETACH).is_ok() {}
             let is_empty_file = path.metadata().is_ok_and(|it| it.is_file() && it.len() == 0);
             // A directory that has gained files stays.

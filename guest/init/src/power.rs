@@ -9,7 +9,7 @@ use rustix::system::{RebootCommand, reboot};
 use crate::cmdline::Cmdline;
 use crate::hosts::Hosts;
 use crate::mount_points::MountPoints;
-use crate::{console, last_sync, mounts};
+use crate::{console, last_sync, remount};
 
 #[derive(Clone, Copy)]
 pub enum End {
@@ -45,12 +45,12 @@ impl End {
 /// writing keeps its disk writable.
 pub fn shut_down(end: End, cmdline: &Cmdline, changes: RootChanges) -> Result<Infallible> {
     // These two need /proc and /sys, whose mount points may be among those removed below.
-    let disks = mounts::writable_disks();
+    let mut disks = remount::writable_disks();
     let command = end.command();
     let saved = changes.hosts.map_or(Ok(()), Hosts::remove);
     let outcome = last_sync::sync_all().and(saved);
-    changes.points.remove_created();
-    mounts::make_read_only(&disks);
+    changes.points.remove_created(&mut disks);
+    remount::make_read_only(&disks);
     if cmdline.is_turnstile() {
         last_sync::report(&outcome);
     }

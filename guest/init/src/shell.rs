@@ -16,7 +16,7 @@ use crate::button::Button;
 use crate::console::best_effort;
 use crate::power::End;
 use crate::sys::{self, PATH};
-use crate::{children, mounts};
+use crate::{children, mounts, remount};
 
 const SHELL: &str = "/bin/sh";
 
@@ -39,7 +39,7 @@ pub fn run(button: Option<Button>, kill_timeout: Duration) -> Result<End> {
         Some(libc::SIGINT) => Ok(End::PowerOff),
         Some(libc::SIGHUP) => Ok(End::Reboot),
         _ => {
-            mounts::make_read_only(&mounts::writable_disks());
+            remount::make_read_only(&remount::writable_disks());
             bail!("the guest cannot go on without its shell")
         }
     }

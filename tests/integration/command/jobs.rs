@@ -84,6 +84,19 @@ fn one_guest_has_its_disks_a_file_and_modules_takes_copies_and_times_a_command_o
 }
 
 #[test]
+fn a_disk_on_a_mount_point_that_was_made_for_it_ends_clean() {
+    let tree = Tree::new();
+    let root = tree.ext4();
+    let data = tree.ext4();
+    let flags = ["--disk", &data.with_options("at=/new/data")];
+    let output = Process::run(&mut shell(&root, &flags, "echo kept > /new/data/note"));
+    assert_eq!(output.assert_code(0).stderr, "");
+    assert_eq!(data.read("/note"), "kept\n");
+    data.assert_clean_ext4();
+    root.assert_clean_ext4();
+}
+
+#[test]
 #[ignore = "it is slow on the emulated host; `scripts/test --long` runs it"]
 fn a_timeout_gives_each_process_one_sigterm_and_time_to_finish() {
     let child = "trap 'echo term; sleep 1; echo saved; exit' TERM; while :; do sleep 0.1; done";
