@@ -40,9 +40,16 @@ impl<'a> Trial<'a> {
         self.work_dir().settings.size
     }
 
-    /// How long a load goes on.
-    pub fn seconds(&self, quick: u32, full: u32) -> u32 {
-        self.work_dir().settings.seconds(quick, full)
+    pub fn has_short_loads(&self) -> bool {
+        self.work_dir().settings.has_short_loads()
+    }
+
+    /// The flags that end a run of sysbench or iperf3: `short`, or else the size's seconds.
+    pub fn length(&self, short: &str, [quick, full]: [u32; 2]) -> String {
+        if self.has_short_loads() {
+            return short.into();
+        }
+        format!("--time={}", self.size().of(1, quick, full))
     }
 
     /// Does all that can be done before a start is timed.

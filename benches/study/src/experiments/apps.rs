@@ -75,9 +75,9 @@ fn load_cache(trial: &mut Trial<'_>) -> Result<Measurement> {
         serve(&format!("memcached -u root -m 256 -c 256 -t {cpus} -l {}", link.sandbox_address));
     let sandbox = trial.start(&Task { link: Some(&link), cpus, ..Task::new(script) })?;
     let (records, clients) = trial.size().of((20, 2), (500, 4), (100_000, 32));
-    let seconds = trial.seconds(3, 60);
+    let millis = if trial.has_short_loads() { 150 } else { trial.size().of(1000, 3000, 60_000) };
     let address = link.sandbox_address;
-    let client = format!("workloads cache-load {address}:11211 {records} {seconds} {clients}");
+    let client = format!("workloads cache-load {address}:11211 {records} {millis} {clients}");
     let output = trial.run_client(&link, &client)?;
     sandbox.stop()?;
     read_figures(&output)
@@ -102,7 +102,7 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
     sandbox.wait_for("ready for connections")?;
 
     let (tables, rows) = size.of((1, 100), (1, 2000), (3, 1_000_000));
-    let seconds = trial.seconds(4, 60);
+    let length = trial.length("--time=0 --events=32", [4, 60]);
     let sysbench = |words: &str| {
         let target =
             format!("--mysql-host={} --tables={tables} --table-size={rows}", link.sandbox_address);
@@ -111,7 +111,7 @@ fn load_database(trial: &mut Trial<'_>) -> Result<Measurement> {
     sysbench("prepare")?;
     let mut measurement = Measurement::default();
     for threads in size.of(&[1][..], &[1, 8], &[10, 30, 50, 70, 100, 130, 160]) {
-        let output = sysbench(&format!("--threads={threads} --time={seconds} run"))?;
+        let output = sysbench(&format!("--threads={threads} {length} run"))?;
         let rate = number_after(&output, "transactions:")? / number_after(&output, "total time:")?;
         measurement.add(point(TRANSACTIONS, threads), rate);
     }

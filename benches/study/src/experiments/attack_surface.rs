@@ -21,6 +21,9 @@ use crate::summary::Summary;
 use crate::trial::{Trial, serve};
 
 const CASE: &str = "all workloads";
+/// This case leaves out the start and the end, which are over before a guest can do anything, or
+/// come after it.
+const RUNNING: &str = "while they run";
 const UNWEIGHTED: &str = "kernel functions, unweighted";
 const WEIGHTED: &str = "kernel functions, weighted";
 const LOST: &str = "lost calls";
@@ -30,7 +33,8 @@ const UNWEIGHTED_NOTE: &str =
 pub const EXPERIMENT: Experiment = Experiment {
     name: "attack-surface",
     title: "The host's system calls and kernel functions that are reached",
-    method: "ftrace follows all of a stack's processes from their start to their end. In one sandbox \
+    method: "ftrace follows all of a stack's processes from their start to their end, or in the \
+             second case only while the workloads run. In one sandbox \
              they run sysbench's cpu, memory and fileio, serve iperf3, and idle. Interrupts that come \
              meanwhile count too. Given --scores, the weighted figure is the sum of the functions' scores.",
     programs: &[Program::SYSBENCH, Program::IPERF3, Program::IP],
@@ -39,9 +43,15 @@ pub const EXPERIMENT: Experiment = Experiment {
     data_mib: |settings| 2 * file_mib(settings.size) + 32,
     cases: |settings| {
         let symbols = Rc::new(OnceCell::new());
-        let case = Case::new(CASE, settings.rounds_or(3), move |it| measure(it, &symbols));
-        // containerd's daemon starts those processes, so they are no descendants.
-        vec![case.only(|it| !matches!(it, Stack::Containerd(_)))]
+        let case = |name| {
+            let symbols = Rc::clone(&symbols);
+            let is_whole = name == CASE;
+            let case =
+                Case::new(name, settings.rounds_or(3), move |it| measure(it, &symbols, is_whole));
+            // containerd's daemon starts those processes, so they are no descendants.
+            case.only(|it| !matches!(it, Stack::Containerd(_)))
+        };
+        [CASE, RUNNING].map(case).into()
     },
     findings,
     claims: &[
@@ -65,7 +75,11 @@ fn file_mib(size: Size) -> u64 {
     size.of(1, 8, 1024)
 }
 
-fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Measurement> {
+fn measure(
+    trial: &Trial<'_>,
+    symbols: &OnceCell<Result<Symbols>>,
+    is_whole: bool,
+) -> Result<Measurement> {
     let symbols = symbols.get_or_init(Symbols::read).as_ref();
     let symbols =
         symbols.map_err(|error| Skip(format!("ftrace cannot trace functions here: {error}")))?;
@@ -74,7 +88,7 @@ fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Mea
     trial.work_dir().provide_room(2 * file_mib + 32)?;
     let files = format!("sysbench fileio --file-num=4 --file-total-size={file_mib}M");
     let script = format!(
-        "sysbench cpu --time={seconds} run && sysbench memory --time={seconds} run && (cd \"$DATA\" && \
+        "read -r _; sysbench cpu --time={seconds} run && sysbench memory --time={seconds} run && (cd \"$DATA\" && \
          {files} prepare && {files} --file-test-mode=rndrw --time={seconds} run) && \
          sleep {idle_seconds} && {{ {}; }}",
         serve(network::SERVER)
@@ -83,13 +97,17 @@ fn measure(trial: &Trial<'_>, symbols: &OnceCell<Result<Symbols>>) -> Result<Mea
     let task = Task { link: Some(&link), data: Some(DiskMode::Cached), ..Task::new(script) };
     let mut ready = trial.prepare(&task)?;
     let tracer = Tracer::attach(&mut ready.command).context("cannot trace")?;
+    tracer.set_recording(is_whole)?;
     let reached = tracer.follow(symbols, || {
         let mut sandbox = ready.start(trial.limits)?;
+        tracer.set_recording(true)?;
+        sandbox.send("");
         sandbox.wait_for(network::LISTENING)?;
         trial.run_client(
             &link,
             &format!("iperf3 --client {} --time {seconds}", link.sandbox_address),
         )?;
+        tracer.set_recording(is_whole)?;
         sandbox.stop()
     })?;
     match &trial.work_dir().settings.scores {

@@ -51,8 +51,8 @@ fn make_inputs(root: &Root, size: Size) -> Result<()> {
 }
 
 fn test_primes(trial: &mut Trial<'_>) -> Result<Measurement> {
-    let output =
-        trial.run(&Task::new(format!("sysbench cpu --time={} run", trial.seconds(3, 10))))?;
+    let length = trial.length("--time=0 --events=100", [3, 10]);
+    let output = trial.run(&Task::new(format!("sysbench cpu {length} run")))?;
     Ok(Measurement::default().with(PRIMES[1], number_after(&output, "events per second:")?))
 }
 

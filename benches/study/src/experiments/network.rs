@@ -52,14 +52,13 @@ pub const EXPERIMENT: Experiment = Experiment {
 
 fn stream(trial: &mut Trial<'_>) -> Result<Measurement> {
     let link = trial.link()?;
-    let seconds = trial.seconds(3, 10);
+    let length = trial.length("--bytes=128M", [3, 10]);
     let task = Task { link: Some(&link), cpus: many_cpus(), ..Task::new(serve(SERVER)) };
     let mut sandbox = trial.start(&task)?;
     let mut measurement = Measurement::default();
     for (name, flag) in [(RECEIVED, ""), ("from the sandbox, Gbit/s", "--reverse")] {
         sandbox.wait_for(LISTENING)?;
-        let client =
-            format!("iperf3 --json --client {} --time {seconds} {flag}", link.sandbox_address);
+        let client = format!("iperf3 --json --client {} {length} {flag}", link.sandbox_address);
         let report: Value = serde_json::from_str(&trial.run_client(&link, &client)?)?;
         let rate = report["end"]["sum_received"]["bits_per_second"].as_f64();
         measurement.add(name, rate.with_context(|| format!("iperf3: {}", report["error"]))? / 1e9);

@@ -84,9 +84,14 @@ impl Tracer {
         Ok(tracer)
     }
 
+    /// Calls are recorded from the start, unless this turns that off.
+    pub fn set_recording(&self, is_on: bool) -> Result<()> {
+        self.0.set("tracing_on", if is_on { "1" } else { "0" })
+    }
+
     /// Reads the trace while `work` runs the command.
     pub fn follow(
-        self,
+        &self,
         symbols: &Symbols,
         work: impl FnOnce() -> Result<()>,
     ) -> Result<TracedFunctions> {

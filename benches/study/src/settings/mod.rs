@@ -82,8 +82,9 @@ impl Settings {
         self.rounds.unwrap_or(self.size.of(1, 1, of_the_paper.max(MIN_ROUNDS)))
     }
 
-    /// How long a load goes on. On the instruction clock, a longer one only repeats the figure.
-    pub fn seconds(&self, quick: u32, full: u32) -> u32 {
-        self.size.of(1, if self.instruction_clock { 1 } else { quick }, full)
+    /// Whether loads do a small and fixed amount of work. On the instruction clock, more would take
+    /// minutes and only repeat the figure.
+    pub fn has_short_loads(&self) -> bool {
+        self.instruction_clock && self.size != Size::Full
     }
 }

@@ -15,7 +15,7 @@ const SKEW: f64 = 0.99;
 
 struct Client(BufReader<TcpStream>);
 
-pub fn run(address: SocketAddr, records: usize, seconds: usize, clients: usize) -> Result {
+pub fn run(address: SocketAddr, records: usize, millis: usize, clients: usize) -> Result {
     let connect = |_| Ok(Client(BufReader::new(requests::connect(address)?)));
     let mut clients: Vec<_> = (0..clients).map(connect).collect::<Result<_>>()?;
     let first = clients.first_mut().ok_or("it takes a client")?;
@@ -25,7 +25,7 @@ pub fn run(address: SocketAddr, records: usize, seconds: usize, clients: usize) 
 
     let weights = &cumulative_weights(records);
     let start = Instant::now();
-    let end = start + Duration::from_secs(seconds as u64);
+    let end = start + Duration::from_millis(millis as u64);
     let times = thread::scope(|scope| {
         let spawn =
             |(seed, client): (_, Client)| scope.spawn(move || client.load(weights, seed, end));

@@ -44,8 +44,8 @@ fn run(words: &[String]) -> Result {
         ("copy", None, &[bytes, times]) => memory::copy(bytes, times),
         ("echo", Some(address), []) => requests::echo(address),
         ("requests", Some(address), &[count]) => requests::time(address, count),
-        ("cache-load", Some(address), &[records, seconds, clients]) => {
-            cache_load::run(address, records, seconds, clients)
+        ("cache-load", Some(address), &[records, millis, clients]) => {
+            cache_load::run(address, records, millis, clients)
         }
         ("graph", None, &[nodes]) => tasks::search_graph(nodes),
         ("infer", None, &[uses]) => tasks::infer(uses),

@@ -105,18 +105,18 @@ fn cases(settings: &Settings) -> Vec<Case> {
 fn counts(size: Size) -> &'static [u32] {
     size.of(
         &[100, 300, 1000],
-        &[1000, 10_000, 25_000, 50_000, 100_000],
+        &[1000, 5000, 10_000, 25_000],
         &[5000, 10_000, 25_000, 100_000, 200_000, 300_000, 400_000, 500_000],
     )
 }
 
 /// Trials, and milliseconds of warm-up in each.
 fn trials(size: Size) -> &'static str {
-    size.of("2 0", "4 10", "12 2000")
+    size.of("2 0", "4 1", "12 2000")
 }
 
 fn by_size(trial: &mut Trial<'_>) -> Result<Measurement> {
-    let calls_and_touched_mib = trial.size().of("10 1", "200 4", "25000 512");
+    let calls_and_touched_mib = trial.size().of("10 1", "100 4", "25000 512");
     let script = format!("workloads sizes {} {calls_and_touched_mib}", trials(trial.size()));
     read_figures(&trial.run(&Task { memory_mib: 1024, ..Task::new(script) })?)
 }
@@ -155,7 +155,7 @@ fn time_searches(size: Size) -> Result<Measurement> {
             turnstile_ranges::fragment(&mut *space, std::mem::replace(&mut taken, count)..count);
             let start = Instant::now();
             let mut done = 0.0;
-            while start.elapsed().as_millis() < size.of(10, 100, 500) {
+            while start.elapsed().as_millis() < size.of(10, 20, 500) {
                 for _ in 0..8 {
                     turnstile_ranges::search(&mut *space).context("no room")?;
                 }
