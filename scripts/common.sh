@@ -58,6 +58,15 @@ docs/guests.md says where to get a kernel, and what the image needs."
     install_rust
 }
 
+# Builds static release programs, with these flags for Cargo, and sets $built to their directory.
+build_release() {
+    # A jail has no C library.
+    local target=x86_64-unknown-linux-gnu
+    RUSTFLAGS="-Ctarget-feature=+crt-static" cargo build --locked --release --target $target "$@"
+    # shellcheck disable=SC2034 # The sourcing script uses it.
+    built=${CARGO_TARGET_DIR:-target}/$target/release
+}
+
 # Runs a command that downloads packages. If the system's package lists are missing or stale, runs
 # it again with fresh lists in $scratch, which takes no root.
 with_package_lists() {

@@ -6,6 +6,13 @@ use log::LevelFilter;
 
 use crate::args::VmArgs;
 
+/// Benchmarks read from this whether they measure what users run.
+const VERSION: &str = if cfg!(debug_assertions) {
+    concat!(env!("CARGO_PKG_VERSION"), " (debug build)")
+} else {
+    env!("CARGO_PKG_VERSION")
+};
+
 pub const DETAILS: &str = "\
 Disk options follow the path, after commas. Write a comma in a path or a value twice: a,,b.img
   ro                      Read-only. Other VMs may then read the image too
@@ -61,7 +68,7 @@ COMMAND: its own status; 126 it cannot be run; 127 it is not found; 125 anything
 
 /// Runs a command, or a guest with its console on stdin and stdout, in a small KVM virtual machine.
 #[derive(Debug, Parser)]
-#[command(version, after_help = DETAILS, arg_required_else_help = true)]
+#[command(version = VERSION, after_help = DETAILS, arg_required_else_help = true)]
 #[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 #[command(subcommand_value_name = "SUBCOMMAND", subcommand_help_heading = "Subcommands")]
 pub struct Cli {

@@ -4,7 +4,7 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use turnstile_harness::program::find;
+use turnstile_harness::program::{find, version_of};
 use turnstile_harness::vmm::{QemuMode, Vmm};
 
 use crate::bench::own_directory;
@@ -156,6 +156,12 @@ impl Contenders {
         }
         ensure!(!selected.present.is_empty(), "no binary for {}", selected.absent.join(", "));
         Ok(selected)
+    }
+
+    /// This program counts too, since it is a part of the Linux guests.
+    pub fn have_debug_build(&self) -> Result<bool> {
+        let versions: Vec<_> = self.programs().map(version_of).try_collect()?;
+        Ok(cfg!(debug_assertions) || versions.iter().any(|it| it.ends_with("(debug build)")))
     }
 
     /// The binaries of those that are present, each once.

@@ -33,7 +33,12 @@ const WORK_MIB: u64 = 2048;
 const QEMU_FIRMWARE: [&str; 4] = ["qboot.rom", "pvh.bin", "linuxboot_dma.bin", "kvmvapic.bin"];
 
 /// Adds the programs and the kernel to `root`, which has the guests' files, and runs there.
-pub fn run(root: &Path, linux: &Linux, contenders: &Contenders) -> Result<ExitCode> {
+pub fn run(
+    root: &Path,
+    linux: &Linux,
+    contenders: &Contenders,
+    writable: Option<&Path>,
+) -> Result<ExitCode> {
     add_tools(root)?;
     for program in contenders.programs() {
         install(program, root, program)?;
@@ -55,12 +60,13 @@ pub fn run(root: &Path, linux: &Linux, contenders: &Contenders) -> Result<ExitCo
     let mut command = vec![env::current_exe()?.into_os_string()];
     command.extend(env::args_os().skip(1));
     command.extend(["--staged".into(), root.into()]);
-    let host = Host { memory_bytes: MEMORY_BYTES, instruction_clock: true, ..Host::default() };
+    let mut host = Host { memory_bytes: MEMORY_BYTES, instruction_clock: true, ..Host::default() };
+    host.writable.extend(writable.map(Into::into));
     Ok(host.run(command, File::open("/dev/null")?)?.into())
 }
 
 /// On the emulated host, moves into a copy of the root at `staged`. Returns the bench's directory.
-pub fn enter(staged: &Path, contenders: &Contenders) -> Result<TempDir> {
+pub fn enter(staged: &Path, contenders: &Contenders, writable: Option<&Path>) -> Result<TempDir> {
     if contenders.present.iter().any(|it| is_qemu(it) && it.group() == Group::Stream) {
         load_modules(&["vhost_net"])?;
     }
@@ -68,9 +74,10 @@ pub fn enter(staged: &Path, contenders: &Contenders) -> Result<TempDir> {
     mount("tmpfs", NEW_ROOT, "tmpfs", MountFlags::empty(), c"mode=755")?;
     env::set_current_dir(NEW_ROOT)?;
     output_of(busybox(&["tar", "-xf"])?.arg(staged.join(ROOT_ARCHIVE)))?;
-    for name in ["dev", "proc", "sys"] {
-        fs::create_dir_all(name)?;
-        mount_bind_recursive(Path::new("/").join(name), name)?;
+    for dir in ["/dev", "/proc", "/sys"].map(Path::new).into_iter().chain(writable) {
+        let place = dir.strip_prefix("/")?;
+        fs::create_dir_all(place)?;
+        mount_bind_recursive(dir, place)?;
     }
 
     // Users keep their images on a real file system, and tmpfs refuses `RWF_NOWAIT`.

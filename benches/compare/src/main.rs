@@ -90,6 +90,7 @@ mod meter;
 mod metric;
 mod options;
 mod profile;
+mod reference;
 mod report;
 mod rounds;
 mod scheduling;
@@ -101,9 +102,10 @@ mod task;
 mod tree;
 mod vm;
 
+use std::path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use itertools::Itertools;
 
@@ -112,6 +114,7 @@ use crate::contenders::Contenders;
 use crate::experiment::Experiment;
 use crate::linux::Linux;
 use crate::options::{Options, choose};
+use crate::reference::Reference;
 
 fn main() -> ExitCode {
     turnstile_emulator::serve_if_inside();
@@ -142,8 +145,17 @@ fn run(mut options: Options) -> Result<ExitCode> {
     }
     let experiments = suite::select(&options)?;
     let contenders = Contenders::select(&options, &experiments)?;
+    ensure!(
+        options.allow_debug_build || !contenders.have_debug_build()?,
+        "this program or Turnstile is a debug build; build with --release, or give --allow-debug-build"
+    );
+    let recorded =
+        if let Some(file) = &options.beside { Some(Reference::load(file)?) } else { None };
+    if let Some(file) = &mut options.record {
+        *file = path::absolute(&file)?;
+    }
     let directory = match &options.staged {
-        Some(staged) => emulated::enter(staged, &contenders)?,
+        Some(staged) => emulated::enter(staged, &contenders, options.record_dir())?,
         None => bench::make_directory(&options)?,
     };
     let linux = Linux::find(&options)?;
@@ -152,11 +164,11 @@ fn run(mut options: Options) -> Result<ExitCode> {
     {
         guest_files::make(linux, &experiments, options.files, directory.path())?;
         if options.instruction_clock {
-            return emulated::run(directory.path(), linux, &contenders);
+            return emulated::run(directory.path(), linux, &contenders, options.record_dir());
         }
     }
     let bench = Bench::new(&options, directory, linux, experiments.iter().any(|it| it.uses_image))?;
-    compare(&bench, &experiments, &contenders, &options)
+    compare(&bench, &experiments, &contenders, recorded, &options)
 }
 
 fn list(options: &Options) {
@@ -172,23 +184,36 @@ fn compare(
     bench: &Bench,
     experiments: &[Experiment],
     contenders: &Contenders,
+    recorded: Option<Reference>,
     options: &Options,
 ) -> Result<ExitCode> {
-    println!("{}", report::preamble(bench, contenders, options)?);
+    let mark = if contenders.have_debug_build()? { " (debug build)" } else { "" };
+    let preamble = report::preamble(bench, contenders, options)?;
+    println!("{preamble}");
+    let mut figures = Reference::new(&preamble);
     let mut verdicts = Vec::new();
     let mut failed = false;
     for batch in experiments.chunk_by(Experiment::shares_a_boot_with) {
         let tables = rounds::measure(batch, bench, &contenders.present, options)?;
         for (experiment, rows) in batch.iter().zip(tables) {
             if !rows.is_empty() {
-                println!("{}", report::section(experiment, &rows));
+                println!("{}", report::section(experiment, &rows, mark));
             }
+            figures.add(experiment, &rows);
             verdicts.extend(report::verdicts(experiment, &rows));
             failed |= rows.iter().any(|row| row.failure.is_some());
         }
     }
     if !verdicts.is_empty() {
-        print!("{}", report::targets(verdicts));
+        println!("{}", report::targets(verdicts, mark));
+    }
+    if let Some(recorded) = recorded {
+        print!("{}", figures.beside(&recorded));
+    }
+    if let Some(file) = &options.record
+        && !failed
+    {
+        figures.save(file)?;
     }
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use clap::Parser;
@@ -63,6 +63,15 @@ pub struct Options {
     /// Measure only these; a trailing `*` matches any ending
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     pub contenders: Vec<String>,
+    /// Measure although this program or Turnstile is a debug build. Every table is then marked
+    #[arg(long)]
+    pub allow_debug_build: bool,
+    /// Write the main figures to this file
+    #[arg(long, value_name = "FILE")]
+    pub record: Option<PathBuf>,
+    /// End with the main figures beside those that --record wrote to this file
+    #[arg(long, value_name = "FILE")]
+    pub beside: Option<PathBuf>,
     /// Print the names of the loads and the contenders
     #[arg(long)]
     pub list: bool,
@@ -104,6 +113,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// The directory that the run writes to.
+    pub fn record_dir(&self) -> Option<&Path> {
+        self.record.as_deref()?.parent()
+    }
+
     pub fn clock(&self) -> Clock {
         if self.instruction_clock { Clock::Instructions } else { Clock::Real }
     }

@@ -27,7 +27,7 @@ pub fn preamble(bench: &Bench, contenders: &Contenders, options: &Options) -> Re
         text += &format!("- Image: {mib} MiB on {file_system}, cached by {kib} KiB writes.\n");
     }
     if let Some(linux) = &bench.linux {
-        text += &format!("- Kernel: {}.\n", linux.kernel.display());
+        text += &format!("- Kernel: {}.\n", linux.kernel.file_name().unwrap_or_default().display());
     }
     let or_none = |list: String| if list.is_empty() { "none".into() } else { list };
     let versions: Vec<_> = contenders.programs().map(version_of).collect::<Result<_>>()?;
@@ -70,7 +70,8 @@ fn kvm() -> &'static str {
     }
 }
 
-pub fn section(experiment: &Experiment, rows: &[Row<'_>]) -> String {
+/// `mark` follows the title.
+pub fn section(experiment: &Experiment, rows: &[Row<'_>], mark: &str) -> String {
     let mut metrics = experiment.metrics.clone();
     metrics.retain(|metric| rows.iter().any(|row| metric.of(row).is_some()));
     for disturbance in [STOLEN, IDLE] {
@@ -85,7 +86,7 @@ pub fn section(experiment: &Experiment, rows: &[Row<'_>]) -> String {
         [row.contender.name.into()].into_iter().chain(figures).collect()
     };
     let table = table(&headings, 1, rows.iter().map(cells).collect());
-    let mut text = format!("### {}\n\n{table}", experiment.title);
+    let mut text = format!("### {}{mark}\n\n{table}", experiment.title);
     let gains: String = rows.iter().filter_map(|row| gain(row, rows, *metrics.first()?)).collect();
     if !gains.is_empty() {
         text += &format!("\n{gains}");
@@ -126,7 +127,7 @@ pub fn verdicts(experiment: &Experiment, rows: &[Row<'_>]) -> Vec<Vec<String>> {
     verdicts
 }
 
-pub fn targets(verdicts: Vec<Vec<String>>) -> String {
+pub fn targets(verdicts: Vec<Vec<String>>, mark: &str) -> String {
     let headings = ["Load", "Target", "Verdict", "Rival", "Rival's", "Turnstile's", "Ratio"];
-    format!("### Targets\n\n{}", table(&headings, 4, verdicts))
+    format!("### Targets{mark}\n\n{}", table(&headings, 4, verdicts))
 }

@@ -8,7 +8,8 @@ use std::process::Command;
 fn compare(flags: &str) -> String {
     let kernel = turnstile_emulator::find_kernel().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_turnstile-compare"));
-    command.args(["--instruction-clock", "--kernel"]).arg(kernel.image()).args(flags.split(' '));
+    command.args(["--allow-debug-build", "--instruction-clock", "--kernel"]).arg(kernel.image());
+    command.args(flags.split(' '));
     let output = command.output().unwrap();
     let report = String::from_utf8(output.stdout).unwrap();
     assert!(output.status.success(), "{report}{}", String::from_utf8_lossy(&output.stderr));
@@ -24,6 +25,7 @@ fn each_kind_of_load_is_counted_in_instructions_and_profiled() {
         loads.join(",")
     ));
     assert!(report.contains("- Clock: instructions"), "{report}");
+    assert_eq!(report.contains("4 (debug build)\n"), cfg!(debug_assertions), "{report}");
     assert!(!report.contains("µs") && !report.contains("Nanoseconds"), "{report}");
     assert_eq!(report.matches("| To user space |").count(), loads.len(), "{report}");
     let profiles: Vec<_> = report.split("### Profile of ").skip(1).collect();
