@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail, ensure};
 use turnstile_harness::stats::{SMALLEST_CHANGE, figure};
 
-use crate::experiment::Experiment;
 use crate::rounds::Rounds;
 use crate::settings::{MIN_ROUNDS, Size};
 use crate::stack::Stack;
@@ -72,19 +71,20 @@ impl Claim {
         Self { basis: Basis::Hardware(part), ..self }
     }
 
-    pub fn judge(&self, experiment: &Experiment, summary: &Summary<'_>) -> Judgement {
+    /// `too_small` says why the study's settings allow no verdict, if they do not.
+    pub fn judge(&self, summary: &Summary<'_>, too_small: Option<String>) -> Judgement {
         let evidence = (self.find)(summary);
         let found = evidence.as_ref().map_or("Not measured".into(), |it| it.text.clone());
         let stacks = evidence.iter().flat_map(|it| &it.stacks);
         let stand_ins: String = stacks
             .filter_map(|it| Some(format!(" Here {it} stands in for {}.", it.stands_in_for()?)))
             .collect();
-        let decided = self.check_run(experiment, summary).and_then(|()| decide(&evidence?));
+        let decided = self.check_run(summary, too_small).and_then(|()| decide(&evidence?));
         let (verdict, reason) = decided.unwrap_or_else(|why| (Verdict::Unjudged, why.to_string()));
         Judgement { found, verdict, reason: reason + &stand_ins }
     }
 
-    fn check_run(&self, experiment: &Experiment, summary: &Summary<'_>) -> Result<()> {
+    fn check_run(&self, summary: &Summary<'_>, too_small: Option<String>) -> Result<()> {
         let host = &summary.results.host;
         match self.basis {
             Basis::Hardware(part) if host.emulated => {
@@ -99,7 +99,7 @@ impl Claim {
             bail!("The run is of this kind: {caveat}.");
         }
         ensure!(summary.settings().size != Size::Tiny, "The size tiny is too small.");
-        match (experiment.too_small)(summary.settings()) {
+        match too_small {
             Some(why) => bail!(why),
             None => Ok(()),
         }
@@ -200,7 +200,7 @@ mod tests {
         results.add_rounds(&Stack::Firecracker, FIGURE, speeds);
         results.add_rounds(&Stack::Runc, FIGURE, &[100.0; 10]);
         change(&mut results);
-        claim.judge(&EXPERIMENT, &EXPERIMENT.summary(&results))
+        EXPERIMENT.judge(claim, &EXPERIMENT.summary(&results))
     }
 
     #[test]

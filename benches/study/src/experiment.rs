@@ -6,7 +6,7 @@ use turnstile_harness::program::Program;
 use turnstile_harness::rounds::in_turn;
 
 use crate::chart::Chart;
-use crate::claim::Claim;
+use crate::claim::{Claim, Judgement};
 use crate::results::{Job, Measurement, Results};
 use crate::root::Root;
 use crate::settings::{Settings, Size};
@@ -129,6 +129,10 @@ impl Experiment {
             }
         }
         jobs
+    }
+
+    pub fn judge(&self, claim: &Claim, summary: &Summary<'_>) -> Judgement {
+        claim.judge(summary, (self.too_small)(summary.settings()))
     }
 
     pub fn summary<'a>(&self, results: &'a Results) -> Summary<'a> {

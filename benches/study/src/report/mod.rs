@@ -142,7 +142,7 @@ fn claims(experiment: &Experiment, summary: &Summary<'_>) -> Markup {
         table.claims {
             thead { tr { th { "Claim" } th { "Paper" } th { "This run" } th { "Verdict" } } }
             @for claim in experiment.claims {
-                @let Judgement { found, verdict, reason } = claim.judge(experiment, summary);
+                @let Judgement { found, verdict, reason } = experiment.judge(claim, summary);
                 tr {
                     th { (claim.text) }
                     td data-head="Paper" { (claim.paper) }

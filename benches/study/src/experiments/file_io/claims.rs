@@ -220,7 +220,7 @@ mod tests {
                 let figure = ["file-io", "write 4 KiB, host-profile", &share(category)];
                 results.add_rounds(&Stack::Firecracker, figure, &[percent; 5]);
             }
-            ALL[10].judge(&EXPERIMENT, &EXPERIMENT.summary(&results)).verdict
+            EXPERIMENT.judge(&ALL[10], &EXPERIMENT.summary(&results)).verdict
         };
         assert_eq!([28.0, 10.0].map(verdict), [Verdict::Holds, Verdict::Differs]);
     }
@@ -231,7 +231,7 @@ mod tests {
         for stack in [Stack::Firecracker, Runc] {
             results.add_rounds(&stack, ["file-io", "write 4 KiB", BANDWIDTH], &[100.0; 5]);
         }
-        let judgement = ALL[1].judge(&EXPERIMENT, &EXPERIMENT.summary(&results));
+        let judgement = EXPERIMENT.judge(&ALL[1], &EXPERIMENT.summary(&results));
         assert_eq!(judgement.reason, "It takes 8 s on a file of this size, and has 1 s.");
     }
 
@@ -243,7 +243,7 @@ mod tests {
             results.add_rounds(&Gvisor, ["file-io", case, BANDWIDTH], &[gvisor; 5]);
             results.add_rounds(&Stack::Firecracker, ["file-io", case, BANDWIDTH], &[100.0; 5]);
         }
-        let judgement = ALL[2].judge(&EXPERIMENT, &EXPERIMENT.summary(&results));
+        let judgement = EXPERIMENT.judge(&ALL[2], &EXPERIMENT.summary(&results));
         assert_eq!(judgement.verdict, Verdict::Differs, "{}", judgement.found);
     }
 }
