@@ -1,4 +1,4 @@
-//! Starts many VMs at once, and times what passthrough adds: see `docs/benchmarks-passthrough.md`.
+//! Starts many VMs at once, and times what passthrough adds. `--help` lists the rows.
 
 mod options;
 mod report;

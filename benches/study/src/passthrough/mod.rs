@@ -1,7 +1,7 @@
 //! Starts many VMs at once, and times what passthrough adds. The benchmark of that name and the
 //! study `startup` share this.
 
-#![expect(missing_docs, reason = "docs/benchmarks-passthrough.md describes the rows and stages")]
+#![expect(missing_docs, reason = "the crate is internal, and each row has its title")]
 
 mod bench;
 mod clock;

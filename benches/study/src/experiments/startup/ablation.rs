@@ -14,8 +14,8 @@ use crate::stack::Stack;
 use crate::trial::Trial;
 
 /// The benchmark's rows.
-pub const NAMES: [&str; 7] =
-    ["none", "plain", "all", "but-open", "but-image", "but-memory", "but-probe"];
+pub const NAMES: [&str; 8] =
+    ["none", "plain", "all", "but-open", "but-image", "but-memory", "but-probe", "pool-0"];
 
 pub const VMS: &str = "VMs";
 pub const CPU: &str = "CPU time a VM, s";

@@ -38,7 +38,8 @@ pub const CLAIMS: [Claim; 12] = [
         rows(run, ["all", "plain"], &stage_p99(BLOCK_READ), is_less)
     }),
     Claim::of_times("A start is slower without opening ahead", "2.28× all", |run| {
-        without(run, "but-open")
+        // A pool always opens ahead, so both of these rows do without one.
+        rows(run, ["but-open", "pool-0"], &stage_mean(BLOCK_READ), is_more)
     }),
     Claim::of_times("A start is slower with the image mapped", "1.22× all", |run| {
         without(run, "but-image")
