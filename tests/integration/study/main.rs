@@ -204,7 +204,7 @@ fn an_interrupted_study_resumes_and_can_be_compared() {
     assert!(out.path().join("report.html").exists());
     let kept = results(out.path())["trials"][0].clone();
 
-    let other = Process::run(&mut study(out.path(), "file-io --stacks blk")).assert_code(2);
+    let other = Process::run(&mut study(out.path(), &words.replace("host", "blk"))).assert_code(2);
     assert!(other.stderr.contains("with --stacks [\"host\"]"), "{}", other.stderr);
     let second = Process::run(&mut study(out.path(), words)).assert_code(0);
     assert!(
