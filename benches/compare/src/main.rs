@@ -145,8 +145,9 @@ fn run(mut options: Options) -> Result<ExitCode> {
     }
     let experiments = suite::select(&options)?;
     let contenders = Contenders::select(&options, &experiments)?;
+    let has_debug_build = contenders.have_debug_build()?;
     ensure!(
-        options.allow_debug_build || !contenders.have_debug_build()?,
+        options.allow_debug_build || !has_debug_build,
         "this program or Turnstile is a debug build; build with --release, or give --allow-debug-build"
     );
     let recorded =
@@ -168,7 +169,8 @@ fn run(mut options: Options) -> Result<ExitCode> {
         }
     }
     let bench = Bench::new(&options, directory, linux, experiments.iter().any(|it| it.uses_image))?;
-    compare(&bench, &experiments, &contenders, recorded, &options)
+    let mark = if has_debug_build { " (debug build)" } else { "" };
+    compare(&bench, &experiments, &contenders, recorded, mark, &options)
 }
 
 fn list(options: &Options) {
@@ -185,9 +187,9 @@ fn compare(
     experiments: &[Experiment],
     contenders: &Contenders,
     recorded: Option<Reference>,
+    mark: &str,
     options: &Options,
 ) -> Result<ExitCode> {
-    let mark = if contenders.have_debug_build()? { " (debug build)" } else { "" };
     let preamble = report::preamble(bench, contenders, options)?;
     println!("{preamble}");
     let mut figures = Reference::new(&preamble);

@@ -40,8 +40,10 @@ impl<'a> Trial<'a> {
         self.work_dir().settings.size
     }
 
+    /// Whether loads do a small and fixed amount of work. On the instruction clock, more would take
+    /// minutes and only repeat the figure.
     pub fn has_short_loads(&self) -> bool {
-        self.work_dir().settings.has_short_loads()
+        self.work_dir().settings.instruction_clock && self.size() != Size::Full
     }
 
     /// The flags that end a run of sysbench or iperf3: `short`, or else the size's seconds.

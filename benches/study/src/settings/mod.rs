@@ -81,10 +81,4 @@ impl Settings {
     pub fn rounds_or(&self, of_the_paper: u32) -> u32 {
         self.rounds.unwrap_or(self.size.of(1, 1, of_the_paper.max(MIN_ROUNDS)))
     }
-
-    /// Whether loads do a small and fixed amount of work. On the instruction clock, more would take
-    /// minutes and only repeat the figure.
-    pub fn has_short_loads(&self) -> bool {
-        self.instruction_clock && self.size != Size::Full
-    }
 }
