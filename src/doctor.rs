@@ -14,7 +14,6 @@ use crate::failure::Failure;
 use crate::output::print;
 
 const CANNOT_RUN_LINUX: u8 = 1;
-const THP_SETTING: &str = "/sys/kernel/mm/transparent_hugepage/enabled";
 const HUGETLB_POOL: &str = "/sys/kernel/mm/hugepages/hugepages-2048kB";
 const ENABLE_VIRTUALIZATION: &str =
     "turn on VT-x or AMD-V in the firmware, or nested virtualization if this is a VM";
@@ -31,14 +30,13 @@ pub fn run() -> Result<u8, Failure> {
     let found_qemu = find_qemu().ok();
     let kernel = find_kernel().ok();
     let kernel = kernel.as_ref().map(|kernel| kernel.image());
-    let thp_setting = fs::read_to_string(THP_SETTING).unwrap_or_default();
     let findings = [
         ("KVM", kvm()),
         ("Virtualization", virtualization()),
         ("QEMU", qemu(found_qemu.as_ref())),
         ("Default kernel", default_kernel(kernel)),
         ("KASLR", kaslr(kernel)),
-        ("Huge pages", transparent_huge_pages(&thp_setting)),
+        ("Huge pages", transparent_huge_pages(Host::thp_mode().as_deref())),
         ("Hugetlb pool", hugetlb_pool()),
         ("io_uring", io_uring()),
         ("Sandbox", sandbox()),
@@ -149,12 +147,11 @@ fn kaslr(kernel: Option<&Path>) -> Finding {
     }
 }
 
-/// `setting` lists the modes, with the one in force in brackets.
-fn transparent_huge_pages(setting: &str) -> Finding {
-    match setting.split(['[', ']']).nth(1) {
+fn transparent_huge_pages(mode: Option<&str>) -> Finding {
+    match mode {
         Some("never") => Finding::lacking(
             "transparent ones are off, so guest memory faults in 4 KiB at a time",
-            format!("echo madvise | sudo tee {THP_SETTING}"),
+            format!("echo madvise | sudo tee {}", Host::THP_SETTING),
         ),
         Some(mode) => Finding::good(format!("transparent, in the mode {mode}")),
         None => Finding::lacking("this kernel has no transparent ones", "use --huge-pages hugetlb"),
@@ -238,12 +235,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_bracketed_mode_of_huge_pages_counts() {
+    fn a_host_without_huge_pages_gets_a_fix() {
         let good = Finding::good("transparent, in the mode madvise");
-        assert_eq!(transparent_huge_pages("always [madvise] never\n"), good);
-        assert!(
-            transparent_huge_pages("always madvise [never]\n").fix.unwrap().contains("madvise")
-        );
-        assert!(transparent_huge_pages("").fix.is_some());
+        assert_eq!(transparent_huge_pages(Some("madvise")), good);
+        assert!(transparent_huge_pages(Some("never")).fix.unwrap().contains("madvise"));
+        assert!(transparent_huge_pages(None).fix.is_some());
     }
 }

@@ -1,7 +1,5 @@
 //! The host that a study runs on: this machine, or else the emulated one.
 
-use std::fs;
-
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use turnstile_harness::host::{self, Description};
@@ -29,7 +27,7 @@ impl Host {
         Ok(Self {
             emulated: host.emulated,
             instruction_clock: turnstile_emulator::has_instruction_clock(),
-            huge_pages: huge_page_mode(),
+            huge_pages: turnstile_vmm::Host::thp_mode(),
             virtualization,
             machine: host::describe()?,
         })
@@ -61,12 +59,6 @@ impl Host {
             format!("This ran on a host with {kind} ({machine}), in real time.")
         }
     }
-}
-
-/// A kernel without transparent huge pages has no mode.
-fn huge_page_mode() -> Option<String> {
-    let modes = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").ok()?;
-    Some(modes.split_once('[')?.1.split_once(']')?.0.into())
 }
 
 pub fn must_emulate() -> bool {
