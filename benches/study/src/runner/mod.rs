@@ -1,38 +1,30 @@
-//! Runs the trials that are still due, and keeps each result as it comes.
+//! One run of the studies, from the checks of its settings to its report.
 
-use std::cell::RefCell;
+mod emulated;
+mod inventory;
+mod trials;
+
 use std::env;
-use std::ffi::OsString;
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
 use rustix::process::Resource;
 use turnstile_emulator::{has_instruction_clock, is_emulated_host};
-use turnstile_harness::host::{file_system, raise_limit};
-use turnstile_harness::process::{Interrupted, Limits};
+use turnstile_harness::host::raise_limit;
 
-use crate::experiment::Case;
-use crate::experiments::{self, startup};
-use crate::host::{self, Host};
+use crate::host::Host;
 use crate::options::Run;
 use crate::probe::Probes;
-use crate::progress::{Progress, TERMINAL_VARIABLE, say};
-use crate::results::{self, Job, Measurement, Outcome, Record, Results, Skip};
+use crate::progress::say;
+use crate::results::{self, Outcome, Results};
 use crate::root::Root;
-use crate::sandbox::{Launcher, NO_START};
 use crate::settings::Settings;
-use crate::trial::Trial;
 use crate::work_dir::{ROOT_VARIABLE, WorkDir};
-use crate::{checks, instruction_clock, report, resume};
-
-/// A stack that has not started so often in one study, and never has, is not tried again.
-const MAX_FAILED_STARTS: usize = 2;
+use crate::{checks, experiments, instruction_clock, report, resume};
 
 /// More than all the studies put into the root.
 const ROOT_MIB: u64 = 768;
@@ -91,62 +83,9 @@ impl Runner {
         Ok(runner)
     }
 
-    /// Whether the study must move to the emulated host.
-    pub fn needs_emulation(&self) -> bool {
-        host::must_emulate() || self.settings.instruction_clock && !is_emulated_host()
-    }
-
     /// Whether the guests boot the kernel that `turnstile kernel` caches.
     pub fn needs_cached_kernel(&self) -> bool {
         self.settings.kernel.is_none()
-    }
-
-    fn why_emulated(&self) -> &'static str {
-        if self.settings.instruction_clock {
-            "the instruction clock takes an emulator"
-        } else {
-            "this machine's KVM cannot run Linux"
-        }
-    }
-
-    /// Runs this whole command on the emulated host, and returns its status.
-    pub fn run_emulated(&self) -> Result<u8> {
-        // A lock taken there would not be seen here.
-        let _lock = self.lock()?;
-        say(format!("{}, so the whole study runs on the emulated host", self.why_emulated()));
-        let work_dir = self.open_work_dir(None)?;
-        let host = self.emulated_host();
-        let root = format!("{ROOT_VARIABLE}={}", work_dir.dir().display());
-        let mut command: Vec<OsString> = vec!["env".into(), root.into()];
-        if io::stderr().is_terminal() {
-            command.push(format!("{TERMINAL_VARIABLE}=1").into());
-        }
-        command.push(env::current_exe()?.into());
-        command.extend(env::args_os().skip(1));
-        Ok(host.run(command, File::open("/dev/null")?)?)
-    }
-
-    fn emulated_host(&self) -> turnstile_emulator::Host {
-        let settings = &self.settings;
-        let mut host = turnstile_emulator::Host {
-            // The emulated host's writes to the report's directory reach this machine.
-            writable: vec![self.out.clone()],
-            instruction_clock: settings.instruction_clock,
-            ..Default::default()
-        };
-        let mut mib = settings.file_io.host_mib();
-        if experiments::passes_through(settings) {
-            let (functions, pinned_mib) = startup::emulated_functions(settings);
-            host.devices.virtual_functions = functions;
-            // The cached kernel has no driver for this NIC.
-            host.devices.nic = settings.kernel.is_some();
-            mib = mib.max(pinned_mib);
-        }
-        if settings.instruction_clock {
-            mib += self.storage_mib();
-        }
-        host.memory_bytes = host.memory_bytes.max(mib << 20);
-        host
     }
 
     /// Writes the table and the report of the trials so far.
@@ -165,9 +104,9 @@ impl Runner {
         let mut results = Results::new(Host::describe()?, self.settings.clone());
         results.warnings = checks::warnings(&results.host)?;
         let work_dir = self.prepare_storage()?;
-        note_versions(&work_dir, &mut results);
+        inventory::note_versions(&work_dir, &mut results);
         let mut probes = Probes::find(&mut results);
-        let Some(launchers) = find_stacks(&work_dir, &mut results, stop) else {
+        let Some(launchers) = inventory::find_stacks(&work_dir, &mut results, stop) else {
             return Ok(Ending::Interrupted);
         };
         let mut studies = Vec::new();
@@ -210,60 +149,6 @@ impl Runner {
             (true, false) => Ending::WithFailures,
             (true, true) => Ending::Complete,
         })
-    }
-
-    /// Returns false if it was interrupted.
-    fn try_all(
-        &self,
-        jobs: Vec<(Job, &Case)>,
-        results: &mut Results,
-        launchers: &[Launcher<'_>],
-        probes: &mut Probes,
-        stop: BorrowedFd<'_>,
-    ) -> Result<bool> {
-        // The timeout is for each step of a script, and only a hang should run into it.
-        let fio = self.settings.file_io.duration();
-        let timeout = Duration::from_mins(self.settings.size.of(5, 15, 120)) + fio;
-        let limits = Limits { timeout, stop: Some(stop) };
-        if self.settings.instruction_clock {
-            for launcher in launchers {
-                // This brings its other files into memory. A failure shows again in its trials.
-                if launcher.start_once(limits).is_err_and(|it| it.is::<Interrupted>()) {
-                    return Ok(false);
-                }
-            }
-            rustix::fs::sync();
-        }
-        let progress = Progress::new(jobs.len());
-        for (done, (job, case)) in jobs.into_iter().enumerate() {
-            if never_starts(results, &job) {
-                let outcome = Outcome::Failed("it was not tried, after the failures before".into());
-                results.trials.push(Record { job, outcome });
-                continue;
-            }
-            let launcher =
-                launchers.iter().find(|it| it.stack == job.stack).context("a stack is lost")?;
-            progress.begin(done, &job);
-            let mut trial = Trial { launcher, probes, limits, commands: RefCell::default() };
-            let outcome = match (case.measure)(&mut trial) {
-                Ok(measurement) => Outcome::Measured(Measurement {
-                    commands: trial.commands.take(),
-                    ..measurement
-                }),
-                Err(error) if error.is::<Interrupted>() => return Ok(false),
-                Err(error) if error.is::<Skip>() => {
-                    progress.say(format!("{job} is left out: {error:#}"));
-                    Outcome::Skipped(format!("{error:#}"))
-                }
-                Err(error) => {
-                    progress.say(format!("{job} failed: {error:#}"));
-                    Outcome::Failed(format!("{error:#}"))
-                }
-            };
-            results.trials.push(Record { job, outcome });
-            results.save(&self.out)?;
-        }
-        Ok(true)
     }
 
     /// Makes the work directory on the host that measures.
@@ -322,49 +207,4 @@ fn make_root(work_dir: &WorkDir<'_>) -> Result<()> {
         (experiment.make_inputs)(&root, work_dir.settings.size)?;
     }
     root.pack(ROOT_MIB)
-}
-
-fn note_versions(work_dir: &WorkDir<'_>, results: &mut Results) {
-    for program in experiments::chosen(work_dir.settings).flat_map(|it| it.programs).unique() {
-        // A program that is missing is reported with its study.
-        if let Ok(version) = program.version() {
-            results.versions.insert(program.name.into(), version);
-        }
-    }
-    if let Some(name) = work_dir.kernel.file_name() {
-        results.versions.insert("guest kernel".into(), name.display().to_string());
-    }
-    if let Some(parent) = work_dir.dir().parent()
-        && let Ok(kind) = file_system(parent)
-    {
-        results.versions.insert("storage".into(), format!("{kind} at {}", parent.display()));
-    }
-}
-
-/// Returns nothing if it was interrupted.
-fn find_stacks<'a>(
-    work_dir: &'a WorkDir<'a>,
-    results: &mut Results,
-    stop: BorrowedFd<'_>,
-) -> Option<Vec<Launcher<'a>>> {
-    let mut launchers = Vec::new();
-    let settings = work_dir.settings;
-    for stack in experiments::chosen(settings).flat_map(|it| it.chosen_stacks(settings)).unique() {
-        match Launcher::find(stack.clone(), work_dir, stop) {
-            Ok(launcher) => {
-                results.versions.insert(stack.to_string(), launcher.version.clone());
-                launchers.push(launcher);
-            }
-            Err(error) if error.is::<Interrupted>() => return None,
-            Err(error) => results.note_unavailable(stack, &error),
-        }
-    }
-    Some(launchers)
-}
-
-fn never_starts(results: &Results, job: &Job) -> bool {
-    let is_alike = |it: &&Record| (&it.job.study, &it.job.stack) == (&job.study, &job.stack);
-    let reasons = || results.trials.iter().filter(is_alike).map(|it| it.outcome.reason());
-    reasons().all(|it| it.is_some())
-        && reasons().flatten().filter(|it| it.starts_with(NO_START)).count() >= MAX_FAILED_STARTS
 }
