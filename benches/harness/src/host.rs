@@ -57,6 +57,18 @@ pub fn available_mib() -> Result<f64> {
     Ok(bytes as f64 / f64::from(1 << 20))
 }
 
+/// The memory that programs and the kernel hold, and that cannot be reclaimed.
+///
+/// A change in [`available_mib`] is no measure of this. Each processor keeps a list of free pages,
+/// which can grow to hundreds of MiB and counts as used there.
+pub fn held_mib() -> Result<f64> {
+    let it = Meminfo::current()?;
+    let programs = [it.anon_pages, it.shmem];
+    let kernel = [it.s_unreclaim, it.kernel_stack, it.page_tables, it.secondary_page_tables];
+    let bytes: u64 = programs.into_iter().chain(kernel).flatten().sum();
+    Ok(bytes as f64 / f64::from(1 << 20))
+}
+
 /// The memory that not even the page cache uses.
 pub fn free_bytes() -> Result<u64> {
     Ok(Meminfo::current()?.mem_free)

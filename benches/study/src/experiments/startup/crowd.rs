@@ -6,7 +6,7 @@ use std::{fmt, panic, thread};
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use turnstile_harness::host::available_mib;
+use turnstile_harness::host::{available_mib, held_mib};
 use turnstile_harness::stats::{mean, p99};
 
 use crate::experiment::Case;
@@ -92,7 +92,7 @@ impl Crowd {
         }
 
         let limits = trial.limits;
-        let before = available_mib()?;
+        let before = held_mib()?;
         let [started, done, measured] = &[(); 3].map(|()| Barrier::new(sandboxes.len() + 1));
         // A sandbox lives only as long as the thread that has started it.
         let run = |ready: Ready| {
@@ -111,7 +111,7 @@ impl Crowd {
             let start = Instant::now();
             started.wait();
             done.wait();
-            let after = available_mib();
+            let after = held_mib();
             measured.wait();
             let mut seconds = Vec::new();
             for thread in threads {
@@ -121,7 +121,7 @@ impl Crowd {
             let measurement = Measurement::default()
                 .with(MEAN, mean(seconds.clone()).unwrap_or(f64::NAN))
                 .with(P99, p99(seconds).unwrap_or(f64::NAN));
-            Ok((measurement, (before - after?).max(0.0)))
+            Ok((measurement, after? - before))
         })
     }
 

@@ -24,8 +24,8 @@ pub const EXPERIMENT: Experiment = Experiment {
     paper: "van Rijn and Rellermeyer, Middleware 2021, and Liu et al., “FastIOV: Fast Startup of \
             Passthrough Network I/O Virtualization for Secure Containers”, EuroSys 2025",
     method: "Times run from the runtime's exec. In a crowd, the stack vfio has a virtual function, and \
-             the others a software network that is made beforehand. Memory is what the host has less \
-             while they all idle. The tasks fetch their input by HTTP; inference runs dense layers \
+             the others a software network that is made beforehand. Memory is what the host cannot \
+             reclaim while they all idle. The tasks fetch their input by HTTP; inference runs dense layers \
              with the weights and the multiplications of ResNet-50, and smaller sizes scale all down.",
     programs: &[Program::FFMPEG, Program::IP],
     needs_root: true,
