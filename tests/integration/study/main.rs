@@ -132,6 +132,9 @@ fn every_other_study_runs_into_one_report() {
         ["first touch", "first touch, small pages", "first touch, small pages, prefaulted"]
             .map(|case| ours(case, "EPT violations a page"));
     assert!(small > 0.5 && huge < 0.1 && prefaulted < 0.1, "{huge} {small} {prefaulted}");
+    let held = |stack| figure(&results, stack, "1 at once, 512 MiB", "memory a sandbox, MiB");
+    let [shell, vm] = ["host", "turnstile"].map(held);
+    assert!(shell.abs() < 8.0 && (32.0..256.0).contains(&vm), "{shell} {vm}");
     assert!(ours("read 128 KiB", "left in the host's cache, % of the I/O") < 10.0);
     let weighted = |stack| figure(&results, stack, "all workloads", "kernel functions, weighted");
     assert_eq!(["host", "turnstile"].map(weighted), [0.25, 0.75]);

@@ -40,7 +40,8 @@ pub const CLAIMS: [Claim; 12] = [
     Claim::of_times("A start is slower without opening ahead", "2.28× all", |run| {
         // A pool always opens ahead, so both of these rows do without one.
         rows(run, ["but-open", "pool-0"], &stage_mean(BLOCK_READ), is_more)
-    }),
+    })
+    .needs("several cores, which contend for VFIO's lock"),
     Claim::of_times("A start is slower with the image mapped", "1.22× all", |run| {
         without(run, "but-image")
     }),
