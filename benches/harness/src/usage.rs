@@ -22,6 +22,13 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
     Ok(Duration::new(time.tv_sec.try_into()?, time.tv_nsec.try_into()?))
 }
 
+/// The CPU time of the children that `pid` has waited for, to the nearest clock tick.
+pub fn cpu_time_of_children(pid: u32) -> Result<Duration> {
+    let stat = Process::new(pid.cast_signed())?.stat()?;
+    let ticks = u64::try_from(stat.cutime + stat.cstime)?;
+    Ok(Duration::from_millis(1000 * ticks / procfs::ticks_per_second()))
+}
+
 /// How often the threads that `pid` has now were given a CPU.
 pub fn times_scheduled(pid: u32) -> Result<u64> {
     Process::new(pid.cast_signed())?.tasks()?.map(|task| Ok(task?.schedstat()?.pcount)).sum()

@@ -4,6 +4,8 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use rustix::mm::{Advice, madvise};
+use turnstile_sys::in_forked_child;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
 use super::iommufd::Ioas;
@@ -50,16 +52,44 @@ impl Container {
     /// Lets devices reach `ram` at the guest's addresses, as far as those are among the
     /// [`Self::iova_ranges`]. The guest must be kept from using the rest.
     pub fn map_ram(&self, ram: &GuestRam) -> io::Result<()> {
+        for (part, host) in self.reachable_parts(ram)? {
+            // SAFETY: a guest's RAM is only ever accessed as volatile.
+            unsafe { self.map(part, host, true) }?;
+        }
+        Ok(())
+    }
+
+    /// Maps `ram`, which must be shared memory, in a container that another process will get.
+    ///
+    /// The kernel remembers the address space and the addresses of a mapping, and pins through them
+    /// again when a device is attached anew. The other process could thereby reach whatever this
+    /// one has at those addresses by then. So a child makes the mappings, and its address space
+    /// ends with it.
+    pub fn map_ram_to_lend(&self, ram: &GuestRam) -> io::Result<()> {
+        for (part, host) in self.reachable_parts(ram)? {
+            let len = usize::try_from(part.end - part.start).map_err(io::Error::other)?;
+            // SAFETY: the advice changes no contents.
+            unsafe { madvise(host.cast(), len, Advice::LinuxDoFork) }?;
+            // SAFETY: a guest's RAM is only ever accessed as volatile.
+            let map = || unsafe { self.request_mapping(part, host, true) };
+            // SAFETY: `map` makes one system call.
+            unsafe { in_forked_child(map) }.map_err(|error| self.explain(error, true))?;
+        }
+        Ok(())
+    }
+
+    /// The parts of `ram` that can be mapped, each with its address in this process.
+    fn reachable_parts(&self, ram: &GuestRam) -> io::Result<Vec<(Range<u64>, *mut u8)>> {
         let valid = self.iova_ranges()?;
+        let mut parts = Vec::new();
         for region in ram.iter() {
             let start = region.start_addr().0;
             for part in valid.within(&(start..start + region.len())) {
                 let host = ram.get_host_address(GuestAddress(part.start));
-                // SAFETY: a guest's RAM is only ever accessed as volatile.
-                unsafe { self.map(part, host.map_err(io::Error::other)?, true) }?;
+                parts.push((part, host.map_err(io::Error::other)?));
             }
         }
-        Ok(())
+        Ok(parts)
     }
 
     /// Lets devices reach the memory at `host` as `range`. Under iommufd a device should be open
@@ -71,21 +101,44 @@ impl Container {
     /// in this process for as long as devices are opened in the container.
     pub unsafe fn map(&self, range: Range<u64>, host: *mut u8, writable: bool) -> io::Result<()> {
         // SAFETY: the caller vouches for the memory.
-        let mapped = unsafe {
+        let mapped = unsafe { self.request_mapping(range, host, writable) };
+        mapped.map_err(|error| self.explain(error, writable))
+    }
+
+    /// Makes the system call, and allocates nothing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::map`].
+    unsafe fn request_mapping(
+        &self,
+        range: Range<u64>,
+        host: *mut u8,
+        writable: bool,
+    ) -> io::Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
             match &self.0 {
                 Backend::Iommufd(ioas) => ioas.map(range, host, writable),
                 Backend::Type1(container) => container.map(range, host, writable),
             }
-        };
-        match mapped {
+        }
+    }
+
+    fn explain(&self, error: io::Error, writable: bool) -> io::Error {
+        match error.raw_os_error() {
             // Writes by DMA would go unnoticed by a file system that writes pages back.
-            Err(error) if writable && error.raw_os_error() == Some(libc::EFAULT) => {
-                Err(io::Error::other(
-                    "the kernel lets no device write to a file on a disk; put a pmem image on \
-                     tmpfs, or add `,ro` to it",
-                ))
-            }
-            result => result,
+            Some(libc::EFAULT) if writable => io::Error::other(
+                "the kernel lets no device write to a file on a disk; put a pmem image on tmpfs, \
+                 or add `,ro` to it",
+            ),
+            // No file shows a user's total, so it cannot be checked beforehand.
+            Some(libc::ENOMEM) if self.interface() == Interface::Iommufd => io::Error::other(
+                "the host is out of memory, or this user of RLIMIT_MEMLOCK: iommufd counts what all \
+                 of a user's VMs have pinned; raise it to their sum with `ulimit -l`, or with \
+                 `LimitMEMLOCK=` under systemd",
+            ),
+            _ => error,
         }
     }
 

@@ -121,16 +121,7 @@ impl Ioas {
             ..Default::default()
         };
         // SAFETY: the call reads and updates `map`, and the caller vouches for the memory.
-        match unsafe { call(self, ioctl::IOAS_MAP, &raw mut map) } {
-            Ok(_) => Ok(()),
-            // No file shows a user's total, so it cannot be checked beforehand.
-            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(io::Error::other(
-                "the host is out of memory, or this user of RLIMIT_MEMLOCK: iommufd counts what all \
-                 of a user's VMs have pinned; raise it to their sum with `ulimit -l`, or with \
-                 `LimitMEMLOCK=` under systemd",
-            )),
-            Err(error) => Err(error),
-        }
+        unsafe { call(self, ioctl::IOAS_MAP, &raw mut map) }.map(drop)
     }
 
     pub(super) fn unmap(&self, range: Range<u64>) -> io::Result<()> {

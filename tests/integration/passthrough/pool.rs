@@ -1,9 +1,12 @@
 //! `turnstile pool`: lending, refilling, and what is left when either side dies.
 
+use std::io;
+use std::os::fd::AsRawFd;
+
 use turnstile_lab::TestDevice::{FirstOfPair, SecondOfPair};
 use turnstile_lab::{Signal, wants_iommufd};
 
-use crate::support::{Guest, MEMORY_MIB, NO_NVME_DRIVER, NVME, OPEN_BARS, Pool, Turn, Vm, procfs};
+use crate::support::{Guest, NO_NVME_DRIVER, NVME, OPEN_BARS, Pool, Turn, Vm, procfs};
 
 /// Checks that the guest has a working disk that no pool gave it, and that it says so.
 #[track_caller]
@@ -28,7 +31,8 @@ fn a_pool_lends_to_one_vm_at_a_time_keeps_nothing_of_the_loan_and_refills() {
     assert!(prepared.contains(&ram) && !procfs::files(&pool.process).contains(&ram));
     assert_eq!(procfs::vfio_descriptors(&pool.process), [""; 0]);
     procfs::assert_uses_iommufd(&guest.process, wants_iommufd());
-    assert_eq!([&pool.process, &guest.process].map(procfs::pinned_mib), [MEMORY_MIB, 0]);
+    // The pins belong to neither address space, but to one that has ended.
+    assert_eq!([&pool.process, &guest.process].map(procfs::pinned_mib), [0, 0]);
 
     Vm::new().device(vf).flag("--pool", &pool.socket).assert_fails_with(&[vf, "another VM"]);
     guest.verify_disk(0..1);
@@ -76,6 +80,31 @@ fn a_group_is_not_ready_again_while_a_copy_of_one_of_its_devices_is_open() {
 
     drop(copy);
     pool.wait_until_ready(first);
+}
+
+/// iommufd unpins memory when its last device is detached, and pins the same addresses again for
+/// the next. Type 1 has no such requests.
+#[test]
+fn a_borrower_that_attaches_its_device_again_gets_none_of_the_next_vms_memory() {
+    const ATTACH: libc::Ioctl = libc::_IO(b';' as u32, 119);
+    const DETACH: libc::Ioctl = libc::_IO(b';' as u32, 120);
+    const FIRST_OBJECT: u32 = 1;
+    let turn = Turn::take();
+    let [lent, next] = [turn.vf(0), turn.vf(1)];
+    let mut pool = Pool::start(&["--ready", "1"], lent, &[next]);
+    let guest = pool.lend(lent, Vm::new().device(lent));
+    pool.wait_until_ready(next);
+
+    let device = procfs::copy_last_device(&guest.process);
+    let request = |request, words: &mut [u32]| {
+        // SAFETY: each request updates no more bytes than its first word says.
+        let result = unsafe { libc::ioctl(device.as_raw_fd(), request, words.as_mut_ptr()) };
+        if result == 0 { None } else { io::Error::last_os_error().raw_os_error() }
+    };
+    let errors = [request(DETACH, &mut [8, 0]), request(ATTACH, &mut [12, 0, FIRST_OBJECT])];
+    let expected =
+        if wants_iommufd() { [None, Some(libc::EFAULT)] } else { [Some(libc::ENOTTY); 2] };
+    assert_eq!(errors, expected);
 }
 
 fn controller_is_enabled(guest: &mut Guest) -> bool {

@@ -14,7 +14,7 @@ use serde::Serialize;
 use tempfile::TempDir;
 use turnstile_harness::host::raise_limit;
 use turnstile_harness::process::{Limits, Process};
-use turnstile_harness::usage::cpu_time;
+use turnstile_harness::usage::{cpu_time, cpu_time_of_children};
 use turnstile_harness::vmm::{self, Device, Machine};
 
 use super::gate::Gate;
@@ -147,7 +147,8 @@ impl<'a> Bench<'a> {
             process.wait_for(" ready in ").context("the pool did not fill")?;
         }
         let wall_s = start.elapsed().as_secs_f64();
-        let cpu_s = cpu_time(process.id())?.as_secs_f64();
+        // The pool's children pin the memory.
+        let cpu_s = (cpu_time(process.id())? + cpu_time_of_children(process.id())?).as_secs_f64();
         Ok((process, Fill { devices, wall_s, cpu_s }))
     }
 

@@ -207,7 +207,7 @@ impl VfioResources {
     }
 
     /// A container that the pool has mapped is no place for more groups: the kernel might have to
-    /// pin its pages again, through addresses that only the pool had.
+    /// pin its pages again, through an address space that has gone.
     fn open_group(&self, host: &HostDevice) -> Result<Group, vfio::Error> {
         debug!("opening IOMMU group {} for {}", host.group, host.address);
         let shared = self.containers().into_iter().find(|it| !self.has_ram_mapped(it));

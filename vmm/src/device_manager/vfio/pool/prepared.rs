@@ -44,7 +44,7 @@ impl PreparedGroup {
         if let Some(bytes) = ram_bytes {
             let failed = |cause| Error::Io("prepare its memory", cause);
             let zeroed = zeroed_ram(bytes).map_err(failed)?;
-            group.container().map_ram(&zeroed).map_err(failed)?;
+            group.container().map_ram_to_lend(&zeroed).map_err(failed)?;
             ram = Some((zeroed, bytes));
         }
         Ok(Self { devices, group, ram, is_ready: true })

@@ -101,7 +101,7 @@ impl Pool {
             }
             members.push(host);
         }
-        // Memory that is lent stays on the pool's account.
+        // The pool's limit covers all that it pins, lent or not.
         let pinned = options.ram_bytes.unwrap_or(0).saturating_mul(members_by_group.len() as u64);
         if let Some(first) = members_by_group.values().flatten().next() {
             memlock::check(pinned, Interface::for_device(first))
