@@ -18,6 +18,7 @@ pub struct Claim {
     /// The paper's figure.
     pub paper: &'static str,
     basis: Basis,
+    needs_full_size: bool,
     find: Find,
 }
 
@@ -59,16 +60,21 @@ pub struct Judgement {
 
 impl Claim {
     pub const fn of_counts(text: &'static str, paper: &'static str, find: Find) -> Self {
-        Self { text, paper, basis: Basis::Counts, find }
+        Self { text, paper, basis: Basis::Counts, needs_full_size: false, find }
     }
 
     pub const fn of_times(text: &'static str, paper: &'static str, find: Find) -> Self {
-        Self { text, paper, basis: Basis::Work, find }
+        Self { text, paper, basis: Basis::Work, needs_full_size: false, find }
     }
 
     /// Leaves the claim to hosts that have a real `part`.
     pub const fn needs(self, part: &'static str) -> Self {
         Self { basis: Basis::Hardware(part), ..self }
+    }
+
+    /// Leaves the claim to the paper's own load, since setting up outweighs the work of a smaller one.
+    pub const fn at_full_size(self) -> Self {
+        Self { needs_full_size: true, ..self }
     }
 
     /// `too_small` says why the study's settings allow no verdict, if they do not.
@@ -90,7 +96,7 @@ impl Claim {
             Basis::Hardware(part) if host.emulated => {
                 bail!("It depends on {part}, which the emulated host lacks.")
             }
-            Basis::Work if host.emulated && !host.instruction_clock => {
+            Basis::Work if !host.can_judge_times() => {
                 bail!("Emulated times say nothing of it; --instruction-clock does.")
             }
             _ => {}
@@ -98,7 +104,9 @@ impl Claim {
         if let Some(caveat) = summary.results.caveat() {
             bail!("The run is of this kind: {caveat}.");
         }
-        ensure!(summary.settings().size != Size::Tiny, "The size tiny is too small.");
+        let size = summary.settings().size;
+        let is_enough = if self.needs_full_size { size == Size::Full } else { size != Size::Tiny };
+        ensure!(is_enough, "The size {size} is too small.");
         match too_small {
             Some(why) => bail!(why),
             None => Ok(()),
@@ -144,6 +152,12 @@ impl Evidence {
             holds: rounds.collect(),
             stacks: [one.stack.clone()].into(),
         }
+    }
+
+    /// Adds stacks that the claim rests on, although their figures are not shown.
+    pub fn among(mut self, stacks: [&Stack; 3]) -> Self {
+        self.stacks.extend(stacks.map(Stack::clone));
+        self
     }
 
     /// The evidence for a claim that takes both parts.
@@ -235,6 +249,14 @@ mod tests {
             let Judgement { verdict, reason, .. } = judge(&FASTER, &[120.0; 5], change);
             assert!(verdict == Verdict::Unjudged && reason.contains(why), "{reason}");
         }
+    }
+
+    #[test]
+    fn some_claims_take_the_papers_own_size() {
+        let claim = FASTER.at_full_size();
+        assert_eq!(judge(&claim, &[120.0; 5], |_| {}).reason, "The size quick is too small.");
+        let full = judge(&claim, &[120.0; 5], |it| it.settings.size = Size::Full);
+        assert_eq!(full.verdict, Verdict::Holds);
     }
 
     #[test]

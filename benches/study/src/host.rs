@@ -33,6 +33,11 @@ impl Host {
         })
     }
 
+    /// Whether its times follow from the work that is done, as those of an emulator do not.
+    pub fn can_judge_times(&self) -> bool {
+        !self.emulated || self.instruction_clock
+    }
+
     /// A few words for the side of a figure.
     pub fn clock(&self) -> &'static str {
         match (self.instruction_clock, self.emulated) {

@@ -49,10 +49,12 @@ pub const EXPERIMENT: Experiment = Experiment {
             "The database does about half as much in Firecracker",
             "About 0.5×",
             |run| does_half(run, run.firecracker()),
-        ),
+        )
+        .at_full_size(),
         Claim::of_times("The database does about half as much in gVisor", "About 0.5×", |run| {
             does_half(run, &Gvisor)
-        }),
+        })
+        .at_full_size(),
         Claim::of_times(
             "In a container the database is at its best near 50 threads",
             "About 50",
@@ -63,7 +65,8 @@ pub const EXPERIMENT: Experiment = Experiment {
                 Ok(Evidence::ratio(TRANSACTIONS, &best(near)?, &best(far)?, |it| it >= 1.0))
             },
         )
-        .needs("many cores"),
+        .needs("many cores")
+        .at_full_size(),
     ],
     ..Experiment::DEFAULT
 };

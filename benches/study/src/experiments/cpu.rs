@@ -29,10 +29,12 @@ pub const EXPERIMENT: Experiment = Experiment {
     claims: &[
         Claim::of_times("A container encodes as fast as the host", "About 65 s each", |run| {
             run.against([&Runc, &Host], ENCODE, is_level)
-        }),
+        })
+        .at_full_size(),
         Claim::of_times("Firecracker encodes as fast as the host", "About 65 s each", |run| {
             run.against([run.firecracker(), &Host], ENCODE, is_level)
-        }),
+        })
+        .at_full_size(),
         Claim::of_times("gVisor adds nothing to one thread's computing", "In words", |run| {
             run.against([&Gvisor, &Host], PRIMES, is_level)
         }),

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use super::figures::{CPU, EPT_VIOLATIONS, SYSTEM_CALLS, part, share};
+use super::figures::{CPU, SYSTEM_CALLS, part, share};
 use crate::claim::{Claim, Evidence, is_less, is_more};
 use crate::experiments::fio::BANDWIDTH;
 use crate::probe::rules::{CATEGORIES, FILE_SYSTEM, HANDLING_EPT};
@@ -39,7 +39,8 @@ pub const ALL: [Claim; 16] = [
     Claim::of_times("Kata is the slowest of the three, sequentially", "0.14× Firecracker", |run| {
         in_both(|operation| {
             let [kata, gvisor, firecracker] = run.trio(operation, BANDWIDTH)?;
-            Ok(ratio(operation, BANDWIDTH, &kata, &gvisor.lower(firecracker), is_less))
+            Ok(ratio(operation, BANDWIDTH, &kata, &gvisor.lower(firecracker), is_less)
+                .among(run.secure_runtimes()))
         })
     }),
     Claim::of_times("gVisor reads faster with larger blocks", "4,058 MB/s at 1 MB", |run| {
@@ -48,7 +49,8 @@ pub const ALL: [Claim; 16] = [
     Claim::of_times("Kata uses the most CPU of the three", "143.7% against 112.8%", |run| {
         in_both(|operation| {
             let [kata, gvisor, firecracker] = run.trio(operation, CPU)?;
-            Ok(ratio(operation, CPU, &kata, &gvisor.higher(firecracker), is_more))
+            Ok(ratio(operation, CPU, &kata, &gvisor.higher(firecracker), is_more)
+                .among(run.secure_runtimes()))
         })
     })
     .needs("a second core"),
@@ -63,9 +65,11 @@ pub const ALL: [Claim; 16] = [
         },
     ),
     Claim::of_times("runc has the fastest random reads", "2,458 MB/s", |run| {
+        run.check_length()?;
         let [kata, gvisor, firecracker] = run.trio(Randread, BANDWIDTH)?;
         let runc = run.over(&Runc, Randread, BANDWIDTH)?;
-        Ok(ratio(Randread, BANDWIDTH, &runc, &kata.higher(gvisor).higher(firecracker), is_more))
+        let next = kata.higher(gvisor).higher(firecracker);
+        Ok(ratio(Randread, BANDWIDTH, &runc, &next, is_more).among(run.secure_runtimes()))
     }),
     Claim::of_times(
         "Random reads wait longer for I/O than sequential ones, under runc",
@@ -88,13 +92,15 @@ pub const ALL: [Claim; 16] = [
         "over 41.3%",
         |run| run.is_largest(run.firecracker(), &[Read], FILE_SYSTEM),
     ),
-    Claim::of_counts("Kata's writes cause more EPT work than its reads", "In words", |run| {
-        run.by_operation(run.kata(), [Write, Read], EPT_VIOLATIONS)
-    }),
-    Claim::of_counts(
-        "Firecracker's writes cause more EPT work than its reads",
+    Claim::of_times(
+        "Handling EPT takes more of Kata's writes than of its reads",
         "In words",
-        |run| run.by_operation(run.firecracker(), [Write, Read], EPT_VIOLATIONS),
+        |run| run.writes_against_reads(run.kata(), HANDLING_EPT),
+    ),
+    Claim::of_times(
+        "Handling EPT takes more of Firecracker's writes than of its reads",
+        "In words",
+        |run| run.writes_against_reads(run.firecracker(), HANDLING_EPT),
     ),
     Claim::of_counts(
         "gVisor makes more system calls with small blocks than with large",
@@ -104,7 +110,10 @@ pub const ALL: [Claim; 16] = [
     Claim::of_counts(
         "gVisor goes to the host more often than Firecracker, whose guest has a cache",
         "In words",
-        |run| in_both(|it| run.compare([&Gvisor, run.firecracker()], it, SYSTEM_CALLS, is_more)),
+        |run| {
+            run.check_length()?;
+            in_both(|it| run.compare([&Gvisor, run.firecracker()], it, SYSTEM_CALLS, is_more))
+        },
     ),
 ];
 
@@ -152,10 +161,14 @@ impl Summary<'_> {
         Ok(ratio(operation, figure, &one?, &base?, holds))
     }
 
+    fn secure_runtimes(&self) -> [&Stack; 3] {
+        [self.kata(), &Gvisor, self.firecracker()]
+    }
+
     /// The figure of Kata, gVisor and Firecracker.
     fn trio(&self, operation: Operation, figure: &str) -> Result<[Rounds; 3]> {
         let [kata, gvisor, firecracker] =
-            [self.kata(), &Gvisor, self.firecracker()].map(|it| self.over(it, operation, figure));
+            self.secure_runtimes().map(|it| self.over(it, operation, figure));
         Ok([kata?, gvisor?, firecracker?])
     }
 
@@ -177,6 +190,17 @@ impl Summary<'_> {
     fn by_operation(&self, stack: &Stack, pair: [Operation; 2], figure: &str) -> Result<Evidence> {
         let [one, base] = pair.map(|it| self.over(stack, it, figure).map(|rounds| rounds.with(it)));
         Ok(Evidence::ratio(figure, &one?, &base?, is_more))
+    }
+
+    /// The claim holds if `category` has a larger share of the profiles of writes.
+    fn writes_against_reads(&self, stack: &Stack, category: &str) -> Result<Evidence> {
+        let [writes, reads] = [Write, Read].map(|operation| {
+            let cells = self.settings().file_io.profiled_cells().into_iter();
+            let cells = cells.filter(|it| it.operation == operation);
+            let cases: Vec<_> = cells.map(|it| it.profile(Side::Host)).collect();
+            self.mean(stack, &cases, &share(category)).map(|it| it.with(operation))
+        });
+        Ok(Evidence::ratio(&share(category), &writes?, &reads?, is_more))
     }
 
     /// The claim holds if `category` is larger than the next in every profile.
@@ -226,6 +250,20 @@ mod tests {
     }
 
     #[test]
+    fn the_cost_of_ept_is_judged_by_its_share_of_the_profiles() {
+        let mut results = on_hardware();
+        results.settings.file_io.operations = BOTH.into();
+        for (case, percent) in
+            [("write 4 KiB, host-profile", 45.0), ("read 4 KiB, host-profile", 17.0)]
+        {
+            let figure = ["file-io", case, &share(HANDLING_EPT)];
+            results.add_rounds(&Stack::Firecracker, figure, &[percent; 5]);
+        }
+        let judgement = EXPERIMENT.judge(&ALL[13], &EXPERIMENT.summary(&results));
+        assert_eq!(judgement.verdict, Verdict::Holds, "{}", judgement.reason);
+    }
+
+    #[test]
     fn a_run_too_short_to_fill_the_guests_cache_says_nothing_of_it() {
         let mut results = on_hardware();
         for stack in [Stack::Firecracker, Runc] {
@@ -233,6 +271,20 @@ mod tests {
         }
         let judgement = EXPERIMENT.judge(&ALL[1], &EXPERIMENT.summary(&results));
         assert_eq!(judgement.reason, "It takes 8 s on a file of this size, and has 1 s.");
+    }
+
+    #[test]
+    fn a_stand_in_is_named_even_if_another_stack_comes_closer() {
+        let mut results = on_hardware();
+        results.settings.file_io.operations = vec![Randread];
+        results.settings.file_io.seconds = 10.0;
+        let speeds =
+            [(Runc, 9.0), (Gvisor, 5.0), (Stack::Firecracker, 2.0), (Stack::KataLike, 1.0)];
+        for (stack, speed) in speeds {
+            results.add_rounds(&stack, ["file-io", "randread 4 KiB", BANDWIDTH], &[speed; 5]);
+        }
+        let judgement = EXPERIMENT.judge(&ALL[7], &EXPERIMENT.summary(&results));
+        assert_eq!(judgement.reason, "In 5 of 5 rounds. Here kata-like stands in for Kata.");
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod growth;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use growth::Shape;
 use itertools::Itertools;
 use turnstile_harness::undo::Undo;
 
@@ -59,28 +60,28 @@ pub const EXPERIMENT: Experiment = Experiment {
         Claim::of_times("gVisor maps a file faster than anonymous memory", "Slightly", |run| {
             in_gvisor(run, [(PRIVATE, 4), (ANONYMOUS, 4)], is_less)
         }),
-        Claim::of_counts(
+        Claim::of_times(
             "Anonymous mmap does not slow with the count, in gVisor",
             "Constant",
-            |run| grows(run, &Gvisor, [GROWTH, ANONYMOUS], false),
+            |run| grows(run, &Gvisor, [GROWTH, ANONYMOUS], Shape::Constant),
         ),
-        Claim::of_counts(
+        Claim::of_times(
             "A file's mmap does not slow with the count, under runc",
             "Constant",
-            |run| grows(run, &Runc, [GROWTH, PRIVATE], false),
+            |run| grows(run, &Runc, [GROWTH, PRIVATE], Shape::Constant),
         ),
-        Claim::of_counts(
+        Claim::of_times(
             "A file's mmap does not slow with the count in gVisor, which has the tree",
             "Close to constant",
-            |run| grows(run, &Gvisor, [GROWTH, PRIVATE], false),
+            |run| grows(run, &Gvisor, [GROWTH, PRIVATE], Shape::Constant),
         ),
-        Claim::of_counts("The search that gVisor had is linear", "O(n)", |run| {
-            grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[0])], true)
+        Claim::of_times("The search that gVisor had is linear", "O(n)", |run| {
+            grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[0])], Shape::Linear)
         }),
-        Claim::of_counts(
+        Claim::of_times(
             "With each node's largest gap the search is logarithmic",
             "O(log n)",
-            |run| grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[1])], false),
+            |run| grows(run, &Host, [SEARCHES, &search(SEARCH_NAMES[1])], Shape::Logarithmic),
         ),
     ],
     ..Experiment::DEFAULT
@@ -189,14 +190,16 @@ fn grows(
     run: &Summary<'_>,
     stack: &Stack,
     [case, curve]: [&str; 2],
-    is_linear: bool,
+    shape: Shape,
 ) -> Result<Evidence> {
-    growth::evidence(curve, &run.points(stack, case, curve), is_linear)
+    growth::evidence(curve, &run.points(stack, case, curve), shape)
 }
 
 fn findings(run: &Summary<'_>) -> Vec<String> {
-    let stacks = run.stacks().into_iter().map(|it| grows(run, it, [GROWTH, PRIVATE], true));
-    let searches = SEARCH_NAMES.map(|name| grows(run, &Host, [SEARCHES, &search(name)], true));
+    let stacks =
+        run.stacks().into_iter().map(|it| grows(run, it, [GROWTH, PRIVATE], Shape::Linear));
+    let searches =
+        SEARCH_NAMES.map(|name| grows(run, &Host, [SEARCHES, &search(name)], Shape::Linear));
     let sentence = |it: Evidence| {
         let linear = it.holds.values().filter(|it| **it).count();
         format!("{} The growth is linear in {linear} of {} rounds.", it.text, it.holds.len())
