@@ -60,6 +60,11 @@ fn circumstances(before: &Results, after: &Results) -> Result<String> {
     if was != is {
         writeln!(text, "The settings differ: {was}; then {is}.")?;
     }
+    if let [Some(was), Some(is)] = [before, after].map(|it| it.build.as_ref()?.commit.as_ref())
+        && was != is
+    {
+        writeln!(text, "Turnstile's commit was {was}, and is {is}.")?;
+    }
     for (name, was) in &before.versions {
         if let Some(is) = after.versions.get(name).filter(|is| *is != was) {
             writeln!(text, "{name} was {was}, and is {is}.")?;
@@ -117,7 +122,17 @@ fn changes(before: &Summary<'_>, after: &Summary<'_>, tally: &mut Tally) -> Resu
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::results::{Outcome, sample};
+    use crate::results::{Build, Outcome, sample};
+
+    #[test]
+    fn another_commit_is_named() {
+        let [before, after] = ["abc", "def"].map(|commit| {
+            let mut results = sample();
+            results.build = Some(Build { commit: Some(commit.into()), debug: false });
+            results
+        });
+        assert!(describe(&before, &after).unwrap().contains("commit was abc, and is def.\n"));
+    }
 
     #[test]
     fn a_change_is_told_from_noise_and_one_round_is_not_judged() {

@@ -104,7 +104,7 @@ impl Runner {
         let mut results = Results::new(Host::describe()?, self.settings.clone());
         results.warnings = checks::warnings(&results.host)?;
         let work_dir = self.prepare_storage()?;
-        inventory::note_versions(&work_dir, &mut results);
+        inventory::note_versions(&work_dir, &mut results)?;
         let mut probes = Probes::find(&mut results);
         let Some(launchers) = inventory::find_stacks(&work_dir, &mut results, stop) else {
             return Ok(Ending::Interrupted);
