@@ -55,6 +55,9 @@ impl Runtime<'_> {
         }
         fs::write(bundle.join(oci::CONFIG_FILE), config.to_string())?;
         let upper = if task.data.is_some() { work_dir.upper_layer() } else { bundle.join("upper") };
+        // A runsc that was killed leaves this file, and the next then refuses to start. Usually
+        // there is none to remove.
+        let _ = fs::remove_file(upper.join(format!(".gvisor.filestore.{}", self.name())));
         mount_overlay(&mut command, &work_dir.root.tree(), &upper, &bundle)?;
         command.arg("run").arg("--bundle").arg(bundle).arg(self.name());
         Ok(command)
