@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::mm::{Advice, madvise};
+use rustix::thread::UnshareFlags;
 use turnstile_sys::in_forked_child;
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion};
 
@@ -73,7 +74,8 @@ impl Container {
             // SAFETY: a guest's RAM is only ever accessed as volatile.
             let map = || unsafe { self.request_mapping(part, host, true) };
             // SAFETY: `map` makes one system call.
-            unsafe { in_forked_child(map) }.map_err(|error| self.explain(error, true))?;
+            unsafe { in_forked_child(UnshareFlags::empty(), map) }
+                .map_err(|error| self.explain(error, true))?;
         }
         Ok(())
     }

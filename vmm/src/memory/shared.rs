@@ -18,6 +18,7 @@ use rustix::mount::{
     fsopen,
 };
 use rustix::process::{getegid, geteuid};
+use rustix::thread::UnshareFlags;
 
 use super::{Backing, HugePages};
 
@@ -69,32 +70,9 @@ fn in_own_namespace() -> io::Result<OwnedFd> {
         for (path, text) in &maps {
             write(open(*path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, text.as_bytes())?;
         }
-        dup3(on_huge_tmpfs()?.as_fd(), &mut file, DupFlags::CLOEXEC)
+        Ok(dup3(on_huge_tmpfs()?.as_fd(), &mut file, DupFlags::CLOEXEC)?)
     };
+    let namespaces = UnshareFlags::NEWUSER | UnshareFlags::NEWNS;
     // SAFETY: `child` makes system calls alone.
-    unsafe { run_in_child(child) }.map(|()| file)
-}
-
-/// # Safety
-///
-/// `work` must neither allocate nor lock: the other threads do not exist in the child.
-unsafe fn run_in_child(work: impl FnOnce() -> Result<(), Errno>) -> io::Result<()> {
-    // The child has no exit signal, so that the embedder's own handling of children never sees this one.
-    let flags = libc::c_long::from(libc::CLONE_FILES | libc::CLONE_NEWUSER | libc::CLONE_NEWNS);
-    let mut status = 0;
-    // SAFETY: without CLONE_VM this is a fork, whose child runs `work` and exits at once.
-    unsafe {
-        let child = match libc::syscall(libc::SYS_clone, flags, 0_u64, 0_u64, 0_u64, 0_u64) {
-            0 => libc::_exit(work().map_or_else(Errno::raw_os_error, |()| 0)),
-            child @ 1.. => child.try_into().map_err(io::Error::other)?,
-            _ => return Err(io::Error::last_os_error()),
-        };
-        while libc::waitpid(child, &raw mut status, libc::__WALL) < 0 {
-            let error = io::Error::last_os_error();
-            if error.kind() != io::ErrorKind::Interrupted {
-                return Err(error);
-            }
-        }
-    }
-    if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::WEXITSTATUS(status))) }
+    unsafe { turnstile_sys::in_forked_child(namespaces, child) }.map(|()| file)
 }

@@ -1,21 +1,27 @@
-//! Makes system calls from an address space that ends with them.
+//! Makes system calls in a short-lived child process.
 
 use std::io;
 
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::thread::UnshareFlags;
 
 /// Does `work` in a child that has a copy of this process's memory and shares its descriptors, and
-/// waits until the child has gone. Only the number of an error comes back.
+/// waits until the child has gone. The child gets new `namespaces`. Only the number of an error
+/// comes back.
 ///
 /// # Safety
 ///
 /// The child has none of the other threads, so `work` must not allocate, take a lock or panic.
-pub unsafe fn in_forked_child(work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+pub unsafe fn in_forked_child(
+    namespaces: UnshareFlags,
+    work: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
     // A copy of the descriptors would keep open what other threads close. The child sends no
-    // signal as it ends, so it can be waited for even where SIGCHLD is ignored.
+    // signal as it ends, so an embedder's own handling of children never sees it.
+    let flags = libc::c_long::from(libc::CLONE_FILES) | libc::c_long::from(namespaces.bits());
     // SAFETY: without `CLONE_VM` the child goes on with its own copy of this stack.
-    let id = unsafe { libc::syscall(libc::SYS_clone, libc::CLONE_FILES, 0, 0, 0, 0) };
+    let id = unsafe { libc::syscall(libc::SYS_clone, flags, 0_u64, 0_u64, 0_u64, 0_u64) };
     if id < 0 {
         return Err(io::Error::last_os_error());
     }
@@ -48,11 +54,15 @@ mod tests {
             Ok(())
         };
         // SAFETY: the closure makes one system call.
-        unsafe { in_forked_child(work) }.unwrap();
+        unsafe { in_forked_child(UnshareFlags::empty(), work) }.unwrap();
         assert_eq!((is_changed, event.take()), (false, 1));
 
         // SAFETY: the closure makes no call.
-        let failed = unsafe { in_forked_child(|| Err(io::Error::from_raw_os_error(libc::EXDEV))) };
+        let failed = unsafe {
+            in_forked_child(UnshareFlags::empty(), || {
+                Err(io::Error::from_raw_os_error(libc::EXDEV))
+            })
+        };
         assert_eq!(failed.unwrap_err().raw_os_error(), Some(libc::EXDEV));
     }
 }
